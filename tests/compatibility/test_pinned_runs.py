@@ -1,0 +1,92 @@
+"""A change to the code must not change a loss, a prediction or a score of release 0.1.0."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import spanloom
+from tests.compatibility import pinned_runs
+from tests.compatibility.pinned_runs import HALFWAY, KERNELS, RUNS, STEPS, json_lines, outcome, predictions
+from tests.conftest import program
+
+ROOT = Path(__file__).parents[2]
+PINNED = json.loads((ROOT / "tests/fixtures/pinned-0.1.0.json").read_text())
+RELEASE = "14a4f4d"
+
+
+@pytest.fixture(params=KERNELS)
+def path(request, monkeypatch):
+    """Run on the C kernels, or without them. The two draw different dropout masks."""
+    if request.param == "kernels":
+        program("gcc")
+    monkeypatch.setenv("SPANLOOM_KERNELS", KERNELS[request.param])
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pinned")
+    pinned_runs.write_data(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_losses_scores_and_predictions_are_those_of_the_release(name, path, inputs, tmp_path):
+    spanloom.run(pinned_runs.recipe_for(name, inputs), out=tmp_path)
+    if path == "kernels" and not json.loads((tmp_path / "run.json").read_text())["hardware"]["kernels"]:
+        pytest.skip("needs an x86 processor under Linux")
+    actual = outcome(name, tmp_path)
+    expected = PINNED[f"{name} {path}"]
+    assert actual.keys() == expected.keys()
+    for key in expected:  # The last bits depend on the processor.
+        assert actual[key] == pytest.approx(expected[key], rel=1e-4 if key == "losses" else 1e-3), key
+
+
+@pytest.fixture(scope="module")
+def released_runs(tmp_path_factory):
+    """The pinned runs, trained on this machine by the source of the release. Returns their folder and outcomes."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = folder / "source.tar"
+    if subprocess.run(["git", "archive", "-o", archive, RELEASE, "src"], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip(f"needs commit {RELEASE} in the git history")
+    with tarfile.open(archive) as source:
+        source.extractall(folder, filter="data")
+    environment = os.environ | {"PYTHONPATH": str(folder / "src")}
+    check = [sys.executable, "-c", "import spanloom; print(spanloom.__file__)"]
+    assert subprocess.check_output(check, env=environment, text=True).startswith(str(folder))
+    printed = subprocess.check_output([sys.executable, pinned_runs.__file__, folder], env=environment)
+    return folder, json.loads(printed)
+
+
+def model_files(folder):
+    """The bytes of each file that `transformers` reads."""
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "README.md"}
+
+
+@pytest.mark.slow
+def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(released_runs, monkeypatch, said):
+    folder, outcomes = released_runs
+    for path, switch in KERNELS.items():
+        monkeypatch.setenv("SPANLOOM_KERNELS", switch)
+        for name in RUNS:
+            runs = folder / path / name
+            expected = outcomes[f"{name} {path}"]
+            results = json.loads((runs / "finished/results.json").read_text())
+            assert spanloom.run(runs / "finished") == results
+            assert predictions(name, runs / "finished").items() <= expected.items()
+            assert model_files(spanloom.export(runs / "finished", out=runs / "again")) == model_files(runs / "export")
+
+            assert json_lines(runs / "halfway/train.jsonl")[-1]["step"] == HALFWAY
+            spanloom.run(runs / "halfway")
+            assert outcome(name, runs / "halfway") == expected
+            for part in ("weights", "optimizer"):
+                file = f"checkpoints/{STEPS}/{part}/rank-0.safetensors"
+                assert (runs / "halfway" / file).read_bytes() == (runs / "finished" / file).read_bytes(), name
+    assert said().count(f"Resuming from step {HALFWAY} of {STEPS}") == len(KERNELS) * len(RUNS)
+    assert "could not be checked" not in said()
+    assert "not bit for bit" not in said()
