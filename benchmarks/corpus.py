@@ -20,7 +20,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from spanloom.experiment.lookup import find_tokenizer
+from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks.benchmarks.fetching import data_folder
 
 CORES = len(os.sched_getaffinity(0))

@@ -14,9 +14,9 @@ from benchmarks.workloads import T5, examples_of
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.evaluation.generation import Generator, banned_ids
-from spanloom.experiment.lookup import find_tokenizer
-from spanloom.experiment.sources import find_model
 from spanloom.models.huggingface import load_model
+from spanloom.sources.lookup import find_tokenizer
+from spanloom.sources.model_source import find_model
 
 TASKS = {"WMT": ("wmt_en_de", 256, 128), "CNN/DailyMail": ("cnn_dailymail", 48, 128), "RTE": ("superglue/rte", 128, 8)}
 # CTranslate2's workers and batch size: on two cores, one worker and larger batches were slower.

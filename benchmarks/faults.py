@@ -26,15 +26,15 @@ from typing import Any
 import torch
 
 import spanloom
-from spanloom.experiment import running, selection, trainer  # noqa: F401  (imported before the forks)
-from spanloom.experiment.checkpoint_care import listing
-from spanloom.experiment.lookup import local_model
-from spanloom.experiment.stages import Stages
+from spanloom.api.checkpoints import listing
 from spanloom.models import tensor_files
 from spanloom.runs.archive import Archive
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.mirror import Mirror
+from spanloom.sources.lookup import local_model
 from spanloom.storage import background, lease
+from spanloom.trainer import pipeline, trainer, validator  # noqa: F401  (imported before the forks)
+from spanloom.trainer.stages import Stages
 from tests import services
 from tests.helpers import json_lines, sentences, write_csv, write_tiny_model
 

@@ -23,9 +23,9 @@ from spanloom.models.huggingface import save_model
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings
-from spanloom.tasks.corrupted import Corrupted
 from spanloom.tasks.examples import MASKED_LM, Example
-from spanloom.tasks.masked import Masked
+from spanloom.tasks.masked_lm import Masked
+from spanloom.tasks.span_corruption import Corrupted
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer

@@ -15,7 +15,7 @@ from spanloom.corpus.folder import Corpus
 from spanloom.evaluation.held_out import HeldOut
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.benchmarks.fetching import data_folder
-from spanloom.tasks.corrupted import Corrupted
+from spanloom.tasks.span_corruption import Corrupted
 
 FINE_TUNES = ("glue/sst2", "circa")
 

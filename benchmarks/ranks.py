@@ -16,7 +16,7 @@ from benchmarks.plan import spanloom
 from benchmarks.workloads import mixture
 from spanloom.batching.order import DataOrder
 from spanloom.devices.hardware import Hardware
-from spanloom.experiment.lookup import find_tokenizer
+from spanloom.sources.lookup import find_tokenizer
 from spanloom.training.batches import new_phase
 from spanloom.training.settings import TrainSettings
 

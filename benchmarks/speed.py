@@ -14,11 +14,11 @@ from benchmarks.contenders import Job
 from benchmarks.racing import chosen_hardware, race
 from benchmarks.starting import starts
 from benchmarks.workloads import BERT, T5
-from spanloom.experiment.lookup import find_tokenizer
-from spanloom.experiment.sources import find_model
 from spanloom.models.bert_config import Heads
 from spanloom.models.configs import PRESETS
 from spanloom.planning.flops import training_flops
+from spanloom.sources.lookup import find_tokenizer
+from spanloom.sources.model_source import find_model
 
 TRAINING = {  # the title, the batch size, and the steps of a pass
     "mixture": ("Fine-tune t5-small, mixture", 64, 4),

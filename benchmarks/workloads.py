@@ -6,21 +6,21 @@ import numpy as np
 
 import spanloom
 from spanloom.batching.order import DataOrder
-from spanloom.experiment.lookup import find_tokenizer
 from spanloom.models.bert_config import PRESETS
 from spanloom.recipe.families import for_family
 from spanloom.recipe.loading import load_recipe
+from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.fetching import data_folder
 from spanloom.tasks.corpus_settings import MaskedSettings
-from spanloom.tasks.corrupted import Corrupted
+from spanloom.tasks.encoder_examples import label_split
 from spanloom.tasks.encoding import encode_split
 from spanloom.tasks.examples import Example, Examples, ExampleSource
-from spanloom.tasks.labelled import label_split
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.masked import Masked
+from spanloom.tasks.masked_lm import Masked
 from spanloom.tasks.settings import TaskSettings
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tasks.span_corruption import Corrupted
+from spanloom.tokenization.tokenizer import Tokenizer
 
 T5, BERT = "google-t5/t5-small", "google-bert/bert-base-uncased"
 # transformers' LengthGroupedSampler sorts this many batches at a time.

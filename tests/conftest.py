@@ -7,9 +7,9 @@ import pytest
 from huggingface_hub import constants
 
 import spanloom
-from spanloom.experiment.sources import find_model
+from spanloom.sources.model_source import find_model
 from spanloom.storage import background, download, lease
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests import services
 from tests.helpers import prose, sentences, write_csv, write_files, write_tiny_bert, write_tiny_model
 from tests.server import Server

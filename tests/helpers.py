@@ -19,7 +19,6 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.devices.hardware import Hardware
-from spanloom.experiment import stages
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.huggingface import load_model, read_config, save_model
 from spanloom.models.t5_config import T5Config
@@ -27,8 +26,9 @@ from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.examples import Example, Examples, Sequences
 from spanloom.tasks.loading import load_splits
-from spanloom.text.tokenizer import Tokenizer
-from spanloom.text.vocabulary import train_wordpiece
+from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.vocabulary import train_wordpiece
+from spanloom.trainer import stages
 
 CPU = torch.device("cpu")
 PLAIN = Hardware(CPU, "fp32", compile=False)

@@ -7,7 +7,7 @@ import typer
 
 import spanloom
 from spanloom.cli.app import app
-from spanloom.experiment.predicting import Predictor
+from spanloom.inference.predictor import Predictor
 from spanloom.launch.settings import Cloud, Cluster, Kubernetes, Slurm
 from spanloom.metrics.catalogue import METRICS, OF_ENTITIES
 from spanloom.recipe.json_schema import json_schema

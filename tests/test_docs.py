@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from spanloom.cli.app import app
-from spanloom.experiment import timing
+from spanloom.estimates import timing
+from spanloom.estimates.accelerators import chips
 from spanloom.launch.settings import read_cluster
-from spanloom.planning.accelerators import chips
 from spanloom.recipe.json_schema import json_schema
 from spanloom.recipe.loading import SHIPPED
 from tests.helpers import prose, write_files

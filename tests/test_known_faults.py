@@ -11,16 +11,16 @@ import torch
 
 import spanloom
 from spanloom import InputError, Stopped
+from spanloom.api import evaluate
 from spanloom.batching.order import DataOrder
 from spanloom.batching.ragged import Ragged
 from spanloom.corpus import building
 from spanloom.devices.engines import Engine
 from spanloom.devices.hardware import Hardware
-from spanloom.evaluation.dealing import Dealing
-from spanloom.experiment import evaluating
+from spanloom.evaluation.batch_runner import Dealing
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.training.batches import Phase
 from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
@@ -66,8 +66,8 @@ def test_a_tied_model_has_one_table_wherever_it_is_moved():
 
 @pytest.mark.parametrize(("name", "warns"), [("google/mt5-small", True), ("google/flan-t5-small", False)])
 def test_scoring_a_model_that_knows_no_task_warns(recipe, tiny_model, monkeypatch, said, name, warns):
-    source = evaluating.find_model(tiny_model)
-    monkeypatch.setattr(evaluating, "find_model", lambda *_: source)
+    source = evaluate.find_model(tiny_model)
+    monkeypatch.setattr(evaluate, "find_model", lambda *_: source)
     task = {"validation": recipe.with_name("rows.csv"), "input": "kind: {text}", "target": "{kind}"}
     spanloom.evaluate(name, "kinds", {"tasks.kinds": task}, limit=2)
     assert ("has only been pre-trained" in said()) == warns

@@ -15,13 +15,13 @@ import pytest
 import spanloom
 from spanloom import InputError
 from spanloom.corpus.folder import Corpus
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import TableFormat, Wanted
+from spanloom.readers.tables import read_table, with_columns
 from spanloom.recipe.loading import load_recipe, resolved, to_yaml
 from spanloom.recipe.overrides import changes_in
 from spanloom.storage.manifest import MANIFEST, find_damage, write_manifest
 from spanloom.tasks.template import Template
-from spanloom.text.files import TextFile
-from spanloom.text.rows import TableFormat, Wanted
-from spanloom.text.tables import read_table, with_columns
 from tests.helpers import parquet, write_files
 
 LONG_NUMBER = "9" * 5000  # more digits than int() takes

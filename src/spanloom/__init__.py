@@ -8,13 +8,13 @@ from spanloom.progress import Progress
 from spanloom.version import __version__
 
 if TYPE_CHECKING:
-    from spanloom.experiment.dispatching import run
-    from spanloom.experiment.estimating import plan
-    from spanloom.experiment.evaluating import evaluate
-    from spanloom.experiment.exporting import export
-    from spanloom.experiment.predicting import load
-    from spanloom.experiment.preparing import build_corpus, train_tokenizer
-    from spanloom.experiment.reporting import compare, report
+    from spanloom.api.compare import compare, report
+    from spanloom.api.evaluate import evaluate
+    from spanloom.api.export import export
+    from spanloom.api.load import load
+    from spanloom.api.plan import plan
+    from spanloom.api.prepare import build_corpus, train_tokenizer
+    from spanloom.api.run import run
     from spanloom.launch.submitting import submit
 
 __all__ = [
@@ -38,16 +38,16 @@ __all__ = [
 
 # The verbs are imported on first use, since they bring torch with them.
 _HOMES = {
-    "build_corpus": "experiment.preparing",
-    "compare": "experiment.reporting",
-    "evaluate": "experiment.evaluating",
-    "export": "experiment.exporting",
-    "load": "experiment.predicting",
-    "plan": "experiment.estimating",
-    "report": "experiment.reporting",
-    "run": "experiment.dispatching",
+    "build_corpus": "api.prepare",
+    "compare": "api.compare",
+    "evaluate": "api.evaluate",
+    "export": "api.export",
+    "load": "api.load",
+    "plan": "api.plan",
+    "report": "api.compare",
+    "run": "api.run",
     "submit": "launch.submitting",
-    "train_tokenizer": "experiment.preparing",
+    "train_tokenizer": "api.prepare",
 }
 
 

@@ -8,8 +8,8 @@ from spanloom.cli.app import app
 from spanloom.compat.google_bert import import_bert
 from spanloom.corpus.folder import Corpus
 from spanloom.errors import InputError
-from spanloom.experiment.lookup import find_tokenizer
 from spanloom.progress import SILENT
+from spanloom.sources.lookup import find_tokenizer
 from tests.helpers import json_lines, prose, weights_bytes
 
 CONFIG = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

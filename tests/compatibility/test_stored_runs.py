@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import spanloom
+from spanloom.api.checkpoints import listing
 from spanloom.corpus.folder import Corpus
-from spanloom.experiment.checkpoint_care import listing
 from tests.helpers import json_lines
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*"))

@@ -19,7 +19,7 @@ from spanloom.corpus import building
 from spanloom.corpus.folder import Corpus, shard_folder
 from spanloom.errors import InputError
 from spanloom.storage.arrays import mapped
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import parquet, prose, write_files
 
 TEXTS = prose(200)

@@ -6,14 +6,14 @@ import torch
 from spanloom.batching.ragged import ragged_batch
 from spanloom.evaluation.averages import average
 from spanloom.evaluation.generation import Generator
-from spanloom.experiment.data import TaskData
 from spanloom.models.weights import fresh_model
+from spanloom.planning.task_data import TaskData
 from spanloom.recipe.loading import load_recipe
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.examples import Example
+from spanloom.tasks.explanations import names_candidate
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.outputs import names_candidate
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import CPU, PLAIN, TINY_1_1, mixed_examples, write_files
 
 

@@ -10,7 +10,7 @@ from spanloom.models.huggingface import save_model
 from spanloom.models.t5_decoder import T5Decoder
 from spanloom.models.weights import fresh_model
 from spanloom.tasks.examples import Example
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import CPU, PLAIN, TINY_1_1, mixed_examples, ours, padded, theirs
 
 PROMPTS = [

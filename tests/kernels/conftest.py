@@ -1,6 +1,6 @@
 import pytest
 
-from spanloom.kernels import library, products
+from spanloom.kernels import library, matmul
 from tests.conftest import program
 
 
@@ -11,6 +11,6 @@ def _each_width(request, monkeypatch):
     if "avx2" not in library.processor("flags").split():
         pytest.skip("needs an x86 processor")
     monkeypatch.setattr(library, "TARGET", f"-march={request.param}")
-    monkeypatch.setattr(products, "_is_blas_slow", lambda: True)
+    monkeypatch.setattr(matmul, "_is_blas_slow", lambda: True)
     monkeypatch.delenv("SPANLOOM_KERNELS", raising=False)
     assert library.is_built()

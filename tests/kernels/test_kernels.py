@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from spanloom.batching.ragged import group_by_length, ragged_layout
 from spanloom.kernels import library, pointwise
-from spanloom.kernels.products import Packed, linear, product
+from spanloom.kernels.matmul import Packed, linear, product
 from spanloom.models.attention import attend, pattern
 from spanloom.models.dropout import _hashed_words
 from spanloom.models.t5 import _ACTIVATIONS

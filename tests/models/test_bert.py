@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged, ragged_encoder_batch
 from spanloom.errors import InputError
-from spanloom.evaluation.labelling import Labeller
-from spanloom.experiment.sources import find_model
+from spanloom.evaluation.encoder_runner import Labeller
 from spanloom.models.bert_config import PRESETS, Heads
 from spanloom.models.dropout import dropout_keys
 from spanloom.models.huggingface import load_model, read_config, save_model
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
+from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import Example, Picks
 from tests.helpers import CPU, PLAIN, TINY_BERT, assert_near, loss_and_gradients, ours
 

@@ -10,7 +10,7 @@ from spanloom.models.dropout import dropout_keys
 from spanloom.models.t5_config import PRESETS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.tasks.examples import Example
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import (
     CPU,
     TINY,

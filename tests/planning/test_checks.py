@@ -5,11 +5,11 @@ import pytest
 
 import spanloom
 from spanloom.errors import InputError
-from spanloom.experiment.data import TaskData
 from spanloom.planning.data_checks import check_overlap, check_task
+from spanloom.planning.task_data import TaskData
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.settings import TaskSettings
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import TINY, write_csv, write_tiny_model
 
 DAMAGED = [("a", '{"n": 2}'), ("b", "x < y"), ("c", "a\nb"), ("d", "مرحبا")]

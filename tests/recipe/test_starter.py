@@ -5,10 +5,10 @@ import pytest
 
 import spanloom
 from spanloom.errors import InputError
+from spanloom.readers.rows import TableFormat
 from spanloom.recipe.loading import load_recipe, shipped_recipes
 from spanloom.recipe.starter import starter_recipe
 from spanloom.tasks.loading import load_splits
-from spanloom.text.rows import TableFormat
 from tests.helpers import sentences, write_csv, write_files
 
 ROWS = sentences(60)

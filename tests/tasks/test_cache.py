@@ -7,8 +7,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from spanloom.experiment.data import TaskData
 from spanloom.planning.data_checks import check_task
+from spanloom.planning.task_data import TaskData
 from spanloom.storage import cache
 from spanloom.tasks import encoding, loading
 from spanloom.tasks.settings import TaskSettings
@@ -74,7 +74,7 @@ def test_chunks_change_neither_tokens_nor_findings(tmp_path, tokenizer, work, mo
     whole = prepared(path, tokenizer, input_length=20).splits["train"]
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 300)
-    monkeypatch.setattr("spanloom.tasks.stored._RECORDS_AT_ONCE", 7)
+    monkeypatch.setattr("spanloom.tasks.record_store._RECORDS_AT_ONCE", 7)
     pieces = prepared(path, tokenizer, input_length=20).splits["train"]
     assert (pieces.fingerprint, pieces.survey, list(pieces.split)) == (
         whole.fingerprint,

@@ -10,12 +10,12 @@ from dataclasses import replace
 import pytest
 
 import spanloom
+from spanloom.api.builtins import get_data
 from spanloom.errors import InputError
-from spanloom.experiment.browsing import get_data
 from spanloom.progress import SILENT
+from spanloom.readers.files import find_files
 from spanloom.storage.download import DownloadError, download
 from spanloom.tasks.benchmarks.catalogue import DATASETS
-from spanloom.text.files import find_files
 from tests.helpers import builtin_splits, parquet, sentences, write_files
 
 CONTENT = random.Random(0).randbytes(5000)

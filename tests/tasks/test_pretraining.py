@@ -5,9 +5,9 @@ import pytest
 
 from spanloom.batching.order import DataOrder
 from spanloom.corpus.folder import Corpus
-from spanloom.tasks import pieces
+from spanloom.tasks import corpus_windows
 from spanloom.tasks.corpus_settings import SpanSettings
-from spanloom.tasks.corrupted import Corrupted
+from spanloom.tasks.span_corruption import Corrupted
 from spanloom.tasks.spans import Spans
 
 SENTINELS = np.arange(-1, -200, -1)
@@ -59,8 +59,8 @@ def test_every_division_is_equally_likely():
 
 @pytest.mark.parametrize("documents", ["joined", "apart"])
 def test_an_epoch_holds_the_text_once(corpus, documents, monkeypatch):
-    monkeypatch.setattr(pieces, "_BLOCK", 7)
-    monkeypatch.setattr(pieces, "_BLOCKS_AT_ONCE", 5)
+    monkeypatch.setattr(corpus_windows, "_BLOCK", 7)
+    monkeypatch.setattr(corpus_windows, "_BLOCKS_AT_ONCE", 5)
     opened = Corpus(corpus)
     data = Corrupted(opened, "train", SpanSettings(corpus="", input_length=16, documents=documents))
     (stretch,), size = opened.stretches("train"), data.raw_length

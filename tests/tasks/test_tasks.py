@@ -10,7 +10,7 @@ from spanloom.tasks.mixtures import shares
 from spanloom.tasks.settings import MixtureSettings, Prompt, TaskSettings
 from spanloom.tasks.splits import sample
 from spanloom.tasks.template import Template
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import sentences, write_csv, write_files
 
 

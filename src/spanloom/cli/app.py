@@ -56,7 +56,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train, validate, select, test and export. The same command resumes."""
-    from spanloom.experiment.dispatching import run
+    from spanloom.api.run import run
 
     def show(results: dict[str, Any]) -> None:
         place = (out or recipe).rstrip("/")
@@ -94,7 +94,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on tasks. A run's own results stay as they are."""
-    from spanloom.experiment.evaluating import evaluate
+    from spanloom.api.evaluate import evaluate
 
     tasks, overrides = ([word for word in arguments or [] if ("=" in word) == kind] for kind in (False, True))
     results = evaluate(
@@ -133,7 +133,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Print an output for each line, or the table with a prediction column."""
-    from spanloom.text.files import TextFile, find_files
+    from spanloom.readers.files import TextFile, find_files
 
     if file is None or str(file) == "-":
         source = TextFile(Path("standard input"), encoding, sys.stdin.buffer.read())
@@ -142,7 +142,7 @@ def predict(
     else:
         source = TextFile(files[0], encoding)
 
-    from spanloom.experiment.predicting import load
+    from spanloom.api.load import load
 
     predictor = load(model, checkpoint=checkpoint, task=task, progress=terminal)
     answers, lines = predictor.predict_file(
@@ -161,7 +161,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint as a plain Hugging Face folder."""
-    from spanloom.experiment.exporting import export
+    from spanloom.api.export import export
 
     folder = export(run, out=out, checkpoint=checkpoint, shard_gb=shard_gb)
     print_json({"folder": str(folder)}) if as_json else print(folder)

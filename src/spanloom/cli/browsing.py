@@ -23,9 +23,9 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a commented first recipe from a table's columns."""
+    from spanloom.readers.rows import TableFormat
     from spanloom.recipe.starter import starter_recipe
     from spanloom.storage.files import write_lines
-    from spanloom.text.rows import TableFormat
 
     path = expanded(out)
     if out != "-" and path.exists():
@@ -44,7 +44,7 @@ def tasks(
     as_json: AsJson = False,
 ) -> None:
     """List the built-in tasks, or show one's template, splits and first examples."""
-    from spanloom.experiment.browsing import describe_task, list_tasks
+    from spanloom.api.builtins import describe_task, list_tasks
     from spanloom.recipe.loading import to_yaml
 
     if recipe and not name:
@@ -80,7 +80,7 @@ def recipes(
     as_json: AsJson = False,
 ) -> None:
     """List the shipped recipes, or print one."""
-    from spanloom.experiment.browsing import list_recipes
+    from spanloom.api.builtins import list_recipes
 
     shipped = {own["name"]: own for own in list_recipes()}
     if name is None:
@@ -107,7 +107,7 @@ def _get(
     as_json: AsJson = False,
 ) -> None:
     """Download benchmarks into $SPANLOOM_DATA. The same command resumes."""
-    from spanloom.experiment.browsing import get_data
+    from spanloom.api.builtins import get_data
 
     found = get_data(names, split or [], terminal)
     print_json({"splits": found}) if as_json else print_table(
@@ -118,7 +118,7 @@ def _get(
 @data.command("list")
 def _list(as_json: AsJson = False) -> None:
     """Show which benchmarks are here."""
-    from spanloom.experiment.browsing import list_data
+    from spanloom.api.builtins import list_data
 
     found = list_data()
     if as_json:

@@ -15,7 +15,7 @@ Step = Annotated[int, typer.Argument(metavar="STEP", min=0)]
 @app.command("list")
 def list_(run: Run, as_json: AsJson = False) -> None:
     """Show each checkpoint, and where it lives."""
-    from spanloom.experiment.checkpoint_care import listing
+    from spanloom.api.checkpoints import listing
 
     _print(listing(run), as_json)
 
@@ -23,7 +23,7 @@ def list_(run: Run, as_json: AsJson = False) -> None:
 @app.command()
 def verify(run: Run, as_json: AsJson = False) -> None:
     """Hash each checkpoint in the run against its manifest."""
-    from spanloom.experiment.checkpoint_care import listing
+    from spanloom.api.checkpoints import listing
 
     _print(entries := listing(run, verify=True), as_json)
     if damaged := [str(entry["step"]) for entry in entries if entry["damage"]]:
@@ -38,7 +38,7 @@ def rewind(
     as_json: AsJson = False,
 ) -> None:
     """Set the later checkpoints and their scores aside. Step 0 is the start."""
-    from spanloom.experiment.checkpoint_care import rewind
+    from spanloom.api.checkpoints import rewind
 
     rewind(run, step, skip_batches)
     print_json({"step": step}) if as_json else print(f"The run is back at step {step}. Go on with: spanloom run {run}")
@@ -55,7 +55,7 @@ def archive(
     as_json: AsJson = False,
 ) -> None:
     """Copy or move checkpoints elsewhere, and verify them there. The defaults are the recipe's."""
-    from spanloom.experiment.checkpoint_care import archive
+    from spanloom.api.checkpoints import archive
 
     steps = archive(run, to, every, move)
     print_json({"archived": steps}) if as_json else print(f"Newly archived: {', '.join(map(str, steps)) or 'none'}")
@@ -64,7 +64,7 @@ def archive(
 @app.command()
 def restore(run: Run, step: Step, as_json: AsJson = False) -> None:
     """Bring an archived checkpoint back."""
-    from spanloom.experiment.checkpoint_care import restore
+    from spanloom.api.checkpoints import restore
 
     restore(run, step)
     print_json({"step": step}) if as_json else print(f"Checkpoint {step} is back in {run}")

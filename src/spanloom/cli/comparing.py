@@ -28,7 +28,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare runs by quality, time and cost."""
-    from spanloom.experiment.reporting import compare
+    from spanloom.api.compare import compare
     from spanloom.reports.formats import formatted
 
     result = compare(
@@ -56,7 +56,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Draw report.html as the run stands, also while it is live."""
-    from spanloom.experiment.reporting import report
+    from spanloom.api.compare import report
 
     path = report(run, out=out)
     print_json({"file": str(path)}) if as_json else print(path)

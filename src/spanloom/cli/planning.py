@@ -28,7 +28,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Check a recipe, fetch what it names, and estimate memory, disk, hours and cost."""
-    from spanloom.experiment.estimating import plan
+    from spanloom.api.plan import plan
 
     estimate = plan(
         recipe,

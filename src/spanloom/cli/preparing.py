@@ -35,7 +35,7 @@ def tokenizer(
     as_json: AsJson = False,
 ) -> None:
     """Train a vocabulary on raw text."""
-    from spanloom.experiment.preparing import train_tokenizer
+    from spanloom.api.prepare import train_tokenizer
 
     result = train_tokenizer(
         files,
@@ -106,7 +106,7 @@ def corpus(
         return print_json({"jobs": [record]}) if as_json else print_submitted([record])
     if parts != 1 or dry_run:
         raise InputError("--parts and --dry-run go with --to.")
-    from spanloom.experiment.preparing import build_corpus
+    from spanloom.api.prepare import build_corpus
 
     result = build_corpus(
         files,

@@ -17,7 +17,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.results import Results
 from spanloom.storage.files import expanded
 from spanloom.storage.manifest import combined_hash
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 MODES = ("train", "eval", "train_and_eval")
@@ -40,11 +40,11 @@ class Imported:
         return commented(self.recipe, self._comments())
 
     def carry_out(self, validate_only: bool, progress: Progress) -> Results | None:
-        from spanloom.experiment.dispatching import run
-        from spanloom.experiment.evaluating import evaluate
-        from spanloom.experiment.preparing import build_corpus
-        from spanloom.experiment.running import check
-        from spanloom.experiment.sources import find_model
+        from spanloom.api.evaluate import evaluate
+        from spanloom.api.prepare import build_corpus
+        from spanloom.api.run import run
+        from spanloom.sources.model_source import find_model
+        from spanloom.trainer.pipeline import check
 
         model, which = (self.checkpoint, None) if self.checkpoint else (self.model_dir, "last")
         if self.mode == "eval":

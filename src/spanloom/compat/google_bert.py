@@ -17,7 +17,7 @@ from spanloom.progress import Progress
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.results import Results
 from spanloom.storage.stores import is_url
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 TASK = "text"
 # Those of run_pretraining.py, and then those of create_pretraining_data.py, whose work is done in training here.
@@ -70,10 +70,10 @@ class Imported:
         return commented(self.recipe, self._comments())
 
     def carry_out(self, progress: Progress) -> Results:
+        from spanloom.api.evaluate import evaluate
+        from spanloom.api.prepare import build_corpus
+        from spanloom.api.run import run
         from spanloom.corpus.folder import PLAN
-        from spanloom.experiment.dispatching import run
-        from spanloom.experiment.evaluating import evaluate
-        from spanloom.experiment.preparing import build_corpus
 
         if self.corpus["files"] and self.corpus["tokenizer"]:
             build_corpus(**self.corpus, progress=progress)

@@ -23,14 +23,14 @@ from spanloom.corpus.shards import SUMMARY, write_shard
 from spanloom.errors import InputError, SpanloomError
 from spanloom.processes import end_with
 from spanloom.progress import Progress
+from spanloom.readers.documents import Reading
+from spanloom.readers.inputs import Part
 from spanloom.storage.files import new_folder, read_json, remove_folder, write_json
 from spanloom.storage.formats import STAMP, read_versioned
 from spanloom.storage.lock import LOCK
 from spanloom.storage.manifest import combined_hash, file_hash
-from spanloom.text.documents import Reading
-from spanloom.text.inputs import Part
-from spanloom.text.normalizers import Normalizer
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.normalizers import Normalizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 # Shards depend on the input alone. They are small enough to share among cores, and few enough to open at once.

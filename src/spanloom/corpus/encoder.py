@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 ENDS_SENTENCE = 1 << 31  # the mark: no vocabulary needs that bit
 _CLOSING = re.compile(r""".*[.!?؟۔।][)"'”’»]*""")

@@ -20,7 +20,7 @@ from spanloom.storage.arrays import mapped
 from spanloom.storage.files import read_json, write_json
 from spanloom.storage.formats import STAMP, read_versioned
 from spanloom.storage.manifest import MANIFEST, combined_hash
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 PLAN, TOKENIZER = "plan.json", "tokenizer"
 _OPEN_FILES = 256  # Each mapping holds a descriptor, of which a process may have as few as 1,024.

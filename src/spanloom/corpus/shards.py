@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.corpus.encoder import ENDS_SENTENCE, Encoder
+from spanloom.readers.documents import Documents, Reading
+from spanloom.readers.inputs import Part
 from spanloom.storage.arrays import append
 from spanloom.storage.manifest import combined_hash, file_hash
-from spanloom.text.documents import Documents, Reading
-from spanloom.text.inputs import Part
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.normalizers import Normalizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 SUMMARY = "shard.json"
 DOCUMENTS, SENTENCES, HASHES = "documents.i8", "sentences.i8", "hashes.u8"  # The first two hold where each ends.
@@ -52,7 +53,7 @@ def write_shard(
     kinds = set[str]()
     with tempfile.TemporaryFile(dir=folder) as spool:
         for part in parts:
-            documents = Documents(part, reading)
+            documents = Documents(part, reading, Normalizer.named(reading.normalizer).document)
             for texts in _chunks(iter(documents)):
                 ids, ends = encoder(texts, documents.are_pieces)
                 spool.write(ids.data)

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from spanloom.devices.heartbeat import Watchman
 from spanloom.devices.ranks import Ranks
-from spanloom.devices.watchman import Watchman
 from spanloom.errors import SpanloomError
 
 log = logging.getLogger(__name__)

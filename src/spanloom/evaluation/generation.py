@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from spanloom.errors import InputError
-from spanloom.evaluation.dealing import Dealing
+from spanloom.evaluation.batch_runner import Dealing
 from spanloom.evaluation.search import Decoder, beam_search, greedy, likelihoods
 from spanloom.models.t5 import T5
 from spanloom.models.t5_decoder import T5Decoder
 from spanloom.models.t5_fixed_decoder import FixedDecoder
 from spanloom.models.t5_native_decoder import NativeDecoder, folds
 from spanloom.tasks.examples import Ids
-from spanloom.tasks.outputs import SEPARATOR
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tasks.explanations import SEPARATOR
+from spanloom.tokenization.tokenizer import Tokenizer
 
 # Bounds of a batch. They don't follow the machine's memory, so that a result does not either.
 _ROWS = 256

@@ -16,17 +16,17 @@ from spanloom.batching.order import shuffled_rows
 from spanloom.batching.packed import fixed_batch
 from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import SpanloomError
+from spanloom.evaluation.encoder_runner import Labeller, Runner
 from spanloom.evaluation.generation import Generator
-from spanloom.evaluation.labelling import Labeller, Runner
 from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.intervals import estimates
 from spanloom.metrics.outcomes import Outcomes, Statistic
 from spanloom.metrics.ratios import RATIOS
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.tasks.corrupted import Corrupted
 from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example
-from spanloom.tasks.masked import Masked
+from spanloom.tasks.masked_lm import Masked
+from spanloom.tasks.span_corruption import Corrupted
 
 EXAMPLES = 1000  # unless a limit is given
 _TOKENS_AT_ONCE = 4096

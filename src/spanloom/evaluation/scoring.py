@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from spanloom.evaluation.encoder_runner import Labeller, Runner
 from spanloom.evaluation.generation import likeliest
-from spanloom.evaluation.labelling import Labeller, Runner
 from spanloom.metrics.catalogue import Metric, find_metric, is_own
 from spanloom.metrics.correlation import as_number
 from spanloom.metrics.intervals import estimates
 from spanloom.metrics.outcomes import outcomes_of
+from spanloom.readers.rows import clean
 from spanloom.runs.scores import FEATURES, Score, ScoreFiles
+from spanloom.tasks.encoder_examples import LabelledSplit
 from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.examples import Ids
-from spanloom.tasks.labelled import LabelledSplit
-from spanloom.tasks.outputs import label_and_explanations, names_candidate
+from spanloom.tasks.explanations import label_and_explanations, names_candidate
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.splits import sample
-from spanloom.text.rows import clean
 
 log = logging.getLogger(__name__)
 _LONGEST_LISTED = 32  # t5x writes a longer array as a summary

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from spanloom.experiment.plan import Plan
-from spanloom.metrics.own import IMPORT_PATH
+from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.models.released import hub_name
+from spanloom.planning.plan import Plan
 from spanloom.recipe.document import Document
 from spanloom.recipe.loading import checked, resolved
 from spanloom.recipe.schema import Recipe

@@ -9,18 +9,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from spanloom.api.plan import Planner
 from spanloom.errors import InputError
-from spanloom.experiment.estimating import Planner
-from spanloom.experiment.lookup import find_tokenizer
-from spanloom.experiment.members import find_members, listed, placed, standing_in
-from spanloom.experiment.plan import Plan
+from spanloom.estimates.accelerators import chips, find_machine
 from spanloom.launch.freezing import frozen, local_inputs
 from spanloom.launch.jobs import RECIPE, Job, Record, records, write_record
 from spanloom.launch.kubernetes import KubernetesLauncher
 from spanloom.launch.managing import launcher_for
 from spanloom.launch.settings import Cluster, read_cluster
 from spanloom.models.released import hub_name
-from spanloom.planning.accelerators import chips, find_machine
+from spanloom.planning.plan import Plan
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.document import Document
 from spanloom.recipe.loading import RecipeSource, checked, load_recipe, to_yaml
@@ -29,9 +27,11 @@ from spanloom.recipe.schema import Recipe
 from spanloom.recipe.sweeps import Member
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.sweeps import SweepFolder
+from spanloom.sources.lookup import find_tokenizer
 from spanloom.storage.files import expanded, write_lines
 from spanloom.storage.hub import HubModel
 from spanloom.storage.stores import is_url, without_credentials
+from spanloom.sweeps.members import find_members, listed, placed, standing_in
 
 log = logging.getLogger(__name__)
 Address = str | os.PathLike[str]

@@ -9,8 +9,8 @@ from spanloom.errors import suggest
 from spanloom.metrics import classification, correlation, explanations, label_sets, overlap, tagging
 from spanloom.metrics.answers import answer_f1, answer_match, multilingual_rule, squad_rule
 from spanloom.metrics.classification import Counts, from_counts
+from spanloom.metrics.custom import IMPORT_PATH, OwnMetric
 from spanloom.metrics.outcomes import Outcomes, Statistic
-from spanloom.metrics.own import IMPORT_PATH, OwnMetric
 
 
 class Metric(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.metrics.catalogue import Metric
+from spanloom.metrics.custom import UndefinedScore
 from spanloom.metrics.outcomes import Outcomes, Weights
-from spanloom.metrics.own import UndefinedScore
 
 Z = 1.959963984540054
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spanloom.batching.batch import EncoderBatch, Picked
-from spanloom.kernels.products import linear
+from spanloom.kernels.matmul import linear
 from spanloom.models.attention import Pattern, attend, pattern
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.dropout import dropout, key_at, residual

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from spanloom.kernels.library import takes
+from spanloom.kernels.matmul import product
 from spanloom.kernels.pointwise import weighted_softmax
-from spanloom.kernels.products import product
 
 # How many logits exist at once. A slice keeps enough rows to multiply at full rate, however large the vocabulary.
 _LOGITS_ON_CPU = 2**24

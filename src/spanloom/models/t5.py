@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from spanloom.batching.batch import Batch, Layout
 from spanloom.kernels import pointwise
 from spanloom.kernels.library import takes
-from spanloom.kernels.products import linear
+from spanloom.kernels.matmul import linear
 from spanloom.models.attention import Pattern, attend, pattern
 from spanloom.models.dropout import Dropout, dropout, for_kernels, key_at, residual
 from spanloom.models.loss import LossOptions, OutputLoss

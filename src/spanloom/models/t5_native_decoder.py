@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from spanloom.batching.batch import flatten
 from spanloom.batching.ragged import ragged_layout
 from spanloom.kernels.library import call, takes
-from spanloom.kernels.products import Packed, linear
+from spanloom.kernels.matmul import Packed, linear
 from spanloom.models.t5 import T5, Attention, Block
 from spanloom.models.t5_config import T5Config
 from spanloom.tasks.examples import Ids

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from spanloom.errors import SettingError, quote
 from spanloom.metrics.catalogue import OF_ENTITIES, find_metric
 from spanloom.metrics.tagging import is_entity_tag
+from spanloom.readers.rows import clean
+from spanloom.tasks.encoder_examples import LabelledSplit
 from spanloom.tasks.encoding import EncodedSplit
-from spanloom.tasks.labelled import LabelledSplit
+from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
-from spanloom.tasks.stored import Split
-from spanloom.tasks.survey import MOST_LABELS, Lengths, Tally
+from spanloom.tasks.split_statistics import MOST_LABELS, Lengths, Tally
 from spanloom.tasks.template import Template
-from spanloom.text.rows import clean
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 TOLERATED_LOSS = 0.02  # the share of training targets that may hold characters which the model can't write

@@ -7,43 +7,15 @@ from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 
-from spanloom.errors import InputError, SettingError
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
+from spanloom.errors import SettingError
 from spanloom.recipe.defaults import usual_rate
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.text.tokenizer import Tokenizer
 from spanloom.training.phases import Extent
 from spanloom.training.schedules import learning_rate
 from spanloom.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
-
-
-def check_vocabulary(config: Config, tokenizer: Tokenizer, model: str) -> None:
-    """A model may have more rows than its tokenizer has ids, as all released T5s do, but not fewer."""
-    if tokenizer.is_t5 == isinstance(config, BertConfig):
-        has, needs = (
-            ("T5's", "BERT needs one made with --kind wordpiece")
-            if tokenizer.is_t5
-            else ("BERT's", "T5 needs one made with --kind unigram")
-        )
-        raise InputError(f"{model}: the tokenizer is of {has} kind. {needs}.")
-    if tokenizer.size > config.vocab_size:
-        raise InputError(
-            f"{model}: the tokenizer has {tokenizer.size:,} ids, but the model's embedding has only "
-            f"{config.vocab_size:,} rows. Use the tokenizer that the model was trained with."
-        )
-    if isinstance(config, BertConfig):
-        return
-    if tokenizer.end != config.eos_token_id:
-        raise InputError(
-            f"{model}: the tokenizer ends a text with id {tokenizer.end}, but the model with {config.eos_token_id}. "
-            "Use the tokenizer that the model was trained with."
-        )
-    for key in (key for key in ("decoder_start_token_id", "pad_token_id") if getattr(config, key) >= config.vocab_size):
-        raise InputError(f"{model}: {key} is past the end of the vocabulary.")
 
 
 def check_schedule(phase: TrainSettings, extent: Extent, pretraining: bool, is_encoder: bool) -> None:

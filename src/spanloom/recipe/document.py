@@ -15,7 +15,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from spanloom.errors import InputError, SettingError
-from spanloom.text.files import TextFile
+from spanloom.readers.files import TextFile
 
 LARGEST = 2**18  # characters
 _MOST_VALUES = 50_000  # after aliases are expanded

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
+from spanloom.readers.objects import position
 from spanloom.recipe.document import DEEPEST, Document, Keys, from_mapping, parse, whole_characters
 from spanloom.recipe.paths import Anchored, anchored
 from spanloom.storage.stores import is_url, without_credentials
 from spanloom.tasks.settings import TEMPLATES
-from spanloom.text.objects import position
 from spanloom.training.settings import ALTERNATIVES, inherited
 
 Overrides = Iterable[str] | Mapping[str, Any]

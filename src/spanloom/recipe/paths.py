@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from spanloom.metrics.catalogue import is_own
-from spanloom.metrics.own import IMPORT_PATH
+from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.recipe.document import Keys
 from spanloom.storage.files import expanded
 from spanloom.storage.stores import is_rclone, is_url, without_credentials

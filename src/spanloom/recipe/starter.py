@@ -15,12 +15,12 @@ from typing import Any
 from spanloom.errors import InputError, quote, suggest
 from spanloom.metrics.correlation import as_number
 from spanloom.metrics.tagging import is_entity_tag
+from spanloom.readers.files import TextFile, find_files
+from spanloom.readers.objects import object_row
+from spanloom.readers.rows import Row, TableFormat, Wanted, folded, matching
+from spanloom.readers.tables import read_table
+from spanloom.readers.xlsx import WITH_SHEET
 from spanloom.storage.files import expanded
-from spanloom.text.files import TextFile, find_files
-from spanloom.text.objects import object_row
-from spanloom.text.rows import Row, TableFormat, Wanted, folded, matching
-from spanloom.text.tables import read_table
-from spanloom.text.xlsx import WITH_SHEET
 
 log = logging.getLogger(__name__)
 _ERROR_CELL = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")

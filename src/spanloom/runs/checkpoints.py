@@ -11,14 +11,14 @@ from spanloom.errors import InputError
 from spanloom.models.configs import Config
 from spanloom.models.huggingface import save_config
 from spanloom.models.tensor_files import Readers, file_readers
+from spanloom.runs.divergence_detector import Watch
 from spanloom.runs.position import Position
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.settings import KeepSettings
-from spanloom.runs.watch import Watch
 from spanloom.storage.files import new_folder, read_json, remove_folder, write_json
 from spanloom.storage.formats import STAMP, read_versioned
 from spanloom.storage.manifest import MANIFEST, combined_hash, drop_from_manifest, find_damage, write_manifest
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 STATE = "state.json"

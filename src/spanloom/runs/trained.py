@@ -6,7 +6,7 @@ from pathlib import Path
 
 from spanloom.storage.arrays import append, mapped
 from spanloom.storage.files import new_folder, remove_folder
-from spanloom.tasks.stored import Keys, Split
+from spanloom.tasks.record_store import Keys, Split
 
 _KEYS = "keys.u8"
 _KEYS_AT_ONCE = 2**19

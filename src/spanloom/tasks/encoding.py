@@ -11,15 +11,15 @@ import numpy as np
 
 from spanloom.progress import SILENT, Progress
 from spanloom.storage.cache import cached
-from spanloom.tasks.cutting import kept_tokens
 from spanloom.tasks.examples import Examples, Sequences
 from spanloom.tasks.loading import code_fingerprint
+from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Record
 from spanloom.tasks.settings import Prompt
-from spanloom.tasks.stored import Split
-from spanloom.tasks.survey import Survey
+from spanloom.tasks.split_statistics import Survey
 from spanloom.tasks.template import Text
-from spanloom.text.tokenizer import Tokenizer
+from spanloom.tasks.truncation import kept_tokens
+from spanloom.tokenization.tokenizer import Tokenizer
 
 LONGEST_DEFAULT_TARGET = 512
 _CHARACTERS_AT_ONCE = 2**18

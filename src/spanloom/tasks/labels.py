@@ -4,8 +4,8 @@ import re
 
 from spanloom.errors import InputError, quote, suggest
 from spanloom.metrics.label_sets import labels_in, listed
+from spanloom.readers.rows import Row, clean
 from spanloom.tasks.settings import TaskSettings
-from spanloom.text.rows import Row, clean
 
 _NO_LABEL = ("", "-", "-1")  # How benchmarks mark a hidden label, or a row on which people disagreed.
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}

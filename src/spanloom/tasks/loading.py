@@ -10,20 +10,20 @@ import numpy as np
 
 from spanloom.errors import InputError, SettingError
 from spanloom.progress import SILENT, Progress
+from spanloom.readers.aligned import read_aligned
+from spanloom.readers.files import TextFile, find_files
+from spanloom.readers.rows import Row, TableFormat, Wanted
+from spanloom.readers.tables import read_table
+from spanloom.readers.xlsx import WITH_SHEET
 from spanloom.storage.arrays import append, mapped
 from spanloom.storage.cache import cached
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.benchmarks.fetching import MissingData, obtain
+from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, Split, Store, write_store
 from spanloom.tasks.records import RecordMaker
 from spanloom.tasks.settings import SPLITS, Files, TaskSettings
 from spanloom.tasks.splits import hold_out
-from spanloom.tasks.stored import LABELLED, SCORED, TRAINED, Split, Store, write_store
-from spanloom.text.aligned import read_aligned
-from spanloom.text.files import TextFile, find_files
-from spanloom.text.rows import Row, TableFormat, Wanted
-from spanloom.text.tables import read_table
-from spanloom.text.xlsx import WITH_SHEET
 
 log = logging.getLogger(__name__)
 _DECIDE_NO_RECORD = {*SPLITS, "splits", "skip", "take", "metrics", "allow_unknown", "scoring", "explains"}
@@ -66,7 +66,9 @@ def code_fingerprint() -> str:
     """Of the code that turns files into tokens, so that no entry in the cache outlives a change to it."""
     package = Path(__file__).parent.parent
     return combined_hash(
-        file_hash(path) for room in ("tasks", "text") for path in sorted(package.glob(f"{room}/**/*.py"))
+        file_hash(path)
+        for room in ("tasks", "readers", "tokenization")
+        for path in sorted(package.glob(f"{room}/**/*.py"))
     )
 
 

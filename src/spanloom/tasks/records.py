@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from spanloom.errors import InputError, quote, suggest
 from spanloom.metrics.label_sets import labels_in
+from spanloom.readers.rows import Row, Wanted, clean, missing_column, word_spans
+from spanloom.tasks.explanations import with_explanation
 from spanloom.tasks.labels import Labels
-from spanloom.tasks.outputs import with_explanation
 from spanloom.tasks.settings import TaskSettings, Templates
 from spanloom.tasks.template import Template, Text
-from spanloom.text.rows import Row, Wanted, clean, missing_column, word_spans
 
 _VALUES_TO_SUGGEST = 1000
 

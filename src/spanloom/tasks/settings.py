@@ -8,11 +8,11 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from spanloom.errors import suggest
 from spanloom.metrics.catalogue import METRICS, OF_ENTITIES, find_metric, reported_name
 from spanloom.metrics.label_sets import labels_in
+from spanloom.readers import conll
+from spanloom.readers.rows import TableFormat, clean
 from spanloom.settings import Count, Natural, NonNegative, Settings, invalid
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.template import Template
-from spanloom.text import conll
-from spanloom.text.rows import TableFormat, clean
 
 SPLITS = ("train", "validation", "test")
 TEMPLATES = ("input", "encoder_input", "target", "references", "explanation", "candidate")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from spanloom.tasks.examples import Ids, mix
-from spanloom.tasks.stored import Keys
+from spanloom.tasks.record_store import Keys
 
 _MOST_STRATA = 10_000
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from spanloom.errors import quote
-from spanloom.text.vocabulary_files import END
+from spanloom.tokenization.vocabulary_files import END
 
 _PART = re.compile(r"(\{\{|\}\})|\{([^{}]*)\}|([{}])|([^{}]+)")
 

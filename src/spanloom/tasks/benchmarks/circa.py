@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from spanloom.errors import InputError
+from spanloom.readers.rows import Row
 from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source
-from spanloom.text.rows import Row
 
 ROWS = 34_268
 # In the order of the study's ids, which its shuffle depends on.

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import Row
 from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Source, Tables
-from spanloom.text.files import TextFile
-from spanloom.text.rows import Row
 
 _CLOSING = tuple(".!?'`\"’”)")
 _SUBSET = Copy(["cnn_dailymail/validation_subset.csv"], "a subset stands in for the validation split")

@@ -6,10 +6,10 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
-from spanloom.text.files import TextFile
-from spanloom.text.objects import object_row
-from spanloom.text.rows import Row, TableFormat, Wanted, folded
-from spanloom.text.tables import read_table
+from spanloom.readers.files import TextFile
+from spanloom.readers.objects import object_row
+from spanloom.readers.rows import Row, TableFormat, Wanted, folded
+from spanloom.readers.tables import read_table
 
 Cells = dict[str, Any]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from spanloom.errors import InputError
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import Row
 from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, Tables
-from spanloom.text.files import TextFile
-from spanloom.text.rows import Row
 
 _ESNLI = {
     "train": {

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import Row
 from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, Tables, renamed
-from spanloom.text.files import TextFile
-from spanloom.text.rows import Row
 
 _ARCHIVES = {
     "CoLA": ("CoLA", "f212fcd832b8f7b435fb991f101abf89f96b933ab400603bf198960dfc32cbff"),

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import Row
 from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, Tables
-from spanloom.text.files import TextFile
-from spanloom.text.rows import Row
 
 _DPR_SHA256 = {
     "train": "bc0a54b3ca1009d8d5b2ca5a221086aee2b0fc5cd03b22b9dfa9cdf44c629cec",

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from spanloom.errors import InputError
+from spanloom.readers.aligned import read_aligned
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import Row, Wanted
 from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Source, Tables
-from spanloom.text.aligned import read_aligned
-from spanloom.text.files import TextFile
-from spanloom.text.rows import Row, Wanted
 
 _PAIRS = {
     "de": ("wmt14", {"validation": ["newstest2013"], "test": ["newstest2014"]}),

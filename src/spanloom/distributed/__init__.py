@@ -1,0 +1,1 @@
+"""Runs training and evaluation on every rank of a job."""

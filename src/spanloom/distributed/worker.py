@@ -1,0 +1,156 @@
+"""One rank's model, optimizer and batches. Every rank has one, and all of them call each method together."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from spanloom.batching.order import DataOrder
+from spanloom.devices import sharding
+from spanloom.devices.engines import engine_for
+from spanloom.devices.group import Group
+from spanloom.devices.hardware import Hardware
+from spanloom.devices.memory import Fit
+from spanloom.devices.settings import HardwareSettings
+from spanloom.devices.sharded_evaluation import gathered_in_turn
+from spanloom.errors import SpanloomError
+from spanloom.evaluation.encoder_runner import runner
+from spanloom.models.bert_config import BertConfig
+from spanloom.models.configs import Config
+from spanloom.models.tensor_files import Readers
+from spanloom.models.weights import Model, named_tensors
+from spanloom.planning.corpus_data import CorpusData
+from spanloom.planning.task_data import TaskData
+from spanloom.recipe.schema import Recipe
+from spanloom.runs.position import Position
+from spanloom.tasks.corpus_settings import CorpusSettings
+from spanloom.tasks.loading import load_splits
+from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.training.batches import new_phase
+from spanloom.training.loop import StepResult, train
+from spanloom.training.optimizers import new_optimizer
+from spanloom.training.phases import extents
+
+log = logging.getLogger(__name__)
+TRAINED, SCORED = "trained", "scored"  # the models that a worker may hold
+Stored = tuple[Path, bytes]  # a checkpoint's manifest, and its content
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a rank needs in order to train."""
+
+    recipe: Recipe  # with every default filled in
+    shares: list[dict[str, float]]  # of each phase's tasks
+    fingerprints: dict[str, str]  # of each task's training data
+    position: Position
+    fit: Fit
+
+
+class Worker:
+    """Arguments after the `*` are the leader's alone, and are not sent."""
+
+    def __init__(self, group: Group, settings: HardwareSettings) -> None:
+        self.hardware = Hardware.choose(settings, group)
+        self.models: dict[str, Model] = {}
+
+    def hold(
+        self,
+        which: str,
+        config: Config,
+        tokenizer: Tokenizer,
+        shard: bool,
+        stored: Stored | None,
+        *,
+        values: Readers | None = None,
+    ) -> None:
+        self.models.pop(which, None)
+        self._tokenizer, self.models[which] = tokenizer, sharding.placed(config, self.hardware, shard)
+        self._fill(named_tensors(self.models[which]), stored, "weights", values)
+
+    def evaluate(self, which: str, work: Callable[[Any, Any], Any], batches: Sequence[Any]) -> list[Any]:
+        """A batch for each rank, or fewer. Returns the result or the error of each."""
+        model, group, result = self.models[which], self.hardware.group, None
+        is_sliced = sharding.is_sliced(next(model.parameters()))
+        try:
+            with gathered_in_turn(model, group) if is_sliced else nullcontext(model) as plain:
+                if group.rank < len(batches):
+                    result = work(runner(plain, self._tokenizer, self.hardware), batches[group.rank])
+        except SpanloomError as error:
+            result = error
+        return group.gathered(result)[: len(batches)]
+
+    def begin(self, orders: Orders, *, tasks: Mapping[str, TaskData | CorpusData] | None = None) -> list[str]:
+        """Returns what keeps any rank from training."""
+        self._orders, group, fault = orders, self.hardware.group, ""
+        try:
+            self._tasks = tasks or {name: self._task(name) for name in orders.fingerprints}
+            for name in (
+                name for name, own in orders.fingerprints.items() if self._tasks[name].fingerprints["train"] != own
+            ):
+                fault = f"it finds other rows in the files of {name} than the leader does"
+        except SpanloomError as error:
+            fault = str(error)
+        current = sum(extent.last < orders.position.step for extent in extents(orders.recipe.train))
+        self.optimizer = new_optimizer(
+            named_tensors(self.models[TRAINED]), orders.recipe.train[current].optimizer, group
+        )
+        self._steps = self._all_steps()
+        return [f"Rank {rank} can't train: {own}" for rank, own in enumerate(group.gathered(fault)) if own]
+
+    def restore_optimizer(self, names: list[str], stored: Stored, *, values: Readers | None = None) -> None:
+        state = self.optimizer.tensors()
+        self._fill({name: state[name] for name in names}, stored, "optimizer", values)
+
+    def step(self) -> StepResult | None:
+        self.models.pop(SCORED, None)
+        return next(self._steps, None)
+
+    def is_finite(self) -> bool:
+        own = all(sharding.local(tensor).detach().sum().isfinite() for tensor in self.models[TRAINED].parameters())
+        return all(self.hardware.group.gathered(own))
+
+    def save(self, folder: Path) -> None:
+        sharding.save(named_tensors(self.models[TRAINED]), folder / "weights", self.hardware)
+        sharding.save(self.optimizer.tensors(), folder / "optimizer", self.hardware)
+
+    def held_bytes(self) -> list[int]:
+        """Of weights and optimizer state, on each rank."""
+        tensors = *self.models[TRAINED].parameters(), *self.optimizer.tensors().values()
+        return self.hardware.group.gathered(sum(sharding.local(tensor).nbytes for tensor in tensors))
+
+    def _fill(self, tensors: Mapping[str, Any], stored: Stored | None, part: str, values: Readers | None) -> None:
+        if stored:
+            sharding.load(tensors, stored[0].with_name(part), stored, values, self.hardware)
+        else:
+            sharding.hand_out(tensors, values, self.hardware)
+
+    def _task(self, name: str) -> TaskData | CorpusData:
+        settings, config = self._orders.recipe.tasks[name], self.models[TRAINED].config
+        if isinstance(settings, CorpusSettings):
+            return CorpusData.open(name, settings, ["train"], self._tokenizer)
+        data = TaskData.encode(name, settings, load_splits(name, settings, ["train"]), self._tokenizer)
+        classifier = config.heads.classifier if isinstance(config, BertConfig) else None
+        return data.for_head(classifier.labels) if classifier else data
+
+    def _all_steps(self) -> Iterator[StepResult]:
+        orders, model = self._orders, self.models[TRAINED]
+        recipe, position, engine = orders.recipe, orders.position, engine_for(self.hardware, orders.fit.recompute)
+        examples = {name: task.examples for name, task in self._tasks.items() if task.examples}
+        for settings, extent, shares in zip(recipe.train, extents(recipe.train), orders.shares, strict=True):
+            if extent.last <= position.step:
+                continue
+            if 0 < extent.first == position.step:
+                restarted = " and ".join(f"a new {what}" for what in settings.restart or ())
+                log.info("%s begins, on %s%s.", extent.key, settings.task, restarted and f", with {restarted}")
+                if "optimizer" in (settings.restart or ()):
+                    self.optimizer.state.clear()  # before the new one takes as much again
+                    self.optimizer = new_optimizer(named_tensors(model), settings.optimizer, self.hardware.group)
+            self.optimizer.settings = settings.optimizer
+            phase = new_phase(settings, DataOrder(examples, shares, recipe.seed), self.hardware, orders.fit.tokens)
+            phase = replace(phase, first=extent.first, schedule_first=extent.schedule_first, skips=recipe.skips)
+            for result in train(model, self.optimizer, phase, engine, recipe.seed, position):
+                position = result.position
+                yield result

@@ -1,0 +1,25 @@
+"""What the runners of both families share. Each cuts its inputs into batches, which may be dealt to several ranks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+from spanloom.devices.hardware import Hardware
+from spanloom.tokenization.tokenizer import Tokenizer
+
+M = TypeVar("M")
+B = TypeVar("B")
+R = TypeVar("R")
+Deal = Callable[[Callable[[Any, Any], Any], Iterable[Any]], Iterator[Any]]
+
+
+@dataclass(frozen=True)
+class Dealing(Generic[M]):
+    model: M
+    tokenizer: Tokenizer
+    hardware: Hardware
+    deal: Deal | None = None
+
+    def each(self, work: Callable[[Self, B], R], batches: Iterable[B]) -> Iterator[R]:
+        """The results in order, each batch's once. `work` may be sent to another process, and returns host values."""
+        return self.deal(work, batches) if self.deal else (work(self, batch) for batch in batches)

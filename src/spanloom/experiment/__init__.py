@@ -1,1 +1,0 @@
-"""The verbs, and the order of a run's stages."""

@@ -1,0 +1,86 @@
+"""The heads that an encoder needs for a run's tasks."""
+
+import logging
+from collections.abc import Mapping
+
+from spanloom.errors import SettingError, quote
+from spanloom.models.bert_config import Classifier, Heads
+from spanloom.planning.corpus_data import CorpusData
+from spanloom.planning.task_data import TaskData
+from spanloom.tasks.corpus_settings import MaskedSettings
+from spanloom.tasks.encoder_examples import LabelledSplit
+
+log = logging.getLogger(__name__)
+_FEWEST_FOR_FREE_TEXT = 20
+
+
+def heads_for(tasks: Mapping[str, TaskData | CorpusData], stored: Heads, is_resumed: bool) -> Heads:
+    """`stored` are those of the model that the run starts from, or of its own checkpoint."""
+    masked = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedSettings)]
+    classifier = _classifier({name: own for name, own in tasks.items() if isinstance(own, TaskData)}, stored.classifier)
+    if is_resumed and classifier and stored.classifier not in (None, classifier):
+        raise SettingError(
+            "tasks", "this run's classifier has other labels, and can't be exchanged. Start another run from it."
+        )
+    kept = stored if is_resumed else Heads()
+    heads = Heads(
+        masked_lm=kept.masked_lm or bool(masked),
+        next_sentence=kept.next_sentence or any(own.next_sentence for own in masked),
+        classifier=kept.classifier or classifier,
+    )
+    if heads.classifier:
+        what = "a number" if heads.classifier.kind == "number" else f"{len(heads.classifier.labels):,} labels"
+        origin = "is the model's own" if heads.classifier == stored.classifier else "starts from fresh weights"
+        log.info("The classifier, for %s, %s.", what, origin)
+    return heads
+
+
+def _classifier(tasks: Mapping[str, TaskData], stored: Classifier | None) -> Classifier | None:
+    """One serves all tasks, as transformers can load no more. It has the labels of them all."""
+    if not tasks:
+        return None
+    (first, kind), labels = next((name, task.settings.predicts) for name, task in tasks.items()), dict[str, None]()
+    assert kind is not None
+    for name, task in tasks.items():
+        if task.settings.predicts != kind:
+            raise SettingError(
+                f"tasks.{name}.predicts",
+                f"a BERT has one classifier, and {first} predicts {kind} where {name} predicts "
+                f"{task.settings.predicts}. Give each a run of its own.",
+            )
+        labels |= dict.fromkeys(task.classes or _found(name, task))
+    if kind == "number":
+        return stored if stored and stored.kind == kind else Classifier(kind=kind, labels=("number",))
+    if stored and stored.kind == kind and (labels.keys() == {*stored.labels} or not labels):
+        return stored
+    if len(labels) < (1 if kind == "labels" else 2):
+        raise SettingError(
+            f"tasks.{first}.target", f"a classifier needs two labels, and the training rows have {list(labels)}."
+        )
+    return Classifier(kind=kind, labels=tuple(labels))
+
+
+def _found(name: str, task: TaskData) -> list[str]:
+    """The labels of the training rows."""
+    splits = {split: own for split, own in task.splits.items() if isinstance(own, LabelledSplit)}
+    if "train" not in splits:
+        return []
+    found, train = sorted(splits["train"].examples.names), splits["train"]
+    if task.settings.predicts == "label" and len(found) > max(_FEWEST_FOR_FREE_TEXT, len(train.split) / 2):
+        advice = "Set `predicts: number`" if train.survey.first_not_a_number is None else "For free text use a T5"
+        raise SettingError(
+            f"tasks.{name}.target",
+            f"{len(train.split):,} rows have {len(found):,} different targets, and BERT chooses among labels. "
+            f"{advice}; for several to a row set `predicts: labels`, or `tags`; or list them all as `labels`.",
+        )
+    if task.settings.predicts == "label" and train.survey.first_not_a_number is None and len(found) > 10:
+        log.warning("%s: its %d numbers are taken as labels. For regression, set `predicts: number`.", name, len(found))
+    for split, own in splits.items():
+        if unseen := sorted({*own.examples.names} - {*found}):
+            log.warning(
+                "%s, %s: no training row has %s, so that is never predicted.",
+                name,
+                split,
+                " or ".join(map(quote, unseen[:5])),
+            )
+    return found

@@ -1,0 +1,1 @@
+"""Reads users' files: tables as rows, and raw text as documents."""

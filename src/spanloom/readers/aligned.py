@@ -1,0 +1,24 @@
+"""Text files whose lines belong together, as the two sides of a translation corpus do."""
+
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+
+from spanloom.errors import InputError
+from spanloom.readers.files import TextFile
+from spanloom.readers.objects import object_row
+from spanloom.readers.rows import Row, Wanted
+
+
+def read_aligned(files: Mapping[str, TextFile], wanted: Wanted) -> Iterator[Row]:
+    """A row for each line number, with a column for each file. A line that is empty in all of them is passed over."""
+    path = next(iter(files.values())).path
+    for number, lines in enumerate(zip_longest(*(file.lines(only_at_line_feeds=True) for file in files.values())), 1):
+        texts = [(line or "").strip().rstrip("\x1a") for line in lines]
+        if not any(texts):
+            continue
+        if None in lines:
+            counts = (
+                f"{file.path} has {sum(1 for _ in file.lines(only_at_line_feeds=True)):,}" for file in files.values()
+            )
+            raise InputError(f"Aligned files must have as many lines each, but {' and '.join(counts)}.")
+        yield object_row(dict(zip(files, texts, strict=True)), wanted, path, number, "line")

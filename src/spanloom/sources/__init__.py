@@ -1,0 +1,1 @@
+"""Finds the config, weights and tokenizer behind a model's name."""

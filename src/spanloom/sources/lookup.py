@@ -1,0 +1,61 @@
+"""Finds a name on the hub, and a tokenizer anywhere. This needs no torch."""
+
+import os
+import re
+from pathlib import Path
+
+from spanloom.corpus.folder import PLAN, TOKENIZER
+from spanloom.errors import InputError, suggest
+from spanloom.models.released import hub_name
+from spanloom.runs.folder import RunFolder
+from spanloom.storage.copies import local_copy
+from spanloom.storage.files import expanded
+from spanloom.storage.hub import HubModel
+from spanloom.storage.remote_files import remote_file, remote_files
+from spanloom.storage.stores import is_url
+from spanloom.tokenization.tokenizer import FILES, Tokenizer
+
+ModelName = str | os.PathLike[str]
+_NOT_NEEDED = re.compile(r"^(tensorboard|shards|rewound)/|^(lease|writer)\.json$|\.ckpt.*\.data-")
+_TENSORS_OF_A_RUN = re.compile(r"(^|/)(checkpoints/\d+/(weights|optimizer)|model)/[^/]*\.safetensors$")
+TOKENIZER_FILES = (*FILES, "tokenizer_config.json", "added_tokens.json")
+
+
+def find_tokenizer(name: ModelName) -> Tokenizer:
+    """Of a model, a run or a corpus; or a tokenizer's own folder or file."""
+    if is_url(name) and str(name).endswith((".json", ".model", ".txt")):
+        return Tokenizer.load(remote_file(*next(iter(remote_files(str(name)).items()))))
+    path = local_model(hub_name(name) if isinstance(name, str) else name)
+    if (run := RunFolder(path)).exists:
+        return Tokenizer.load(next(iter(sorted(run.checkpoints.glob("[0-9]*"))), run.model))
+    if path.exists():
+        return Tokenizer.load(path / TOKENIZER if (path / PLAN).is_file() else path)
+    hub = on_hub(hub_name(name) if isinstance(name, str) else name)
+    for file in TOKENIZER_FILES:
+        hub.fetch(file)
+    return Tokenizer.load(hub.folder)
+
+
+def local_model(name: ModelName, *parts: str) -> Path:
+    """Where the files of that name are, if they are anywhere but on the hub.
+
+    Of a run at a URL, only the tensors in the folders `parts` are fetched.
+    """
+    if not is_url(name):
+        return expanded(name)
+    folders = tuple(f"{part}/" for part in parts)
+    return local_copy(
+        str(name),
+        lambda file: file.startswith(folders) or not (_NOT_NEEDED.search(file) or _TENSORS_OF_A_RUN.search(file)),
+    )
+
+
+def on_hub(name: ModelName) -> HubModel:
+    """For a name that is no folder here."""
+    path, text = Path(name), str(name)
+    if path.is_file():
+        raise InputError(f"{path} is a file. Name the folder that holds the model.")
+    if path.is_absolute() or text.startswith((".", "~")) or len(path.parts) > 2 or not isinstance(name, str):
+        nearby = [entry.name for entry in sorted(path.parent.glob("*")) if entry.is_dir()]
+        raise InputError(f"There is no folder {path}. {suggest(path.name, nearby, 8)}".strip())
+    return HubModel(name)

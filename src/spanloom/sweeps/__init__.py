@@ -1,0 +1,1 @@
+"""Expands a sweep into its runs, and runs them."""

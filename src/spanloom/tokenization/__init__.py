@@ -1,0 +1,1 @@
+"""Tokenizers, text normalization, and training a vocabulary."""

@@ -1,0 +1,182 @@
+"""The one encoder that training, evaluation and export share."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import regex
+import tokenizers
+from tokenizers import decoders, normalizers, processors
+
+from spanloom.errors import InputError
+from spanloom.storage.files import write_json
+from spanloom.tokenization.normalizers import CHARACTER_RULES, rules_named, stored_rules
+from spanloom.tokenization.vocabulary_files import (
+    BERT_TOKENS,
+    END,
+    PAD,
+    SENTINEL,
+    UNKNOWN,
+    from_json,
+    from_pieces,
+    from_sentencepiece,
+)
+
+_LAYOUT = ("\t", "\n")
+_CONTINUES = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
+_T5_TOKENS = {"pad_token": PAD, "eos_token": END, "unk_token": UNKNOWN}
+_ROBERTA_TOKENS = _T5_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "sep_token": END, "mask_token": "<mask>"}
+# Each kind's tokens by their role, and what stands around one text and around two.
+_KINDS = {
+    "t5": (_T5_TOKENS, f"$A {END}", f"$A {END} $B {END}"),
+    "bert": (BERT_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1"),
+    "roberta": (_ROBERTA_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}"),
+}
+FILES = ("tokenizer.json", "spiece.model", "vocab.txt")  # in order of preference
+
+
+class Tokenizer:
+    """T5's kind, BERT's or RoBERTa's. For the last two, `end` is the separator."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, sentencepiece_file: Path | None = None) -> None:
+        vocabulary: dict[str, int] = backend.get_vocab()
+        self.sentinels = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
+        fitting = (kind for kind in ("bert", "roberta") if {*_KINDS[kind][0].values()} <= vocabulary.keys())
+        self.kind = "t5" if self.sentinels else next(fitting, "bert" if "[CLS]" in vocabulary else "t5")
+        self.is_t5 = self.kind == "t5"
+        self.roles, single, pair = _KINDS[self.kind]
+        for token in (token for token in self.roles.values() if token not in vocabulary):
+            raise ValueError(f"it has no {token} token, so it is not a {self.kind.upper()} vocabulary")
+        ids = {role: vocabulary[token] for role, token in self.roles.items()}
+        self.pad, self.unknown, self.end = ids["pad_token"], ids["unk_token"], vocabulary[single.split()[-1]]
+        self.start, self.mask = ids.get("cls_token", -1), ids.get("mask_token", -1)  # T5 has neither.
+        self.between = [self.end] * (2 if self.kind == "roberta" else 1)  # two texts
+        self.size = max(vocabulary.values()) + 1
+        self.reserved = [*dict.fromkeys(ids.values()), *self.sentinels]
+        self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+        # A saved tokenizer remembers the last call's truncation and padding.
+        backend.no_truncation()
+        backend.no_padding()
+        used = [(token, vocabulary[token]) for token in single.split() if token != "$A"]
+        backend.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=used)
+        self._backend = backend
+        self.sentencepiece = sentencepiece_file.read_bytes() if sentencepiece_file else None
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        """From a folder with one of `FILES`; from such a file; or from a .txt list of pieces."""
+        files = [file for file in ([path / name for name in FILES] if path.is_dir() else [path]) if file.is_file()]
+        if not files:
+            raise InputError(f"{path} has no tokenizer: expected tokenizer.json, spiece.model or vocab.txt.")
+        read = {".json": from_json, ".txt": from_pieces, ".vocab": from_pieces}
+        try:
+            backend = read.get(files[0].suffix, from_sentencepiece)(files[0])
+            return cls(backend, next((file for file in files if file.suffix not in read), None))
+        except Exception as error:  # Both libraries raise bare exceptions.
+            raise InputError(f"{files[0]} is not a tokenizer that can be read: {error}.") from None
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """By id."""
+        return [self._backend.id_to_token(id_) or "" for id_ in range(self.size)]
+
+    @cached_property
+    def begins_word(self) -> list[bool]:
+        """By id. Punctuation is a word of its own, and so is a piece of a script that has no spaces."""
+        if self.kind == "bert":
+            return [not piece.startswith("##") for piece in self.pieces]
+        texts = self._backend.decode_batch([[id_] for id_ in range(self.size)], skip_special_tokens=False)
+        pairs = zip(self.pieces, texts, strict=True)
+        return [piece.startswith(("▁", "Ġ")) or not _CONTINUES.match(text) for piece, text in pairs]
+
+    @cached_property
+    def rules(self) -> list[str]:
+        """The steps of `--normalizer` that it applies."""
+        stored = json.loads(self._backend.normalizer.__getstate__()) if self._backend.normalizer else {}
+        steps = stored.get("normalizers", [])
+        return [name for name in CHARACTER_RULES if all(rule in steps for rule in stored_rules(name))]
+
+    @property
+    def folds_case(self) -> bool:
+        return bool(self._backend.normalizer and self._backend.normalizer.normalize_str("A") == "a")
+
+    def with_rules(self, names: Sequence[str]) -> "Tokenizer":
+        """One that applies these steps too. SentencePiece's own file can't hold them, and is left behind."""
+        if {*names} <= {*self.rules}:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        own = [backend.normalizer] if backend.normalizer else []
+        if self.rules:
+            own = [backend.normalizer[at] for at in range(len(rules_named(self.rules)), len(backend.normalizer))]
+        wanted = [name for name in CHARACTER_RULES if name in names or name in self.rules]
+        backend.normalizer = normalizers.Sequence([*rules_named(wanted), *own])
+        return Tokenizer(backend)
+
+    def begins_like(self, other: "Tokenizer") -> bool:
+        """Whether each id of `other` means the same here. `tokenizer.add` keeps that true."""
+        # The same pieces can still be reached through other rules, as for case.
+        probe = ["".join(other.pieces[::97]).replace("▁", " ").title()]
+        ours, theirs = (
+            [id_ for id_ in own.encode(probe)[0].ids if other.unknown != id_ < other.size] for own in (self, other)
+        )
+        return self.pieces[: other.size] == other.pieces and ours == theirs and self.rules == other.rules
+
+    def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+        """Ids and character offsets, with no end token: that is added as an id, after any cut."""
+        return list(self._backend.encode_batch(list(texts), add_special_tokens=False))
+
+    def plain_ids(self, texts: list[str]) -> list[list[int]]:
+        """For raw text, which is read without offsets."""
+        return [own.ids for own in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Text without padding, end and unknown tokens. Sentinels stay."""
+        silent = (self.pad, self.end, self.unknown)
+        kept = [[int(id_) for id_ in ids if id_ not in silent and id_ < self.size] for ids in sequences]
+        return [text.strip() for text in self._backend.decode_batch(kept, skip_special_tokens=False)]
+
+    def lacking(self, characters: Iterable[str]) -> list[str]:
+        """Those of `characters`, as they are after normalisation, that no token stands for."""
+        normalizer, given = self._backend.normalizer, sorted(set(characters))
+        normal = sorted({own for c in given for own in (normalizer.normalize_str(c) if normalizer else c)})
+        unknown = [c for c, encoding in zip(normal, self.encode(normal), strict=True) if self.unknown in encoding.ids]
+        return unknown + [
+            c for c in _LAYOUT if c in given and c not in self.decode([self.encode([f"a{c}a"])[0].ids])[0]
+        ]
+
+    def extended(self, characters: Sequence[str]) -> "Tokenizer":
+        """With a new id for each of `characters`, which it lacks. Every other text keeps its ids."""
+        document = json.loads(self._backend.to_str())
+        if document["model"]["type"] != "Unigram" or not self.is_t5:
+            raise InputError("only a T5's SentencePiece vocabulary can be extended. For this model, remove the key.")
+        # They become pieces. As added tokens they would split the text, and each bring a space that was not there.
+        pieces = document["model"]["vocab"]
+        rarest = min(score for _, score in pieces)
+        pieces += [[self._backend.id_to_token(id_), rarest] for id_ in range(len(pieces), self.size)]
+        pieces += [[character, rarest] for character in characters]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(document))
+        # Line breaks and tabs never reach the pieces. They must be added tokens, whose space is taken back on decoding.
+        if layout := [character for character in characters if character in _LAYOUT]:
+            backend.add_tokens([tokenizers.AddedToken(character, normalized=False) for character in layout])
+            steps = [backend.decoder, decoders.Fuse(), *(decoders.Replace(f"{c} ", c) for c in layout)]
+            backend.decoder = decoders.Sequence(steps)
+        return Tokenizer(backend)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
+
+    def save(self, folder: Path, longest_input: int | None = None) -> None:
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        if self.sentencepiece:  # For tools that read nothing else.
+            (folder / "spiece.model").write_bytes(self.sentencepiece)
+        # T5Tokenizer would rebuild the pipeline, and could then give other ids. This class takes the file as it is.
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", *["token_type_ids"] * (self.kind == "bert"), "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        }
+        limit = {"model_max_length": longest_input} if longest_input else {}
+        write_json(folder / "tokenizer_config.json", settings | self.roles | limit)

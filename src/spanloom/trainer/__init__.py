@@ -1,0 +1,1 @@
+"""Takes one training run through its stages, and resumes it."""

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+import sentencepiece
+import transformers
+
+from spanloom.errors import InputError
+from spanloom.tokenization.tokenizer import Tokenizer
+from tests.helpers import train_sentencepiece
+
+PLAIN = ["i<=9", "Grüße  aus\tKöln…", "مرحبا x", "ﬁne ½ １２", "a\nb", '{"n": 2}', "The end ."]
+SPECIAL = ["<extra_id_0>, then", "a<extra_id_1>b", "a </s> b", " spaces ", ""]
+
+
+def ids(tokenizer, texts):
+    return [[*encoding.ids, tokenizer.end] for encoding in tokenizer.encode(texts)]
+
+
+def test_ids_equal_the_model_s_own_tokenizer_and_the_exported_one(released, tmp_path):
+    tokenizer = Tokenizer.load(released)
+    assert ids(tokenizer, PLAIN) == transformers.AutoTokenizer.from_pretrained(released)(PLAIN).input_ids
+    tokenizer.save(tmp_path)
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ids(tokenizer, PLAIN + SPECIAL) == exported(PLAIN + SPECIAL).input_ids
+    assert set(exported("x")) == {"input_ids", "attention_mask"}
+    assert tokenizer.decode(ids(tokenizer, PLAIN[-1:])) == ["The end ."]
+    assert Tokenizer.load(tmp_path).fingerprint == tokenizer.fingerprint
+
+
+def test_a_bare_sentencepiece_file_gives_the_same_ids(t5_small):
+    converted = Tokenizer.load(t5_small / "spiece.model")
+    assert ids(converted, PLAIN + SPECIAL) == ids(Tokenizer.load(t5_small), PLAIN + SPECIAL)
+    assert (converted.size, converted.sentinels) == (32100, list(range(32000, 32100)))
+    assert ids(converted, ["<extra_id_0>"]) == [[32099, 1]]
+
+
+def test_a_vocabulary_like_mt5_s_keeps_its_bytes_and_its_own_sentinels(tmp_path):
+    symbols = ["▁<extra_id_1>", "▁<extra_id_0>"]
+    path = train_sentencepiece(
+        tmp_path / "spiece.model", vocab_size=360, byte_fallback=True, user_defined_symbols=symbols
+    )
+    tokenizer, oracle = Tokenizer.load(tmp_path), sentencepiece.SentencePieceProcessor(str(path))
+    texts = ["the apple مرحبا 你好", "old <extra_id_0> fox"]
+    assert ids(tokenizer, texts) == oracle.encode(texts, add_eos=True)
+    assert tokenizer.decode(ids(tokenizer, texts)) == texts
+    assert (tokenizer.size, tokenizer.sentinels) == (len(oracle), [3, 4])
+
+
+def test_truncation_and_padding_left_in_a_file_are_ignored(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    saved(["x"], truncation=True, padding="max_length", max_length=3)
+    saved.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert json.loads((tmp_path / "tokenizer.json").read_text())["truncation"]
+    texts = ["the very old apple is here today", ""]
+    assert ids(Tokenizer.load(tmp_path), texts) == ids(tokenizer, texts)
+
+
+def test_decoding_passes_over_ids_that_spell_nothing(tokenizer):
+    assert tokenizer.decode([[0, *ids(tokenizer, ["old fox"])[0], 127]]) == ["old fox"]
+
+
+def test_files_that_are_no_t5_vocabulary_are_refused(tmp_path):
+    with pytest.raises(InputError, match="has no tokenizer"):
+        Tokenizer.load(tmp_path)
+    train_sentencepiece(tmp_path / "spiece.model", pad_id=-1, unk_id=0, bos_id=1, eos_id=2)
+    with pytest.raises(InputError, match="has no <pad> token"):
+        Tokenizer.load(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(InputError, match="not a tokenizer"):
+        Tokenizer.load(tmp_path)
+
+
+def test_an_extended_vocabulary_writes_what_it_lacked_with_no_space_added(released, tmp_path):
+    plain, texts = Tokenizer.load(released), ['{"n": {"m": 2}}', "i<=9 x < y", "a\nb\n\n\tc", "مرحبا بك", "你好"]
+    lacking = plain.lacking("".join(texts) + "｛ ")
+    assert {"{", "<", "\n", "م"} <= set(lacking) and not {"｛", " ", "a"} & set(lacking)
+    tokenizer = plain.extended(lacking)
+    assert tokenizer.decode(ids(tokenizer, texts)) == texts and tokenizer.lacking("".join(texts)) == []
+    assert (tokenizer.size, tokenizer.sentinels) == (plain.size + len(lacking), plain.sentinels)
+    assert ids(tokenizer, [*SPECIAL, "The end ."]) == ids(plain, [*SPECIAL, "The end ."])
+    tokenizer.save(tmp_path)
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert exported(texts).input_ids == ids(tokenizer, texts) and not (tmp_path / "spiece.model").exists()
+    assert exported.batch_decode(ids(tokenizer, texts), skip_special_tokens=True) == texts
