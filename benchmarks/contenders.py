@@ -12,7 +12,7 @@ from benchmarks.workloads import Listed
 from spanloom.batching.order import DataOrder
 from spanloom.devices.engines import engine_for
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Needs, Room
+from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
 from spanloom.models.bert_config import Heads
 from spanloom.models.huggingface import load_model
@@ -67,9 +67,9 @@ def spanloom(job: Job, compile: bool | None = None) -> Iterator[None]:
     )
     order = job.order
     tokens = (
-        Needs(model.config, max(order.longest), 2 * (job.optimizer != "adafactor"))
-        .fit(Room.of(hardware), HardwareSettings())
-        .tokens
+        MemoryEstimator(model.config, max(order.longest), 2 * (job.optimizer != "adafactor"))
+        .plan_memory(DeviceCapacity.of(hardware), HardwareSettings())
+        .micro_batch_tokens
     )
     phase = new_phase(settings, order, hardware, tokens)
     optimizer = new_optimizer(named_tensors(model), settings.optimizer)
@@ -128,11 +128,14 @@ def transformers_bert(job: Job, grouped: bool, compile: bool = False) -> Iterato
     for batch in (
         cycle(job.grouped) if grouped else (order.examples(at, job.batch_size) for at in count(0, job.batch_size))
     ):
-        ids, types = padded([e.input for e in batch]), padded([np.arange(len(e.input))[::-1] < e.second for e in batch])
-        answers = {head: padded([e.picks[head].answers for e in batch], -100) for head in batch[0].picks}
+        ids, types = (
+            padded([e.input for e in batch]),
+            padded([np.arange(len(e.input))[::-1] < e.second_length for e in batch]),
+        )
+        answers = {head: padded([e.head_targets[head].labels for e in batch], -100) for head in batch[0].head_targets}
         given = {"labels": answers.get("classifier")}
         if job.heads.masked_lm:
-            positions = padded([e.picks["masked_lm"].positions for e in batch])
+            positions = padded([e.head_targets["masked_lm"].positions for e in batch])
             labels = torch.full_like(ids, -100).scatter_(1, positions, answers["masked_lm"])
             given = {"labels": labels, "next_sentence_label": answers["next_sentence"]}
         with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):

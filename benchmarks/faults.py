@@ -43,7 +43,7 @@ STAGES = {  # The first that is under way names a kill, and "in training" is wha
     "pruning": (Checkpoints, "prune"),
     "saving": (trainer.Trainer, "save"),
     "archiving": (Archive, "add"),
-    "validating": (selection.Judge, "score"),
+    "validating": (validator.Validator, "score"),
     "uploading": (Mirror, "_send"),
     "training": (Stages, "_train"),
     "finishing": (Stages, "_finish"),

@@ -24,8 +24,8 @@ from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings
 from spanloom.tasks.examples import MASKED_LM, Example
-from spanloom.tasks.masked_lm import Masked
-from spanloom.tasks.span_corruption import Corrupted
+from spanloom.tasks.masked_lm import MaskedLmExamples
+from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
@@ -62,9 +62,11 @@ class Trial:
         stage = Stage(schedule=schedule, peak=self.rate, warmup=1000 * (schedule != "constant"), steps=10_000)
         return learning_rate([stage], int(10_000 * seconds / self.seconds))
 
-    def examples(self, split: str) -> Corrupted | Masked:
+    def examples(self, split: str) -> SpanCorruptionExamples | MaskedLmExamples:
         task = self.task.model_copy(update=self.method.task) if split == "train" else self.task
-        return (Masked if isinstance(task, MaskedSettings) else Corrupted)(task.open(), split, task)
+        return (MaskedLmExamples if isinstance(task, MaskedSettings) else SpanCorruptionExamples)(
+            task.open(), split, task
+        )
 
     def order(self) -> DataOrder:
         return DataOrder({"text": self.examples("train")}, {"text": 1.0}, self.seed)
@@ -154,8 +156,8 @@ def _padded(examples: list[Example]) -> dict[str, Tensor]:
         return pad_sequence([torch.as_tensor(row) for row in rows], True, filler)
 
     ids = stacked([own.input for own in examples])
-    if examples[0].picks:
-        positions, answers = zip(*(own.picks[MASKED_LM] for own in examples), strict=True)
+    if examples[0].head_targets:
+        positions, answers = zip(*(own.head_targets[MASKED_LM] for own in examples), strict=True)
         labels = torch.full_like(ids, -100).scatter_(1, stacked(positions), stacked(answers, -100))
     else:
         labels = stacked([own.target for own in examples], -100)

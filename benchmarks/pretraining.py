@@ -12,10 +12,10 @@ import numpy as np
 
 import spanloom
 from spanloom.corpus.folder import Corpus
-from spanloom.evaluation.held_out import HeldOut
+from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.benchmarks.fetching import data_folder
-from spanloom.tasks.span_corruption import Corrupted
+from spanloom.tasks.span_corruption import SpanCorruptionExamples
 
 FINE_TUNES = ("glue/sst2", "circa")
 
@@ -24,10 +24,10 @@ def unigram_loss(run: Path) -> float:
     """On the targets that the run was scored on, of a model that knows only how often each token is a target."""
     settings = load_recipe(run)[0].tasks["text"]
     corpus = Corpus(Path(settings.corpus))
-    train, held = (Corrupted(corpus, split, settings) for split in ("train", "validation"))
+    train, held = (SpanCorruptionExamples(corpus, split, settings) for split in ("train", "validation"))
     seen = np.concatenate([train.example(row, 0).target for row in range(0, len(train), 2)])
     counts = np.bincount(seen, minlength=corpus.tokenizer.size) + 0.5
-    targets = np.concatenate([held.example(row, 0).target for row in HeldOut("", "", settings, held, "").rows])
+    targets = np.concatenate([held.example(row, 0).target for row in CorpusEvaluation("", "", settings, held, "").rows])
     return float(-np.log(counts / counts.sum())[targets].mean())
 
 

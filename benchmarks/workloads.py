@@ -13,13 +13,13 @@ from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.fetching import data_folder
 from spanloom.tasks.corpus_settings import MaskedSettings
-from spanloom.tasks.encoder_examples import label_split
+from spanloom.tasks.encoder_examples import encode_encoder_split
 from spanloom.tasks.encoding import encode_split
 from spanloom.tasks.examples import Example, Examples, ExampleSource
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.masked_lm import Masked
+from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.settings import TaskSettings
-from spanloom.tasks.span_corruption import Corrupted
+from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tokenization.tokenizer import Tokenizer
 
 T5, BERT = "google-t5/t5-small", "google-bert/bert-base-uncased"
@@ -47,10 +47,10 @@ def from_wikipedia(model: str, batch_size: int, steps: int, folder: Path) -> lis
     )
     if model == BERT:
         settings = MaskedSettings(corpus=str(corpus), next_sentence=True, max_predictions=20)
-        examples = Masked(settings.open(), "train", settings)
+        examples = MaskedLmExamples(settings.open(), "train", settings)
     else:
         settings = load_recipe({"tasks": {"text": {"corpus": corpus, "objective": "span_corruption"}}})[0].tasks["text"]
-        examples = Corrupted(settings.open(), "train", settings)
+        examples = SpanCorruptionExamples(settings.open(), "train", settings)
     return grouped_batches({"text": examples}, batch_size, steps, together=steps)
 
 
@@ -58,7 +58,7 @@ def sst2(batch_size: int, steps: int) -> list[list[Example]]:
     settings = for_family(load_recipe({}, also=["glue/sst2"])[0], ["glue/sst2"], PRESETS["bert-base"]).tasks[
         "glue/sst2"
     ]
-    split = label_split(load_splits("sst2", settings, ["train"])["train"], settings, find_tokenizer(BERT))
+    split = encode_encoder_split(load_splits("sst2", settings, ["train"])["train"], settings, find_tokenizer(BERT))
     return grouped_batches({"sst2": split.examples.for_head(settings.label_names)}, batch_size, steps)
 
 
@@ -83,7 +83,7 @@ class Listed(list[Example]):
 
     @property
     def longest(self) -> tuple[int, int]:
-        return max(len(example.input) for example in self), max(example.outputs for example in self)
+        return max(len(example.input) for example in self), max(example.output_length for example in self)
 
     def example(self, row: int, noise: int) -> Example:
         return self[row]

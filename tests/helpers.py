@@ -199,7 +199,7 @@ def write_tiny_bert(folder, family="bert"):
         trained.train_from_iterator(lines, 320, special_tokens=special, show_progress=False)
         tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(trained.to_str()))
     tokenizer.save(folder)
-    keys = {"model_type": family, "vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad}
+    keys = {"model_type": family, "vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id}
     keys |= {"type_vocab_size": 2 if family == "bert" else 1, "heads": {"masked_lm": True}}
     save_model(fresh_model(TINY_BERT.changed(**keys), 0, CPU), folder)
     return folder

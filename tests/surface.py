@@ -9,7 +9,7 @@ import spanloom
 from spanloom.cli.app import app
 from spanloom.inference.predictor import Predictor
 from spanloom.launch.settings import Cloud, Cluster, Kubernetes, Slurm
-from spanloom.metrics.catalogue import METRICS, OF_ENTITIES
+from spanloom.metrics.catalogue import ENTITY_METRICS, METRICS
 from spanloom.recipe.json_schema import json_schema
 from spanloom.recipe.loading import shipped_recipes
 from spanloom.tasks import builtin
@@ -61,7 +61,11 @@ def surface():
             yield f"python {name}: {one.name}" + f", at {at}" * (one.kind == one.POSITIONAL_OR_KEYWORD)
         if parameters:
             yield f"python {name} needs only: {' '.join(one.name for one in parameters if one.default is one.empty)}"
-    for kind, names in (("task", builtin.names()), ("metric", METRICS | OF_ENTITIES), ("shipped", shipped_recipes())):
+    for kind, names in (
+        ("task", builtin.names()),
+        ("metric", METRICS | ENTITY_METRICS),
+        ("shipped", shipped_recipes()),
+    ):
         yield from (f"{kind} {name}" for name in names)
 
 

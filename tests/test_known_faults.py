@@ -17,7 +17,7 @@ from spanloom.batching.ragged import Ragged
 from spanloom.corpus import building
 from spanloom.devices.engines import Engine
 from spanloom.devices.hardware import Hardware
-from spanloom.evaluation.batch_runner import Dealing
+from spanloom.evaluation.batch_runner import BatchRunner
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -124,8 +124,8 @@ def test_no_logits_are_kept_while_a_corpus_is_scored(tiny_bert, bert_corpus, mon
         inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
         return max(map(largest_array, inner), default=0)
 
-    kept, each = [], Dealing.each
-    monkeypatch.setattr(Dealing, "each", lambda *own: (kept.append(result) or result for result in each(*own)))
+    kept, each = [], BatchRunner.map_batches
+    monkeypatch.setattr(BatchRunner, "each", lambda *own: (kept.append(result) or result for result in each(*own)))
     task = {"tasks.text": {"corpus": bert_corpus, "objective": "masked_lm", "input_length": 48}}
     first, second = (spanloom.evaluate(tiny_bert, "text", task, limit=8)["scores"] for _ in "12")
     assert [own["value"] for own in first] == [own["value"] for own in second]

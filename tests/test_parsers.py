@@ -18,7 +18,7 @@ from spanloom.corpus.folder import Corpus
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import TableFormat, Wanted
 from spanloom.readers.tables import read_table, with_columns
-from spanloom.recipe.loading import load_recipe, resolved, to_yaml
+from spanloom.recipe.loading import load_recipe, resolve_values, to_yaml
 from spanloom.recipe.overrides import changes_in
 from spanloom.storage.manifest import MANIFEST, find_damage, write_manifest
 from spanloom.tasks.template import Template
@@ -160,7 +160,7 @@ def templates_place_each_value_as_it_is(generator, folder):
     text = Template([f"{escaped}{{a b}}", f"{escaped}{{ é.0 }}"]).render(fields)
     assert text.string == f"{literal}{fields['a b']} {literal}{fields['é.0']}"
     assert {span.field: text.string[span.start : span.end] for span in text.spans} == fields
-    assert text.string[text.second :] == literal + fields["é.0"]
+    assert text.string[text.second_start :] == literal + fields["é.0"]
 
 
 def tables_are_read_or_refused(generator, folder):
@@ -250,7 +250,7 @@ def test_an_override_into_a_phase_that_is_no_section_is_refused():
 
 def test_a_file_s_name_need_not_be_utf_8_and_survives_being_written_out(tmp_path):
     recipe, document = load_recipe(RECIPE, [f"tasks.a.train={tmp_path}/caf\udce9.csv"])
-    (tmp_path / "recipe.yaml").write_text(to_yaml(resolved(document)))
+    (tmp_path / "recipe.yaml").write_text(to_yaml(resolve_values(document)))
     assert load_recipe(tmp_path / "recipe.yaml")[0] == recipe
 
 

@@ -19,7 +19,7 @@ class StopRequest:
         self._earlier: list[dict[int, Any]] = []  # the handlers that each `with` has displaced
 
     @property
-    def made(self) -> bool:
+    def is_set(self) -> bool:
         return self._signalled or self.elsewhere() or time.monotonic() >= self._deadline
 
     def __enter__(self) -> Self:

@@ -195,8 +195,8 @@ def test_a_pair_is_cut_at_its_longer_field_and_keeps_its_frame(tiny_bert):
         find_model(tiny_bert).tokenizer,
     )
     ((framed,),) = frame([Template(prompt.input).render({"a": "a " * 50, "b": "fox"})], prompt, tokenizer)
-    second = [*tokenizer.encode(["the fox"])[0].ids, tokenizer.end]
-    assert len(framed.ids) == 20 and framed.ids[-framed.second - 1 :] == [tokenizer.end, *second]
+    second = [*tokenizer.encode(["the fox"])[0].ids, tokenizer.end_id]
+    assert len(framed.ids) == 20 and framed.ids[-framed.second - 1 :] == [tokenizer.end_id, *second]
 
 
 @pytest.mark.parametrize(

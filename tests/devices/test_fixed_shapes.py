@@ -17,7 +17,7 @@ from spanloom.models import attention
 from spanloom.models.dropout import dropout_keys
 from spanloom.models.t5_fixed_decoder import FixedDecoder
 from spanloom.models.weights import fresh_model
-from spanloom.tasks.examples import Example, Picks
+from spanloom.tasks.examples import Example, HeadTargets
 from tests.helpers import CPU, PLAIN, TINY_1_1, TINY_BERT, assert_near, loss_and_gradients, mixed_examples
 
 BERT = TINY_BERT.changed(heads={"masked_lm": True}, vocab_size=100)
@@ -25,7 +25,7 @@ BERT = TINY_BERT.changed(heads={"masked_lm": True}, vocab_size=100)
 
 def examples_for(config):
     examples = mixed_examples(20)
-    masked = [Example(e.input, picks={"masked_lm": Picks(np.arange(1), e.target[:1])}) for e in examples]
+    masked = [Example(e.input, head_targets={"masked_lm": HeadTargets(np.arange(1), e.target[:1])}) for e in examples]
     return masked if config.model_type == "bert" else examples
 
 

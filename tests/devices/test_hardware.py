@@ -4,7 +4,7 @@ import pytest
 
 from spanloom.devices import hardware as module
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Needs, Room
+from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
 from spanloom.models.t5_config import PRESETS
 
@@ -13,24 +13,24 @@ from spanloom.models.t5_config import PRESETS
     ("flags", "expected"), [("avx2 f16c", "fp32"), ("avx512f", "fp32"), ("avx512f avx512_bf16 amx_bf16", "bf16")]
 )
 def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, flags, expected):
-    monkeypatch.setattr(module, "processor", lambda field: flags)
+    monkeypatch.setattr(module, "cpu_info", lambda field: flags)
     assert Hardware.choose(HardwareSettings(device="cpu")).precision == expected
 
 
 def test_asking_for_emulated_bf16_warns(monkeypatch, said):
-    monkeypatch.setattr(module, "processor", lambda field: "avx2")
+    monkeypatch.setattr(module, "cpu_info", lambda field: "avx2")
     assert Hardware.choose(HardwareSettings(device="cpu", precision="bf16")).precision == "bf16"
     assert "only emulates bf16" in said()
 
 
 def fit(preset, gibibytes, state_copies=0, kind="cpu", devices=1, **settings):
-    room = Room(kind, gibibytes * 2**30, devices, "fp32" if kind == "cpu" else "bf16", kind != "cpu")
-    return Needs(PRESETS[preset], 512, state_copies).fit(room, HardwareSettings(**settings))
+    room = DeviceCapacity(kind, gibibytes * 2**30, devices, "fp32" if kind == "cpu" else "bf16", kind != "cpu")
+    return MemoryEstimator(PRESETS[preset], 512, state_copies).plan_memory(room, HardwareSettings(**settings))
 
 
 def test_micro_batches_shrink_to_fit_the_memory():
     assert fit("t5-small", 24) == fit("t5-small", 512) == (2048, False, False)
-    assert 512 <= fit("t5-large", 16, state_copies=2).tokens < fit("t5-large", 16).tokens < 2048
+    assert 512 <= fit("t5-large", 16, state_copies=2).micro_batch_tokens < fit("t5-large", 16).micro_batch_tokens < 2048
 
 
 def test_a_model_is_sharded_and_recomputed_only_when_it_must_be():
@@ -41,7 +41,7 @@ def test_a_model_is_sharded_and_recomputed_only_when_it_must_be():
 
 
 def test_a_model_that_cannot_fit_is_told_what_would_help():
-    advice = Needs(PRESETS["t5-1.1-xl"], 512, 2).advice(Room("cuda", 40 * 2**30, 1, "bf16", True))
+    advice = MemoryEstimator(PRESETS["t5-1.1-xl"], 512, 2).advice(DeviceCapacity("cuda", 40 * 2**30, 1, "bf16", True))
     assert re.fullmatch(
         r"It would fit with train.optimizer=adafactor; or 2 such devices; or 5\d\.\d GiB on each device.", advice
     )

@@ -17,9 +17,9 @@ import torch
 import spanloom
 from spanloom import SpanloomError, Stopped
 from spanloom.batching.order import DataOrder
-from spanloom.devices.ranks import Ranks, launched
+from spanloom.devices.ranks import Ranks, ranks_from_launcher
 from spanloom.models.t5 import T5
-from spanloom.models.tensor_files import tensor_readers
+from spanloom.models.tensor_files import open_weights
 from spanloom.recipe.loading import to_yaml
 from spanloom.trainer import stages
 from tests.conftest import program
@@ -99,7 +99,7 @@ def as_ranks(size, *arguments, **environment):
 
 
 def weights(run):
-    return {name: read() for name, read in tensor_readers(run / "checkpoints/4").items()}
+    return {name: read() for name, read in open_weights(run / "checkpoints/4").items()}
 
 
 def assert_same_run(run, expected):
@@ -250,10 +250,10 @@ def test_ranks_get_each_example_once_and_equal_tokens():
 def test_srun_s_variables_give_the_ranks_and_a_batch_script_s_do_not(monkeypatch):
     for name, value in {"JOB_ID": 7, "PROCID": 5, "LOCALID": 1, "NTASKS": 8}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert launched() is None
+    assert ranks_from_launcher() is None
     for name, value in {"ID": 0, "NUM_TASKS": 8, "TASKS_PER_NODE": "4(x2)", "NODELIST": "gpu[07-08,12],big3"}.items():
         monkeypatch.setenv(f"SLURM_STEP_{name}", str(value))
-    assert launched()[:5] == (5, 8, 1, 4, "gpu07")
+    assert ranks_from_launcher()[:5] == (5, 8, 1, 4, "gpu07")
 
 
 def test_after_running_out_of_memory_the_run_goes_on_with_less(recipe, tmp_path, monkeypatch, said):

@@ -8,16 +8,16 @@ import spanloom
 from spanloom import InputError
 from spanloom.batching.ragged import Ragged
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Fit, Room
+from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.estimates import speeds, timing
 from spanloom.estimates.accelerators import chips, find_machine
 from spanloom.models.configs import PRESETS
 from spanloom.models.weights import fresh_model
 from spanloom.planning.flops import training_flops
-from spanloom.tasks.examples import Example, Picks
+from spanloom.tasks.examples import Example, HeadTargets
 from tests.helpers import CPU, TINY, TINY_1_1, TINY_BERT, random_examples
 
-MASKED = Example(np.arange(5, 45), picks={"masked_lm": Picks(np.arange(6), np.arange(6))})
+MASKED = Example(np.arange(5, 45), head_targets={"masked_lm": HeadTargets(np.arange(6), np.arange(6))})
 
 
 @pytest.fixture(autouse=True)
@@ -122,8 +122,8 @@ def test_the_table_and_the_share_of_the_peak_can_be_overridden(recipe, tmp_path)
 def test_the_table_is_within_a_third_of_nanot5_s_and_t5x_s_runs(preset, on, batch, published):
     config, machine = PRESETS[f"t5-1.1-{preset}"], find_machine(on, chips())
     work = speeds.Work(batch * (512 + 114), batch * training_flops(config, random_examples([(512, 114)])[0]))
-    room = Room("cuda", 80 * 2**30, machine.devices, "bf16", True)
-    (seconds,) = speeds.stated(config, [work], machine, room, Fit(0), None, {}).steps
+    room = DeviceCapacity("cuda", 80 * 2**30, machine.devices, "bf16", True)
+    (seconds,) = speeds.stated(config, [work], machine, room, MemoryPlan(0), None, {}).steps
     print(f"{preset} on {on}: {seconds:.3f} s a step, and {published:.3f} was published")
     assert seconds == pytest.approx(published, rel=1 / 3)
 

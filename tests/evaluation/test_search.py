@@ -105,12 +105,12 @@ def test_beam_search_equals_the_plain_one(seed, beams):
 
 @pytest.mark.parametrize("beams", [1, 2])
 def test_spare_rows_are_never_written_and_sentinels_only_into_gaps(tokenizer, monkeypatch, beams):
-    sentinel, step = tokenizer.sentinels[-1], T5Decoder.step
+    sentinel, step = tokenizer.sentinel_ids[-1], T5Decoder.step
     favour = torch.zeros(128).index_put_((torch.tensor([127, sentinel]),), torch.tensor([200.0, 100.0]))
     monkeypatch.setattr(T5Decoder, "step", lambda self, tokens: step(self, tokens) + favour)
     generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
     plain, gapped = generator.generate([np.array([5, 6, 1]), np.array([5, sentinel, 1])], 1, beams)
-    assert max(plain) < min(tokenizer.sentinels) < tokenizer.size < 127
+    assert max(plain) < min(tokenizer.sentinel_ids) < tokenizer.size < 127
     assert gapped == [sentinel] or (beams > 1 and gapped == [1])
 
 

@@ -8,9 +8,9 @@ from tests.conftest import program
 def _each_width(request, monkeypatch):
     """The kernels for this processor, and those for one with AVX2 alone."""
     program("gcc")
-    if "avx2" not in library.processor("flags").split():
+    if "avx2" not in library.cpu_info("flags").split():
         pytest.skip("needs an x86 processor")
     monkeypatch.setattr(library, "TARGET", f"-march={request.param}")
     monkeypatch.setattr(matmul, "_is_blas_slow", lambda: True)
     monkeypatch.delenv("SPANLOOM_KERNELS", raising=False)
-    assert library.is_built()
+    assert library.kernels_available()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from spanloom.batching.ragged import group_by_length, ragged_layout
 from spanloom.kernels import library, pointwise
-from spanloom.kernels.matmul import Packed, linear, product
+from spanloom.kernels.matmul import PackedMatrices, linear, matmul
 from spanloom.models.attention import attend, pattern
 from spanloom.models.dropout import _hashed_words
 from spanloom.models.t5 import _ACTIVATIONS
@@ -40,8 +40,8 @@ def test_products_of_every_shape_and_order():
         x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
         assert_same(linear, F.linear, x, weight, bias, tolerance=1e-5)
         expected = (x.double() @ weight.T.double()).float()
-        torch.testing.assert_close(product(x.T.contiguous().T, weight.T), expected, rtol=0, atol=2e-4)
-        both = Packed(torch.stack([weight.T, -weight.T]))(x.repeat(1, 2), onto=torch.ones(rows, 2 * columns))
+        torch.testing.assert_close(matmul(x.T.contiguous().T, weight.T), expected, rtol=0, atol=2e-4)
+        both = PackedMatrices(torch.stack([weight.T, -weight.T]))(x.repeat(1, 2), add_to=torch.ones(rows, 2 * columns))
         torch.testing.assert_close(both, 1 + torch.cat([expected, -expected], 1), rtol=0, atol=2e-4)
 
 
@@ -50,9 +50,9 @@ def test_no_bit_depends_on_the_threads_or_on_the_other_rows():
     results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        results.append([product(x, weight.T), product(x.T, x), *pointwise.Squares(x).sums()])
+        results.append([matmul(x, weight.T), matmul(x.T, x), *pointwise.GradientSquares(x).sums()])
     torch.set_num_threads(before)
-    assert all(map(torch.equal, *results)) and torch.equal(product(x[5:6], weight.T), results[0][0][5:6])
+    assert all(map(torch.equal, *results)) and torch.equal(matmul(x[5:6], weight.T), results[0][0][5:6])
 
 
 def layout(lengths, groups):
@@ -116,5 +116,5 @@ def test_the_norm_and_the_softmax():
 
 def test_without_a_working_compiler_the_plain_code_serves(monkeypatch, said):
     monkeypatch.setattr(library, "TARGET", library.TARGET.replace("native", "x86-64").replace("haswell", "core2"))
-    assert not library.takes(torch.ones(1)) and "The kernels need AVX2" in said()
+    assert not library.kernels_support(torch.ones(1)) and "The kernels need AVX2" in said()
     assert linear(torch.ones(1, 2), torch.ones(1, 2)).item() == 2

@@ -11,13 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged, ragged_encoder_batch
 from spanloom.errors import InputError
-from spanloom.evaluation.encoder_runner import Labeller
+from spanloom.evaluation.encoder_runner import EncoderRunner
 from spanloom.models.bert_config import PRESETS, Heads
 from spanloom.models.dropout import dropout_keys
 from spanloom.models.huggingface import load_model, read_config, save_model
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.sources.model_source import find_model
-from spanloom.tasks.examples import Example, Picks
+from spanloom.tasks.examples import Example, HeadTargets
 from tests.helpers import CPU, PLAIN, TINY_BERT, assert_near, loss_and_gradients, ours
 
 HEADS = {
@@ -33,16 +33,16 @@ def examples_for(head, lengths, seed=0):
     generator, examples = np.random.default_rng(seed), []
     for length in lengths:
         ids, some = generator.integers(5, 100, length), np.sort(generator.permutation(length)[: length // 3 + 1])
-        masked = {"masked_lm": Picks(some, generator.integers(5, 100, len(some)))}
+        masked = {"masked_lm": HeadTargets(some, generator.integers(5, 100, len(some)))}
         picks = {
             "masked_lm": masked,
-            "pretraining": masked | {"next_sentence": Picks(FIRST, generator.integers(2, size=1))},
-            "label": {"classifier": Picks(FIRST, generator.integers(3, size=1))},
-            "labels": {"classifier": Picks(FIRST, generator.integers(2, size=(1, 3)).astype(np.float32))},
-            "number": {"classifier": Picks(FIRST, generator.normal(size=(1, 1)).astype(np.float32))},
-            "tags": {"classifier": Picks(some, generator.integers(3, size=len(some)))},
+            "pretraining": masked | {"next_sentence": HeadTargets(FIRST, generator.integers(2, size=1))},
+            "label": {"classifier": HeadTargets(FIRST, generator.integers(3, size=1))},
+            "labels": {"classifier": HeadTargets(FIRST, generator.integers(2, size=(1, 3)).astype(np.float32))},
+            "number": {"classifier": HeadTargets(FIRST, generator.normal(size=(1, 1)).astype(np.float32))},
+            "tags": {"classifier": HeadTargets(some, generator.integers(3, size=len(some)))},
         }
-        examples.append(Example(ids, picks=picks[head], second=int(generator.integers(length))))
+        examples.append(Example(ids, head_targets=picks[head], second_length=int(generator.integers(length))))
     return examples
 
 
@@ -52,7 +52,7 @@ def padded(examples, config):
 
     def by_token(example, head):
         labels = np.full(len(example.input), -100)
-        labels[example.picks[head].positions] = example.picks[head].answers
+        labels[example.head_targets[head].positions] = example.head_targets[head].labels
         return labels
 
     given = {
@@ -60,12 +60,14 @@ def padded(examples, config):
         "attention_mask": rows([np.ones(len(e.input), np.int64) for e in examples], 0),
     }
     if config.model_type == "bert":
-        given["token_type_ids"] = rows([[0] * (len(e.input) - e.second) + [1] * e.second for e in examples], 0)
-    for head in examples[0].picks:
+        given["token_type_ids"] = rows(
+            [[0] * (len(e.input) - e.second_length) + [1] * e.second_length for e in examples], 0
+        )
+    for head in examples[0].head_targets:
         if head == "masked_lm" or (head == "classifier" and not config.heads.pools):
             given["labels"] = rows([by_token(e, head) for e in examples], -100)
         else:
-            answers = torch.from_numpy(np.concatenate([e.picks[head].answers for e in examples]))
+            answers = torch.from_numpy(np.concatenate([e.head_targets[head].labels for e in examples]))
             given["labels" if head == "classifier" else "next_sentence_label"] = answers
     return given
 
@@ -85,7 +87,7 @@ def assert_equals_oracle(model, oracle, examples, tolerance):
     loss.backward()
     assert loss.item() == pytest.approx(expected.loss.item(), rel=tolerance)
 
-    for head, logits in Labeller(model, None, PLAIN).logits(examples).items():
+    for head, logits in EncoderRunner(model, None, PLAIN).logits(examples).items():
         names = {"masked_lm": "prediction_logits", "next_sentence": "seq_relationship_logits"}
         theirs = expected.get("logits", expected.get(names.get(head)))
         theirs = theirs[given["labels"] != -100] if theirs.ndim == 3 else theirs

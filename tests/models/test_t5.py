@@ -109,7 +109,7 @@ def test_linear_layers_see_real_tokens_only(monkeypatch):
 def test_dropout_is_applied_where_transformers_applies_it(monkeypatch):
     """With one example the tensors have the same sizes, and with every mask distinct no key is used twice."""
     from spanloom.kernels import pointwise
-    from spanloom.kernels.library import is_built
+    from spanloom.kernels.library import kernels_available
     from spanloom.models import attention, dropout
 
     example, theirs_sizes, our_sizes, keys = random_examples([(7, 5)]), [], [], set()
@@ -140,7 +140,7 @@ def test_dropout_is_applied_where_transformers_applies_it(monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *own, real=real: taken.append(own[-2]) or real(*own))
     model(ragged_batch(example), dropout_keys(0, model.dropout_sites))
-    assert sorted(taken) == sorted(key for key, _ in keys if is_built())
+    assert sorted(taken) == sorted(key for key, _ in keys if kernels_available())
 
 
 def test_recomputing_a_block_changes_no_gradient_with_dropout_on():

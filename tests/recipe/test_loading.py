@@ -7,7 +7,7 @@ import pytest
 from spanloom.errors import InputError
 from spanloom.models.bert_config import BertConfig
 from spanloom.recipe.defaults import with_data_defaults, with_plain_defaults
-from spanloom.recipe.loading import SHIPPED, load_recipe, located, to_yaml
+from spanloom.recipe.loading import SHIPPED, errors_located_in, load_recipe, to_yaml
 
 RECIPE = """\
 model: google-t5/t5-small
@@ -28,7 +28,7 @@ def load(tmp_path):
     def load(text=RECIPE, *overrides):
         (tmp_path / "r.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
         recipe, document = load_recipe(tmp_path / "r.yaml", overrides)
-        with located(document):
+        with errors_located_in(document):
             return with_plain_defaults(recipe)
 
     return load

@@ -5,7 +5,7 @@ import pytest
 
 import spanloom
 from spanloom import InputError, SpanloomError, Stopped
-from spanloom.recipe.loading import checked
+from spanloom.recipe.loading import parse_recipe
 from spanloom.sweeps.members import find_members
 from tests.helpers import snapshot, stop_at, weights_bytes, write_csv, write_files
 
@@ -32,7 +32,7 @@ def test_members_are_every_combination_under_readable_names(recipe, tmp_path, mo
     monkeypatch.chdir("/")
     members = find_members(recipe, ["train.batch_size=2"])
     assert [own.name for own in members] == [f"{v}_seed-{s}_learning_rate-1e-3" for v in "ab" for s in (1, 2)]
-    last = checked(members[-1].document)
+    last = parse_recipe(members[-1].document)
     assert (last.seed, last.train[0].steps, last.train[0].batch_size) == (2, 3, 2)
     assert last.tasks["kinds"].train == str(tmp_path / "sub/x.csv") and last.tasks["kinds"].input == "kind: {text}"
     assert names(recipe, "seed=7", "sweep.variants.b=null") == ["a_seed-7_learning_rate-1e-3"]
@@ -111,12 +111,12 @@ def test_a_sweep_under_a_url_is_compared_from_there(recipe, store):
 
 
 def test_the_shipped_grids_have_their_members():
-    circa = {own.name: checked(own.document) for own in find_members("circa-grid", [])}
+    circa = {own.name: parse_recipe(own.document) for own in find_members("circa-grid", [])}
     assert len(circa) == 30
     zero_shot = circa["zero-shot_kind-unmatched_seed-948"]
     assert (zero_shot.tasks["replies"].dataset, zero_shot.tasks["replies"].split_seed) == ("circa/unmatched", 948)
     assert zero_shot.train[0].task == "esnli_and_cos_e_to_circa_zero_shot"
-    assert not any(checked(own.document).trains for own in find_members("t5-sizes", []))
+    assert not any(parse_recipe(own.document).trains for own in find_members("t5-sizes", []))
     assert names("t5-sizes-c4", "tasks.c4.corpus=c") == ["small", "base", "large", "xl", "xxl"]
 
 

@@ -76,15 +76,15 @@ def test_chunks_change_neither_tokens_nor_findings(tmp_path, tokenizer, work, mo
     monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 300)
     monkeypatch.setattr("spanloom.tasks.record_store._RECORDS_AT_ONCE", 7)
     pieces = prepared(path, tokenizer, input_length=20).splits["train"]
-    assert (pieces.fingerprint, pieces.survey, list(pieces.split)) == (
+    assert (pieces.fingerprint, pieces.statistics, list(pieces.split)) == (
         whole.fingerprint,
-        whole.survey,
+        whole.statistics,
         list(whole.split),
     )
     assert [pieces.examples[row].input.tolist() for row in range(52)] == [
         whole.examples[r].input.tolist() for r in range(52)
     ]
-    assert (whole.survey.empty["text"].count, whole.survey.empty["text"].first) == (2, 40)
+    assert (whole.statistics.empty["text"].count, whole.statistics.empty["text"].first) == (2, 40)
 
 
 @pytest.mark.slow

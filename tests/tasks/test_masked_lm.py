@@ -8,13 +8,13 @@ from spanloom.corpus import building
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks.corpus_settings import MaskedSettings
 from spanloom.tasks.examples import row_key
-from spanloom.tasks.masked_lm import Masked
+from spanloom.tasks.masked_lm import MaskedLmExamples
 from tests.helpers import prose
 
 
 def masked(folder, split="train", **keys):
     settings = MaskedSettings(**{"corpus": str(folder), "input_length": 48, "next_sentence": True} | keys)
-    return Masked(settings.open(), split, settings)
+    return MaskedLmExamples(settings.open(), split, settings)
 
 
 def corpus_of(texts, tokenizer, folder, **options):
@@ -24,8 +24,8 @@ def corpus_of(texts, tokenizer, folder, **options):
 
 
 def restored(example):
-    ids, picks = example.input.copy(), example.picks["masked_lm"]
-    ids[picks.positions] = picks.answers
+    ids, picks = example.input.copy(), example.head_targets["masked_lm"]
+    ids[picks.positions] = picks.labels
     return ids
 
 
@@ -41,15 +41,15 @@ def articles(tmp_path_factory, tiny_bert):
 def test_shares_are_those_of_bert(articles):
     data, tokenizer = masked(articles, input_length=128), Corpus(articles).tokenizer
     examples = [data.example(row % len(data), row // len(data)) for row in range(4000)]
-    shown = np.concatenate([e.input[e.picks["masked_lm"].positions] for e in examples])
-    answers = np.concatenate([e.picks["masked_lm"].answers for e in examples])
+    shown = np.concatenate([e.input[e.head_targets["masked_lm"].positions] for e in examples])
+    answers = np.concatenate([e.head_targets["masked_lm"].labels for e in examples])
     assert len(answers) / sum(len(e.input) for e in examples) == pytest.approx(0.15, abs=0.005)
-    assert (shown == tokenizer.mask).mean() == pytest.approx(0.8, abs=0.01)
+    assert (shown == tokenizer.mask_id).mean() == pytest.approx(0.8, abs=0.01)
     assert (shown == answers).mean() == pytest.approx(0.1, abs=0.01)
-    assert not {*answers, *shown[shown != tokenizer.mask]} & {*tokenizer.reserved}
-    assert np.mean([e.picks["next_sentence"].answers[0] for e in examples]) == pytest.approx(0.5, abs=0.03)
+    assert not {*answers, *shown[shown != tokenizer.mask_id]} & {*tokenizer.special_ids}
+    assert np.mean([e.head_targets["next_sentence"].labels[0] for e in examples]) == pytest.approx(0.5, abs=0.03)
     assert max(len(e.input) for e in examples) == data.longest[0] == 128
-    assert max(e.outputs for e in examples) == data.longest[1] == 19
+    assert max(e.output_length for e in examples) == data.longest[1] == 19
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5])
@@ -78,8 +78,8 @@ def test_a_true_pair_is_consecutive_and_a_random_one_is_from_another_document_of
             assert owners[0] == owners[1] and owners[2] == owners[3] and (owners[0] != owners[2]) == is_random
             assert is_random or first.end == second.start
             a, b = (corpus.tokens(0)[own.start : own.end].tolist() for own in (first, second))
-            assert restored(example).tolist() == [tokenizer.start, *a, tokenizer.end, *b, tokenizer.end]
-            assert example.second == len(b) + 1 and example.picks["next_sentence"].answers == [is_random]
+            assert restored(example).tolist() == [tokenizer.start_id, *a, tokenizer.end_id, *b, tokenizer.end_id]
+            assert example.second_length == len(b) + 1 and example.head_targets["next_sentence"].labels == [is_random]
 
 
 @pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta"])
@@ -89,7 +89,7 @@ def test_the_pieces_of_a_word_are_chosen_together(family, whole_word, request, t
     data, tokenizer = masked(folder, whole_word=whole_word, next_sentence=False), Corpus(folder).tokenizer
     parted = 0
     for row in range(len(data)):
-        ids, chosen = restored(example := data.example(row, 0)), {*example.picks["masked_lm"].positions}
+        ids, chosen = restored(example := data.example(row, 0)), {*example.head_targets["masked_lm"].positions}
         pieces = [tokenizer.pieces[id_] for id_ in ids]
         inner = [
             at
@@ -103,10 +103,10 @@ def test_the_pieces_of_a_word_are_chosen_together(family, whole_word, request, t
 def test_a_single_word_always_has_a_target_and_the_cap_holds(tiny_bert, articles, tmp_path):
     data = masked(corpus_of(["elelele"], tiny_bert, tmp_path, held_out=0), next_sentence=False, input_length=16)
     for seed in range(1000):
-        positions = (example := data.example(0, seed)).picks["masked_lm"].positions
+        positions = (example := data.example(0, seed)).head_targets["masked_lm"].positions
         assert len(positions) and positions.min() > 0 and positions.max() < len(example.input) - 1
     capped = masked(articles, input_length=128, max_predictions=5)
-    assert max(capped.example(row, 0).outputs for row in range(100)) == capped.longest[1] == 5
+    assert max(capped.example(row, 0).output_length for row in range(100)) == capped.longest[1] == 5
 
 
 @pytest.mark.parametrize("keys", [{}, {"next_sentence": False}, {"next_sentence": False, "documents": "joined"}])

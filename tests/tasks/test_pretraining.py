@@ -7,8 +7,8 @@ from spanloom.batching.order import DataOrder
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks import corpus_windows
 from spanloom.tasks.corpus_settings import SpanSettings
-from spanloom.tasks.span_corruption import Corrupted
-from spanloom.tasks.spans import Spans
+from spanloom.tasks.span_corruption import SpanCorruptionExamples
+from spanloom.tasks.spans import SpanCorruption
 
 SENTINELS = np.arange(-1, -200, -1)
 
@@ -26,7 +26,7 @@ def merged(example, is_sentinel):
 
 @pytest.mark.parametrize("density", [0.15, 0.5])
 def test_input_and_target_merge_back_into_the_original_at_every_length(density):
-    spans = Spans(density)
+    spans = SpanCorruption(density)
     for length in range(2, 601):
         example = spans.corrupt(np.arange(2, length + 2), length, SENTINELS, 1)
         assert merged(example, lambda id_: id_ < 0) == list(range(2, length + 2))
@@ -40,12 +40,12 @@ def test_input_and_target_merge_back_into_the_original_at_every_length(density):
 @pytest.mark.parametrize(
     ("spans", "length", "raw", "target"),
     [
-        (Spans(), 64, 70, 14),
-        (Spans(), 128, 141, 29),
-        (Spans(), 256, 284, 58),
-        (Spans(), 512, 568, 114),
-        (Spans(), 1024, 1137, 229),
-        (Spans(0.2, 2), 64, 70, 22),
+        (SpanCorruption(), 64, 70, 14),
+        (SpanCorruption(), 128, 141, 29),
+        (SpanCorruption(), 256, 284, 58),
+        (SpanCorruption(), 512, 568, 114),
+        (SpanCorruption(), 1024, 1137, 229),
+        (SpanCorruption(0.2, 2), 64, 70, 22),
     ],
 )
 def test_lengths_are_t5_s(spans, length, raw, target):
@@ -53,7 +53,9 @@ def test_lengths_are_t5_s(spans, length, raw, target):
 
 
 def test_every_division_is_equally_likely():
-    found = Counter(tuple(Spans(0.4, 2).corrupt(np.arange(2, 12), key, SENTINELS, 1).input) for key in range(3000))
+    found = Counter(
+        tuple(SpanCorruption(0.4, 2).corrupt(np.arange(2, 12), key, SENTINELS, 1).input) for key in range(3000)
+    )
     assert len(found) == 5 * 3 and 150 < min(found.values()) < max(found.values()) < 250
 
 
@@ -62,7 +64,7 @@ def test_an_epoch_holds_the_text_once(corpus, documents, monkeypatch):
     monkeypatch.setattr(corpus_windows, "_BLOCK", 7)
     monkeypatch.setattr(corpus_windows, "_BLOCKS_AT_ONCE", 5)
     opened = Corpus(corpus)
-    data = Corrupted(opened, "train", SpanSettings(corpus="", input_length=16, documents=documents))
+    data = SpanCorruptionExamples(opened, "train", SpanSettings(corpus="", input_length=16, documents=documents))
     (stretch,), size = opened.stretches("train"), data.raw_length
     ends = opened.document_ends(0)[stretch.documents].tolist() if documents == "apart" else [stretch.tokens.stop]
     texts = [
@@ -70,13 +72,13 @@ def test_an_epoch_holds_the_text_once(corpus, documents, monkeypatch):
     ]
     expected = [text[at : at + size] for text in texts for at in range(0, len(text) - 1, size)]
     examples = [data.example(row, 0) for row in range(len(data))]
-    assert [merged(example, opened.tokenizer.sentinels.__contains__) for example in examples] == expected
+    assert [merged(example, opened.tokenizer.sentinel_ids.__contains__) for example in examples] == expected
     assert data.input_lengths(np.arange(len(data)), None).tolist() == [len(example.input) for example in examples]
     assert examples[0].target[0] == opened.tokenizer.pieces.index("<extra_id_0>")
 
 
 def test_masks_follow_the_seed_and_the_epoch_and_a_late_batch_reads_only_itself(corpus, monkeypatch):
-    data = Corrupted(Corpus(corpus), "train", SpanSettings(corpus="", input_length=100))
+    data = SpanCorruptionExamples(Corpus(corpus), "train", SpanSettings(corpus="", input_length=100))
 
     def epoch(number, seed=0):
         examples = DataOrder({"t": data}, {"t": 1}, seed).examples(number * len(data), len(data))

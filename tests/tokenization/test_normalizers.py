@@ -120,5 +120,5 @@ def test_googles_vocabulary_file(tmp_path, pieces, settings, expected, start, en
     if settings:
         (tmp_path / "tokenizer_config.json").write_text(settings)
     tokenizer = Tokenizer.load(tmp_path)
-    assert tokenizer.size == len(listed) and tokenizer.pad == 0
+    assert tokenizer.size == len(listed) and tokenizer.pad_id == 0
     assert tokenizer.encode(["Año [MASK]"])[0].ids == [listed.index(expected), 5]

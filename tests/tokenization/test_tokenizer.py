@@ -13,7 +13,7 @@ SPECIAL = ["<extra_id_0>, then", "a<extra_id_1>b", "a </s> b", " spaces ", ""]
 
 
 def ids(tokenizer, texts):
-    return [[*encoding.ids, tokenizer.end] for encoding in tokenizer.encode(texts)]
+    return [[*encoding.ids, tokenizer.end_id] for encoding in tokenizer.encode(texts)]
 
 
 def test_ids_equal_the_model_s_own_tokenizer_and_the_exported_one(released, tmp_path):
@@ -30,7 +30,7 @@ def test_ids_equal_the_model_s_own_tokenizer_and_the_exported_one(released, tmp_
 def test_a_bare_sentencepiece_file_gives_the_same_ids(t5_small):
     converted = Tokenizer.load(t5_small / "spiece.model")
     assert ids(converted, PLAIN + SPECIAL) == ids(Tokenizer.load(t5_small), PLAIN + SPECIAL)
-    assert (converted.size, converted.sentinels) == (32100, list(range(32000, 32100)))
+    assert (converted.size, converted.sentinel_ids) == (32100, list(range(32000, 32100)))
     assert ids(converted, ["<extra_id_0>"]) == [[32099, 1]]
 
 
@@ -43,7 +43,7 @@ def test_a_vocabulary_like_mt5_s_keeps_its_bytes_and_its_own_sentinels(tmp_path)
     texts = ["the apple مرحبا 你好", "old <extra_id_0> fox"]
     assert ids(tokenizer, texts) == oracle.encode(texts, add_eos=True)
     assert tokenizer.decode(ids(tokenizer, texts)) == texts
-    assert (tokenizer.size, tokenizer.sentinels) == (len(oracle), [3, 4])
+    assert (tokenizer.size, tokenizer.sentinel_ids) == (len(oracle), [3, 4])
 
 
 def test_truncation_and_padding_left_in_a_file_are_ignored(tokenizer, tmp_path):
@@ -73,11 +73,11 @@ def test_files_that_are_no_t5_vocabulary_are_refused(tmp_path):
 
 def test_an_extended_vocabulary_writes_what_it_lacked_with_no_space_added(released, tmp_path):
     plain, texts = Tokenizer.load(released), ['{"n": {"m": 2}}', "i<=9 x < y", "a\nb\n\n\tc", "مرحبا بك", "你好"]
-    lacking = plain.lacking("".join(texts) + "｛ ")
+    lacking = plain.missing_characters("".join(texts) + "｛ ")
     assert {"{", "<", "\n", "م"} <= set(lacking) and not {"｛", " ", "a"} & set(lacking)
     tokenizer = plain.extended(lacking)
-    assert tokenizer.decode(ids(tokenizer, texts)) == texts and tokenizer.lacking("".join(texts)) == []
-    assert (tokenizer.size, tokenizer.sentinels) == (plain.size + len(lacking), plain.sentinels)
+    assert tokenizer.decode(ids(tokenizer, texts)) == texts and tokenizer.missing_characters("".join(texts)) == []
+    assert (tokenizer.size, tokenizer.sentinel_ids) == (plain.size + len(lacking), plain.sentinel_ids)
     assert ids(tokenizer, [*SPECIAL, "The end ."]) == ids(plain, [*SPECIAL, "The end ."])
     tokenizer.save(tmp_path)
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)

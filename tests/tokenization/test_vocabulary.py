@@ -27,8 +27,8 @@ def text(tmp_path_factory):
 def test_a_unigram_vocabulary_has_t5_s_ids_loses_no_character_and_is_the_same_elsewhere(text, tmp_path):
     result = spanloom.train_tokenizer(text, size=350, out=tmp_path / "a")
     tokenizer, theirs = Tokenizer.load(tmp_path / "a"), transformers.AutoTokenizer.from_pretrained(tmp_path / "a")
-    assert (tokenizer.pad, tokenizer.end, tokenizer.unknown, result["size"]) == (0, 1, 2, 450)
-    assert tokenizer.sentinels == list(range(350, 450)) and theirs.convert_tokens_to_ids("<extra_id_0>") == 449
+    assert (tokenizer.pad_id, tokenizer.end_id, tokenizer.unknown_id, result["size"]) == (0, 1, 2, 450)
+    assert tokenizer.sentinel_ids == list(range(350, 450)) and theirs.convert_tokens_to_ids("<extra_id_0>") == 449
     ids = [[*encoding.ids, 1] for encoding in tokenizer.encode(ODD)]
     assert theirs(ODD).input_ids == ids and tokenizer.decode(ids[:4] + ids[-1:]) == ODD[:4] + ODD[-1:]
     assert (

@@ -21,7 +21,7 @@ from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.models import tensor_files
 from spanloom.models.t5 import T5
 from spanloom.runs import rewinding
-from spanloom.runs.divergence_detector import Watch
+from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.logs import TrainLog
 from spanloom.settings import seconds_in
 from spanloom.trainer import stages
@@ -139,7 +139,7 @@ def test_a_loss_that_stays_high_is_diagnosed_and_rewound_a_few_times_at_most(rec
 @pytest.mark.parametrize("hard", [0.02, 0.3, 0.5])
 def test_noise_is_no_divergence(hard):
     """A batch of one from two tasks, one of them nearly solved; and a heavy tail."""
-    generator, watch, highest = np.random.default_rng(0), Watch(), 0
+    generator, watch, highest = np.random.default_rng(0), DivergenceDetector(), 0
     for loss in np.where(generator.random(50_000) < hard, 5.0, 0.02) * generator.lognormal(0, 0.7, 50_000):
         watch = watch.after(loss)
         highest = max(highest, watch.high)

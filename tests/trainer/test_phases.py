@@ -9,7 +9,7 @@ from spanloom.errors import InputError
 from spanloom.models.bert_config import PRESETS
 from spanloom.recipe.defaults import with_data_defaults, with_plain_defaults
 from spanloom.recipe.loading import load_recipe
-from spanloom.training.phases import extents
+from spanloom.training.phases import phase_ranges
 from spanloom.training.schedules import learning_rate
 from tests.helpers import json_lines, sentences, weights_bytes, write_csv
 
@@ -121,7 +121,10 @@ def test_the_shipped_camelbert_has_the_studys_settings():
         (own.batch_size * recipe.tasks[own.task].input_length, recipe.tasks[own.task].fraction) for own in recipe.train
     ]
     assert shapes == [(131_072, "1/8")] * 2
-    assert [(own.last, own.schedule_first) for own in extents(recipe.train)] == [(900_000, 0), (1_000_000, 900_000)]
+    assert [(own.last, own.schedule_first) for own in phase_ranges(recipe.train)] == [
+        (900_000, 0),
+        (1_000_000, 900_000),
+    ]
     rates = [learning_rate(recipe.train[0].learning_rate, done) for done in (0, 5000, 10_000, 900_000)]
     assert rates == pytest.approx([0, 5e-5, 9.98e-5, 8.2e-5])
 

@@ -14,7 +14,7 @@ from spanloom.errors import InputError
 from spanloom.models.t5 import Norm
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.corpus_settings import SpanSettings
-from spanloom.tasks.span_corruption import Corrupted
+from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from tests.helpers import json_lines, mixed_examples, ours, padded, prose, theirs, weights_bytes, write_files
 
 SIZES = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_heads": 3, "num_layers": 2}
@@ -49,7 +49,7 @@ def test_a_fresh_model_starts_near_chance_learns_and_is_scored_as_transformers_w
     assert json_lines(run / "train.jsonl")[0]["loss"] == pytest.approx(math.log(128), abs=1)
     assert "passes over the corpus of text" in said() and "by heart" in said()
 
-    data = Corrupted(Corpus(corpus), "validation", SpanSettings(corpus="", input_length=24))
+    data = SpanCorruptionExamples(Corpus(corpus), "validation", SpanSettings(corpus="", input_length=24))
     examples = [data.example(row, 0) for row in range(len(data))]
     batch, counts = padded(examples), np.unique(np.concatenate([e.target for e in examples]), return_counts=True)[1]
     with torch.no_grad():

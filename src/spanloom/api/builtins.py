@@ -6,7 +6,7 @@ from typing import Any
 
 from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
-from spanloom.recipe.loading import RecipeSource, load_recipe, located, shipped_recipes, unknown_task
+from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, shipped_recipes, unknown_task
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.catalogue import DATASETS
@@ -49,7 +49,7 @@ def describe_task(name: str, recipe: RecipeSource | None, examples: int, progres
         if _state(task, stored) == "missing":
             splits[split] = {"missing": by_hand(DATASETS[task.dataset or ""].splits[task.dataset_splits[stored]])}
             continue
-        with located(document):
+        with errors_located_in(document):
             own = load_splits(name, task, [split], progress, training=split == "train")[split]
         first = [_example(record, task) for record in islice(own, examples)]
         splits[split] = {"rows": len(own), "labelled": own.labelled, "note": own.note, "examples": first}

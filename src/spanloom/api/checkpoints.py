@@ -14,7 +14,7 @@ from spanloom.runs.checkpoints import Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.settings import ArchiveSettings
 from spanloom.sources.lookup import local_model
-from spanloom.storage.files import expanded, remove_folder
+from spanloom.storage.files import expand_user, remove_folder
 from spanloom.storage.lock import locked
 from spanloom.storage.stores import is_rclone, is_url, without_credentials
 from spanloom.trainer.run_location import opened
@@ -59,7 +59,7 @@ def archive(run: Run, to: str | None = None, every: int | None = None, move: boo
     with _exclusively(run) as folder:
         own = load_recipe(folder.path)[0].checkpoints.archive
         if to is not None:
-            to = without_credentials(to) if is_url(to) or is_rclone(to) else str(expanded(to).absolute())
+            to = without_credentials(to) if is_url(to) or is_rclone(to) else str(expand_user(to).absolute())
         if not (to or own):
             raise InputError("Say where to, with --to: a folder, a URL, or an rclone remote such as gdrive:models.")
         given = {key: value for key, value in {"to": to, "every": every}.items() if value is not None}

@@ -12,7 +12,7 @@ from spanloom.reports.formats import write_comparison
 from spanloom.reports.run_page import write_report
 from spanloom.reports.stored import light_copy
 from spanloom.runs.sweeps import SweepFolder
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 
 
@@ -60,4 +60,4 @@ def report(run: Address, *, out: Address | None = None) -> Path:
 def _local(out: Address | None) -> Path | None:
     if is_url(out):
         raise InputError("--out must be on this machine.")
-    return None if out is None else expanded(out)
+    return None if out is None else expand_user(out)

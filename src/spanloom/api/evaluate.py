@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from spanloom.api.checkpoint_polling import all_checkpoints
 from spanloom.api.scorer import Scorer
 from spanloom.distributed.job import as_one_job
-from spanloom.distributed.worker_group import Crew, crew_for
+from spanloom.distributed.worker_group import WorkerGroup, worker_group_for
 from spanloom.errors import InputError, suggest
 from spanloom.evaluation.averages import entries
 from spanloom.evaluation.encoder_runner import Runner
@@ -25,22 +25,22 @@ from spanloom.processes import machine_share
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.defaults import model_of
 from spanloom.recipe.families import for_family
-from spanloom.recipe.loading import RecipeSource, load_recipe, located, to_yaml, unknown_task
+from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, to_yaml, unknown_task
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.position import Position
-from spanloom.runs.results import Results, Spent, results
+from spanloom.runs.results import ResourceUsage, Results, results
 from spanloom.runs.scores import ScoreFiles
 from spanloom.runs.trained import TrainedRows, noted
-from spanloom.sources.initial_model import Start, encoder_of
+from spanloom.sources.initial_model import InitialModel, encoder_of
 from spanloom.sources.lookup import ModelName, local_model
-from spanloom.sources.model_source import Source, check_vocabulary, find_encoder, find_model
+from spanloom.sources.model_source import ModelSource, check_vocabulary, find_encoder, find_model
 from spanloom.storage.cache import cache_place
 from spanloom.storage.copies import written_to
-from spanloom.storage.files import expanded, write_json, write_lines
+from spanloom.storage.files import expand_user, write_json, write_lines
 from spanloom.storage.lock import LOCK, locked
 from spanloom.storage.stores import is_url
 from spanloom.tasks.benchmarks.fetching import MissingData
@@ -109,7 +109,7 @@ def carry_out(
     )
     settings, document = load_recipe(recipe or (run.path if run else {}), overrides, also=names)
 
-    with located(document), ExitStack() as stack:
+    with errors_located_in(document), ExitStack() as stack:
         names, encoder = names or settings.evaluate.task or list(settings.tasks), _encoder(source, run)
         tasks = [task for name in names for task in tasks_in(name, settings.mixtures) if task in settings.tasks]
         beams = beams or settings.evaluate.beams
@@ -134,15 +134,15 @@ def carry_out(
             stack.enter_context(locked(folder))
             return ScoreFiles(folder)
 
-        crews: list[Crew] = []  # Started only if there is anything left to score.
+        crews: list[WorkerGroup] = []  # Started only if there is anything left to score.
 
-        def runner_of(source: Source) -> Runner:
+        def runner_of(source: ModelSource) -> Runner:
             check_vocabulary(source.config, source.tokenizer, str(source.folder))
-            crews[:] = crews or [stack.enter_context(crew_for(settings.hardware))]
+            crews[:] = crews or [stack.enter_context(worker_group_for(settings.hardware))]
             hardware, shard = crews[0].hardware, settings.hardware.shard
             is_large = 4 * parameter_count(source.config) > _FOR_WEIGHTS * hardware.memory
             shard = hardware.group.size > 1 and (is_large if shard is None else shard)
-            return crews[0].scoring(Start(source, source.config, source.tokenizer), shard)
+            return crews[0].scoring(InitialModel(source, source.config, source.tokenizer), shard)
 
         scorers = [
             Scorer(settings, splits[split], split, limit, beams, opened, runner_of, run, out is not None, progress)
@@ -160,9 +160,9 @@ def carry_out(
         # A score that was taken over from an earlier command has had its cost all the same.
         seconds = max(time.monotonic() - began, sum(score.seconds for score in scores))
         price, devices = settings.hardware.price_per_hour, crews[0].hardware.group.size if crews else 1
-        spent, earlier = Spent(seconds, seconds * machine_share()), RunFolder(folder).read_results()
+        spent, earlier = ResourceUsage(seconds, seconds * machine_share()), RunFolder(folder).read_results()
         if earlier and not crews and earlier["scores"] == lines:
-            spent, devices = Spent(earlier["wall_seconds"], earlier["machine_seconds"]), earlier["devices"]
+            spent, devices = ResourceUsage(earlier["wall_seconds"], earlier["machine_seconds"]), earlier["devices"]
         summary = results(step, scorers[0].parameters, spent, price, lines, Position(), devices)
         write_json(folder / "results.json", summary)
         if out is not None:
@@ -178,7 +178,7 @@ def _as_recipe(
     recipe: Recipe, model: ModelName, names: list[str], limits: dict[str, int | None], beams: int
 ) -> dict[str, Any]:
     """The recipe that asks for these scores again."""
-    written, path = recipe.as_written(), expanded(model)
+    written, path = recipe.as_written(), expand_user(model)
     own = {"task": names, "split": list(limits), "beams": beams, "test_limit": limits.get("test")}
     own |= {"limit": limits.get("validation") or limits.get("train")}
     sections = {key: written[key] for key in ("seed", "tasks", "mixtures", "hardware") if key in written}
@@ -186,7 +186,7 @@ def _as_recipe(
     return {"model": str(path.absolute() if path.exists() else model)} | sections | {"evaluate": evaluate}
 
 
-def _encoder(source: Source | None, run: RunFolder | None) -> BertConfig | None:
+def _encoder(source: ModelSource | None, run: RunFolder | None) -> BertConfig | None:
     if source:
         return find_encoder(source.folder)
     assert run is not None
@@ -202,7 +202,7 @@ def _score_all(scorer: Scorer, run: RunFolder, follow: bool) -> None:
             find_model(path)
 
         try:
-            scorer.score(Source(checkpoint.path), verify)
+            scorer.score(ModelSource(checkpoint.path), verify)
         except (InputError, OSError):
             # A live run deletes old checkpoints, and one that is damaged is no reason to leave the others unscored.
             if not (damage := checkpoint.damage()):

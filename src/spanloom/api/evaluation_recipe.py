@@ -13,10 +13,10 @@ from spanloom.progress import Progress
 from spanloom.recipe.defaults import model_of
 from spanloom.recipe.document import Document
 from spanloom.recipe.families import for_family
-from spanloom.recipe.loading import load_recipe, located
+from spanloom.recipe.loading import errors_located_in, load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.results import Results
-from spanloom.sources.initial_model import Start
+from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.model_source import find_encoder, find_model
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.tasks.corpus_settings import CorpusSettings
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def run_evaluation(recipe: Recipe, document: Document, out: str | os.PathLike[str], progress: Progress) -> Results:
     """What `run` does with a recipe that has no `train` section."""
-    with located(document):
+    with errors_located_in(document):
         model, names, request = _evaluation_in(recipe)
     log.info("The recipe has no `train` section, so it only evaluates.")
     if is_url(out) and (done := Bucket(str(out)).read("results.json")):
@@ -66,7 +66,7 @@ def evaluation_plan(recipe: Recipe, progress: Progress) -> Plan:
             data[name] = TaskData.encode(name, settings, splits, source.tokenizer, progress)
     if not data:
         raise SettingError("evaluate.split", "a plan covers the validation and the test split.")
-    return Plan(recipe.model_copy(update={"train": []}), Start(source, source.config, source.tokenizer), data)
+    return Plan(recipe.model_copy(update={"train": []}), InitialModel(source, source.config, source.tokenizer), data)
 
 
 def _asked(recipe: Recipe) -> object:

@@ -7,7 +7,7 @@ from spanloom.exporters.huggingface import write_export
 from spanloom.models.tensor_files import SHARD_BYTES
 from spanloom.recipe.document import read_document
 from spanloom.runs.folder import require_unused
-from spanloom.sources.initial_model import Start
+from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
 from spanloom.sources.model_source import check_vocabulary, find_model
 from spanloom.storage.copies import written_to
@@ -31,6 +31,6 @@ def export(
     with written_to(out) as path:
         require_unused(path)
         with filled_folder(path) as folder:
-            start = Start(source, source.config, source.tokenizer)
+            start = InitialModel(source, source.config, source.tokenizer)
             write_export(folder, start, source.provenance, scores, recipe, int(shard_gb * 1e9))
     return str(out) if is_url(out) else path

@@ -11,19 +11,19 @@ import numpy as np
 
 from spanloom.api.evaluation_recipe import evaluation_plan
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Fit, Room
+from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.errors import InputError
 from spanloom.estimates import speeds
 from spanloom.estimates.accelerators import Chip, Machine, chip_of, chips, find_machine
 from spanloom.estimates.speeds import EXTRAPOLATED, MEASURED, Speeds, Work
 from spanloom.estimates.workload import workload
 from spanloom.models.configs import Config
-from spanloom.models.weights import parameter_count, shapes_of
+from spanloom.models.weights import meta_tensors, parameter_count
 from spanloom.planning.plan import Plan, make_plan
 from spanloom.planning.run_checks import disk_need
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.document import Document
-from spanloom.recipe.loading import RecipeSource, load_recipe, located
+from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.tracker import check_tracker
@@ -79,7 +79,7 @@ class Planner:
 
     def checked(self, document: Document) -> Plan:
         recipe = load_recipe(document)[0]
-        with located(document):
+        with errors_located_in(document):
             plan = (
                 make_plan(recipe, None, {}, None, self.progress)
                 if recipe.trains
@@ -90,11 +90,11 @@ class Planner:
         return plan
 
     def estimate(self, plan: Plan) -> Estimate:
-        config, settings = plan.start.config, plan.recipe.hardware
-        work = [Work(*plan.work(phase, _SAMPLE)) for phase in plan.recipe.train]
+        config, settings = plan.initial_model.config, plan.recipe.hardware
+        work = [Work(*plan.step_workload(phase, _SAMPLE)) for phase in plan.recipe.train]
         hardware = None if self.machine else Hardware.choose(settings)
         room, machine, about = self._room(plan, hardware)
-        fit = plan.needs.fit(room, settings)
+        fit = plan.memory_estimator.plan_memory(room, settings)
         timed = None
         if hardware and self.measure and self.utilization is None:
             log.info("Timing a few steps.")
@@ -117,7 +117,7 @@ class Planner:
             times *= bool(once)
             stages[split] = {"times": times, "flops": times * (load.parallel + load.decoded)} | priced(times * once)
         weights = 4 * parameter_count(config)
-        state = plan.needs.state_copies * weights or _factored_bytes(config)
+        state = plan.memory_estimator.state_copies * weights or _factored_bytes(config)
         of_scoring = (
             f"{'by what was timed here' if timed else 'at a stated speed'}, with outputs as long as their targets"
         )
@@ -143,57 +143,67 @@ class Planner:
             },
         }
 
-    def _room(self, plan: Plan, hardware: Hardware | None) -> tuple[Room, Machine | None, dict[str, Any]]:
+    def _room(self, plan: Plan, hardware: Hardware | None) -> tuple[DeviceCapacity, Machine | None, dict[str, Any]]:
         settings = plan.recipe.hardware
         if self.machine:
             chip = self.machine.chip.held_to(settings.precision)
-            room = Room(chip.kind, chip.memory * 2**30, self.machine.devices, chip.precision, chip.kind != "cpu")
+            room = DeviceCapacity(
+                chip.kind, chip.memory * 2**30, self.machine.devices, chip.precision, chip.kind != "cpu"
+            )
             return room, self.machine, {"name": self.machine.name, "source": chip.source, "date": chip.date}
         assert hardware is not None
-        name, room = hardware.describe()["processor"], Room.of(hardware)._replace(devices=settings.devices)
+        name, room = hardware.describe()["processor"], DeviceCapacity.of(hardware)._replace(devices=settings.devices)
         own = chip_of(name, self.table)
         room = room._replace(memory=room.memory / room.devices) if room.kind == "cpu" else room
         return room, Machine(name, own, room.devices) if own else None, {"name": name}
 
 
-def _memory(plan: Plan, work: list[Work], room: Room, fit: Fit, speed: Speeds) -> dict[str, Any]:
+def _memory(plan: Plan, work: list[Work], room: DeviceCapacity, fit: MemoryPlan, speed: Speeds) -> dict[str, Any]:
     """Of each device."""
-    needs, largest = plan.needs, max(tensor.numel() for tensor in shapes_of(plan.start.config).values())
+    needs, largest = (
+        plan.memory_estimator,
+        max(tensor.numel() for tensor in meta_tensors(plan.initial_model.config).values()),
+    )
     if work:
-        least = needs.least(room, fit)
+        least = needs.minimum_bytes(room, fit)
         # The largest tensor's gradient comes in parts, and its update takes scratch.
         peak = (
-            needs.fixed(room, fit)
+            needs.fixed_bytes(room, fit)
             + 12 * largest
             + max(_kept(plan, index, step, room, fit) for index, step in enumerate(work))
         )
     else:
-        weights = 4 * parameter_count(plan.start.config)
+        weights = 4 * parameter_count(plan.initial_model.config)
         least = peak = (
             4 * largest
-            + 8192 * needs.per_token(Fit(0, recompute=True), 512)
+            + 8192 * needs.bytes_per_token(MemoryPlan(0, activation_checkpointing=True), 512)
             + weights / (room.devices if weights > 0.7 * room.memory else 1)
         )
     fits, size = least <= room.memory, speed.peak_memory or round(peak + _PROCESS_BYTES.get(room.kind, 1e9))
     advice = None if fits else needs.advice(room) if work else "It would fit on more devices, or on larger ones."
-    how = {"micro_batch_tokens": fit.tokens, "shard": fit.shard, "activation_checkpointing": fit.recompute}
+    how = {
+        "micro_batch_tokens": fit.micro_batch_tokens,
+        "shard": fit.shard,
+        "activation_checkpointing": fit.activation_checkpointing,
+    }
     return {"bytes": size, "available": round(room.memory), "fits": fits, "advice": advice} | (how if work else {})
 
 
-def _kept(plan: Plan, index: int, step: Work, room: Room, fit: Fit) -> float:
+def _kept(plan: Plan, index: int, step: Work, room: DeviceCapacity, fit: MemoryPlan) -> float:
     """The bytes of a micro-batch's activations."""
     examples = plan.order(plan.recipe.train[index]).examples(0, 256)
     inputs, targets = (sum(len(getattr(own, side)) for own in examples) for side in ("input", "target"))
     row = sum(len(own.input) ** 2 for own in examples) / inputs
     tokens = step.tokens / room.devices
-    tokens /= math.ceil(tokens / fit.tokens)
+    tokens /= math.ceil(tokens / fit.micro_batch_tokens)
     in_halves = 0.6 if room.precision == "bf16" else 1  # The residual stream and the softmax stay in fp32.
-    return in_halves * tokens * plan.needs.per_token(fit, row, targets / (inputs + targets))
+    return in_halves * tokens * plan.memory_estimator.bytes_per_token(fit, row, targets / (inputs + targets))
 
 
 def _factored_bytes(config: Config) -> int:
     return 4 * sum(
-        sum(own.shape) if own.ndim == 2 and min(own.shape) >= 128 else own.numel() for own in shapes_of(config).values()
+        sum(own.shape) if own.ndim == 2 and min(own.shape) >= 128 else own.numel()
+        for own in meta_tensors(config).values()
     )
 
 

@@ -18,7 +18,7 @@ from spanloom.runs.folder import require_unused
 from spanloom.sources.lookup import ModelName, find_tokenizer
 from spanloom.storage.cache import cache_place
 from spanloom.storage.copies import upload, written_to
-from spanloom.storage.files import expanded, filled_folder
+from spanloom.storage.files import expand_user, filled_folder
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.tokenization import vocabulary
@@ -53,7 +53,7 @@ def train_tokenizer(
     if not (1 <= size <= 2**24 and 0 < sample_mb < 2**20 and 0 <= seed < 2**63):
         raise InputError("--size and --sample-mb must be above 0, and --seed can't be negative.")
     if not is_url(out):
-        require_unused(expanded(out))
+        require_unused(expand_user(out))
     rules = Normalizer.named(normalizer).character_rules
     reading = Reading(field, "line", encoding, skip_broken, ",".join(rules))
     sample, read = vocabulary.sample(find_inputs(_patterns(files)), reading, int(sample_mb * 1e6), seed, progress)
@@ -97,7 +97,7 @@ def build_corpus(
 ) -> dict[str, Any]:
     """Tokenize `files` into the corpus `out`, or go on with it. Returns its counts, once all its shards are there."""
     store, mine = Bucket(str(out)) if is_url(out) else None, _share_of_the_work(shard)
-    folder = cache_place("corpora", str(out)) if store else expanded(out)
+    folder = cache_place("corpora", str(out)) if store else expand_user(out)
     if held_out is not None and (validation or not 0 <= held_out <= 1):
         raise InputError("--held-out is a share from 0 to 1, and can't be given with --validation.")
     if workers is not None and workers < 1:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Collection, Mapping
 
-from spanloom.devices.ranks import launched
+from spanloom.devices.ranks import ranks_from_launcher
 from spanloom.distributed.job import as_one_job
 from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
@@ -16,7 +16,7 @@ from spanloom.runs.results import Results
 from spanloom.runs.sweeps import SweepFolder
 from spanloom.settings import seconds_in
 from spanloom.signals import StopRequest
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.sweeps.members import find_members
 from spanloom.sweeps.runner import run_sweep
@@ -71,7 +71,7 @@ def run(
                     "--parallel is for a sweep. To train one run on several devices, set hardware.devices."
                 )
             return run_one(recipe, overrides, out)
-        if parallel > 1 and launched():
+        if parallel > 1 and ranks_from_launcher():
             raise InputError("Under torchrun or srun all processes work on one member at a time. Leave --parallel out.")
         folder = SweepFolder(recipe if out is None else out)
         return run_sweep(members, folder, lambda own, place: run_one(own, (), place), parallel, allowed, stop)
@@ -83,10 +83,10 @@ def is_stored(recipe: RecipeSource) -> bool:
         return not str(recipe).endswith((".yaml", ".yml"))
     if not isinstance(recipe, str | os.PathLike):
         return False
-    return (own := RunFolder(expanded(recipe))).exists or own.is_evaluation or bool(SweepFolder(recipe).members())
+    return (own := RunFolder(expand_user(recipe))).exists or own.is_evaluation or bool(SweepFolder(recipe).members())
 
 
 def _is_evaluation(stored: RecipeSource) -> bool:
     if not is_url(stored):
-        return RunFolder(expanded(str(stored))).is_evaluation
+        return RunFolder(expand_user(str(stored))).is_evaluation
     return bool((store := Bucket(str(stored))).read("results.json")) and not store.read("run.json")

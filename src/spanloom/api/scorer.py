@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner, classes_of
-from spanloom.evaluation.held_out import HeldOut
+from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, report
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.weights import parameter_count
@@ -16,9 +16,9 @@ from spanloom.progress import Progress
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.scores import Score, ScoreFiles
-from spanloom.sources.model_source import Source
+from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings
-from spanloom.tasks.encoder_examples import LabelledSplit
+from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.record_store import Split
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,15 @@ class Scorer:
     limit: int | None
     beams: int
     files: Callable[[], ScoreFiles]  # Opened last, so that a refused command leaves nothing behind.
-    runner_of: Callable[[Source], Runner]
+    runner_of: Callable[[ModelSource], Runner]
     run: RunFolder | None
     keeps_one_model: bool
     progress: Progress
     scores: dict[int, list[Score]] = field(default_factory=dict)  # by step
     parameters: int = 0
-    _evaluations: list[Evaluation | HeldOut] = field(default_factory=list)
+    _evaluations: list[Evaluation | CorpusEvaluation] = field(default_factory=list)
 
-    def score(self, source: Source, verify: Callable[[], None] = lambda: None) -> None:
+    def score(self, source: ModelSource, verify: Callable[[], None] = lambda: None) -> None:
         """A score that this folder or the run has already is taken as it is."""
         self._evaluations = self._evaluations or [self._evaluation(name, source) for name in self.splits]
         self.parameters, step, files, scores = parameter_count(source.config), source.provenance.step, self.files(), []
@@ -68,7 +68,7 @@ class Scorer:
             scores.append(score)
         self.scores[step] = scores
 
-    def _evaluation(self, name: str, source: Source) -> Evaluation | HeldOut:
+    def _evaluation(self, name: str, source: ModelSource) -> Evaluation | CorpusEvaluation:
         settings, split = self.recipe.tasks[name], self.splits[name]
         if isinstance(settings, CorpusSettings):
             if isinstance(settings, MaskedSettings) and isinstance(source.config, BertConfig):
@@ -94,7 +94,7 @@ class Scorer:
         return data.evaluation(self.split, self.limit, self.beams)
 
 
-def _classes(data: TaskData, source: Source) -> tuple[str, ...]:
+def _classes(data: TaskData, source: ModelSource) -> tuple[str, ...]:
     """Those that an encoder chooses among: the task's own, or else those that it was trained with."""
     classifier = source.config.heads.classifier if isinstance(source.config, BertConfig) else None
     trained = source.provenance.tasks.get(data.name)
@@ -106,7 +106,7 @@ def _classes(data: TaskData, source: Source) -> tuple[str, ...]:
         log.warning(
             "%s: the model's labels have no names, and are taken to be, in order: %s.", data.name, ", ".join(classes)
         )
-    found = {name for own in data.splits.values() if isinstance(own, LabelledSplit) for name in own.examples.names}
+    found = {name for own in data.splits.values() if isinstance(own, EncoderSplit) for name in own.examples.names}
     if unknown := sorted(found - numbered.keys()):
         problem = f"{data.name} has the label {unknown[0]!r}, and the model has {', '.join(list(numbered)[:12])}."
         if len(unknown) == len(found) or any(name.casefold() in map(str.casefold, numbered) for name in unknown):

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def to(self, device: torch.device) -> "Layout":
-        return moved(self, device)
+        return to_device(self, device)
 
 
 class Batch(NamedTuple):
@@ -50,13 +50,13 @@ class Batch(NamedTuple):
         return self.input_layout, self.target_layout
 
     def to(self, device: torch.device) -> "Batch":
-        return moved(self, device)
+        return to_device(self, device)
 
-    def as_filler(self) -> "Batch":
+    def as_padding(self) -> "Batch":
         return self._replace(weights=torch.zeros_like(self.weights))
 
 
-class Picked(NamedTuple):
+class HeadBatch(NamedTuple):
     """What one head of an encoder looks at in a micro-batch."""
 
     tokens: Tensor  # [N] among the inputs
@@ -66,25 +66,27 @@ class Picked(NamedTuple):
 
 class EncoderBatch(NamedTuple):
     inputs: Tensor  # [I] ids
-    places: Tensor  # [I] each token's position in its example
+    position_ids: Tensor  # [I] each token's position in its example
     types: Tensor  # [I] 1 in the second text of a pair
     layout: Layout
-    picks: dict[str, Picked]  # by head
+    picks: dict[str, HeadBatch]  # by head
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
         return (self.layout,)
 
     def to(self, device: torch.device) -> "EncoderBatch":
-        return moved(self, device)
+        return to_device(self, device)
 
-    def as_filler(self) -> "EncoderBatch":
+    def as_padding(self) -> "EncoderBatch":
         picks = {head: own._replace(weights=torch.zeros_like(own.weights)) for head, own in self.picks.items()}
         return self._replace(picks=picks)
 
-    def with_heads(self, like: dict[str, Picked]) -> "EncoderBatch":
+    def with_heads(self, like: dict[str, HeadBatch]) -> "EncoderBatch":
         """With a pick of weight zero for each of these heads that it lacks."""
-        fillers = {head: Picked(*(own.new_zeros(1, *own.shape[1:]) for own in picks)) for head, picks in like.items()}
+        fillers = {
+            head: HeadBatch(*(own.new_zeros(1, *own.shape[1:]) for own in picks)) for head, picks in like.items()
+        }
         return self._replace(picks=fillers | self.picks)
 
 
@@ -95,21 +97,27 @@ def places_and_types(examples: Sequence[Example]) -> tuple[Ids, Ids]:
     """Of their tokens end to end [I]."""
     lengths = np.array([len(example.input) for example in examples])
     places = slots_from(np.zeros_like(lengths), lengths)
-    return places, (places >= np.repeat(lengths - [example.second for example in examples], lengths)).astype(np.int64)
+    return places, (places >= np.repeat(lengths - [example.second_length for example in examples], lengths)).astype(
+        np.int64
+    )
 
 
-def picked(examples: Sequence[Example], first_tokens: Ids) -> dict[str, Picked]:
+def picked(examples: Sequence[Example], first_tokens: Ids) -> dict[str, HeadBatch]:
     """`first_tokens` says where each example begins."""
     result = {}
-    for head in sorted({head for example in examples for head in example.picks}):
-        own = [(first, e.picks[head]) for first, e in zip(first_tokens, examples, strict=True) if head in e.picks]
+    for head in sorted({head for example in examples for head in example.head_targets}):
+        own = [
+            (first, e.head_targets[head])
+            for first, e in zip(first_tokens, examples, strict=True)
+            if head in e.head_targets
+        ]
         tokens = torch.from_numpy(np.concatenate([first + picks.positions for first, picks in own]))
-        answers = torch.from_numpy(np.concatenate([picks.answers for _, picks in own]))
-        result[head] = Picked(tokens, answers, torch.ones(len(tokens)))
+        answers = torch.from_numpy(np.concatenate([picks.labels for _, picks in own]))
+        result[head] = HeadBatch(tokens, answers, torch.ones(len(tokens)))
     return result
 
 
-def moved(tensors: _Tensors, device: torch.device) -> _Tensors:
+def to_device(tensors: _Tensors, device: torch.device) -> _Tensors:
     def move(tensor: Tensor) -> Tensor:
         is_pinned = tensor.is_cpu and device.type == "cuda"  # Only from pinned memory does a copy not wait.
         return (tensor.pin_memory() if is_pinned else tensor).to(device, non_blocking=is_pinned)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.tasks.examples import Example, ExampleSource, mix
+from spanloom.tasks.examples import Example, ExampleSource, splitmix64
 
 Indices = NDArray[np.int64]
 
@@ -32,13 +32,13 @@ def shuffled_rows(draws: Indices, size: int, seed: int) -> Indices:
     """
     half = np.uint64(max(1, math.ceil((size - 1).bit_length() / 2)))
     low = np.uint64((1 << int(half)) - 1)
-    keys = mix(mix((draws // size).astype(np.uint64)) + np.uint64(seed))
+    keys = splitmix64(splitmix64((draws // size).astype(np.uint64)) + np.uint64(seed))
     rows = (draws % size).astype(np.uint64)
     pending = np.arange(len(rows))
     while len(pending):
         left, right, key = rows[pending] >> half, rows[pending] & low, keys[pending]
         for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (mix(key + (right | np.uint64(turn << 56))) & low)
+            left, right = right, left ^ (splitmix64(key + (right | np.uint64(turn << 56))) & low)
         rows[pending] = (left << half) | right
         pending = pending[rows[pending] >= size]
     return rows.astype(np.int64)

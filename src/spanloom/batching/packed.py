@@ -7,7 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from spanloom.batching.batch import AnyBatch, Batch, EncoderBatch, Layout, Picked, picked, places_and_types, slots_from
+from spanloom.batching.batch import (
+    AnyBatch,
+    Batch,
+    EncoderBatch,
+    HeadBatch,
+    Layout,
+    picked,
+    places_and_types,
+    slots_from,
+)
 from spanloom.tasks.examples import Example, Ids
 
 _ALIGNMENT = 8  # Half-precision matrix kernels read 16 bytes at a time.
@@ -32,7 +41,7 @@ class Packed:
         `longest` is the length of the longest input and of the longest target that will ever come.
         """
         inputs = np.mean([len(example.input) for batch in batches for example in batch])
-        targets = np.mean([example.outputs for batch in batches for example in batch])
+        targets = np.mean([example.output_length for batch in batches for example in batch])
         # Rows are as long as the longest example on either side needs, and in the ratio of the data.
         to_a_row = max(_EXAMPLES_TO_A_ROW, longest[0] / inputs, longest[1] / targets)
         to_a_row = min(to_a_row, max(1, 512 / inputs), max(map(len, batches)))
@@ -56,7 +65,7 @@ class Packed:
     ) -> Sequence[AnyBatch]:
         input_lengths, target_lengths = _lengths(examples)
         parts = int(rows.max()) // self.rows + 1
-        if examples[0].picks:
+        if examples[0].head_targets:
             firsts = rows % self.rows * self.input_length + input_columns
             members = (np.flatnonzero(rows // self.rows == part) for part in range(parts))
             return [
@@ -99,7 +108,7 @@ class Packed:
         inputs, places, types, segments = map(torch.from_numpy, columns)
         real, picks = picked(examples, first_slots), {}
         for head, like in picked(self.heads, np.zeros(len(self.heads), np.int64)).items():
-            picks[head] = Picked(*(own.new_zeros(self.rows * self.target_length, *own.shape[1:]) for own in like))
+            picks[head] = HeadBatch(*(own.new_zeros(self.rows * self.target_length, *own.shape[1:]) for own in like))
             for whole, part in zip(picks[head], real.get(head, ()), strict=False):
                 whole[: len(part)] = part
         return EncoderBatch(inputs, places, types, Layout(((self.rows, self.input_length),), segments.int()), picks)
@@ -120,7 +129,7 @@ def _aligned(length: float) -> int:
 
 
 def _lengths(examples: Sequence[Example]) -> tuple[Ids, Ids]:
-    return np.array([len(e.input) for e in examples]), np.array([e.outputs for e in examples])
+    return np.array([len(e.input) for e in examples]), np.array([e.output_length for e in examples])
 
 
 def _place(inputs: Ids, targets: Ids, input_length: int, target_length: int) -> tuple[Ids, Ids, Ids]:

@@ -30,7 +30,7 @@ class Ragged:
             even = np.searchsorted(before, before[cuts[-1]] + left / -(-left // self.tokens))
             most = np.searchsorted(before, before[cuts[-1]] + self.tokens, side="right") - 1
             cuts.append(max(cuts[-1] + 1, int(min(even, most))))
-        laid_out = ragged_encoder_batch if ordered[0].picks else ragged_batch
+        laid_out = ragged_encoder_batch if ordered[0].head_targets else ragged_batch
         return [laid_out(ordered[a:b]) for a, b in pairwise(cuts)]
 
 

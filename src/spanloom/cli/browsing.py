@@ -7,7 +7,7 @@ import typer
 from spanloom.cli.output import AsJson, harmless, print_json, print_table
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, suggest
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 
 data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Fetch benchmarks, and see which are here.")
 _LONGEST_SHOWN = 400
@@ -27,7 +27,7 @@ def init(
     from spanloom.recipe.starter import starter_recipe
     from spanloom.storage.files import write_lines
 
-    path = expanded(out)
+    path = expand_user(out)
     if out != "-" and path.exists():
         raise InputError(f"{path} exists already. Choose another name with --out.")
     text = starter_recipe(file, path.parent, target, TableFormat.model_construct(encoding=encoding, sheet=sheet))

@@ -15,7 +15,7 @@ from spanloom.progress import Progress
 from spanloom.recipe.defaults import PRESET_TOKENIZER
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.results import Results
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.manifest import combined_hash
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -95,7 +95,7 @@ def import_cerebras(
     """Paths in the file are relative to the current folder, as they are for run.py."""
     if mode not in MODES:
         raise InputError(f"--mode can't be {mode!r}. {suggest(mode, MODES)}")
-    params = Params.read(expanded(params_file), config)
+    params = Params.read(expand_user(params_file), config)
     in_file = (
         params.get(("runconfig", "model_dir"), str, "./model_dir"),
         params.get(("runconfig", "checkpoint_path"), str, ""),
@@ -119,8 +119,8 @@ def import_cerebras(
         }
     corpus |= {"tokenizer": tokenizer, "keep_duplicates": True}
     model, train = model_section(params), train_section(params)
-    is_own = checkpoint and Path(checkpoint).is_relative_to(folder)
-    if checkpoint and is_own and mode != "eval":
+    is_custom_metric = checkpoint and Path(checkpoint).is_relative_to(folder)
+    if checkpoint and is_custom_metric and mode != "eval":
         ignored_flags = ignored_flags | {"--checkpoint_path": "a run always goes on from its newest whole checkpoint"}
     elif checkpoint and mode != "eval":
         model = {"from": checkpoint, "dropout_rate": model["dropout_rate"]}

@@ -7,7 +7,7 @@ from typing import Any
 
 from spanloom.errors import InputError
 from spanloom.recipe.loading import load_recipe, to_yaml
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 
 
 def checked(recipe: dict[str, Any], origin: str) -> dict[str, Any]:
@@ -29,4 +29,4 @@ def reasons(ignored: Mapping[str, str]) -> Iterator[str]:
 
 
 def absolute(name: str) -> Path:
-    return Path(os.path.normpath(expanded(name).absolute()))
+    return Path(os.path.normpath(expand_user(name).absolute()))

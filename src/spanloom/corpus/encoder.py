@@ -28,14 +28,14 @@ class Encoder:
         )
         # Text that happens to spell a sentinel or an end token must not act as one.
         self._harmless = np.arange(len(pieces), dtype=np.uint32)
-        self._harmless[tokenizer.reserved] = tokenizer.unknown
+        self._harmless[tokenizer.special_ids] = tokenizer.unknown_id
 
     def __call__(self, texts: Sequence[str], are_pieces: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """The marked ids [T], and where each document ends among them. A line's end is a sentence's end too."""
         lines = [[line for line in text.split("\n") if line] for text in texts]
         if self._tokenizer.is_byte_level:  # Others mark the start of a word by themselves.
             lines = [[own[0], *(f" {line}" for line in own[1:])] for own in lines]
-        flat, unknown = list(chain.from_iterable(lines)), self._tokenizer.unknown
+        flat, unknown = list(chain.from_iterable(lines)), self._tokenizer.unknown_id
         encoded = (
             [[self._ids.get(x, unknown) for x in line.split()] for line in flat] if are_pieces else self._encode(flat)
         )
@@ -67,7 +67,7 @@ def _sentencepiece(tokenizer: Tokenizer, threads: int) -> Callable[[list[str]], 
     probe = ["Mixed Case, é ﬁ ２."]
     if (
         theirs != tokenizer.pieces[: len(model)]
-        or others - {*tokenizer.sentinels}
+        or others - {*tokenizer.sentinel_ids}
         or model.encode(probe) != tokenizer.plain_ids(probe)
     ):
         return None

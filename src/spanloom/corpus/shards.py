@@ -76,7 +76,7 @@ def write_shard(
             append(folder / tokens_file(tokenizer.size), ids)
             append(folder / SENTENCES, tokens + sentence_ends + 1)
             counts["sentences"] += len(sentence_ends)
-            counts["unknown"] += int((ids == tokenizer.unknown).sum())
+            counts["unknown"] += int((ids == tokenizer.unknown_id).sum())
             tokens += len(ids)
     append(folder / DOCUMENTS, np.cumsum(sizes[order]))
     append(folder / HASHES, keys[order])

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from spanloom.batching.batch import AnyBatch, moved
+from spanloom.batching.batch import AnyBatch, to_device
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.sharding import blocks_of, is_sliced
+from spanloom.devices.sharding import is_sharded, sharding_units
 from spanloom.models.weights import Model
 
 P = ParamSpec("P")
@@ -31,12 +31,12 @@ class Engine:
 
     def prepared(self, model: Model) -> nn.Module:
         """What the loop calls in place of the model. Across ranks it averages the gradients."""
-        regions, blocks = model.regions(), blocks_of(model) if self._recompute else []
+        regions, blocks = model.regions(), sharding_units(model) if self._recompute else []
         for module in dict.fromkeys([*regions, *blocks]):
             forward = type(module).forward.__get__(module)  # not an earlier phase's
             forward = self.compiled(forward) if module in regions else forward
             module.forward = _recomputed(forward) if module in blocks else forward
-        if self.hardware.group.size == 1 or any(map(is_sliced, model.parameters())):
+        if self.hardware.group.size == 1 or any(map(is_sharded, model.parameters())):
             return model
         # Looking for unused heads also keeps the buckets as they are, and with them the last bit after a resume.
         if self._replicated is None:
@@ -90,7 +90,7 @@ class CompiledEngine(Engine):
 
     def repeated(self, function: Callable[P, R]) -> Callable[P, R]:
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            self._in_step, placed = True, moved(arguments, self.hardware.device)
+            self._in_step, placed = True, to_device(arguments, self.hardware.device)
             try:
                 # The optimizer compiles once for each shape of parameter, and a process may train many models.
                 with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from spanloom.devices.heartbeat import Watchman
+from spanloom.devices.heartbeat import HeartbeatMonitor
 from spanloom.devices.ranks import Ranks
 from spanloom.errors import SpanloomError
 
@@ -33,7 +33,7 @@ class Group:
     """By default, one process on its own."""
 
     ranks: Ranks = field(default_factory=Ranks)
-    watchman: Watchman | None = None
+    heartbeat: HeartbeatMonitor | None = None
     _talk: Any = None  # the process group of messages, as opposed to tensors
 
     @property
@@ -44,28 +44,28 @@ class Group:
     def size(self) -> int:
         return self.ranks.size
 
-    def announced(self, message: T) -> T:
+    def broadcast(self, message: T) -> T:
         """The leader's."""
         box = [message]
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self._talk)
         return box[0]
 
-    def gathered(self, message: T) -> list[T]:
+    def all_gather(self, message: T) -> list[T]:
         """Each rank's, on every rank."""
         box = [message] * self.size
         if self.size > 1:
             dist.all_gather_object(box, message, self._talk)
         return box
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Summed over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
 
-ALONE = Group()
+SINGLE_PROCESS = Group()
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def joined(
     watchman = None
     try:
         store = store or _meeting_place(ranks)
-        watchman = Watchman(ranks, store, children)
+        watchman = HeartbeatMonitor(ranks, store, children)
         backend, accelerator = "gloo", torch.accelerator.current_accelerator(check_available=True)
         if accelerator and accelerator.type != "mps":
             backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"

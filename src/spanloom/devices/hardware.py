@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from spanloom.devices.group import ALONE, Group
+from spanloom.devices.group import SINGLE_PROCESS, Group
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import SettingError
-from spanloom.kernels.library import is_built, processor
+from spanloom.kernels.library import cpu_info, kernels_available
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,11 @@ class Hardware:
     device: torch.device
     precision: str  # of the arithmetic; weights and optimizer state are always fp32
     compile: bool
-    group: Group = ALONE
+    group: Group = SINGLE_PROCESS
     is_static: bool = False  # each new shape costs a compilation, in evaluation too
 
     @classmethod
-    def choose(cls, settings: HardwareSettings, group: Group = ALONE) -> "Hardware":
+    def choose(cls, settings: HardwareSettings, group: Group = SINGLE_PROCESS) -> "Hardware":
         device = _device(kind := device_kind(settings), group)
         native = (kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)) or (
             kind == "cpu" and _cpu_has_bf16()
@@ -56,7 +56,7 @@ class Hardware:
         # Training uses each weight once, and a CUDA graph must not hold on to a cast of it.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=decoding)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
@@ -91,7 +91,7 @@ class Hardware:
             "processes": self.group.size,
             "precision": self.precision,
             "compile": self.compile,
-            "kernels": kind == "cpu" and is_built(),
+            "kernels": kind == "cpu" and kernels_available(),
             "torch": str(torch.__version__),
         }
 
@@ -118,12 +118,12 @@ def _device(kind: str, group: Group) -> torch.device:
 
 
 def _cpu_name() -> str:
-    name = processor("model name") or platform.processor() or platform.machine()
+    name = cpu_info("model name") or platform.processor() or platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _cpu_has_bf16() -> bool:
-    return bool({"amx_bf16", "avx512_bf16"} & set(processor("flags").split()))
+    return bool({"amx_bf16", "avx512_bf16"} & set(cpu_info("flags").split()))
 
 
 def _gpu_can_compile() -> bool:

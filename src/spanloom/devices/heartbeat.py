@@ -18,7 +18,7 @@ _GRACE = 50  # ticks that a rank has to end by itself, once the job is lost
 STOP, NO_MEMORY, _END, _ENDED = "stop", "no memory", "end", "ended"
 
 
-class Watchman:
+class HeartbeatMonitor:
     def __init__(self, ranks: Ranks, store: Store, children: Sequence[subprocess.Popen[bytes]] = ()) -> None:
         self._ranks, self._store, self._children = ranks, store.clone(), children  # type: ignore[attr-defined]
         self._patience = float(os.environ.get("SPANLOOM_SILENCE") or 120) / _TICK

@@ -19,7 +19,7 @@ class Ranks(NamedTuple):
         return dict(zip(_KEYS, map(str, self), strict=True))
 
 
-def launched() -> Ranks | None:
+def ranks_from_launcher() -> Ranks | None:
     """None for a process that is on its own."""
     given = os.environ
     if all(key in given for key in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from spanloom.devices.group import Group
-from spanloom.devices.sharding import blocks_of, whole
+from spanloom.devices.sharding import full_tensor, sharding_units
 from spanloom.errors import SpanloomError
-from spanloom.models.weights import Model, built
+from spanloom.models.weights import Model, build_on_meta
 
 
 @contextmanager
-def gathered_in_turn(sharded: Model, group: Group) -> Iterator[Model]:
+def gathered_by_block(sharded: Model, group: Group) -> Iterator[Model]:
     """A plain model, each of whose blocks has its weights just while a loop over the blocks is at it.
 
     A rank that is through stays at the block's end, and lends its slices until the others are through too.
     """
-    model = built(sharded.config)
-    turns = _Turns(blocks_of(sharded), group)
-    inside = {id(tensor) for block in blocks_of(sharded) for tensor in block.parameters()}
-    _give(model, {name: whole(own) for name, own in sharded.named_parameters() if id(own) not in inside})
-    numbers = {block: number for number, block in enumerate(blocks_of(model))}
+    model = build_on_meta(sharded.config)
+    turns = _Turns(sharding_units(sharded), group)
+    inside = {id(tensor) for block in sharding_units(sharded) for tensor in block.parameters()}
+    _give(model, {name: full_tensor(own) for name, own in sharded.named_parameters() if id(own) not in inside})
+    numbers = {block: number for number, block in enumerate(sharding_units(model))}
     for name, blocks in [pair for pair in model.named_modules() if isinstance(pair[1], nn.ModuleList)]:
         model.set_submodule(name, _InTurn({block: numbers[block] for block in blocks.children()}, turns))
     try:
@@ -39,9 +39,9 @@ class _Turns:
 
     def take(self, wanted: int | None) -> dict[str, Tensor]:
         """The weights of that block. Of all that are wanted, the next in order comes first, so ranks keep in step."""
-        while wishes := [wish for wish in self._group.gathered(wanted) if wish is not None]:
+        while wishes := [wish for wish in self._group.all_gather(wanted) if wish is not None]:
             self._last = min(wishes, key=lambda wish: (wish - self._last - 1) % len(self._blocks))
-            weights = {name: whole(tensor) for name, tensor in self._blocks[self._last].named_parameters()}
+            weights = {name: full_tensor(tensor) for name, tensor in self._blocks[self._last].named_parameters()}
             if self._last == wanted:
                 return weights
         return {}

@@ -13,46 +13,46 @@ from torch import Tensor, nn
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import SpanloomError
 from spanloom.models.configs import Config
-from spanloom.models.tensor_files import Readers, save_tensors
-from spanloom.models.weights import Model, allocated, built
+from spanloom.models.tensor_files import LazyTensors, save_tensors
+from spanloom.models.weights import Model, allocate_empty, build_on_meta
 
 _GATHERED_BYTES = 2 * 10**9  # of one file, when the leader writes for all
 
 
-def placed(config: Config, hardware: Hardware, shard: bool) -> Model:
+def allocate_model(config: Config, hardware: Hardware, shard: bool) -> Model:
     """With memory for this rank's part, and no values yet."""
     if not shard:
-        return allocated(config, hardware.device)
+        return allocate_empty(config, hardware.device)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = built(config), init_device_mesh(hardware.device.type, (hardware.group.size,))
-    for module in (*blocks_of(model), model):
+    model, mesh = build_on_meta(config), init_device_mesh(hardware.device.type, (hardware.group.size,))
+    for module in (*sharding_units(model), model):
         fully_shard(module, mesh=mesh)
     return model.to_empty(device=hardware.device)
 
 
-def blocks_of(model: Model) -> list[nn.Module]:
+def sharding_units(model: Model) -> list[nn.Module]:
     return [block for own in model.modules() if isinstance(own, nn.ModuleList) for block in own.children()]
 
 
-def is_sliced(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")  # DTensor's own module takes a second to import.
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's rows of it, which share its memory."""
-    return tensor.detach().to_local() if is_sliced(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def whole(tensor: Tensor) -> Tensor:
-    return tensor.detach().full_tensor() if is_sliced(tensor) else tensor.detach()  # type: ignore[attr-defined]
+def full_tensor(tensor: Tensor) -> Tensor:
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def zeros_for_rows(matrix: Tensor) -> Tensor:
     """A vector that is sliced as the rows are."""
-    zeros = local(matrix).new_zeros(len(local(matrix)))
-    if not is_sliced(matrix):
+    zeros = local_shard(matrix).new_zeros(len(local_shard(matrix)))
+    if not is_sharded(matrix):
         return zeros
     from torch.distributed.tensor import DTensor
 
@@ -61,10 +61,10 @@ def zeros_for_rows(matrix: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def hand_out(tensors: Mapping[str, Tensor], values: Readers | None, hardware: Hardware) -> None:
+def broadcast_weights(tensors: Mapping[str, Tensor], values: LazyTensors | None, hardware: Hardware) -> None:
     """Fill them with the leader's `values`, one at a time. No other rank needs the files."""
     for name, tensor in tensors.items():
-        if not is_sliced(tensor):
+        if not is_sharded(tensor):
             if values is not None:
                 tensor.copy_(values[name]())
             if hardware.group.size > 1:
@@ -76,15 +76,19 @@ def hand_out(tensors: Mapping[str, Tensor], values: Readers | None, hardware: Ha
         full = (
             torch.empty(tensor.shape, device=hardware.device) if values is None else values[name]().to(hardware.device)
         )
-        local(tensor).copy_(distribute_tensor(full, tensor.device_mesh, tensor.placements).to_local())
+        local_shard(tensor).copy_(distribute_tensor(full, tensor.device_mesh, tensor.placements).to_local())
 
 
 def load(
-    tensors: Mapping[str, Tensor], folder: Path, seen: tuple[Path, bytes], values: Readers | None, hardware: Hardware
+    tensors: Mapping[str, Tensor],
+    folder: Path,
+    seen: tuple[Path, bytes],
+    values: LazyTensors | None,
+    hardware: Hardware,
 ) -> None:
     """From a checkpoint's `folder`, each rank reading its own slices if all have `seen`, a file with that content."""
-    if not (any(map(is_sliced, tensors.values())) and _all_see(*seen, hardware)):
-        return hand_out(tensors, values, hardware)
+    if not (any(map(is_sharded, tensors.values())) and _all_see(*seen, hardware)):
+        return broadcast_weights(tensors, values, hardware)
     from torch.distributed import checkpoint
 
     wanted = {name: tensor.detach() for name, tensor in tensors.items()}
@@ -94,12 +98,12 @@ def load(
 def save(tensors: Mapping[str, Tensor], folder: Path, hardware: Hardware) -> None:
     """Each rank writes its own slices. If they share no disk, the leader gathers and writes a few at a time."""
     is_leader = not hardware.group.rank
-    if not any(map(is_sliced, tensors.values())):
+    if not any(map(is_sharded, tensors.values())):
         return save_tensors(tensors, folder, "rank-0") if is_leader else None
-    token, content = folder.with_name(".token"), hardware.group.announced(uuid.uuid4().bytes)
+    token, content = folder.with_name(".token"), hardware.group.broadcast(uuid.uuid4().bytes)
     if is_leader:
         token.write_bytes(content)
-    hardware.group.gathered(None)
+    hardware.group.all_gather(None)
     is_shared = _all_see(token, content, hardware)
     if is_leader:
         token.unlink()
@@ -108,11 +112,11 @@ def save(tensors: Mapping[str, Tensor], folder: Path, hardware: Hardware) -> Non
     elif is_leader:
         sizes = {name: torch.empty(own.shape, dtype=own.dtype, device="meta") for name, own in tensors.items()}
         save_tensors(
-            sizes, folder, "rank-0", _GATHERED_BYTES, {name: partial(whole, own) for name, own in tensors.items()}
+            sizes, folder, "rank-0", _GATHERED_BYTES, {name: partial(full_tensor, own) for name, own in tensors.items()}
         )
     else:
         for tensor in tensors.values():
-            whole(tensor)
+            full_tensor(tensor)
 
 
 def _save_slices(tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -129,4 +133,4 @@ def _save_slices(tensors: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def _all_see(path: Path, content: bytes, hardware: Hardware) -> bool:
-    return all(hardware.group.gathered(path.is_file() and path.read_bytes() == content))
+    return all(hardware.group.all_gather(path.is_file() and path.read_bytes() == content))

@@ -11,7 +11,7 @@ import torch
 
 from spanloom.devices.group import joined
 from spanloom.devices.heartbeat import NO_MEMORY, STOP
-from spanloom.devices.ranks import Ranks, launched
+from spanloom.devices.ranks import Ranks, ranks_from_launcher
 from spanloom.distributed.worker import Worker
 from spanloom.processes import end_with
 from spanloom.signals import SIGNALS
@@ -23,15 +23,15 @@ log = logging.getLogger(__name__)
 def follow(ranks: Ranks, purpose: str | None = None) -> NoReturn:
     logging.getLogger("spanloom").setLevel(logging.ERROR)  # The leader says it all once.
     with joined(ranks) as group:
-        watchman, worker = group.watchman, None
+        watchman, worker = group.heartbeat, None
         assert watchman is not None
         for number in SIGNALS:
             signal.signal(number, lambda *_: watchman.say(STOP))
         try:
             if purpose is not None:
-                group.gathered(purpose)
+                group.all_gather(purpose)
             while True:
-                method, arguments = cast(Any, group.announced(None))
+                method, arguments = cast(Any, group.broadcast(None))
                 if method is Worker:
                     worker = Worker(group, arguments[0])
                     continue
@@ -49,4 +49,4 @@ def follow(ranks: Ranks, purpose: str | None = None) -> NoReturn:
 
 if __name__ == "__main__":
     end_with(int(sys.argv[1]))
-    follow(launched() or Ranks())
+    follow(ranks_from_launcher() or Ranks())

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spanloom.devices.ranks import launched
+from spanloom.devices.ranks import ranks_from_launcher
 
 
 @contextmanager
 def as_one_job(purpose: str) -> Iterator[None]:
     """Only the leader enters the block. The others serve it, and their processes end when it leaves."""
-    if not (ranks := launched()):
+    if not (ranks := ranks_from_launcher()):
         yield
         return
     from spanloom.distributed.follower import follow

@@ -12,14 +12,14 @@ from spanloom.devices import sharding
 from spanloom.devices.engines import engine_for
 from spanloom.devices.group import Group
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Fit
+from spanloom.devices.memory import MemoryPlan
 from spanloom.devices.settings import HardwareSettings
-from spanloom.devices.sharded_evaluation import gathered_in_turn
+from spanloom.devices.sharded_evaluation import gathered_by_block
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.encoder_runner import runner
+from spanloom.evaluation.encoder_runner import make_runner
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.configs import Config
-from spanloom.models.tensor_files import Readers
+from spanloom.models.tensor_files import LazyTensors
 from spanloom.models.weights import Model, named_tensors
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
@@ -31,7 +31,7 @@ from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import StepResult, train
 from spanloom.training.optimizers import new_optimizer
-from spanloom.training.phases import extents
+from spanloom.training.phases import phase_ranges
 
 log = logging.getLogger(__name__)
 TRAINED, SCORED = "trained", "scored"  # the models that a worker may hold
@@ -39,14 +39,14 @@ Stored = tuple[Path, bytes]  # a checkpoint's manifest, and its content
 
 
 @dataclass(frozen=True)
-class Orders:
+class TrainingJob:
     """All that a rank needs in order to train."""
 
     recipe: Recipe  # with every default filled in
     shares: list[dict[str, float]]  # of each phase's tasks
     fingerprints: dict[str, str]  # of each task's training data
     position: Position
-    fit: Fit
+    fit: MemoryPlan
 
 
 class Worker:
@@ -56,7 +56,7 @@ class Worker:
         self.hardware = Hardware.choose(settings, group)
         self.models: dict[str, Model] = {}
 
-    def hold(
+    def load_model(
         self,
         which: str,
         config: Config,
@@ -64,25 +64,25 @@ class Worker:
         shard: bool,
         stored: Stored | None,
         *,
-        values: Readers | None = None,
+        values: LazyTensors | None = None,
     ) -> None:
         self.models.pop(which, None)
-        self._tokenizer, self.models[which] = tokenizer, sharding.placed(config, self.hardware, shard)
+        self._tokenizer, self.models[which] = tokenizer, sharding.allocate_model(config, self.hardware, shard)
         self._fill(named_tensors(self.models[which]), stored, "weights", values)
 
     def evaluate(self, which: str, work: Callable[[Any, Any], Any], batches: Sequence[Any]) -> list[Any]:
         """A batch for each rank, or fewer. Returns the result or the error of each."""
         model, group, result = self.models[which], self.hardware.group, None
-        is_sliced = sharding.is_sliced(next(model.parameters()))
+        is_sharded = sharding.is_sharded(next(model.parameters()))
         try:
-            with gathered_in_turn(model, group) if is_sliced else nullcontext(model) as plain:
+            with gathered_by_block(model, group) if is_sharded else nullcontext(model) as plain:
                 if group.rank < len(batches):
-                    result = work(runner(plain, self._tokenizer, self.hardware), batches[group.rank])
+                    result = work(make_runner(plain, self._tokenizer, self.hardware), batches[group.rank])
         except SpanloomError as error:
             result = error
-        return group.gathered(result)[: len(batches)]
+        return group.all_gather(result)[: len(batches)]
 
-    def begin(self, orders: Orders, *, tasks: Mapping[str, TaskData | CorpusData] | None = None) -> list[str]:
+    def begin(self, orders: TrainingJob, *, tasks: Mapping[str, TaskData | CorpusData] | None = None) -> list[str]:
         """Returns what keeps any rank from training."""
         self._orders, group, fault = orders, self.hardware.group, ""
         try:
@@ -93,14 +93,14 @@ class Worker:
                 fault = f"it finds other rows in the files of {name} than the leader does"
         except SpanloomError as error:
             fault = str(error)
-        current = sum(extent.last < orders.position.step for extent in extents(orders.recipe.train))
+        current = sum(extent.last < orders.position.step for extent in phase_ranges(orders.recipe.train))
         self.optimizer = new_optimizer(
             named_tensors(self.models[TRAINED]), orders.recipe.train[current].optimizer, group
         )
         self._steps = self._all_steps()
-        return [f"Rank {rank} can't train: {own}" for rank, own in enumerate(group.gathered(fault)) if own]
+        return [f"Rank {rank} can't train: {own}" for rank, own in enumerate(group.all_gather(fault)) if own]
 
-    def restore_optimizer(self, names: list[str], stored: Stored, *, values: Readers | None = None) -> None:
+    def restore_optimizer(self, names: list[str], stored: Stored, *, values: LazyTensors | None = None) -> None:
         state = self.optimizer.tensors()
         self._fill({name: state[name] for name in names}, stored, "optimizer", values)
 
@@ -109,8 +109,10 @@ class Worker:
         return next(self._steps, None)
 
     def is_finite(self) -> bool:
-        own = all(sharding.local(tensor).detach().sum().isfinite() for tensor in self.models[TRAINED].parameters())
-        return all(self.hardware.group.gathered(own))
+        own = all(
+            sharding.local_shard(tensor).detach().sum().isfinite() for tensor in self.models[TRAINED].parameters()
+        )
+        return all(self.hardware.group.all_gather(own))
 
     def save(self, folder: Path) -> None:
         sharding.save(named_tensors(self.models[TRAINED]), folder / "weights", self.hardware)
@@ -119,13 +121,13 @@ class Worker:
     def held_bytes(self) -> list[int]:
         """Of weights and optimizer state, on each rank."""
         tensors = *self.models[TRAINED].parameters(), *self.optimizer.tensors().values()
-        return self.hardware.group.gathered(sum(sharding.local(tensor).nbytes for tensor in tensors))
+        return self.hardware.group.all_gather(sum(sharding.local_shard(tensor).nbytes for tensor in tensors))
 
-    def _fill(self, tensors: Mapping[str, Any], stored: Stored | None, part: str, values: Readers | None) -> None:
+    def _fill(self, tensors: Mapping[str, Any], stored: Stored | None, part: str, values: LazyTensors | None) -> None:
         if stored:
             sharding.load(tensors, stored[0].with_name(part), stored, values, self.hardware)
         else:
-            sharding.hand_out(tensors, values, self.hardware)
+            sharding.broadcast_weights(tensors, values, self.hardware)
 
     def _task(self, name: str) -> TaskData | CorpusData:
         settings, config = self._orders.recipe.tasks[name], self.models[TRAINED].config
@@ -137,9 +139,13 @@ class Worker:
 
     def _all_steps(self) -> Iterator[StepResult]:
         orders, model = self._orders, self.models[TRAINED]
-        recipe, position, engine = orders.recipe, orders.position, engine_for(self.hardware, orders.fit.recompute)
+        recipe, position, engine = (
+            orders.recipe,
+            orders.position,
+            engine_for(self.hardware, orders.fit.activation_checkpointing),
+        )
         examples = {name: task.examples for name, task in self._tasks.items() if task.examples}
-        for settings, extent, shares in zip(recipe.train, extents(recipe.train), orders.shares, strict=True):
+        for settings, extent, shares in zip(recipe.train, phase_ranges(recipe.train), orders.shares, strict=True):
             if extent.last <= position.step:
                 continue
             if 0 < extent.first == position.step:
@@ -149,7 +155,9 @@ class Worker:
                     self.optimizer.state.clear()  # before the new one takes as much again
                     self.optimizer = new_optimizer(named_tensors(model), settings.optimizer, self.hardware.group)
             self.optimizer.settings = settings.optimizer
-            phase = new_phase(settings, DataOrder(examples, shares, recipe.seed), self.hardware, orders.fit.tokens)
+            phase = new_phase(
+                settings, DataOrder(examples, shares, recipe.seed), self.hardware, orders.fit.micro_batch_tokens
+            )
             phase = replace(phase, first=extent.first, schedule_first=extent.schedule_first, skips=recipe.skips)
             for result in train(model, self.optimizer, phase, engine, recipe.seed, position):
                 position = result.position

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from spanloom.errors import InputError, suggest
 from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config, first_fault
+from spanloom.models.configs import Config, first_validation_error
 from spanloom.recipe.document import read_document
 from spanloom.settings import Count, NonNegative, Positive, Settings
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 
 _TABLE = Path(__file__).with_suffix(".yaml")
 # A rule of thumb, chosen with the published runs in docs/planning.md in view. Narrow models and small batches
@@ -52,7 +52,7 @@ class Machine(NamedTuple):
 def chips(own: str | os.PathLike[str] | None = None) -> dict[str, Chip]:
     """The user's `own` file adds chips, and changes keys of those that are there."""
     entries, table = read_document(_TABLE).values, {}
-    document = read_document(expanded(own)) if own else None
+    document = read_document(expand_user(own)) if own else None
     for name, keys in document.values.items() if document else ():
         if not isinstance(keys, dict):
             raise InputError(f"{own}: {name} should hold keys, as in {{tflops: 312, memory: 80, price: 2.5}}.")
@@ -62,7 +62,7 @@ def chips(own: str | os.PathLike[str] | None = None) -> dict[str, Chip]:
         try:
             table[name] = Chip(**keys)
         except ValidationError as error:
-            raise InputError(f"{own}: {name}: {first_fault(error)}") from None
+            raise InputError(f"{own}: {name}: {first_validation_error(error)}") from None
     return table
 
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Fit, Room
+from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.errors import InputError
 from spanloom.estimates import timing
 from spanloom.estimates.accelerators import Chip, Machine, chip_of, usual_utilization
 from spanloom.estimates.timing import Rates
-from spanloom.evaluation.encoder_runner import runner
+from spanloom.evaluation.encoder_runner import make_runner
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.configs import Config
-from spanloom.models.weights import filled, fresh_model, parameter_count
+from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
 from spanloom.planning.plan import Plan
 from spanloom.reports.stored import light_copy
 from spanloom.runs.scores import ScoreFiles
@@ -45,25 +45,35 @@ class Speeds:
     about: dict[str, float] = field(default_factory=dict)
 
 
-def measured(plan: Plan, work: list[Work], hardware: Hardware, room: Room, fit: Fit) -> Speeds | None:
+def measured(plan: Plan, work: list[Work], hardware: Hardware, room: DeviceCapacity, fit: MemoryPlan) -> Speeds | None:
     """None if not even one layer can be held."""
-    config, alone = plan.start.config, room._replace(memory=hardware.memory, devices=1)
+    config, alone = plan.initial_model.config, room._replace(memory=hardware.memory, devices=1)
     is_slow = room.kind == "cpu" and parameter_count(config) > _LARGEST_TIMED_WHOLE
-    needs, own_fit = plan.needs, fit._replace(shard=False)
+    needs, own_fit = plan.memory_estimator, fit._replace(shard=False)
     is_whole = (
-        not is_slow and (needs.least(alone, own_fit) if work else 6 * parameter_count(config)) <= 0.8 * alone.memory
+        not is_slow
+        and (needs.minimum_bytes(alone, own_fit) if work else 6 * parameter_count(config)) <= 0.8 * alone.memory
     )
     if not is_whole:
-        needs, own_fit = replace(needs, config=timing.with_one_layer(config)), Fit(needs.longest, False, fit.recompute)
-        if needs.least(alone, own_fit) > 0.8 * alone.memory:
+        needs, own_fit = (
+            replace(needs, config=timing.with_one_layer(config)),
+            MemoryPlan(needs.longest, False, fit.activation_checkpointing),
+        )
+        if needs.minimum_bytes(alone, own_fit) > 0.8 * alone.memory:
             return None
     timing.forget_peak(hardware)
     seed, device = plan.recipe.seed, hardware.device
-    model = filled(config, plan.start.values(seed), device) if is_whole else fresh_model(needs.config, seed, device)
+    model = (
+        model_from_tensors(config, plan.initial_model.tensors(seed), device)
+        if is_whole
+        else fresh_model(needs.config, seed, device)
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for evaluation in plan.all_evaluations if is_whole else ():
             try:
-                evaluation.trial().run(runner(model, plan.start.tokenizer, hardware), 0, "", ScoreFiles(Path(scratch)))
+                evaluation.trial().run(
+                    make_runner(model, plan.initial_model.tokenizer, hardware), 0, "", ScoreFiles(Path(scratch))
+                )
             except UndefinedScore:
                 continue
     seconds = timing.SECONDS / max(1, len(work)) * is_whole
@@ -72,7 +82,7 @@ def measured(plan: Plan, work: list[Work], hardware: Hardware, room: Room, fit: 
         for phase, _ in zip(plan.recipe.train, work, strict=False)
     ]
     model.zero_grad()
-    rates = timing.time_evaluation(model, config, hardware, plan.usual_input)
+    rates = timing.time_evaluation(model, config, hardware, plan.typical_input_length)
     # On a CPU the ranks share the cores that were timed.
     sharing = 1 if room.kind == "cpu" else room.devices
     steps = [
@@ -95,8 +105,8 @@ def stated(
     config: Config,
     work: list[Work],
     machine: Machine | None,
-    room: Room,
-    fit: Fit,
+    room: DeviceCapacity,
+    fit: MemoryPlan,
     given: float | str | os.PathLike[str] | None,
     table: dict[str, Chip],
 ) -> Speeds:
@@ -107,7 +117,7 @@ def stated(
         speed, method = _of_an_earlier_run(given, machine, room, table)
         speeds = [speed] * len(tokens)
     elif peak:
-        recomputing = 0.75 if fit.recompute and work else 1  # The forward pass is made twice.
+        recomputing = 0.75 if fit.activation_checkpointing and work else 1  # The forward pass is made twice.
         speeds = [peak * (given or usual_utilization(config, own) * recomputing) for own in tokens]
         method = f"FLOPs at {'the given' if given else 'a stated'} {speeds[0] / peak:.0%} of {peak / 1e12:,.0f} TFLOP/s"
     elif room.kind == "cpu" and not given:
@@ -125,7 +135,7 @@ def stated(
 
 
 def _of_an_earlier_run(
-    run: str | os.PathLike[str], machine: Machine | None, room: Room, table: dict[str, Chip]
+    run: str | os.PathLike[str], machine: Machine | None, room: DeviceCapacity, table: dict[str, Chip]
 ) -> tuple[float, str]:
     """FLOP/s over all devices."""
     folder = light_copy(run)

@@ -18,7 +18,7 @@ from spanloom.batching.batch import AnyBatch
 from spanloom.batching.ragged import ragged_encoder_batch
 from spanloom.devices.engines import Engine, engine_for
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import Fit
+from spanloom.devices.memory import MemoryPlan
 from spanloom.models.bert import Bert
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.configs import Config
@@ -27,7 +27,7 @@ from spanloom.models.weights import Model, named_tensors, parameter_count
 from spanloom.planning.flops import decoder_flops, encoder_flops, training_flops
 from spanloom.planning.plan import Plan
 from spanloom.runs.position import Position
-from spanloom.tasks.examples import CLASSIFIER, Example, Picks
+from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
@@ -63,15 +63,15 @@ def with_one_layer(config: Config) -> Config:
 
 
 def time_step(
-    plan: Plan, settings: TrainSettings, model: Model, hardware: Hardware, fit: Fit, seconds: float
+    plan: Plan, settings: TrainSettings, model: Model, hardware: Hardware, fit: MemoryPlan, seconds: float
 ) -> StepTime:
     """The real loop on the real batches, but on a few micro-batches of each. `model` may have fewer layers."""
-    order, is_whole = plan.order(settings), model.config == plan.start.config
+    order, is_whole = plan.order(settings), model.config == plan.initial_model.config
     phase = new_phase(
         settings.model_copy(update={"steps": _MOST_STEPS, "learning_rate": [Stage(peak=1e-9)]}),
         order,
         hardware,
-        fit.tokens,
+        fit.micro_batch_tokens,
     )
     work: list[tuple[float, int]] = []  # of each batch: the FLOPs and the number of the micro-batches that are run
 
@@ -86,7 +86,7 @@ def time_step(
         )
         return [batches[place] for place in places]
 
-    clock = _Clock(engine_for(hardware, fit.recompute))
+    clock = _Clock(engine_for(hardware, fit.activation_checkpointing))
     optimizer = new_optimizer(named_tensors(model), settings.optimizer)
     # Compiling takes the first step, and recording a graph the second.
     warm_up, laps = 2 if hardware.compile else 1, list[dict[str, float]]()
@@ -98,7 +98,7 @@ def time_step(
     update = statistics.fmean(lap["update"] + lap["gradient_norm"] for lap in laps)
     data = statistics.fmean(lap["all"] - lap["backward"] - lap["paused"] for lap in laps) - update
     per_flop = sum(lap["backward"] for lap in laps) / sum(flops for flops, _ in work)
-    larger = parameter_count(plan.start.config) / parameter_count(model.config)
+    larger = parameter_count(plan.initial_model.config) / parameter_count(model.config)
     return StepTime(per_flop, update * larger, data, sum(taken for _, taken in work))
 
 
@@ -116,7 +116,7 @@ class _Clock:
 
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
             began, result = time.perf_counter(), repeated(*arguments, **keywords)
-            self.engine.hardware.wait()
+            self.engine.hardware.synchronize()
             self._spent[function.__name__] += time.perf_counter() - began
             return result
 
@@ -139,14 +139,16 @@ def time_evaluation(model: Model, config: Config, hardware: Hardware, length: in
 
     def timed(work: Callable[[], Any]) -> tuple[float, Any]:
         began, result = time.perf_counter(), work()
-        hardware.wait()
+        hardware.synchronize()
         return time.perf_counter() - began, result
 
     flops = len(inputs) * encoder_flops(model.config, length)
     with hardware.autocast(decoding=True):
         if isinstance(model, Bert):
             head = CLASSIFIER if model.classifier else "masked_lm"
-            batch = ragged_encoder_batch([Example(ids, picks={head: Picks(ids[:1] * 0, ids[:1])}) for ids in inputs])
+            batch = ragged_encoder_batch(
+                [Example(ids, head_targets={head: HeadTargets(ids[:1] * 0, ids[:1])}) for ids in inputs]
+            )
             return Rates(timed(lambda: model.states(batch.to(hardware.device)))[0] / flops, 0.0, 0.0)
         encoding, decoder = timed(lambda: T5Decoder(model, inputs, 8))
         tokens = torch.zeros(len(inputs), dtype=torch.int64, device=hardware.device)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spanloom.evaluation.generation import batches_of
-from spanloom.evaluation.held_out import HeldOut
+from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.configs import Config
 from spanloom.models.t5_config import T5Config
@@ -21,16 +21,16 @@ class Workload(NamedTuple):
     passes: float = 0.0  # through the decoder, each of which reads all its weights
 
 
-def workload(evaluations: list[Evaluation | HeldOut], config: Config) -> Workload:
+def workload(evaluations: list[Evaluation | CorpusEvaluation], config: Config) -> Workload:
     """Outputs are taken to be as long as their targets."""
     return Workload(*map(float, np.sum([Workload(), *(_of_one(own, config) for own in evaluations)], axis=0)))
 
 
-def _of_one(evaluation: Evaluation | HeldOut, config: Config) -> Workload:
+def _of_one(evaluation: Evaluation | CorpusEvaluation, config: Config) -> Workload:
     every = np.asarray(evaluation.rows)
     rows = every[:: max(1, len(every) // (_SAMPLE if isinstance(evaluation, Evaluation) else 64))].tolist()
     scale = len(every) / len(rows)
-    if isinstance(evaluation, HeldOut):
+    if isinstance(evaluation, CorpusEvaluation):
         return Workload(scale * sum(forward_flops(config, evaluation.data.example(row, 0)) for row in rows))
     inputs = np.array(
         [len(evaluation.data.examples.inputs[row % len(evaluation.data.examples.inputs)]) for row in rows]

@@ -10,16 +10,16 @@ from spanloom.tokenization.tokenizer import Tokenizer
 M = TypeVar("M")
 B = TypeVar("B")
 R = TypeVar("R")
-Deal = Callable[[Callable[[Any, Any], Any], Iterable[Any]], Iterator[Any]]
+Dispatch = Callable[[Callable[[Any, Any], Any], Iterable[Any]], Iterator[Any]]
 
 
 @dataclass(frozen=True)
-class Dealing(Generic[M]):
+class BatchRunner(Generic[M]):
     model: M
     tokenizer: Tokenizer
     hardware: Hardware
-    deal: Deal | None = None
+    dispatch: Dispatch | None = None
 
-    def each(self, work: Callable[[Self, B], R], batches: Iterable[B]) -> Iterator[R]:
+    def map_batches(self, work: Callable[[Self, B], R], batches: Iterable[B]) -> Iterator[R]:
         """The results in order, each batch's once. `work` may be sent to another process, and returns host values."""
-        return self.deal(work, batches) if self.deal else (work(self, batch) for batch in batches)
+        return self.dispatch(work, batches) if self.dispatch else (work(self, batch) for batch in batches)

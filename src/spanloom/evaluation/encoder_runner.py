@@ -16,14 +16,14 @@ from spanloom.batching.packed import fixed_batch
 from spanloom.batching.ragged import ragged_encoder_batch
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import InputError, SpanloomError
-from spanloom.evaluation.batch_runner import Deal, Dealing
+from spanloom.evaluation.batch_runner import BatchRunner, Dispatch
 from spanloom.evaluation.generation import Generator, likeliest
 from spanloom.metrics.label_sets import listed
 from spanloom.models.bert import Bert
 from spanloom.models.bert_config import Classifier
 from spanloom.models.weights import Model
-from spanloom.tasks.encoder_inputs import Framed, frame
-from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, Picks
+from spanloom.tasks.encoder_inputs import EncoderInput, frame
+from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, HeadTargets
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ Answer = dict[str, Any]  # `output`; `probabilities` if it has any; and whether 
 OnProgress = Callable[[int], None]
 
 
-class Labeller(Dealing[Bert]):
+class EncoderRunner(BatchRunner[Bert]):
     def answers(
         self,
         texts: Sequence[Text],
@@ -65,9 +65,11 @@ class Labeller(Dealing[Bert]):
         """The likeliest token for each [MASK], and the probabilities of the first few."""
         if not self.model.config.heads.masked_lm:
             raise InputError("This model has neither a classifier nor a masked-LM head. Fine-tune it first.")
-        tokenizer, mask = self.tokenizer, self.tokenizer.roles["mask_token"]
+        tokenizer, mask = self.tokenizer, self.tokenizer.special_tokens["mask_token"]
         rows = [own[0] for own in frame([Text(text.replace("[MASK]", mask)) for text in texts], prompt, tokenizer)]
-        rows = [own._replace(positions=[at for at, id_ in enumerate(own.ids) if id_ == tokenizer.mask]) for own in rows]
+        rows = [
+            own._replace(positions=[at for at, id_ in enumerate(own.ids) if id_ == tokenizer.mask_id]) for own in rows
+        ]
         if lacking := sum(not own.positions for own in rows):
             where = f"in its first {prompt.input_length} tokens"
             if lacking == len(rows):
@@ -101,36 +103,36 @@ class Labeller(Dealing[Bert]):
             raise SpanloomError("The model's outputs are not finite. Its weights are broken.")
         return logits
 
-    def _each(self, rows: Sequence[Framed], head: str, on_progress: OnProgress) -> list[Tensor]:
+    def _each(self, rows: Sequence[EncoderInput], head: str, on_progress: OnProgress) -> list[Tensor]:
         """For each row, its logits [positions, classes]; or, of the masked LM, its best [positions, few, 2]."""
         results, batches = dict[int, Tensor](), list(_batches([len(row.ids) for row in rows]))
-        answered = self.each(partial(_said, head=head), ([rows[at] for at in members] for members in batches))
+        answered = self.map_batches(partial(_said, head=head), ([rows[at] for at in members] for members in batches))
         for members, parts in zip(batches, answered, strict=True):
             results |= zip(members, parts.split([len(rows[at].positions) for at in members]), strict=True)
             on_progress(len(results))
         return [results[at] for at in range(len(rows))]
 
 
-def _said(labeller: Labeller, rows: list[Framed], head: str) -> Tensor:
+def _said(labeller: EncoderRunner, rows: list[EncoderInput], head: str) -> Tensor:
     positions = [np.array(row.positions, np.int64) for row in rows]
     examples = [
-        Example(np.array(row.ids), picks={head: Picks(own, own)}, second=row.second)
+        Example(np.array(row.ids), head_targets={head: HeadTargets(own, own)}, second_length=row.second)
         for row, own in zip(rows, positions, strict=True)
     ]
     logits = labeller.logits(examples)[head]
     if head != MASKED_LM:
         return logits
     shares = logits.softmax(1)[:, : labeller.tokenizer.size]
-    shares[:, labeller.tokenizer.reserved] = 0
+    shares[:, labeller.tokenizer.special_ids] = 0
     return torch.stack([own.double() for own in shares.topk(_CANDIDATES)], 2)
 
 
-Runner = Generator | Labeller
+Runner = Generator | EncoderRunner
 
 
-def runner(model: Model, tokenizer: Tokenizer, hardware: Hardware, deal: Deal | None = None) -> Runner:
+def make_runner(model: Model, tokenizer: Tokenizer, hardware: Hardware, deal: Dispatch | None = None) -> Runner:
     return (
-        Labeller(model, tokenizer, hardware, deal)
+        EncoderRunner(model, tokenizer, hardware, deal)
         if isinstance(model, Bert)
         else Generator(model, tokenizer, hardware, deal)
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spanloom.errors import InputError
-from spanloom.evaluation.batch_runner import Dealing
+from spanloom.evaluation.batch_runner import BatchRunner
 from spanloom.evaluation.search import Decoder, beam_search, greedy, likelihoods
 from spanloom.models.t5 import T5
 from spanloom.models.t5_decoder import T5Decoder
@@ -25,7 +25,7 @@ _FOLDED_INPUT_SLOTS = 32768  # where no keys and values are kept for them
 _OUTPUT_SLOTS = 32768
 
 
-class Generator(Dealing[T5]):
+class Generator(BatchRunner[T5]):
     @property
     def decoder(self) -> Decoder:
         if self.hardware.is_static:
@@ -37,7 +37,7 @@ class Generator(Dealing[T5]):
     ) -> list[list[int]]:
         """At most `limit` ids for each input, the end token included."""
         outputs: list[list[int]] = [[] for _ in inputs]
-        sentinels, done = set(self.tokenizer.sentinels), 0
+        sentinels, done = set(self.tokenizer.sentinel_ids), 0
         has_gap = np.array([not sentinels.isdisjoint(ids.tolist()) for ids in inputs], bool)
         lengths = np.array([len(ids) for ids in inputs])
         is_folded = self.decoder is NativeDecoder and folds(self.model.config, limit, beams)
@@ -47,7 +47,7 @@ class Generator(Dealing[T5]):
             batches = list(batches_of(np.flatnonzero(has_gap == fills_gaps), lengths, limit, beams, slots))
             work = partial(_search, limit=limit, beams=beams, banned=banned)
             for rows, results in zip(
-                batches, self.each(work, ([inputs[row] for row in own] for own in batches)), strict=True
+                batches, self.map_batches(work, ([inputs[row] for row in own] for own in batches)), strict=True
             ):
                 for row, result in zip(rows, results, strict=True):
                     outputs[row] = result
@@ -66,7 +66,7 @@ class Generator(Dealing[T5]):
 
         If the task `explains`, a label that goes on with an explanation counts too.
         """
-        ways = [[[*encoding.ids, self.tokenizer.end] for encoding in self.tokenizer.encode(labels)]]
+        ways = [[[*encoding.ids, self.tokenizer.end_id] for encoding in self.tokenizer.encode(labels)]]
         if len({tuple(ids) for ids in ways[0]}) < len(labels):
             raise InputError(f"This vocabulary can't tell all of these labels apart: {', '.join(labels)}.")
         if explains:
@@ -77,7 +77,7 @@ class Generator(Dealing[T5]):
         batches = list(batches_of(np.arange(len(inputs)), lengths, longest, len(continuations)))
         work = partial(_likelihoods, continuations=continuations)
         for rows, totals in zip(
-            batches, self.each(work, ([inputs[row] for row in own] for own in batches)), strict=True
+            batches, self.map_batches(work, ([inputs[row] for row in own] for own in batches)), strict=True
         ):
             shares[rows] = totals.double().unflatten(1, (len(ways), -1)).logsumexp(1).softmax(1)
             on_progress(done := done + len(rows))
@@ -105,7 +105,7 @@ def likeliest(probabilities: Mapping[str, float]) -> str:
 
 def banned_ids(tokenizer: Tokenizer, vocabulary: int, fills_gaps: bool) -> list[int]:
     """The embedding's spare rows, which spell nothing; and sentinels, unless the input has gaps to fill."""
-    return [*([] if fills_gaps else tokenizer.sentinels), *range(tokenizer.size, vocabulary)]
+    return [*([] if fills_gaps else tokenizer.sentinel_ids), *range(tokenizer.size, vocabulary)]
 
 
 def batches_of(rows: Ids, lengths: Ids, limit: int, beams: int, slots: int = _INPUT_SLOTS) -> Iterator[list[int]]:

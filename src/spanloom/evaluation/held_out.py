@@ -16,7 +16,7 @@ from spanloom.batching.order import shuffled_rows
 from spanloom.batching.packed import fixed_batch
 from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.encoder_runner import Labeller, Runner
+from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Generator
 from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.intervals import estimates
@@ -25,8 +25,8 @@ from spanloom.metrics.ratios import RATIOS
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example
-from spanloom.tasks.masked_lm import Masked
-from spanloom.tasks.span_corruption import Corrupted
+from spanloom.tasks.masked_lm import MaskedLmExamples
+from spanloom.tasks.span_corruption import SpanCorruptionExamples
 
 EXAMPLES = 1000  # unless a limit is given
 _TOKENS_AT_ONCE = 4096
@@ -37,11 +37,11 @@ _COLUMNS = {MASKED_LM: ("tokens", "loss", "right"), NEXT_SENTENCE: ("pairs", "pa
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class CorpusEvaluation:
     task: str
     split: str
     task_settings: CorpusSettings
-    data: Corrupted | Masked
+    data: SpanCorruptionExamples | MaskedLmExamples
     fingerprint: str
     limit: int | None = None
 
@@ -56,7 +56,7 @@ class HeldOut:
         metrics = [[name, name, RATIOS[name].method] for name in self.task_settings.named_metrics]
         return self.task_settings.model_dump(exclude={"corpus", "fraction", "split_seed"}) | own | {"metrics": metrics}
 
-    def trial(self) -> "HeldOut":
+    def trial(self) -> "CorpusEvaluation":
         return replace(self, limit=2)
 
     def run(
@@ -72,9 +72,9 @@ class HeldOut:
         batches = [self.rows[start : start + size] for start in range(0, len(self.rows), size)]
         examples = ([self.data.example(row, noise=0) for row in rows] for rows in batches)
         judged = (
-            generator.each(_of_encoder, examples)
-            if isinstance(generator, Labeller)
-            else generator.each(_of_t5, examples)
+            generator.map_batches(_of_encoder, examples)
+            if isinstance(generator, EncoderRunner)
+            else generator.map_batches(_of_t5, examples)
         )
         for rows, sums in zip(batches, judged, strict=True):
             lines += [{"row": row} | own for row, own in zip(rows, sums, strict=True)]
@@ -112,10 +112,10 @@ def _of_t5(generator: Generator, examples: list[Example]) -> list[dict[str, Any]
     )
 
 
-def _of_encoder(labeller: Labeller, examples: list[Example]) -> list[dict[str, Any]]:
+def _of_encoder(labeller: EncoderRunner, examples: list[Example]) -> list[dict[str, Any]]:
     lines: list[dict[str, Any]] = [{} for _ in examples]
     for head, logits in labeller.logits(examples).items():
-        answers = [example.picks[head].answers for example in examples]
+        answers = [example.head_targets[head].labels for example in examples]
         judged = _judged(logits, torch.from_numpy(np.concatenate(answers)))
         for line, own in zip(lines, _summed(judged, [len(own) for own in answers], _COLUMNS[head]), strict=True):
             line |= own

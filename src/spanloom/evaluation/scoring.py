@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from spanloom.evaluation.encoder_runner import Labeller, Runner
+from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import likeliest
-from spanloom.metrics.catalogue import Metric, find_metric, is_own
+from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.correlation import as_number
 from spanloom.metrics.intervals import estimates
 from spanloom.metrics.outcomes import outcomes_of
 from spanloom.readers.rows import clean
 from spanloom.runs.scores import FEATURES, Score, ScoreFiles
-from spanloom.tasks.encoder_examples import LabelledSplit
+from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import label_and_explanations, names_candidate
@@ -35,7 +35,7 @@ class Evaluation:
     task: str
     split: str
     task_settings: TaskSettings
-    data: EncodedSplit | LabelledSplit
+    data: EncodedSplit | EncoderSplit
     limit: int | None = None
     beams: int = 1
     classes: Sequence[str] = ()  # those that an encoder chooses among; by default all of its own
@@ -111,7 +111,7 @@ class Evaluation:
     def _outputs(self, generator: Runner, on_progress: Callable[[int], None]) -> tuple[list[dict[str, Any]], int]:
         """What the model says for each row, and how often it was cut short."""
         task = self.task_settings
-        if isinstance(generator, Labeller):
+        if isinstance(generator, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
             answers = generator.answers(texts, task, self.classes, on_progress)
             return [{key: value for key, value in own.items() if key != "cut"} for own in answers], 0
@@ -121,7 +121,7 @@ class Evaluation:
             return [{"output": likeliest(own), "probabilities": own} for own in shares], 0
         assert task.target_length is not None
         ids = generator.generate(inputs, task.target_length, self.beams, on_progress)
-        at_limit = sum(own[-1] != generator.tokenizer.end for own in ids)
+        at_limit = sum(own[-1] != generator.tokenizer.end_id for own in ids)
         return [{"output": text} for text in generator.tokenizer.decode(ids)], at_limit
 
     def _lines(self, outputs: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -171,7 +171,7 @@ def report(score: Score) -> None:
 
 def _kind(metric: str) -> str:
     """A user's function is known by its source, not by where that lies."""
-    return "own" if is_own(metric) else metric
+    return "own" if is_custom_metric(metric) else metric
 
 
 def _listed(ids: Ids) -> list[int] | str:

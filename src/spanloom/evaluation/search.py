@@ -73,7 +73,7 @@ def beam_search(
 
         totals, live = totals.masked_fill(tokens == end, -torch.inf).topk(beams)
         paths = paths.take_along_dim(live[:, :, None], 1)
-        decoder.follow(parents.gather(1, live))
+        decoder.reorder_beams(parents.gather(1, live))
         order = _close_ranks((totals[:, 0] / _penalty(limit) > finished).tolist())
         if len(order) < len(owners):
             decoder.keep(order)

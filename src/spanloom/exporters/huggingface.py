@@ -11,7 +11,7 @@ from spanloom.models.huggingface import save_values
 from spanloom.models.t5_config import T5Config
 from spanloom.models.tensor_files import SHARD_BYTES
 from spanloom.runs.provenance import Provenance
-from spanloom.sources.initial_model import Start
+from spanloom.sources.initial_model import InitialModel
 from spanloom.storage.files import write_json, write_lines
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ DEFAULT_OUTPUT_TOKENS = 256  # for a model that brings no task
 
 def write_export(
     folder: Path,
-    model: Start,
+    model: InitialModel,
     provenance: Provenance,
     scores: list[dict[str, Any]],
     recipe: dict[str, Any],
@@ -30,7 +30,7 @@ def write_export(
 ) -> None:
     """From its files, a shard at a time, so that it need not fit in memory."""
     config, tokenizer = model.config, model.tokenizer
-    save_values(config, model.values(seed), folder, shard_bytes)
+    save_values(config, model.tensors(seed), folder, shard_bytes)
     tokenizer.save(folder, config.longest_input if isinstance(config, BertConfig) else None)
     if isinstance(config, T5Config):
         _write_generation_config(folder, config, tokenizer, provenance)
@@ -39,7 +39,7 @@ def write_export(
     provenance.write(folder)
     if not in_transformers(config):
         log.warning("%s", ONLY_HERE)
-    mask = tokenizer.roles.get("mask_token", "")
+    mask = tokenizer.special_tokens.get("mask_token", "")
     write_lines(folder / "README.md", model_card(provenance, scores, config, mask, recipe))
 
 

@@ -106,8 +106,8 @@ def _of_t5(example: str, has_tasks: bool) -> list[str]:
 def _of_encoder(config: BertConfig, text: Text, mask: str) -> list[str]:
     kind = config.heads.classifier.kind if config.heads.classifier else ""
     example: object = f"The sky is {mask}." if not kind else "<words>" if kind == "tags" else text.string
-    if kind and text.second:
-        example = {"text": text.string[: text.second - 1], "text_pair": text.string[text.second :]}
+    if kind and text.second_start:
+        example = {"text": text.string[: text.second_start - 1], "text_pair": text.string[text.second_start :]}
     return [
         "from transformers import pipeline",
         "",

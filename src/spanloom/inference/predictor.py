@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError, quote
-from spanloom.evaluation.encoder_runner import Labeller, Runner
+from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import likeliest
 from spanloom.evaluation.settings import check_beams
 from spanloom.inference.prompts import Prompting
@@ -19,7 +19,7 @@ from spanloom.readers import conll
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import TableFormat, Wanted, clean, joined_words, matching, missing_column
 from spanloom.readers.tables import is_table, read_table, with_columns
-from spanloom.sources.model_source import Source
+from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.encoding import encode_inputs
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
@@ -47,7 +47,7 @@ class Answers(NamedTuple):
 class Predictor:
     """A loaded model. `task` chooses the template of one that was trained on several."""
 
-    def __init__(self, source: Source, task: str | None = None, progress: Progress = SILENT) -> None:
+    def __init__(self, source: ModelSource, task: str | None = None, progress: Progress = SILENT) -> None:
         self._source, self._asking, self._progress = source, Prompting(source, task), progress
 
     @overload
@@ -138,7 +138,7 @@ class Predictor:
         template, tokenizer, limit = Template(prompt.input), self._source.tokenizer, prompt.target_length or 0
         filled = [index for index, row in enumerate(rows) if any(row.values())]
         rendered, runner = [template.render(rows[index]) for index in filled], self._runner
-        if isinstance(runner, Labeller):
+        if isinstance(runner, EncoderRunner):
             return _spread(self._labelled(runner, rendered, prompt, labels), filled, len(rows))
         encoded, _, cut = encode_inputs(rendered, prompt, tokenizer)
         inputs, ids, shares = [encoded[index] for index in range(len(encoded))], [], []
@@ -147,10 +147,10 @@ class Predictor:
                 shares = runner.probabilities(inputs, labels, prompt.explains, bar)
             else:
                 ids = runner.generate(inputs, limit, beams, bar)
-        at_limit = sum(own[-1] != tokenizer.end for own in ids)
+        at_limit = sum(own[-1] != tokenizer.end_id for own in ids)
         for count, what in (
             (len(cut), f"inputs were cut to {prompt.input_length} tokens"),
-            (len(encoded.rows_with([tokenizer.unknown])), "inputs hold characters that the vocabulary lacks"),
+            (len(encoded.rows_with([tokenizer.unknown_id])), "inputs hold characters that the vocabulary lacks"),
             (at_limit, f"outputs reached the limit of {limit} tokens (--max-tokens)"),
         ):
             if count:
@@ -158,12 +158,12 @@ class Predictor:
         outputs = list(map(likeliest, shares)) if labels else tokenizer.decode(ids)
         return _spread(Answers(outputs, shares), filled, len(rows))
 
-    def _labelled(self, labeller: Labeller, texts: list[Text], prompt: Prompt, labels: list[str]) -> Answers:
+    def _labelled(self, labeller: EncoderRunner, texts: list[Text], prompt: Prompt, labels: list[str]) -> Answers:
         with self._progress.bar("predict", len(texts)) as bar:
             if prompt.predicts == "tags":
                 _warn_of_punctuation(texts)
             elif prompt.predicts and prompt.input == "{input}":  # With no template, a tab parts a pair.
-                texts = [own._replace(second=own.string.find("\t") + 1) for own in texts]
+                texts = [own._replace(second_start=own.string.find("\t") + 1) for own in texts]
             if prompt.predicts:
                 answers = labeller.answers(texts, prompt, labels or self._asking.own_labels, bar)
             else:

@@ -8,13 +8,13 @@ from spanloom.exporters.huggingface import DEFAULT_OUTPUT_TOKENS
 from spanloom.models.bert_config import BertConfig, Classifier
 from spanloom.readers.rows import clean
 from spanloom.runs.provenance import TrainedTask
-from spanloom.sources.model_source import Source
+from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.settings import LONGEST, Prompt
 
 
 @dataclass(frozen=True)
 class Prompting:
-    source: Source
+    source: ModelSource
     task: str | None  # chooses among those that the model was trained on
 
     def __post_init__(self) -> None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spanloom.kernels.library import call
+from spanloom.kernels.library import call_kernel
 
 
-class Spans(NamedTuple):
+class SequenceOffsets(NamedTuple):
     queries: Tensor  # [examples + 1] where each example's tokens start
     keys: Tensor
     longest: int  # of the examples' keys
@@ -21,13 +21,13 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spans: Spans, key: int, dropped: int
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spans: SequenceOffsets, key: int, dropped: int
     ) -> Tensor:
         sizes = len(spans.queries) - 1, *q.shape[1:], spans.longest
         ctx.shared = (*sizes, spans.causal, key, dropped, spans.queries, spans.keys)
         sums, result = q.new_empty(*q.shape[:2], 2, dtype=torch.float32), q.new_empty(q.shape, dtype=torch.float32)
         ctx.save_for_backward(q, k, v, bias, sums)
-        call("attend", *ctx.shared, *map(_floats, (q, k, v, bias)), sums, result)
+        call_kernel("attend", *ctx.shared, *map(_floats, (q, k, v, bias)), sums, result)
         return result.to(q.dtype)
 
     @staticmethod
@@ -35,7 +35,7 @@ class _Attention(torch.autograd.Function):
         q, k, v, bias, sums = ctx.saved_tensors
         gradients = [sums.new_empty(x.shape) for x in (q, k, v)]
         parts = None if bias is None else sums.new_zeros(ctx.shared[0], *bias.shape)
-        call("attend_back", *ctx.shared, *map(_floats, (q, k, v, bias, sums, gradient)), *gradients, parts)
+        call_kernel("attend_back", *ctx.shared, *map(_floats, (q, k, v, bias, sums, gradient)), *gradients, parts)
         return *gradients, None if parts is None else parts.sum(0), None, None, None
 
 

@@ -21,7 +21,7 @@ _HERE = Path(__file__).parent
 TARGET = "-march=native"
 
 
-def processor(field: str) -> str:
+def cpu_info(field: str) -> str:
     """As Linux describes the first one. Empty elsewhere."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -32,19 +32,19 @@ def processor(field: str) -> str:
     )
 
 
-def is_built() -> bool:
+def kernels_available() -> bool:
     return _library() is not None
 
 
-def takes(*tensors: Tensor | None, half: bool = False) -> bool:
+def kernels_support(*tensors: Tensor | None, allow_bf16: bool = False) -> bool:
     """Whether the kernels can work on these here and now. Some can also read bf16, which is `half`."""
     if torch.compiler.is_compiling():
         return False
-    kinds = (torch.float32, torch.bfloat16) if half else (torch.float32,)
-    return all(x is None or (x.is_cpu and x.dtype in kinds and x.numel()) for x in tensors) and is_built()
+    kinds = (torch.float32, torch.bfloat16) if allow_bf16 else (torch.float32,)
+    return all(x is None or (x.is_cpu and x.dtype in kinds and x.numel()) for x in tensors) and kernels_available()
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
+def call_kernel(name: str, *arguments: Tensor | int | float | None) -> None:
     """A tensor is passed as the address of its first element, an int as 64 bits, and a float as a double."""
     getattr(_library(), name)(*map(_passed, (torch.get_num_threads(), *arguments)))
 
@@ -86,7 +86,7 @@ def _loaded(target: str) -> ctypes.CDLL | None:
         return {}
 
     try:
-        key = [sources, target, processor("model name"), processor("flags"), platform.libc_ver()]
+        key = [sources, target, cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
         return ctypes.CDLL(str(cached("kernels", key, build).folder / "kernels.so"))
     except (OSError, subprocess.CalledProcessError) as error:
         said = str(getattr(error, "stderr", None) or error)

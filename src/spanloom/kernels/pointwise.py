@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanloom.kernels.library import call
+from spanloom.kernels.library import call_kernel
 
 ACTIVATIONS = ("identity", "relu", "gelu-tanh", "silu")
 _ROWS = 64  # to a part of a sum over rows, as in pointwise.c
@@ -24,7 +24,7 @@ class _Activate(torch.autograd.Function):
         is_half = (own.dtype == torch.bfloat16 for own in (x, result))
         ctx.shared = (x.numel(), ACTIVATIONS.index(activation), key, dropped, *is_half)
         ctx.save_for_backward(None if activation == "identity" and gate is None else x, gate)
-        call("activate", *ctx.shared, x, gate, rest, result)
+        call_kernel("activate", *ctx.shared, x, gate, rest, result)
         return result
 
     @staticmethod
@@ -34,7 +34,7 @@ class _Activate(torch.autograd.Function):
             gradient.new_empty(gradient.shape, dtype=ctx.dtype),
             None if gate is None else torch.empty_like(gate),
         )
-        call("activate_back", *ctx.shared, x, gate, gradient.contiguous(), of_x, of_gate)
+        call_kernel("activate_back", *ctx.shared, x, gate, gradient.contiguous(), of_x, of_gate)
         return of_x, of_gate, gradient if ctx.needs_input_grad[2] else None, None, None, None
 
 
@@ -45,7 +45,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
         scales, result = x.new_empty(len(x)), torch.empty_like(x)
-        call("rms_norm", *x.shape, float(epsilon), x, weight, scales, result)
+        call_kernel("rms_norm", *x.shape, float(epsilon), x, weight, scales, result)
         ctx.save_for_backward(x, weight, scales)
         return result
 
@@ -53,7 +53,7 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
         of_x, parts = torch.empty_like(x), _parts(x)
-        call("rms_norm_back", *x.shape, x, weight, scales, gradient.contiguous(), of_x, parts)
+        call_kernel("rms_norm_back", *x.shape, x, weight, scales, gradient.contiguous(), of_x, parts)
         return of_x, parts.sum(0), None
 
 
@@ -64,11 +64,11 @@ rms_norm: Callable[..., Tensor] = _RmsNorm.apply
 def weighted_softmax(logits: Tensor, weights: Tensor, z_loss: float) -> Tensor:
     """Contiguous `logits` [T, V] become their softmax times `weights` [T, 1] * (1 + 2 z_loss log Z). Returns log Z."""
     log_z = logits.new_empty(len(logits), 1)
-    call("weighted_softmax", *logits.shape, float(z_loss), weights.contiguous(), logits, log_z)
+    call_kernel("weighted_softmax", *logits.shape, float(z_loss), weights.contiguous(), logits, log_z)
     return log_z
 
 
-class Squares:
+class GradientSquares:
     """The squares of a contiguous `gradient` [R, C], which are never stored."""
 
     def __init__(self, gradient: Tensor) -> None:
@@ -77,18 +77,18 @@ class Squares:
     def sums(self) -> tuple[Tensor, Tensor]:
         """Of each row [R] and of each column [C]."""
         rows, parts = self._gradient.new_empty(len(self._gradient)), _parts(self._gradient)
-        call("square_sums", *self._gradient.shape, self._gradient, None, rows, parts)
+        call_kernel("square_sums", *self._gradient.shape, self._gradient, None, rows, parts)
         return rows, parts.sum(0)
 
     def times(self, vector: Tensor) -> Tensor:
         """[C] -> [R]"""
         rows = self._gradient.new_empty(len(self._gradient))
-        call("square_sums", *self._gradient.shape, self._gradient, vector, rows, None)
+        call_kernel("square_sums", *self._gradient.shape, self._gradient, vector, rows, None)
         return rows
 
     def descend(self, parameter: Tensor, by_row: Tensor, by_column: Tensor) -> None:
         """Take the gradient, scaled by [R] and by [C], off the contiguous `parameter`."""
-        call("subtract_scaled", *parameter.shape, parameter, self._gradient, by_row, by_column)
+        call_kernel("subtract_scaled", *parameter.shape, parameter, self._gradient, by_row, by_column)
 
 
 def _parts(x: Tensor) -> Tensor:

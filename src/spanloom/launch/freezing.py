@@ -9,7 +9,7 @@ from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
 from spanloom.recipe.document import Document
-from spanloom.recipe.loading import checked, resolved
+from spanloom.recipe.loading import parse_recipe, resolve_values
 from spanloom.recipe.schema import Recipe
 from spanloom.storage.hub import HubModel
 from spanloom.storage.stores import is_url
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def frozen(document: Document, plan: Plan | None, devices: int) -> dict[str, Any]:
     """With the `plan`, every default is filled in and each hub model is named by its commit."""
-    values = plan.recipe.as_written() if plan and plan.steps else resolved(document)
+    values = plan.recipe.as_written() if plan and plan.steps else resolve_values(document)
     model = values.get("model")
     model = values["model"] = dict(model) if isinstance(model, dict) else {"from": model}
     for key in ("from", "tokenizer"):
@@ -35,7 +35,7 @@ def frozen(document: Document, plan: Plan | None, devices: int) -> dict[str, Any
 
 def local_inputs(document: Document) -> list[str]:
     """The files, globs and folders that it names on this machine."""
-    return list(dict.fromkeys(path for path in _named(checked(document)) if path.startswith("/")))
+    return list(dict.fromkeys(path for path in _named(parse_recipe(document)) if path.startswith("/")))
 
 
 def _named(recipe: Recipe) -> Iterator[str]:

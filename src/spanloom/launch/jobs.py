@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from spanloom.errors import InputError, SpanloomError, suggest
-from spanloom.storage.files import expanded, write_json
+from spanloom.storage.files import expand_user, write_json
 from spanloom.storage.formats import STAMP, read_versioned
 from spanloom.storage.manifest import combined_hash
 from spanloom.storage.stores import is_rclone, is_url
@@ -93,7 +93,7 @@ class Launcher(Protocol):
 def jobs_folder() -> Path:
     """On a cluster, the nodes must see it, as they see a home."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return expanded(os.environ.get("SPANLOOM_JOBS") or state / "spanloom/jobs").absolute()
+    return expand_user(os.environ.get("SPANLOOM_JOBS") or state / "spanloom/jobs").absolute()
 
 
 def write_record(record: Record) -> None:
@@ -106,7 +106,7 @@ def records() -> list[Record]:
 
 def records_of(name: str) -> list[Record]:
     """By a job's name or id, by its output, or by that of its sweep."""
-    places, every = {name.rstrip("/"), str(expanded(name).absolute())}, records()
+    places, every = {name.rstrip("/"), str(expand_user(name).absolute())}, records()
     found = [own for own in every if name in (own["name"], *own["ids"]) or places & {own["out"], own["sweep"]}]
     if not found:
         raise InputError(

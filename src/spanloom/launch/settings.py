@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from spanloom.recipe.document import read_document
 from spanloom.recipe.loading import validated
 from spanloom.settings import Count, Natural, NonNegative, Settings, invalid, seconds_in
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _OLD_TPU = re.compile(r"(?:tpu-)?(v[234])-(\d+)")
@@ -163,9 +163,9 @@ class Cluster(Settings):
 
 
 def read_cluster(file: str | os.PathLike[str]) -> Cluster:
-    document = read_document(path := expanded(file))
+    document = read_document(path := expand_user(file))
     cloud = document.values.get("cloud")
     if isinstance(cloud, dict) and isinstance(own := cloud.get("install"), str):
-        local = path.absolute().parent / expanded(own)
+        local = path.absolute().parent / expand_user(own)
         cloud["install"] = str(local.resolve()) if os.path.exists(local) else own  # noqa: PTH110  (never raises)
     return validated(Cluster, document.values, document)

@@ -21,14 +21,14 @@ from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.document import Document
-from spanloom.recipe.loading import RecipeSource, checked, load_recipe, to_yaml
+from spanloom.recipe.loading import RecipeSource, load_recipe, parse_recipe, to_yaml
 from spanloom.recipe.overrides import Overrides, apply_overrides
 from spanloom.recipe.schema import Recipe
 from spanloom.recipe.sweeps import Member
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.sweeps import SweepFolder
 from spanloom.sources.lookup import find_tokenizer
-from spanloom.storage.files import expanded, write_lines
+from spanloom.storage.files import expand_user, write_lines
 from spanloom.storage.hub import HubModel
 from spanloom.storage.stores import is_url, without_credentials
 from spanloom.sweeps.members import find_members, listed, placed, standing_in
@@ -62,7 +62,7 @@ def submit(
         if cluster.price_per_hour is not None:
             apply_overrides(member.document, {"hardware.price_per_hour": cluster.price_per_hour})
         document = placed(member, sweep).document
-        archive = checked(document).checkpoints.archive
+        archive = parse_recipe(document).checkpoints.archive
         job = Job(place, inputs=local_inputs(document), archive=archive.to if archive else None)
         launcher.check(job)
         _require_usable(place)
@@ -110,7 +110,7 @@ def submit_corpus(
         raise InputError("--parts must be between 1 and 10,000.")
     cluster, files, validation = _cluster(to), list(map(_absolute, files)), list(map(_absolute, validation))
     find_tokenizer(tokenizer)
-    is_on_hub = not is_url(name := hub_name(tokenizer)) and not expanded(tokenizer).exists()
+    is_on_hub = not is_url(name := hub_name(tokenizer)) and not expand_user(tokenizer).exists()
     tokenizer = HubModel(name).pinned_name if is_on_hub else _absolute(tokenizer)
     arguments = ["corpus", *files, f"--tokenizer={tokenizer}", *(f"--validation={own}" for own in validation), *flags]
     inputs = [path for path in (*files, *validation, tokenizer) if path.startswith("/")]
@@ -128,7 +128,7 @@ def _cluster(file: Address) -> Cluster:
 
 
 def _absolute(out: Address) -> str:
-    return without_credentials(str(out)).rstrip("/") if is_url(out) else os.path.abspath(expanded(out))  # noqa: PTH100
+    return without_credentials(str(out)).rstrip("/") if is_url(out) else os.path.abspath(expand_user(out))  # noqa: PTH100
 
 
 def _require_usable(out: str) -> None:

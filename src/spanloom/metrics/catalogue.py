@@ -9,7 +9,7 @@ from spanloom.errors import suggest
 from spanloom.metrics import classification, correlation, explanations, label_sets, overlap, tagging
 from spanloom.metrics.answers import answer_f1, answer_match, multilingual_rule, squad_rule
 from spanloom.metrics.classification import Counts, from_counts
-from spanloom.metrics.custom import IMPORT_PATH, OwnMetric
+from spanloom.metrics.custom import IMPORT_PATH, CustomMetric
 from spanloom.metrics.outcomes import Outcomes, Statistic
 
 
@@ -64,8 +64,8 @@ METRICS = {
 }
 _PER_CLASS = ("precision", "recall", "f1")
 _AVERAGED = ("f1_macro", "f1_micro", "f1_weighted")
-OF_LABELS = ("accuracy", "exact_match", "group_exact_match", "f1", "f1_macro_all", "matthews_corrcoef", *_AVERAGED)
-OF_ENTITIES = {
+LABEL_METRICS = ("accuracy", "exact_match", "group_exact_match", "f1", "f1_macro_all", "matthews_corrcoef", *_AVERAGED)
+ENTITY_METRICS = {
     f"entity_{measure}": Metric(partial(tagging.of_entities, measure), "whole entities, as conlleval reads them")
     for measure in _PER_CLASS
 }
@@ -79,7 +79,7 @@ def _by_word(metric: Metric) -> Metric:
 _BY_KIND = {
     "tags": {name: _by_word(METRICS[name]) for name in ("accuracy", *_AVERAGED)}
     | {"exact_match": METRICS["exact_match"]}
-    | OF_ENTITIES,
+    | ENTITY_METRICS,
     "labels": dict.fromkeys(
         ("accuracy", "exact_match"), Metric(label_sets.same_labels, "all labels of a row are right", is_proportion=True)
     )
@@ -99,19 +99,19 @@ def value_range(metric: str) -> tuple[float, float]:
     return -100 if metric.endswith("corrcoef") else 0, 100
 
 
-def is_own(name: str) -> bool:
+def is_custom_metric(name: str) -> bool:
     """Whether `name` is the import path of a user's function."""
     return name.partition(":")[0] not in _PER_CLASS and IMPORT_PATH.fullmatch(name) is not None
 
 
 def reported_name(name: str) -> str:
-    return name.replace(":", ".").rpartition(".")[2] if is_own(name) else name
+    return name.replace(":", ".").rpartition(".")[2] if is_custom_metric(name) else name
 
 
 def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Metric:
     """Raises ValueError if a task with these `labels`, which predicts `kind`, can't have the metric."""
-    if is_own(name):
-        own = OwnMetric(name)
+    if is_custom_metric(name):
+        own = CustomMetric(name)
         return Metric(own, own.method, extremes=(), resamples=_OWN_RESAMPLES)
     measure, colon, label = name.partition(":")
     if colon and measure in _PER_CLASS:
@@ -125,9 +125,9 @@ def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Me
     metrics = _BY_KIND.get(kind or "", METRICS)
     if name not in metrics:
         known = [*metrics, *(f"{measure}:LABEL" for measure in _PER_CLASS), "MODULE:FUNCTION"]
-        if name in METRICS or name in OF_ENTITIES:
+        if name in METRICS or name in ENTITY_METRICS:
             raise ValueError(f"{name} is not for a task that predicts {kind}. Choose from: {', '.join(known)}.")
-        raise ValueError(f"unknown metric {name!r}. {suggest(name, [*known, *OF_ENTITIES], len(known))}")
+        raise ValueError(f"unknown metric {name!r}. {suggest(name, [*known, *ENTITY_METRICS], len(known))}")
     if name == "f1" and len(labels) != 2:
         raise ValueError(
             "f1 needs two `labels`, of which the second is the positive one. For more there are f1_macro, "

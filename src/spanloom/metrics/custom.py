@@ -23,7 +23,7 @@ class UndefinedScore(InputError):
     """A user's function has no value for some rows: it divides by zero, or returns NaN."""
 
 
-class OwnMetric:
+class CustomMetric:
     """`function(targets, predictions)`, named as `module:function` or `file.py:function`."""
 
     def __init__(self, path: str) -> None:

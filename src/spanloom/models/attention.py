@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spanloom.batching.batch import Layout
-from spanloom.kernels.attention import Spans, attention
-from spanloom.kernels.library import takes
+from spanloom.kernels.attention import SequenceOffsets, attention
+from spanloom.kernels.library import kernels_support
 from spanloom.models.dropout import dropout, for_kernels
 
-HIDDEN = -1e30  # Added to the score of a key that must not be seen. Finite, so that no row can become NaN.
+MASK_VALUE = -1e30  # Added to the score of a key that must not be seen. Finite, so that no row can become NaN.
 FUSED_ON = ("cuda",)  # With a dense bias, SDPA takes its memory-efficient kernel.
 
 
@@ -21,9 +21,9 @@ class Pattern(NamedTuple):
 
     queries: Layout
     keys: Layout
-    hidden: list[Tensor]  # for each rectangle, [R, 1, Q, K]: true where the query must not see the key
+    mask: list[Tensor]  # for each rectangle, [R, 1, Q, K]: true where the query must not see the key
     bias: Tensor | None  # [H, L, L] added to the scores, for the longest row; with `spans`, its diagonals
-    spans: Spans | None = None  # in place of `hidden`, for the C kernel
+    spans: SequenceOffsets | None = None  # in place of `hidden`, for the C kernel
 
 
 def pattern(
@@ -31,9 +31,9 @@ def pattern(
 ) -> Pattern:
     """For tokens that are `like` these. `diagonals` [H, 2L - 1] is the bias by a key's offset, for the longest row."""
     longest = max(length for _, length in keys.shapes)
-    if keys.token_of_slot is not None and takes(like):
+    if keys.token_of_slot is not None and kernels_support(like):
         starts = (F.pad(own.segments.bincount()[1:].cumsum(0), (1, 0)) for own in (queries, keys))
-        return Pattern(queries, keys, [], diagonals, Spans(next(starts), next(starts), longest, causal))
+        return Pattern(queries, keys, [], diagonals, SequenceOffsets(next(starts), next(starts), longest, causal))
     hidden, bias = [], None if diagonals is None else dense(diagonals)
     for asking, asked in zip(queries.split(queries.segments), keys.split(keys.segments), strict=True):
         # An empty slot may see anything, since nothing reads its result.
@@ -54,21 +54,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, rate: float, key: 
     if pattern.spans:
         return attention(q, k, v, pattern.bias, pattern.spans, *for_kernels(rate, key)).flatten(1)
     rectangles = zip(
-        to_rows(q, pattern.queries), to_rows(k, pattern.keys), to_rows(v, pattern.keys), pattern.hidden, strict=True
+        to_rows(q, pattern.queries), to_rows(k, pattern.keys), to_rows(v, pattern.keys), pattern.mask, strict=True
     )
     results = []
     # No fused kernel takes a mask that is a function of a key, and on small rectangles none is faster.
     is_fused = q.device.type in FUSED_ON and pattern.queries.token_of_slot is None and (key is None or not rate)
     for part, (queries, keys, values, hidden) in enumerate(rectangles):
         if is_fused:
-            mask = hidden * HIDDEN if pattern.bias is None else pattern.bias + hidden * HIDDEN
+            mask = hidden * MASK_VALUE if pattern.bias is None else pattern.bias + hidden * MASK_VALUE
             attended = F.scaled_dot_product_attention(queries, keys, values, mask.to(queries.dtype), scale=1.0)
             results.append(attended.transpose(1, 2).flatten(2).flatten(0, 1))
             continue
         scores = (queries @ keys.mT).float()  # [R, H, Q, K]
         if pattern.bias is not None:
             scores = scores + pattern.bias[:, : scores.shape[2], : scores.shape[3]]
-        weights = dropout((scores + hidden * HIDDEN).softmax(-1), rate, key, part)
+        weights = dropout((scores + hidden * MASK_VALUE).softmax(-1), rate, key, part)
         results.append((weights.to(values.dtype) @ values).transpose(1, 2).flatten(2).flatten(0, 1))
     slots = torch.cat(results) if len(results) > 1 else results[0]
     if pattern.queries.slot_of_token is None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spanloom.batching.batch import EncoderBatch, Picked
+from spanloom.batching.batch import EncoderBatch, HeadBatch
 from spanloom.kernels.matmul import linear
 from spanloom.models.attention import Pattern, attend, pattern
 from spanloom.models.bert_config import BertConfig
@@ -60,7 +60,7 @@ class Embeddings(nn.Module):
     def forward(self, batch: EncoderBatch, key: Tensor | None) -> Tensor:
         """[I, D]. A model with one type, as RoBERTa is, has it for both texts."""
         types = F.embedding(batch.types.clamp(max=len(self.types) - 1), self.types)
-        x = F.embedding(batch.inputs, self.words) + types + F.embedding(batch.places + self.first, self.positions)
+        x = F.embedding(batch.inputs, self.words) + types + F.embedding(batch.position_ids + self.first, self.positions)
         return dropout(self.norm(x), self.rate, key)
 
 
@@ -126,7 +126,7 @@ class Bert(nn.Module):
         """What each of `forward`'s sums is divided by, over a whole batch."""
         counts = Counter(dict.fromkeys((MASKED_LM, NEXT_SENTENCE, CLASSIFIER), 0))
         for example in examples:
-            counts.update({head: len(picks.positions) for head, picks in example.picks.items()})
+            counts.update({head: len(picks.positions) for head, picks in example.head_targets.items()})
         return dict(counts)
 
     def forward(
@@ -166,7 +166,7 @@ class Bert(nn.Module):
             x = self.pooler(x if config.model_type == "bert" else dropout(x, rate, key_at(keys, 1))).tanh()
         return x if head == NEXT_SENTENCE else dropout(x, rate, key_at(keys, 2))
 
-    def _loss(self, head: str, x: Tensor, picks: Picked, options: LossOptions) -> Tensor:
+    def _loss(self, head: str, x: Tensor, picks: HeadBatch, options: LossOptions) -> Tensor:
         matrix, bias = self.output_layer(head)
         if head != CLASSIFIER or self._kind in ("label", "tags"):
             loss: Tensor = self.loss(x, matrix, picks.answers, picks.weights, options, bias)

@@ -11,8 +11,8 @@ import torch
 from spanloom.errors import InputError
 from spanloom.models.bert_config import BertConfig, Classifier, Heads
 from spanloom.models.bert_weights import body, module_names
-from spanloom.models.tensor_files import Readers, fitting, tensor_readers
-from spanloom.models.weights import built, first_values, named_tensors
+from spanloom.models.tensor_files import LazyTensors, matching_tensors, open_weights
+from spanloom.models.weights import build_on_meta, initial_weights, named_tensors
 from spanloom.tasks.settings import Kind
 
 _CLASSES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
@@ -38,9 +38,9 @@ def with_stored_heads(config: BertConfig, raw: Mapping[str, Any], folder: Path) 
     return config.changed(heads=Heads(masked_lm=masked_lm, next_sentence=next_sentence, classifier=classifier))
 
 
-def stored_values(folder: Path, stored: BertConfig, config: BertConfig, seed: int) -> Readers:
+def stored_tensors(folder: Path, stored: BertConfig, config: BertConfig, seed: int) -> LazyTensors:
     """Of the `stored` heads, those that `config` has too are kept."""
-    model, readers, names = built(config), _readers(folder, config), module_names(config)
+    model, readers, names = build_on_meta(config), _readers(folder, config), module_names(config)
     tensors, words = named_tensors(model), f"{body(config)}.embeddings.word_embeddings.weight"
     tied = {
         f"{names['masked_lm']}.decoder.weight": words,
@@ -63,8 +63,8 @@ def stored_values(folder: Path, stored: BertConfig, config: BertConfig, seed: in
     readers = {name: read for name, read in readers.items() if name in tensors or not is_head(name)}
     for (own_name, tensor), name in zip(model.named_parameters(), tensors, strict=True):
         if is_new.get(own_name.partition(".")[0]):
-            readers[name] = partial(first_values, name, tensor.shape, config, seed)
-    return fitting(tensors, readers, folder)
+            readers[name] = partial(initial_weights, name, tensor.shape, config, seed)
+    return matching_tensors(tensors, readers, folder)
 
 
 def written_config(config: BertConfig) -> dict[str, Any]:
@@ -79,11 +79,11 @@ def written_config(config: BertConfig) -> dict[str, Any]:
     return {"architectures": [_CLASSES[config.model_type] + head], "dtype": "float32"} | keys
 
 
-def _readers(folder: Path, config: BertConfig) -> Readers:
+def _readers(folder: Path, config: BertConfig) -> LazyTensors:
     """Under today's names. Old files say gamma and beta, and a model with no head has no prefix."""
 
     def renamed(name: str) -> str:
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
         return f"{body(config)}.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
 
-    return {renamed(name): read for name, read in tensor_readers(folder).items() if not _BUFFER.fullmatch(name)}
+    return {renamed(name): read for name, read in open_weights(folder).items() if not _BUFFER.fullmatch(name)}

@@ -48,9 +48,9 @@ def encoder_config(raw: Mapping[str, Any], where: object) -> BertConfig | None:
     try:
         return BertConfig.model_validate({"model_type": family, "pad_token_id": int(family != "bert")} | keys)
     except ValidationError as error:
-        raise InputError(f"{where}: {first_fault(error)}") from None
+        raise InputError(f"{where}: {first_validation_error(error)}") from None
 
 
-def first_fault(error: ValidationError) -> str:
+def first_validation_error(error: ValidationError) -> str:
     first = error.errors()[0]
     return f"{first['loc'][0] if first['loc'] else first['ctx']['key']}: {first['msg'].rstrip('.')}."

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spanloom.kernels.library import takes
+from spanloom.kernels.library import kernels_support
 from spanloom.kernels.pointwise import activate
 
 _LEVELS = 2**16  # A mask takes 16 random bits an element, so rates are multiples of 1/65,536.
@@ -30,7 +30,7 @@ def for_kernels(rate: float, key: Tensor | None) -> tuple[int, int]:
 
 def residual(x: Tensor, branch: Tensor, rate: float, key: Tensor | None) -> Tensor:
     """`x` + dropout(`branch`), both [T, D]."""
-    if key is not None and _dropped(rate) and takes(x) and takes(branch, half=True):
+    if key is not None and _dropped(rate) and kernels_support(x) and kernels_support(branch, allow_bf16=True):
         return activate(branch, None, x, "identity", *for_kernels(rate, key))
     return x + dropout(branch, rate, key)
 
@@ -39,7 +39,7 @@ def dropout(x: Tensor, rate: float, key: Tensor | None, part: int = 0) -> Tensor
     """Drop elements of `x` by the mask of `key` [] and `part`. Without a key, as in evaluation, drop nothing."""
     if key is None or not (dropped := _dropped(rate)):
         return x
-    if not part and takes(x, half=True):
+    if not part and kernels_support(x, allow_bf16=True):
         return activate(x, None, None, "identity", *for_kernels(rate, key))
     scale = _LEVELS / (_LEVELS - dropped)
     if torch.compiler.is_compiling() or not key.is_cpu:

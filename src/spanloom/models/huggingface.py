@@ -7,8 +7,8 @@ import torch
 from spanloom.models import bert_files, t5_files
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.configs import Config, config_file, encoder_config
-from spanloom.models.tensor_files import SHARD_BYTES, Readers, readers_of, save_tensors
-from spanloom.models.weights import Model, filled, named_tensors, shapes_of
+from spanloom.models.tensor_files import SHARD_BYTES, LazyTensors, as_lazy, save_tensors
+from spanloom.models.weights import Model, meta_tensors, model_from_tensors, named_tensors
 from spanloom.storage.files import read_json, write_json
 
 
@@ -19,17 +19,17 @@ def read_config(folder: Path) -> Config:
     return bert_files.with_stored_heads(encoder, raw, folder) if encoder else t5_files.read_config(path, raw)
 
 
-def stored_values(folder: Path, config: Config, seed: int = 0) -> Readers:
+def stored_tensors(folder: Path, config: Config, seed: int = 0) -> LazyTensors:
     """The folder's weights in fp32. A head that it lacks is drawn from `seed`."""
     if isinstance(config, BertConfig):
         stored = read_config(folder)
         assert isinstance(stored, BertConfig)
-        return bert_files.stored_values(folder, stored, config, seed)
-    return t5_files.stored_values(folder, config)
+        return bert_files.stored_tensors(folder, stored, config, seed)
+    return t5_files.stored_tensors(folder, config)
 
 
 def load_model(folder: Path, config: Config, device: torch.device, seed: int = 0) -> Model:
-    return filled(config, stored_values(folder, config, seed), device)
+    return model_from_tensors(config, stored_tensors(folder, config, seed), device)
 
 
 def save_config(config: Config, folder: Path) -> None:
@@ -38,10 +38,10 @@ def save_config(config: Config, folder: Path) -> None:
 
 
 def save_model(model: Model, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-    save_values(model.config, readers_of(named_tensors(model)), folder, shard_bytes)
+    save_values(model.config, as_lazy(named_tensors(model)), folder, shard_bytes)
 
 
-def save_values(config: Config, values: Readers, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+def save_values(config: Config, values: LazyTensors, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
     config, values = (config, values) if isinstance(config, BertConfig) else t5_files.exported(config, values)
     save_config(config, folder)
-    save_tensors(shapes_of(config), folder, "model", shard_bytes, values)
+    save_tensors(meta_tensors(config), folder, "model", shard_bytes, values)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spanloom.kernels.library import takes
-from spanloom.kernels.matmul import product
+from spanloom.kernels.library import kernels_support
+from spanloom.kernels.matmul import matmul
 from spanloom.kernels.pointwise import weighted_softmax
 
 # How many logits exist at once. A slice keeps enough rows to multiply at full rate, however large the vocabulary.
@@ -62,7 +62,7 @@ class _SlicedCrossEntropy(torch.autograd.Function):
         losses, state_gradients, head_gradient = [], [], None
         bias_gradient = None if bias is None else torch.zeros_like(bias)
         for x, ids, weight in zip(states.chunk(slices), targets.chunk(slices), weights.chunk(slices), strict=True):
-            logits = product(x, matrix.T).to(head.dtype)
+            logits = matmul(x, matrix.T).to(head.dtype)
             loss, gradient = _cross_entropy(
                 logits if bias is None else logits.add_(bias), ids[:, None], weight[:, None], options
             )
@@ -70,11 +70,11 @@ class _SlicedCrossEntropy(torch.autograd.Function):
                 bias_gradient += gradient.sum(0)
             gradient = gradient.to(x.dtype)
             losses.append(loss)
-            state_gradients.append(product(gradient, matrix))
+            state_gradients.append(matmul(gradient, matrix))
             if head_gradient is None:
-                head_gradient = product(gradient.T, x).to(head.dtype)
+                head_gradient = matmul(gradient.T, x).to(head.dtype)
             elif x.dtype == head.dtype:
-                product(gradient.T, x, onto=head_gradient)
+                matmul(gradient.T, x, add_to=head_gradient)
             else:
                 head_gradient += gradient.T @ x
         ctx.save_for_backward(torch.cat(state_gradients), head_gradient, bias_gradient)
@@ -101,7 +101,9 @@ def _cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor, options: Lo
         entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(on_others)
         expected = expected + on_others * logits.sum(1, keepdim=True) + entropy
 
-    log_z = (weighted_softmax if takes(logits, weights) else _weighted_softmax)(logits, weights, options.z_loss)
+    log_z = (weighted_softmax if kernels_support(logits, weights) else _weighted_softmax)(
+        logits, weights, options.z_loss
+    )
     loss, gradient = (weights * (log_z - expected + options.z_loss * log_z**2)).sum(), logits
     if smoothing:
         gradient.sub_(weights * on_others)

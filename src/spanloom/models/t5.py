@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from spanloom.batching.batch import Batch, Layout
 from spanloom.kernels import pointwise
-from spanloom.kernels.library import takes
+from spanloom.kernels.library import kernels_support
 from spanloom.kernels.matmul import linear
 from spanloom.models.attention import Pattern, attend, pattern
 from spanloom.models.dropout import Dropout, dropout, for_kernels, key_at, residual
@@ -39,7 +39,7 @@ class Norm(nn.Module):
         """[T, D] -> [T, D]"""
         if self.bias is not None:
             return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
-        if takes(x, self.weight):
+        if kernels_support(x, self.weight):
             return pointwise.rms_norm(x, self.weight, self.epsilon)
         return F.rms_norm(x, self.weight.shape, self.weight, self.epsilon)
 
@@ -86,7 +86,7 @@ class FeedForward(nn.Module):
 
     def activated(self, x: Tensor, gate: Tensor | None, key: Tensor | None) -> Tensor:
         """All three are [T, d_ff]."""
-        if self.activation in pointwise.ACTIVATIONS and takes(x, half=True):
+        if self.activation in pointwise.ACTIVATIONS and kernels_support(x, allow_bf16=True):
             return pointwise.activate(x, gate, None, self.activation, *for_kernels(self.rate, key))
         x = _ACTIVATIONS[self.activation](x)
         return dropout(x if gate is None else x * gate, self.rate, key)

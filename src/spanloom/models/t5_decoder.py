@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spanloom.batching.batch import flatten
 from spanloom.batching.ragged import group_by_length, ragged_layout
-from spanloom.models.attention import HIDDEN, to_rows
+from spanloom.models.attention import MASK_VALUE, to_rows
 from spanloom.models.t5 import T5, Attention, Block
 from spanloom.tasks.examples import Ids
 
@@ -29,7 +29,7 @@ class T5Decoder:
 
         self._model, self._blocks = model, cast(Iterable[Block], model.decoder.blocks)
         in_order = ragged_layout(lengths, [np.arange(len(inputs))]).to(device)
-        self._hidden = (in_order.split(in_order.segments)[0] == 0)[:, None, None] * HIDDEN  # [R, 1, 1, K]
+        self._hidden = (in_order.split(in_order.segments)[0] == 0)[:, None, None] * MASK_VALUE  # [R, 1, 1, K]
         self._memory = []  # for each block, keys and values [2, R, H, K, E]
         for block in self._blocks:
             cross = cast(Attention, block.cross_attention)
@@ -62,7 +62,7 @@ class T5Decoder:
                 memory[:, places] = memory[:, sources]
         self._rows = len(order)
 
-    def follow(self, parents: Tensor) -> None:
+    def reorder_beams(self, parents: Tensor) -> None:
         """Give each beam the past of the beam `parents` [R, B] of its own input."""
         rows, beams = (parents != torch.arange(self._beams, device=parents.device)).nonzero().T
         self._in_use()[:, :, rows, beams] = self._in_use()[:, :, rows, parents[rows, beams]]

@@ -8,11 +8,11 @@ import torch
 from pydantic import ValidationError
 
 from spanloom.errors import InputError
-from spanloom.models.configs import WITH_LAYER_NORM, first_fault
+from spanloom.models.configs import WITH_LAYER_NORM, first_validation_error
 from spanloom.models.t5_config import T5Config
 from spanloom.models.t5_weights import EMBEDDING, HEAD
-from spanloom.models.tensor_files import Readers, fitting, tensor_readers
-from spanloom.models.weights import shapes_of
+from spanloom.models.tensor_files import LazyTensors, matching_tensors, open_weights
+from spanloom.models.weights import meta_tensors
 
 _ARCHITECTURES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
 _EMBEDDING_ALIASES = (EMBEDDING, "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD)
@@ -28,7 +28,7 @@ def read_config(path: Path, raw: Mapping[str, Any]) -> T5Config:
         keys |= {"model_type": "t5", "norm": "layer"}
     # transformers 5 writes `tie_word_embeddings: true` whatever the model is, and no mT5 is scaled.
     keys.setdefault("scale_decoder_outputs", raw["model_type"] == "t5" and keys.get("tie_word_embeddings", True))
-    readers = tensor_readers(folder)
+    readers = open_weights(folder)
     embedding = _embedding_name(readers, folder)
     if HEAD in readers and embedding != HEAD:
         keys["tie_word_embeddings"] = torch.equal(readers[HEAD](), readers[embedding]())
@@ -39,11 +39,11 @@ def read_config(path: Path, raw: Mapping[str, Any]) -> T5Config:
     try:
         return T5Config.model_validate(keys)
     except ValidationError as error:
-        raise InputError(f"{path}: {first_fault(error)}") from None
+        raise InputError(f"{path}: {first_validation_error(error)}") from None
 
 
-def stored_values(folder: Path, config: T5Config) -> Readers:
-    tensors, readers = shapes_of(config), tensor_readers(folder)
+def stored_tensors(folder: Path, config: T5Config) -> LazyTensors:
+    tensors, readers = meta_tensors(config), open_weights(folder)
     readers[EMBEDDING] = readers[_embedding_name(readers, folder)]
     for alias in _EMBEDDING_ALIASES[1:]:
         if alias not in tensors and alias in readers and not torch.equal(readers.pop(alias)(), readers[EMBEDDING]()):
@@ -51,7 +51,7 @@ def stored_values(folder: Path, config: T5Config) -> Readers:
     if HEAD in tensors:
         readers.setdefault(HEAD, readers[EMBEDDING])  # A recipe has untied it: it starts as a copy.
     readers.pop(_UNUSED, None)
-    return fitting(tensors, readers, folder)
+    return matching_tensors(tensors, readers, folder)
 
 
 def written_config(config: T5Config) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def written_config(config: T5Config) -> dict[str, Any]:
     return fixed | keys | own
 
 
-def exported(config: T5Config, values: Readers) -> tuple[T5Config, Readers]:
+def exported(config: T5Config, values: LazyTensors) -> tuple[T5Config, LazyTensors]:
     """Config and weights such that transformers 4 and 5 both compute this model's logits."""
     if not (config.tie_word_embeddings and config.scale_decoder_outputs and config.model_type == "t5"):
         # They read one flag for both facts. Any other model is written as neither, with the scale in its head.
@@ -71,7 +71,7 @@ def exported(config: T5Config, values: Readers) -> tuple[T5Config, Readers]:
     return config, values
 
 
-def _embedding_name(readers: Readers, folder: Path) -> str:
+def _embedding_name(readers: LazyTensors, folder: Path) -> str:
     for alias in _EMBEDDING_ALIASES:
         if alias in readers:
             return alias

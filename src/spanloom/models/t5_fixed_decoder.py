@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spanloom.batching.packed import fixed_batch
-from spanloom.models.attention import HIDDEN, dense, to_rows
+from spanloom.models.attention import MASK_VALUE, dense, to_rows
 from spanloom.models.t5 import T5, Attention, Block
 from spanloom.models.t5_decoder import attend_cached
 from spanloom.tasks.examples import Example, Ids
@@ -25,14 +25,14 @@ class FixedDecoder:
         layout = batch.layouts[0]
         memory = model.encoder(F.embedding(batch.inputs, model.embedding), layout, None)
         self._model, self._blocks = model, cast(Iterable[Block], model.decoder.blocks)
-        self._hidden = (layout.split(layout.segments)[0] == 0)[:, None, None] * HIDDEN  # [R, 1, 1, K]
+        self._hidden = (layout.split(layout.segments)[0] == 0)[:, None, None] * MASK_VALUE  # [R, 1, 1, K]
         self._memory = []  # for each block, keys and values [2, R, H, K, E]
         for block in self._blocks:
             cross = cast(Attention, block.cross_attention)
             self._memory.append(torch.stack([to_rows(x, layout)[0] for x in cross.project(memory, cross.k, cross.v)]))
         _, rows, heads, _, width = self._memory[0].shape
         self._past = [own.new_zeros(2, rows * beams, heads, limit, width) for own in self._memory]
-        self._bias = dense(model.decoder.bias(limit)) + memory.new_full((limit, limit), HIDDEN).triu(
+        self._bias = dense(model.decoder.bias(limit)) + memory.new_full((limit, limit), MASK_VALUE).triu(
             1
         )  # [H, limit, limit]
         self._slots = torch.arange(rows * beams).view(rows, beams)[: len(inputs)]  # of the beams in play
@@ -56,7 +56,7 @@ class FixedDecoder:
     def keep(self, order: list[int]) -> None:
         self._slots = self._slots[order]
 
-    def follow(self, parents: Tensor) -> None:
+    def reorder_beams(self, parents: Tensor) -> None:
         sources = torch.arange(self._size).index_copy(
             0, self._slots.flatten(), self._slots.gather(1, parents).flatten()
         )

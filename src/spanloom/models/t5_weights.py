@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from spanloom.batching.order import derive_seed
 from spanloom.models.t5_config import T5Config
-from spanloom.models.tensor_files import Readers
+from spanloom.models.tensor_files import LazyTensors
 
 EMBEDDING, HEAD = "shared.weight", "lm_head.weight"
 # The standard deviation of a unit normal cut at ±2, which a truncated draw is divided by.
@@ -59,7 +59,7 @@ def _draw(name: str, shape: torch.Size, config: T5Config, generator: torch.Gener
     return nn.init.trunc_normal_(values, generator=generator).mul_(fan_in**-0.5 / _TRUNCATED_STD)
 
 
-def with_more_tokens(values: Readers, known: int, size: int, rows: int, seed: int) -> Readers:
+def with_more_tokens(values: LazyTensors, known: int, size: int, rows: int, seed: int) -> LazyTensors:
     """With `rows` rows, and first values for the new tokens from id `known` to `size`.
 
     They start around the mean of the known ones, so that no new token is likely before it is trained (Hewitt, 2021).

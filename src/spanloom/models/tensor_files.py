@@ -19,7 +19,7 @@ from spanloom.storage.manifest import combined_hash, file_hash
 
 SHARD_BYTES = 10**10
 _SLICES = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint notes the offsets of a rank's slices
-Readers = dict[str, Callable[[], Tensor]]
+LazyTensors = dict[str, Callable[[], Tensor]]
 
 
 def save_tensors(
@@ -27,13 +27,13 @@ def save_tensors(
     folder: Path,
     stem: str,
     shard_bytes: int = SHARD_BYTES,
-    values: Readers | None = None,
+    values: LazyTensors | None = None,
 ) -> None:
     """Write `stem.safetensors`, or numbered shards with their index if that would pass `shard_bytes`.
 
     With `values`, the `tensors` give their sizes alone, and no more than a shard is in memory.
     """
-    values = values or readers_of(tensors)
+    values = values or as_lazy(tensors)
     shards: list[list[str]] = [[]]
     size = 0
     for name, tensor in tensors.items():
@@ -58,7 +58,7 @@ def save_tensors(
         write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
 
 
-def readers_of(tensors: Mapping[str, Tensor]) -> Readers:
+def as_lazy(tensors: Mapping[str, Tensor]) -> LazyTensors:
     return {name: tensor.detach for name, tensor in tensors.items()}
 
 
@@ -82,12 +82,12 @@ def weight_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no weights: expected model.safetensors or pytorch_model.bin, whole or in shards.")
 
 
-def tensor_readers(folder: Path) -> Readers:
+def open_weights(folder: Path) -> LazyTensors:
     """For each of a model's tensors, a function that reads it, so that the model is never in memory twice."""
-    return file_readers(weight_files(folder))
+    return open_tensor_files(weight_files(folder))
 
 
-def file_readers(paths: Iterable[Path]) -> Readers:
+def open_tensor_files(paths: Iterable[Path]) -> LazyTensors:
     """The slices that several ranks have written are joined."""
     parts: dict[str, list[tuple[list[int], Callable[[], Tensor]]]] = {}
     for path in paths:
@@ -113,7 +113,7 @@ def _joined(parts: list[tuple[list[int], Callable[[], Tensor]]]) -> Tensor:
     return torch.cat([read() for _, read in sorted(parts, key=lambda part: part[0])])
 
 
-def fitting(tensors: Mapping[str, Tensor], readers: Readers, folder: Path) -> Readers:
+def matching_tensors(tensors: Mapping[str, Tensor], readers: LazyTensors, folder: Path) -> LazyTensors:
     """The readers of just these `tensors`. One that is missing, left over or of another shape is an error."""
     for fault, names in (("lack", tensors.keys() - readers.keys()), ("have a spare", readers.keys() - tensors.keys())):
         if names:

@@ -11,7 +11,7 @@ from spanloom.models.bert import Bert
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.configs import Config
 from spanloom.models.t5 import T5
-from spanloom.models.tensor_files import Readers
+from spanloom.models.tensor_files import LazyTensors
 
 Model = T5 | Bert
 
@@ -23,25 +23,25 @@ def named_tensors(model: Model) -> dict[str, nn.Parameter]:
     return {t5_weights.public_name(name, model.config): own for name, own in model.named_parameters()}
 
 
-def shapes_of(config: Config) -> dict[str, nn.Parameter]:
+def meta_tensors(config: Config) -> dict[str, nn.Parameter]:
     """Its tensors, with no memory behind them."""
-    return named_tensors(built(config))
+    return named_tensors(build_on_meta(config))
 
 
 def parameter_count(config: Config) -> int:
-    return sum(tensor.numel() for tensor in built(config).parameters())
+    return sum(tensor.numel() for tensor in build_on_meta(config).parameters())
 
 
-def allocated(config: Config, device: torch.device) -> Model:
+def allocate_empty(config: Config, device: torch.device) -> Model:
     """A model whose tensors have memory, but no values yet."""
-    model = built(config)
+    model = build_on_meta(config)
     empty = {name: torch.empty(tensor.shape, device=device) for name, tensor in model.named_parameters()}
     model.load_state_dict(empty, assign=True)
     return model
 
 
-def filled(config: Config, values: Readers, device: torch.device) -> Model:
-    model = allocated(config, device)
+def model_from_tensors(config: Config, values: LazyTensors, device: torch.device) -> Model:
+    model = allocate_empty(config, device)
     with torch.no_grad():
         for name, tensor in named_tensors(model).items():
             tensor.copy_(values[name]())
@@ -49,14 +49,14 @@ def filled(config: Config, values: Readers, device: torch.device) -> Model:
 
 
 def fresh_model(config: Config, seed: int, device: torch.device) -> Model:
-    return filled(config, fresh_values(config, seed), device)
+    return model_from_tensors(config, initial_tensors(config, seed), device)
 
 
-def fresh_values(config: Config, seed: int) -> Readers:
-    return {name: partial(first_values, name, own.shape, config, seed) for name, own in shapes_of(config).items()}
+def initial_tensors(config: Config, seed: int) -> LazyTensors:
+    return {name: partial(initial_weights, name, own.shape, config, seed) for name, own in meta_tensors(config).items()}
 
 
-def first_values(name: str, shape: torch.Size, config: Config, seed: int) -> Tensor:
+def initial_weights(name: str, shape: torch.Size, config: Config, seed: int) -> Tensor:
     """They depend on the seed and the tensor's name alone."""
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     if isinstance(config, BertConfig):
@@ -64,6 +64,6 @@ def first_values(name: str, shape: torch.Size, config: Config, seed: int) -> Ten
     return t5_weights.draw(name, shape, config, generator)
 
 
-def built(config: Config) -> Model:
+def build_on_meta(config: Config) -> Model:
     """On the meta device."""
     return Bert(config) if isinstance(config, BertConfig) else T5(config)

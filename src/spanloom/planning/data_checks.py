@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping
 
 from spanloom.errors import SettingError, quote
-from spanloom.metrics.catalogue import OF_ENTITIES, find_metric
+from spanloom.metrics.catalogue import ENTITY_METRICS, find_metric
 from spanloom.metrics.tagging import is_entity_tag
 from spanloom.readers.rows import clean
-from spanloom.tasks.encoder_examples import LabelledSplit
+from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 TOLERATED_LOSS = 0.02  # the share of training targets that may hold characters which the model can't write
 _MOST_NAMED = 12
 
-Tokenized = EncodedSplit | LabelledSplit
+Tokenized = EncodedSplit | EncoderSplit
 
 
 def check_task(name: str, settings: TaskSettings, splits: Mapping[str, Tokenized], tokenizer: Tokenizer) -> None:
@@ -30,7 +30,7 @@ def check_task(name: str, settings: TaskSettings, splits: Mapping[str, Tokenized
         if data.split.note:
             log.warning("%s: %s.", where, data.split.note)
         _check_lengths(where, name, settings, data)
-        _check_inputs(where, data, tokenizer.roles["unk_token"])
+        _check_inputs(where, data, tokenizer.special_tokens["unk_token"])
         if data.split.labelled:
             _check_targets(name, split, settings, data, tokenizer)
             _check_numbers(name, settings, data)
@@ -56,29 +56,31 @@ def _summary(data: Tokenized) -> str:
     split = data.split
     rows = [f"{len(split):,} rows" + (f" of {split.read:,} read" if split.read not in (None, len(split)) else "")]
     rows += [f"{count:,} dropped {reason}" for reason, count in split.dropped.items()]
-    targets = f", targets {lengths(data.survey.targets)}" if data.survey.targets.counts else ""
+    targets = f", targets {lengths(data.statistics.targets)}" if data.statistics.targets.counts else ""
     targets = targets if split.labelled else ", no labels"
-    return f"{', '.join(rows)}; tokens (median/95%/most): inputs {lengths(data.survey.inputs)}{targets}"
+    return f"{', '.join(rows)}; tokens (median/95%/most): inputs {lengths(data.statistics.inputs)}{targets}"
 
 
 def _check_lengths(where: str, name: str, settings: TaskSettings, data: Tokenized) -> None:
     for side, lengths, limit in (
-        ("input", data.survey.inputs, settings.input_length),
-        ("target", data.survey.targets, settings.target_length),
+        ("input", data.statistics.inputs, settings.input_length),
+        ("target", data.statistics.targets, settings.target_length),
     ):
         if lengths.cut.count:
-            is_parted = isinstance(data, LabelledSplit) and settings.predicts == "tags"
+            is_parted = isinstance(data, EncoderSplit) and settings.predicts == "tags"
             fault = f"are tagged in parts of {limit} tokens" if is_parted else f"are cut to {limit} tokens"
             cut = _found(lengths.cut, data.split, f"{side}s", fault)
             log.warning(
                 "%s: %s tasks.%s.%s_length=%d would keep them whole.", where, cut, name, side, max(lengths.counts)
             )
-    if data.survey.answers_lost.count and not settings.labels:
-        log.warning("%s: %s", where, _found(data.survey.answers_lost, data.split, "inputs", "lose their answer by it"))
+    if data.statistics.answers_lost.count and not settings.labels:
+        log.warning(
+            "%s: %s", where, _found(data.statistics.answers_lost, data.split, "inputs", "lose their answer by it")
+        )
 
 
 def _check_inputs(where: str, data: Tokenized, unknown: str) -> None:
-    survey = data.survey
+    survey = data.statistics
     for field, tally in survey.empty.items():
         first = data.split[tally.first].place
         log.info(
@@ -102,7 +104,7 @@ def _check_targets(name: str, split: str, settings: TaskSettings, data: Tokenize
     def written(text: str) -> str:
         return clean(tokenizer.decode([tokenizer.encode([text])[0].ids])[0])
 
-    survey = data.survey
+    survey = data.statistics
     if not survey.changed.count:
         return
     record = data.split[survey.changed.first]
@@ -129,29 +131,29 @@ def _check_targets(name: str, split: str, settings: TaskSettings, data: Tokenize
 
 
 def _check_labels(name: str, split: str, settings: TaskSettings, data: Tokenized) -> None:
-    if settings.explanation and not data.survey.has_explanations:
+    if settings.explanation and not data.statistics.has_explanations:
         raise SettingError(f"tasks.{name}.explanation", f"no row of {split} has one. Is the column right?")
     found = _labels_found(settings, data)
-    if any(metric in OF_ENTITIES for metric in settings.named_metrics.values()):
+    if any(metric in ENTITY_METRICS for metric in settings.named_metrics.values()):
         for tag in (tag for tag in found if tag != "O" and not is_entity_tag(tag)):
             raise SettingError(
                 f"tasks.{name}.metrics", f"entities need tags such as B-PER, I-PER and O, and {split} has {quote(tag)}."
             )
     absent = [label for label in settings.label_names if label not in found]
-    if split == "train" and absent and not settings.candidate and len(data.survey.answers) <= MOST_LABELS:
+    if split == "train" and absent and not settings.candidate and len(data.statistics.answers) <= MOST_LABELS:
         advice = " If -1 is a label in this file, map the values, as in {-1: bad, 0: fair, 1: good}."
         advice *= "without a label" in data.split.dropped
         log.warning("%s, train: no row has the label %s.%s", name, " or ".join(map(quote, absent[:5])), advice)
 
 
 def _labels_found(settings: TaskSettings, data: Tokenized) -> list[str]:
-    if isinstance(data, LabelledSplit):
+    if isinstance(data, EncoderSplit):
         return data.examples.names
-    return list(dict.fromkeys(label for answer in data.survey.answers for label in settings.labels_in(answer)))
+    return list(dict.fromkeys(label for answer in data.statistics.answers for label in settings.labels_in(answer)))
 
 
 def _check_numbers(name: str, settings: TaskSettings, data: Tokenized) -> None:
-    row = data.survey.first_not_a_number
+    row = data.statistics.first_not_a_number
     for metric in settings.named_metrics.values():
         if row is not None and find_metric(metric, settings.label_names, settings.predicts).needs == "numbers":
             record = data.split[row]

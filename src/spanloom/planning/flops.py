@@ -14,7 +14,7 @@ def training_flops(config: Config, example: Example) -> int:
 def forward_flops(config: Config, example: Example) -> int:
     inputs = len(example.input)
     if isinstance(config, BertConfig):
-        picks = {head: len(own.positions) for head, own in example.picks.items()}
+        picks = {head: len(own.positions) for head, own in example.head_targets.items()}
         return encoder_flops(config, inputs, sum(picks.values())) + _masked_flops(config, picks.get(MASKED_LM, 0))
     return encoder_flops(config, inputs) + decoder_flops(config, inputs, len(example.target))
 

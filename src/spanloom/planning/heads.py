@@ -8,7 +8,7 @@ from spanloom.models.bert_config import Classifier, Heads
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
 from spanloom.tasks.corpus_settings import MaskedSettings
-from spanloom.tasks.encoder_examples import LabelledSplit
+from spanloom.tasks.encoder_examples import EncoderSplit
 
 log = logging.getLogger(__name__)
 _FEWEST_FOR_FREE_TEXT = 20
@@ -62,18 +62,18 @@ def _classifier(tasks: Mapping[str, TaskData], stored: Classifier | None) -> Cla
 
 def _found(name: str, task: TaskData) -> list[str]:
     """The labels of the training rows."""
-    splits = {split: own for split, own in task.splits.items() if isinstance(own, LabelledSplit)}
+    splits = {split: own for split, own in task.splits.items() if isinstance(own, EncoderSplit)}
     if "train" not in splits:
         return []
     found, train = sorted(splits["train"].examples.names), splits["train"]
     if task.settings.predicts == "label" and len(found) > max(_FEWEST_FOR_FREE_TEXT, len(train.split) / 2):
-        advice = "Set `predicts: number`" if train.survey.first_not_a_number is None else "For free text use a T5"
+        advice = "Set `predicts: number`" if train.statistics.first_not_a_number is None else "For free text use a T5"
         raise SettingError(
             f"tasks.{name}.target",
             f"{len(train.split):,} rows have {len(found):,} different targets, and BERT chooses among labels. "
             f"{advice}; for several to a row set `predicts: labels`, or `tags`; or list them all as `labels`.",
         )
-    if task.settings.predicts == "label" and train.survey.first_not_a_number is None and len(found) > 10:
+    if task.settings.predicts == "label" and train.statistics.first_not_a_number is None and len(found) > 10:
         log.warning("%s: its %d numbers are taken as labels. For regression, set `predicts: number`.", name, len(found))
     for split, own in splits.items():
         if unseen := sorted({*own.examples.names} - {*found}):

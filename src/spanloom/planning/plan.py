@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from spanloom.batching.order import DataOrder
-from spanloom.devices.memory import Needs
+from spanloom.devices.memory import MemoryEstimator
 from spanloom.errors import SettingError
-from spanloom.evaluation.held_out import HeldOut
+from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.bert_config import BertConfig
 from spanloom.planning.corpus_data import CorpusData, open_corpus
@@ -24,8 +24,8 @@ from spanloom.recipe.defaults import is_pretraining, model_of, with_data_default
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.trained import TrainedRows, noted
-from spanloom.sources.initial_model import Start, encoder_of, extended, find_start
-from spanloom.sources.model_source import Source
+from spanloom.sources.initial_model import InitialModel, encoder_of, extended, find_initial_model
+from spanloom.sources.model_source import ModelSource
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
@@ -33,7 +33,7 @@ from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import shares, tasks_in
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
-from spanloom.training.phases import Extent, extents
+from spanloom.training.phases import PhaseRange, phase_ranges
 from spanloom.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ _COUNTED_EXAMPLES = 10**6  # For more, the steps of an epoch of `batch_tokens` a
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe  # with every default filled in
-    start: Start
+    initial_model: InitialModel
     tasks: dict[str, TaskData | CorpusData]
     is_new: bool = True  # or else `start` is its own checkpoint
 
@@ -53,8 +53,8 @@ class Plan:
         return sum(phase.steps or 0 for phase in self.recipe.train)
 
     @cached_property
-    def extents(self) -> list[Extent]:
-        return extents(self.recipe.train)
+    def phase_ranges(self) -> list[PhaseRange]:
+        return phase_ranges(self.recipe.train)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -80,48 +80,48 @@ class Plan:
             drawn, steps = drawn + order.count_within(drawn, phase.batch_tokens or 0), steps + 1
         return steps
 
-    def work(self, phase: TrainSettings, sample: int) -> tuple[float, float]:
+    def step_workload(self, phase: TrainSettings, sample: int) -> tuple[float, float]:
         """The real tokens and the FLOPs of its mean step, judged by its first `sample` examples."""
         examples = self.order(phase).examples(0, sample)
         inputs = sum(len(own.input) for own in examples)
         share = (phase.batch_size or max(1, (phase.batch_tokens or 0) * sample / inputs - 0.5)) / sample
-        flops = sum(training_flops(self.start.config, own) for own in examples)
+        flops = sum(training_flops(self.initial_model.config, own) for own in examples)
         return share * (inputs + sum(len(own.target) for own in examples)), share * flops
 
     @cached_property
-    def needs(self) -> Needs:
+    def memory_estimator(self) -> MemoryEstimator:
         longest = max((max(self.order(phase).longest) for phase in self.recipe.train), default=512)
-        return Needs(
-            self.start.config, longest, 2 * any(own.optimizer.name != "adafactor" for own in self.recipe.train)
+        return MemoryEstimator(
+            self.initial_model.config, longest, 2 * any(own.optimizer.name != "adafactor" for own in self.recipe.train)
         )
 
     @property
     def flops_per_token(self) -> float:
-        phases = [(phase.steps or 0, *self.work(phase, _ENOUGH_FOR_A_RATIO)) for phase in self.recipe.train]
+        phases = [(phase.steps or 0, *self.step_workload(phase, _ENOUGH_FOR_A_RATIO)) for phase in self.recipe.train]
         return sum(steps * flops for steps, _, flops in phases) / sum(steps * tokens for steps, tokens, _ in phases)
 
-    def evaluations(self, split: str) -> list[Evaluation | HeldOut]:
+    def evaluations(self, split: str) -> list[Evaluation | CorpusEvaluation]:
         settings = self.recipe.evaluate
         limit = settings.limit if split == "validation" else settings.test_limit
         tasks = [task for task in self.tasks.values() if split in task.splits]
         return [task.evaluation(split, limit, settings.beams) for task in tasks]
 
     @property
-    def all_evaluations(self) -> list[Evaluation | HeldOut]:
+    def all_evaluations(self) -> list[Evaluation | CorpusEvaluation]:
         return [*self.evaluations("validation"), *self.evaluations("test")]
 
     @property
     def validations(self) -> int:
         """How often it validates: at every so many steps, and at the end of each phase. Once, if it trains nothing."""
         every = self.recipe.evaluate.every or 1
-        return max(1, self.steps // every + sum(extent.last % every > 0 for extent in self.extents))
+        return max(1, self.steps // every + sum(extent.last % every > 0 for extent in self.phase_ranges))
 
     @property
-    def usual_input(self) -> int:
+    def typical_input_length(self) -> int:
         """The tokens of a typical input."""
         splits = [own for task in self.tasks.values() for own in task.splits.values()]
         lengths = [
-            own.survey.inputs.percentiles(50)[0] if isinstance(own, Tokenized) else own.longest[0] for own in splits
+            own.statistics.inputs.percentiles(50)[0] if isinstance(own, Tokenized) else own.longest[0] for own in splits
         ]
         return max(2, round(sum(lengths) / len(lengths)))
 
@@ -161,7 +161,9 @@ class Plan:
 
     def provenance_at(self, step: int) -> Provenance:
         """While it has trained on corpora alone, a model knows no template."""
-        begun = (phase for phase, extent in zip(self.recipe.train, self.extents, strict=True) if extent.first < step)
+        begun = (
+            phase for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True) if extent.first < step
+        )
         has_tasks = any(self.shares(phase).keys() & self._tables.keys() for phase in begun)
         return self.provenance.model_copy(update={"step": step} | ({} if has_tasks else {"tasks": {}}))
 
@@ -172,7 +174,7 @@ class Plan:
 
     def check(self) -> None:
         for task in self.tasks.values():
-            task.check(self.start.tokenizer)
+            task.check(self.initial_model.tokenizer)
         splits = {
             (name, split): data.split for name, task in self._tables.items() for split, data in task.splits.items()
         }
@@ -181,9 +183,11 @@ class Plan:
             {key: own for key, own in splits.items() if key[1] != "train"},
         )
         of_corpora = dict.fromkeys((task for task in self.sizes if task not in self._tables), 0.0)
-        for phase, extent in zip(self.recipe.train, self.extents, strict=True):
+        for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True):
             mix = self.shares(phase)
-            check_schedule(phase, extent, is_pretraining(phase, self.recipe), isinstance(self.start.config, BertConfig))
+            check_schedule(
+                phase, extent, is_pretraining(phase, self.recipe), isinstance(self.initial_model.config, BertConfig)
+            )
             batch = phase.batch_size or (phase.batch_tokens or 0) / self.order(phase).mean_input_length()
             passes = {task: batch * (phase.steps or 0) * share / self.sizes[task] for task, share in mix.items()}
             if phase.task in self.recipe.mixtures:
@@ -193,7 +197,11 @@ class Plan:
         check_fractions(
             {name: own for name in of_corpora if isinstance(own := self.recipe.tasks[name], CorpusSettings)}
         )
-        if (source := self.start.source) and self.is_new and {*self._sequences} & {*source.provenance.sequences}:
+        if (
+            (source := self.initial_model.source)
+            and self.is_new
+            and {*self._sequences} & {*source.provenance.sequences}
+        ):
             log.warning(
                 "The model has trained on this corpus with this seed, and would get the same examples and noise again. "
                 "Choose another `seed`, or raise the steps of its own run."
@@ -201,7 +209,11 @@ class Plan:
 
 
 def make_plan(
-    recipe: Recipe, resumed: Source | None, earlier: dict[str, Any], trained: TrainedRows | None, progress: Progress
+    recipe: Recipe,
+    resumed: ModelSource | None,
+    earlier: dict[str, Any],
+    trained: TrainedRows | None,
+    progress: Progress,
 ) -> Plan:
     """`resumed` is the checkpoint to go on from, and `earlier` the settings with which the run began."""
     recipe = with_plain_defaults(recipe, encoder_of(model_of(recipe), resumed))
@@ -230,7 +242,7 @@ def make_plan(
     if unused := [name for name in recipe.tasks if name not in named and builtin.task(name)]:
         log.warning("This run does not use %s. Its tasks are %s.", ", ".join(unused), ", ".join(wanted))
 
-    start = find_start(recipe.model, resumed, opened[0].tokenizer if opened else None)
+    start = find_initial_model(recipe.model, resumed, opened[0].tokenizer if opened else None)
     if recipe.tokenizer.add and not resumed:
         needed = [own["train"].characters for own in records.values() if "train" in own]
         start = extended(start, "".join(needed if recipe.tokenizer.add == ["missing"] else recipe.tokenizer.add))

@@ -11,14 +11,14 @@ from spanloom.errors import SettingError
 from spanloom.recipe.defaults import usual_rate
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.training.phases import Extent
+from spanloom.training.phases import PhaseRange
 from spanloom.training.schedules import learning_rate
 from spanloom.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
 
-def check_schedule(phase: TrainSettings, extent: Extent, pretraining: bool, is_encoder: bool) -> None:
+def check_schedule(phase: TrainSettings, extent: PhaseRange, pretraining: bool, is_encoder: bool) -> None:
     stages, key, usual = phase.learning_rate, f"{extent.key}.learning_rate", usual_rate(phase, pretraining, is_encoder)
     highest, is_scaled = max(max(stage.peak or 0, stage.end) for stage in stages), phase.optimizer.scale_parameter
     if highest == 0:

@@ -7,7 +7,7 @@ from spanloom.evaluation.scoring import Evaluation
 from spanloom.planning.data_checks import Tokenized, check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
-from spanloom.tasks.encoder_examples import LabelledSplit, label_split
+from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
 from spanloom.tasks.encoding import default_target_length, encode_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.record_store import Split
@@ -35,11 +35,13 @@ class TaskData:
         progress: Progress = SILENT,
     ) -> "TaskData":
         if not tokenizer.is_t5:
-            labelled = {split: label_split(own, settings, tokenizer, progress) for split, own in splits.items()}
+            labelled = {
+                split: encode_encoder_split(own, settings, tokenizer, progress) for split, own in splits.items()
+            }
             return cls(name, settings, labelled, tuple(settings.label_names))
         encoded = {split: encode_split(records, settings, tokenizer, progress) for split, records in splits.items()}
         if settings.target_length is None:
-            known = [max(data.survey.targets.counts) for data in encoded.values() if data.split.labelled]
+            known = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
             known += [len(encoding) + 1 for encoding in tokenizer.encode(settings.label_names)]
             length = default_target_length(max(known, default=_UNKNOWN_TARGET))
             if settings.explains and not settings.explanation:  # The targets say nothing of the explanations' length.
@@ -50,7 +52,7 @@ class TaskData:
     def for_head(self, labels: Sequence[str]) -> "TaskData":
         """Ready to train a classifier with these `labels`, which hold its own."""
         train = self.splits.get("train")
-        if not isinstance(train, LabelledSplit):
+        if not isinstance(train, EncoderSplit):
             return self
         own = self.classes or tuple(sorted(train.examples.names))
         splits = {**self.splits, "train": replace(train, examples=train.examples.for_head(labels, {*own}))}
@@ -80,7 +82,7 @@ class TaskData:
             and (train := self.splits.get("train"))
         ):
             # A few targets that keep recurring are labels, even though the recipe doesn't list them.
-            answers = train.survey.answers
+            answers = train.statistics.answers
             labels = sorted(answers) if len(answers) <= min(MOST_LABELS, len(train.split) / 4) else []
-        fills_gaps = any(data.survey.has_gaps for data in self.splits.values())
+        fills_gaps = any(data.statistics.has_gaps for data in self.splits.values())
         return TrainedTask(prompt=self.settings.prompt, labels=labels, fills_gaps=fills_gaps)

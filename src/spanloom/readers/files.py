@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 
 from spanloom.errors import InputError, suggest
 from spanloom.storage.download import WEB_PAGE
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.hub_data import hub_files
 from spanloom.storage.manifest import file_hash
 from spanloom.storage.remote_files import remote_file, remote_files
@@ -53,7 +53,7 @@ def find_files(pattern: str) -> list[Path]:
         return hub_files(pattern)
     if "://" in pattern:
         return _copied(pattern)
-    path = expanded(pattern)
+    path = expand_user(pattern)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file, or a glob such as {path / '*.csv'}.")
     if path.exists():

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from spanloom.errors import InputError
 from spanloom.readers.files import LONGEST_ROW, TextFile, find_files
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.remote_files import fetch, remote_files
 
 _SAMPLED = 2**16
@@ -97,7 +97,7 @@ def find_inputs(patterns: Sequence[str]) -> list[Part]:
         if "://" in pattern:
             sizes |= {url: info["size"] or 1 for url, info in remote_files(pattern).items()}
         else:
-            path = expanded(pattern)
+            path = expand_user(pattern)
             found = _in_folder(path) or find_files(str(path))
             sizes |= {str(own.parent.resolve() / own.name): own.stat().st_size for own in found}
     sizes = {address: size for address, size in sizes.items() if not address.endswith("/meta.dat")}

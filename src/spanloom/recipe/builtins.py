@@ -5,7 +5,7 @@ from typing import Any
 
 from spanloom.errors import SettingError, suggest
 from spanloom.tasks import builtin
-from spanloom.tasks.settings import SPLITS, as_share
+from spanloom.tasks.settings import SPLITS, parse_fraction
 
 
 def add_builtins(values: dict[str, Any], also: Iterable[str]) -> None:
@@ -27,7 +27,7 @@ def add_builtins(values: dict[str, Any], also: Iterable[str]) -> None:
 
 def _resolved(name: str, own: dict[str, Any], tasks: dict[str, Any], within: tuple[str, ...]) -> dict[str, Any]:
     """`own` over the task that it is `like`, which by default is the built-in one of its name."""
-    has_files = any(own.get(split) and as_share(own[split]) is None for split in SPLITS)
+    has_files = any(own.get(split) and parse_fraction(own[split]) is None for split in SPLITS)
     like = own.get("like")
     if like is None and ("corpus" in own or ({"input", "target"} <= own.keys() and (has_files or "dataset" in own))):
         return own

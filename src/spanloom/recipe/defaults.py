@@ -12,7 +12,7 @@ from spanloom.recipe.families import for_family
 from spanloom.recipe.schema import ModelSettings, Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
-from spanloom.training.phases import extents, phase_key
+from spanloom.training.phases import phase_key, phase_ranges
 from spanloom.training.settings import OptimizerSettings, Stage, TrainSettings
 
 BATCH_SIZE = 32
@@ -75,7 +75,7 @@ def with_data_defaults(
         phase.model_copy(update={"steps": phase.steps or steps_for(phase, phase.epochs or EPOCHS), "epochs": None})
         for phase in recipe.train
     ]
-    for index, (phase, extent) in enumerate(zip(recipe.train, extents(phases), strict=True)):
+    for index, (phase, extent) in enumerate(zip(recipe.train, phase_ranges(phases), strict=True)):
         *earlier, last = phase.learning_rate
         rest = max(1, extent.schedule_last - extent.schedule_first - sum(stage.steps or 0 for stage in earlier))
         if last.steps is None and last.falls_to_its_end:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pydantic import ValidationError
 
 from spanloom.errors import SettingError
-from spanloom.metrics.catalogue import METRICS, OF_LABELS
+from spanloom.metrics.catalogue import LABEL_METRICS, METRICS
 from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import first_fault
+from spanloom.models.configs import first_validation_error
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings, SpanSettings
 from spanloom.tasks.settings import TaskSettings
@@ -37,7 +37,7 @@ def _masked(key: str, task: CorpusSettings, encoder: BertConfig) -> MaskedSettin
         try:
             task = MaskedSettings(**task.model_dump(exclude_unset=True))
         except ValidationError as error:
-            raise SettingError(key, first_fault(error)) from None
+            raise SettingError(key, first_validation_error(error)) from None
     if task.next_sentence and encoder.model_type != "bert":
         raise SettingError(f"{key}.next_sentence", "RoBERTa and XLM-R have no such head.")
     possible = encoder.model_type == "bert" and task.documents == "apart"
@@ -49,7 +49,7 @@ def _classified(key: str, task: TaskSettings) -> TaskSettings:
     if task.explanation:
         raise SettingError(f"{key}.explanation", "BERT writes no text. Leave this out, or use a T5.")
     known = [metric for metric in task.named_metrics.values() if metric in METRICS]
-    for metric in (metric for metric in known if metric not in OF_LABELS and METRICS[metric].needs != "numbers"):
+    for metric in (metric for metric in known if metric not in LABEL_METRICS and METRICS[metric].needs != "numbers"):
         raise SettingError(f"{key}.metrics", f"{metric} scores text, and BERT writes none. Use a T5 for this task.")
     has_numbers = not task.labels and any(METRICS[metric].needs == "numbers" for metric in known[:1])
     template = task.encoder_input or task.input

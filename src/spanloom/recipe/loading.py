@@ -23,7 +23,7 @@ from spanloom.recipe.paths import Anchored, anchored
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.folder import RunFolder
 from spanloom.settings import Settings
-from spanloom.storage.files import expanded, read_json
+from spanloom.storage.files import expand_user, read_json
 from spanloom.storage.remote_files import remote_file, remote_files
 from spanloom.storage.stores import is_url, joined
 from spanloom.tasks import builtin
@@ -44,7 +44,7 @@ def find_recipe(name: str | os.PathLike[str]) -> Path:
     if is_url(name):
         url = str(name) if str(name).endswith((".yaml", ".yml")) else joined(str(name), "recipe.yaml")
         return remote_file(*next(iter(remote_files(url).items())))
-    path, shipped = expanded(name), shipped_recipes()
+    path, shipped = expand_user(name), shipped_recipes()
     if ((run := RunFolder(path)).exists or run.is_evaluation) and run.recipe.is_file():
         return run.recipe
     if path.exists() and not path.is_dir():
@@ -63,7 +63,7 @@ def load_recipe(source: RecipeSource, overrides: Overrides = (), also: Iterable[
     apply_overrides(document, overrides)
     if document.values.get("sweep") is not None:
         raise document.error(("sweep",), "this command takes one recipe. Name a member's run, or set sweep=null.")
-    return checked(document, also), document
+    return parse_recipe(document, also), document
 
 
 def read_recipe(source: RecipeSource) -> Document:
@@ -78,7 +78,7 @@ def read_recipe(source: RecipeSource) -> Document:
     return document
 
 
-def resolved(document: Document) -> dict[str, Any]:
+def resolve_values(document: Document) -> dict[str, Any]:
     """Its values as they stand anywhere: with variables filled in and paths made absolute, but no default."""
     values = {key: value for key, value in document.values.items() if value is not None}
     variables = values.pop("vars", {})
@@ -87,13 +87,13 @@ def resolved(document: Document) -> dict[str, Any]:
     return dict(_filled(values, {"seed": _filled(values.get("seed", 0), variables)} | variables))
 
 
-def checked(document: Document, also: Iterable[str] = ()) -> Recipe:
-    values = resolved(document)
-    with located(document):
+def parse_recipe(document: Document, also: Iterable[str] = ()) -> Recipe:
+    values = resolve_values(document)
+    with errors_located_in(document):
         add_builtins(values, also)
         _add_config_file(values.get("model"))
     recipe = validated(Recipe, values, document)
-    with located(document):
+    with errors_located_in(document):
         _check_references(recipe)
     return recipe
 
@@ -106,7 +106,7 @@ def validated(kind: type[S], values: dict[str, Any], document: Document) -> S:
 
 
 @contextmanager
-def located(document: Document) -> Iterator[None]:
+def errors_located_in(document: Document) -> Iterator[None]:
     """Give the recipe's file and line to any error that names one of its keys."""
     try:
         yield

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from spanloom.metrics.catalogue import is_own
+from spanloom.metrics.catalogue import is_custom_metric
 from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.recipe.document import Keys
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_rclone, is_url, without_credentials
-from spanloom.tasks.settings import SPLITS, as_share
+from spanloom.tasks.settings import SPLITS, parse_fraction
 
 Kind = Literal["model", "data", "metric", "store"]
 
@@ -25,7 +25,7 @@ class Anchored(str):
             return self._function(text)
         if is_url(text) or (self.kind == "store" and (is_rclone(text) or text.startswith(":"))):
             return without_credentials(text)
-        if self.kind == "data" and as_share(text) is not None:
+        if self.kind == "data" and parse_fraction(text) is not None:
             return text
         path = self._joined(text)
         if not os.path.exists(path) and "\\" in text:  # noqa: PTH110  (never raises)
@@ -35,14 +35,14 @@ class Anchored(str):
 
     def _function(self, text: str) -> str:
         """A module that lies here is named by its file, so that the run finds it from anywhere."""
-        if not (is_own(text) and (parts := IMPORT_PATH.fullmatch(text))):
+        if not (is_custom_metric(text) and (parts := IMPORT_PATH.fullmatch(text))):
             return text
         module = parts["module"]
         file = self._joined(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
         return f"{file}:{parts['function']}" if module.endswith(".py") or os.path.exists(file) else text  # noqa: PTH110
 
     def _joined(self, text: str) -> Path:
-        return Path(os.path.normpath(self.base / (text if "\0" in text else expanded(text))))
+        return Path(os.path.normpath(self.base / (text if "\0" in text else expand_user(text))))
 
 
 def anchored(value: Any, keys: Keys, base: Path) -> Any:

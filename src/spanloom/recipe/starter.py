@@ -20,7 +20,7 @@ from spanloom.readers.objects import object_row
 from spanloom.readers.rows import Row, TableFormat, Wanted, folded, matching
 from spanloom.readers.tables import read_table
 from spanloom.readers.xlsx import WITH_SHEET
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 
 log = logging.getLogger(__name__)
 _ERROR_CELL = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")
@@ -65,7 +65,7 @@ def starter_recipe(pattern: str, folder: Path, target: str | None, format: Table
         pattern, format = sheet[1], format.model_copy(update={"sheet": sheet[2]})
     files = [TextFile(path, format.encoding) for path in find_files(pattern)]
     rows = list(islice((row for file in files for row in read_table(file, Wanted([]), format).rows), _ROWS_LOOKED_AT))
-    place = pattern if "://" in pattern or expanded(pattern).is_absolute() else os.path.relpath(pattern, folder)
+    place = pattern if "://" in pattern or expand_user(pattern).is_absolute() else os.path.relpath(pattern, folder)
     if rows and rows[0].word_lines:
         return "\n".join(_tagging_lines(place, format, target or "tags", rows)) + "\n"
     columns = _columns(rows)

@@ -9,7 +9,7 @@ from spanloom.errors import InputError, suggest
 from spanloom.reports.groups import Group, Key, grouped
 from spanloom.reports.stored import covers, find_stored
 from spanloom.runs.sweeps import VARIANT
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.tasks.settings import SPLITS
 
 Address = str | os.PathLike[str]
@@ -28,7 +28,7 @@ def compare(
     addresses = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if split not in (None, *SPLITS):
         raise InputError(f"There is no split {split!r}. {suggest(split or '', SPLITS)}")
-    if baseline and expanded(baseline).is_dir():  # It need not be named twice.
+    if baseline and expand_user(baseline).is_dir():  # It need not be named twice.
         addresses.append(baseline)
     groups = grouped(find_stored(addresses))
     chosen = [_known_key(name, groups) for name in best_of]
@@ -101,7 +101,7 @@ def _baselines(groups: list[Group], name: str) -> list[Group]:
 
     def is_named(group: Group) -> bool:
         is_folder = any(
-            str(expanded(name).resolve()) in (str(run.folder.path.resolve()), run.sweep) for run in group.runs
+            str(expand_user(name).resolve()) in (str(run.folder.path.resolve()), run.sweep) for run in group.runs
         )
         return is_folder or name.rstrip("/") in (
             group.name,

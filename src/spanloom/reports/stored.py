@@ -17,7 +17,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.scores import ScoreFiles
 from spanloom.runs.sweeps import SWEEP, Listed, SweepFolder
 from spanloom.storage.copies import local_copy
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def covers(name: str, key: str) -> bool:
 def light_copy(address: str | os.PathLike[str]) -> RunFolder:
     """Of a URL, all but the weights is fetched, and apart, so that a model's copy stays whole for offline use."""
     if not is_url(address):
-        return RunFolder(expanded(address))
+        return RunFolder(expand_user(address))
     return RunFolder(local_copy(str(address), lambda name: not _HEAVY.search(name), "#scores"), str(address))
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from spanloom.errors import InputError
 from spanloom.models.configs import Config
 from spanloom.models.huggingface import save_config
-from spanloom.models.tensor_files import Readers, file_readers
-from spanloom.runs.divergence_detector import Watch
+from spanloom.models.tensor_files import LazyTensors, open_tensor_files
+from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.position import Position
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.settings import KeepSettings
@@ -29,7 +29,7 @@ class State:
     position: Position
     optimizer: str  # its name
     validate: bool  # whether a validation was due at this step
-    watch: Watch = field(default_factory=Watch)
+    watch: DivergenceDetector = field(default_factory=DivergenceDetector)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Checkpoint:
     def state(self) -> State:
         document = read_versioned(self.path / STATE)
         position = Position(**{key: document[key] for key in asdict(Position())})
-        return State(position, document["optimizer"], document["validate"], Watch(**document.get("watch", {})))
+        return State(
+            position, document["optimizer"], document["validate"], DivergenceDetector(**document.get("watch", {}))
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -72,8 +74,8 @@ class Checkpoint:
         except (InputError, LookupError, TypeError):
             return True
 
-    def optimizer_values(self) -> Readers:
-        return file_readers(sorted((self.path / "optimizer").glob("*.safetensors")))
+    def optimizer_values(self) -> LazyTensors:
+        return open_tensor_files(sorted((self.path / "optimizer").glob("*.safetensors")))
 
 
 class Checkpoints:

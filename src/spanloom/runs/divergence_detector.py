@@ -8,7 +8,7 @@ _FACTOR, _MARGIN = 1.5, 0.5
 
 
 @dataclass(frozen=True)
-class Watch:
+class DivergenceDetector:
     """It is saved with each checkpoint, so a resumed run judges as the unbroken one would."""
 
     count: int = 0
@@ -16,7 +16,7 @@ class Watch:
     best: float | None = None  # the lowest that the mean has been
     high: int = 0  # the last steps in a row whose loss was far above that
 
-    def after(self, loss: float) -> "Watch":
+    def after(self, loss: float) -> "DivergenceDetector":
         # High steps count towards the mean too. In a mixture they are half of the truth.
         count = self.count + 1
         mean = self.mean + (loss - self.mean) / min(count, _MEMORY)

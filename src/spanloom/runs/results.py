@@ -7,7 +7,7 @@ from spanloom.runs.position import Position
 Results = dict[str, Any]
 
 
-class Spent(NamedTuple):
+class ResourceUsage(NamedTuple):
     wall_seconds: float
     machine_seconds: float  # what is paid for: less, where the members of a sweep ran side by side
 
@@ -15,7 +15,7 @@ class Spent(NamedTuple):
 def results(
     best_step: int | None,
     parameters: int,
-    spent: Spent,
+    spent: ResourceUsage,
     price_per_hour: float | None,
     scores: list[dict[str, Any]],
     trained: Position,

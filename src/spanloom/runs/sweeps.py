@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from spanloom.errors import InputError
 from spanloom.runs.folder import RunFolder, require_unused
-from spanloom.storage.files import expanded, write_json
+from spanloom.storage.files import expand_user, write_json
 from spanloom.storage.formats import STAMP, read_versioned, versioned
 from spanloom.storage.stores import Bucket, is_url, joined
 
@@ -26,7 +26,7 @@ class Listed(TypedDict):
 class SweepFolder:
     def __init__(self, address: object) -> None:
         self.store = Bucket(str(address)) if is_url(address) else None
-        self.path = expanded(str(address))
+        self.path = expand_user(str(address))
         self.address = self.store.url if self.store else str(self.path)
         self._writing = threading.Lock()
 

@@ -9,7 +9,7 @@ from spanloom.errors import InputError, suggest
 from spanloom.models.released import hub_name
 from spanloom.runs.folder import RunFolder
 from spanloom.storage.copies import local_copy
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.hub import HubModel
 from spanloom.storage.remote_files import remote_file, remote_files
 from spanloom.storage.stores import is_url
@@ -42,7 +42,7 @@ def local_model(name: ModelName, *parts: str) -> Path:
     Of a run at a URL, only the tensors in the folders `parts` are fetched.
     """
     if not is_url(name):
-        return expanded(name)
+        return expand_user(name)
     folders = tuple(f"{part}/" for part in parts)
     return local_copy(
         str(name),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import InputError
-from spanloom.evaluation.encoder_runner import Runner, runner
+from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.bert_config import BertConfig
 from spanloom.models.configs import Config, config_file, encoder_config
 from spanloom.models.huggingface import load_model, read_config
@@ -22,7 +22,7 @@ from spanloom.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A folder with a config, weights and a tokenizer."""
 
     folder: Path
@@ -56,10 +56,10 @@ class Source:
 
     def runner(self, hardware: Hardware) -> Runner:
         check_vocabulary(self.config, self.tokenizer, str(self.folder))
-        return runner(load_model(self.folder, self.config, hardware.device), self.tokenizer, hardware)
+        return make_runner(load_model(self.folder, self.config, hardware.device), self.tokenizer, hardware)
 
 
-def find_model(name: ModelName, checkpoint: str | int | None = None) -> Source:
+def find_model(name: ModelName, checkpoint: str | int | None = None) -> ModelSource:
     if str(checkpoint) == "all":
         raise InputError("--checkpoint all is for `eval` on a run. Choose best, last or a step.")
     name = hub_name(name) if isinstance(name, str) else name
@@ -67,16 +67,16 @@ def find_model(name: ModelName, checkpoint: str | int | None = None) -> Source:
     if not RunFolder(path).exists and not (path / "config.json").is_file():
         refuse_other_formats(path)
     if RunFolder(path).exists:
-        source = Source(_in_run(RunFolder(path), str(checkpoint or "best")))
+        source = ModelSource(_in_run(RunFolder(path), str(checkpoint or "best")))
         local_model(name, source.folder.relative_to(path).as_posix())
     elif checkpoint not in (None, "best"):
         raise InputError(f"--checkpoint chooses among a run's checkpoints, and {name} is not a run folder.")
     elif path.is_dir():
         if not config_file(path):
             raise InputError(f"{path} is neither a model nor a run: it has no config.json and no run.json.")
-        source = Source(path)
+        source = ModelSource(path)
     else:
-        source = Source(_download(name))
+        source = ModelSource(_download(name))
     _encoder_in(source.folder, name)
     if source.is_checkpoint and (damage := find_damage(source.folder)):
         raise InputError(f"The checkpoint {source.folder} is damaged: {damage}. Choose another with --checkpoint.")
@@ -99,9 +99,9 @@ def check_vocabulary(config: Config, tokenizer: Tokenizer, model: str) -> None:
         )
     if isinstance(config, BertConfig):
         return
-    if tokenizer.end != config.eos_token_id:
+    if tokenizer.end_id != config.eos_token_id:
         raise InputError(
-            f"{model}: the tokenizer ends a text with id {tokenizer.end}, but the model with {config.eos_token_id}. "
+            f"{model}: the tokenizer ends a text with id {tokenizer.end_id}, but the model with {config.eos_token_id}. "
             "Use the tokenizer that the model was trained with."
         )
     for key in (key for key in ("decoder_start_token_id", "pad_token_id") if getattr(config, key) >= config.vocab_size):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from spanloom.storage.files import expanded, new_folder, read_json, write_json
+from spanloom.storage.files import expand_user, new_folder, read_json, write_json
 from spanloom.storage.manifest import find_damage, write_manifest
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def user_cache() -> Path:
 
 
 def cache_folder() -> Path:
-    return expanded(os.environ.get("SPANLOOM_CACHE") or user_cache())
+    return expand_user(os.environ.get("SPANLOOM_CACHE") or user_cache())
 
 
 def cache_place(kind: str, key: object) -> Path:

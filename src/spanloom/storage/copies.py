@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from spanloom.errors import InputError
 from spanloom.storage.cache import cache_place, is_cut_off
-from spanloom.storage.files import PARTIAL, expanded, read_json, write_json
+from spanloom.storage.files import PARTIAL, expand_user, read_json, write_json
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket, StoreError, is_url
 
@@ -76,7 +76,7 @@ def upload(folder: Path, store: Bucket, is_there: Callable[[str], bool] = lambda
 def written_to(out: object) -> Iterator[Path]:
     """The folder `out`; or, for a URL, a scratch folder whose files go there if the block succeeds."""
     if not is_url(out):
-        yield expanded(str(out))
+        yield expand_user(str(out))
         return
     if (store := Bucket(str(out))).listing():
         raise InputError(f"{out} already holds other files. Choose a new --out.")

@@ -13,7 +13,7 @@ from spanloom.errors import InputError
 PARTIAL = ".partial"  # The ending of whatever is not committed yet, or is on its way out.
 
 
-def expanded(name: str | os.PathLike[str]) -> Path:
+def expand_user(name: str | os.PathLike[str]) -> Path:
     """With the home folder for `~`. Unlike `Path.expanduser`, it takes `~$book.xlsx` for a file's name."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 

@@ -8,12 +8,12 @@ from fnmatch import fnmatchcase
 
 from spanloom.errors import InputError, suggest
 from spanloom.recipe.document import Document
-from spanloom.recipe.loading import RecipeSource, checked, read_recipe, resolved
+from spanloom.recipe.loading import RecipeSource, parse_recipe, read_recipe, resolve_values
 from spanloom.recipe.overrides import Change, Overrides, apply, changes_in
 from spanloom.recipe.schema import Recipe
 from spanloom.recipe.sweeps import Member, members_of
 from spanloom.runs.sweeps import VARIANT, Listed, SweepFolder
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 from spanloom.tasks.corpus_settings import CorpusSettings
 
@@ -22,7 +22,7 @@ def find_members(recipe: RecipeSource, overrides: Overrides, only: Collection[st
     """None if it is no sweep. Each recipe is checked, so that a mistake in the last shows before the first starts."""
     changes, only = changes_in(overrides), [only] if isinstance(only, str) else only
     is_folder = is_url(recipe) and not str(recipe).endswith((".yaml", ".yml"))
-    may_be_stored = is_folder or (isinstance(recipe, str | os.PathLike) and expanded(recipe).is_dir())
+    may_be_stored = is_folder or (isinstance(recipe, str | os.PathLike) and expand_user(recipe).is_dir())
     members: list[Member] | None = None
     if may_be_stored and (listed := SweepFolder(recipe).members()):
         members = _stored(listed, changes)
@@ -39,7 +39,7 @@ def find_members(recipe: RecipeSource, overrides: Overrides, only: Collection[st
     for member in members:
         try:
             _start_from_another_sweep(member)
-            checked(member.document)
+            parse_recipe(member.document)
         except InputError as error:
             raise InputError(f"{member.name}: {error}") from None
     return members
@@ -55,7 +55,7 @@ def placed(member: Member, folder: SweepFolder) -> Member:
 
 
 def listed(member: Member) -> Listed:
-    return Listed(name=member.name, values=member.values, recipe=resolved(member.document), after=member.after)
+    return Listed(name=member.name, values=member.values, recipe=resolve_values(member.document), after=member.after)
 
 
 def _stored(members: list[Listed], changes: list[Change]) -> list[Member]:
@@ -70,7 +70,7 @@ def _stored(members: list[Listed], changes: list[Change]) -> list[Member]:
 
 def _start_from_another_sweep(member: Member) -> None:
     """A model that is a sweep stands for its one member that agrees with this one on the keys that both sweep."""
-    model = resolved(member.document).get("model")
+    model = resolve_values(member.document).get("model")
     name = model.get("from") if isinstance(model, dict) else model
     if member.after or not isinstance(name, str) or name.startswith("gs://t5-data/"):
         return

@@ -15,7 +15,7 @@ from pathlib import Path
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import SHARERS
 from spanloom.recipe.document import Document
-from spanloom.recipe.loading import checked, resolved, to_yaml
+from spanloom.recipe.loading import parse_recipe, resolve_values, to_yaml
 from spanloom.recipe.sweeps import Member
 from spanloom.reports.comparison import compare
 from spanloom.reports.formats import write_comparison
@@ -67,7 +67,7 @@ def _in_turn(
     outcomes: dict[str, Outcome],
 ) -> None:
     for number, member in enumerate(members, 1):
-        if stop.made:
+        if stop.is_set:
             return
         log.info("== %s (%d of %d)", member.name, number, len(members))
         try:
@@ -103,18 +103,18 @@ class _Pool:
 
     def run(self, members: list[Member], outcomes: dict[str, Outcome]) -> None:
         waiting, running = list(members), dict[Future[Results], tuple[Member, int]]()
-        devices, told = max(checked(own.document).hardware.devices for own in members), set[str]()
+        devices, told = max(parse_recipe(own.document).hardware.devices for own in members), set[str]()
         environments = _shares(self._size, devices)
         with self._stop, ThreadPoolExecutor(self._size) as threads, ExitStack() as stack:
             stack.callback(self._kill)  # on a second Ctrl-C
-            while running or (waiting and not self._stop.made):
+            while running or (waiting and not self._stop.is_set):
                 pending = {own.name for own in (*waiting, *(own for own, _ in running.values()))}
-                ready = (own for own in list(waiting) if own.after not in pending and not self._stop.made)
+                ready = (own for own in list(waiting) if own.after not in pending and not self._stop.is_set)
                 free = sorted({*range(self._size)} - {slot for _, slot in running.values()})
                 for slot, member in zip(free, ready, strict=False):
                     waiting.remove(member)
                     running[threads.submit(self._one, member, environments[slot], outcomes)] = member, slot
-                for name in self._processes.keys() - told if self._stop.made else ():
+                for name in self._processes.keys() - told if self._stop.is_set else ():
                     self._processes[name].send_signal(signal.SIGTERM)
                     told.add(name)
                 for future in wait(running, 0.2, FIRST_COMPLETED).done:
@@ -132,7 +132,7 @@ class _Pool:
 
     def _in_a_process(self, member: Member, environment: dict[str, str]) -> Results:
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", encoding="utf-8") as output:
-            write_lines(recipe := Path(scratch) / f"{member.name}.yaml", [to_yaml(resolved(member.document))])
+            write_lines(recipe := Path(scratch) / f"{member.name}.yaml", [to_yaml(resolve_values(member.document))])
             command = [sys.executable, "-m", "spanloom", "run", str(recipe), f"--out={self._folder.place(member.name)}"]
             process = self._processes[member.name] = subprocess.Popen(
                 [*command, "--json", *self._flags],
@@ -152,7 +152,7 @@ class _Pool:
             if not process.returncode:
                 output.seek(0)
                 return dict(json.load(output))
-        if process.returncode == Stopped.exit_code or self._stop.made:
+        if process.returncode == Stopped.exit_code or self._stop.is_set:
             raise Stopped(last.strip())
         if process.returncode < 0:
             raise SpanloomError(f"it was killed by {signal.Signals(-process.returncode).name}.")

@@ -11,7 +11,7 @@ from spanloom.settings import Count, Natural, Positive, Settings, invalid
 from spanloom.storage.copies import local_copy
 from spanloom.storage.stores import is_url
 from spanloom.tasks.settings import Length
-from spanloom.tasks.spans import Spans
+from spanloom.tasks.spans import SpanCorruption
 
 Density = Annotated[float, Field(ge=0.001, le=0.9)]
 
@@ -63,8 +63,8 @@ class SpanSettings(_CorpusSettings):
     mean_span_length: Annotated[Positive, Field(ge=1)] = 3.0
 
     @property
-    def spans(self) -> Spans:
-        return Spans(self.noise_density, self.mean_span_length)
+    def spans(self) -> SpanCorruption:
+        return SpanCorruption(self.noise_density, self.mean_span_length)
 
     @property
     def named_metrics(self) -> dict[str, str]:

@@ -16,12 +16,12 @@ from spanloom.progress import SILENT, Progress
 from spanloom.storage.cache import cached
 from spanloom.tasks.encoder_inputs import frame
 from spanloom.tasks.encoding import chunks
-from spanloom.tasks.examples import CLASSIFIER, Example, Ids, Picks, Sequences
+from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets, Ids, Sequences
 from spanloom.tasks.loading import code_fingerprint
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Record
 from spanloom.tasks.settings import Prompt
-from spanloom.tasks.split_statistics import Survey
+from spanloom.tasks.split_statistics import SplitStatistics
 from spanloom.tokenization.tokenizer import Tokenizer
 
 MOST_CLASSES = 50_000
@@ -29,7 +29,7 @@ _ARRAYS = ("inputs", "places", "answers")
 
 
 @dataclass(frozen=True)
-class Labelled:
+class EncoderExamples:
     """An example for each row, or several for one with more words to tag than fit."""
 
     kind: str
@@ -40,7 +40,7 @@ class Labelled:
     classes: Ids | None = None  # the head's class for each of `names`
     absent: NDArray[np.float32] | None = None  # [classes] 0 for the task's own, and -1 for those of other tasks
 
-    def for_head(self, labels: Sequence[str], own: Collection[str] = ()) -> "Labelled":
+    def for_head(self, labels: Sequence[str], own: Collection[str] = ()) -> "EncoderExamples":
         """`labels` are the head's, and `own` the task's among them; by default all."""
         index = {label: number for number, label in enumerate(labels)}
         absent = np.array([0 if not own or label in own else -1 for label in labels], np.float32)
@@ -64,21 +64,25 @@ class Labelled:
         )
         if self.kind == "labels":
             answers = (self.absent + np.bincount(answers, minlength=len(self.absent))).astype(np.float32)[None]
-        return Example(self.inputs[row], picks={CLASSIFIER: Picks(places[1:], answers)}, second=int(places[0]))
+        return Example(
+            self.inputs[row], head_targets={CLASSIFIER: HeadTargets(places[1:], answers)}, second_length=int(places[0])
+        )
 
 
 @dataclass(frozen=True)
-class LabelledSplit:
+class EncoderSplit:
     split: Split
-    examples: Labelled
-    survey: Survey
+    examples: EncoderExamples
+    statistics: SplitStatistics
     tokens_fingerprint: str  # of exactly what the model sees
     fingerprint: str  # of all that a score depends on
 
 
-def label_split(split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: Progress = SILENT) -> LabelledSplit:
+def encode_encoder_split(
+    split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: Progress = SILENT
+) -> EncoderSplit:
     def build(folder: Path) -> dict[str, Any]:
-        survey, names, seen, scored, done = Survey(), dict[str, int](), hashlib.sha256(), hashlib.sha256(), 0
+        survey, names, seen, scored, done = SplitStatistics(), dict[str, int](), hashlib.sha256(), hashlib.sha256(), 0
         with progress.bar("tokenize", len(split)) as bar:
             for records in chunks(split):
                 framed, rows = frame([record.input for record in records], prompt, tokenizer), []
@@ -102,9 +106,12 @@ def label_split(split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: Pr
     key = code_fingerprint(), split.key, tokenizer.fingerprint, prompt.input_length, prompt.truncate, prompt.predicts
     folder, facts = cached("splits", key, build)
     inputs, places, answers = (Sequences.mapped(folder / name) for name in _ARRAYS)
-    examples, digests = Labelled(prompt.predicts or "", inputs, places, answers, facts["names"]), facts["digests"]
+    examples, digests = (
+        EncoderExamples(prompt.predicts or "", inputs, places, answers, facts["names"]),
+        facts["digests"],
+    )
     whole = hashlib.sha256("".join(digests).encode()).hexdigest()
-    return LabelledSplit(split, examples, Survey.model_validate(facts["survey"]), digests[0], whole)
+    return EncoderSplit(split, examples, SplitStatistics.model_validate(facts["survey"]), digests[0], whole)
 
 
 def _answers(record: Record, prompt: Prompt, names: dict[str, int]) -> list[int]:

@@ -16,7 +16,7 @@ from spanloom.tasks.loading import code_fingerprint
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Record
 from spanloom.tasks.settings import Prompt
-from spanloom.tasks.split_statistics import Survey
+from spanloom.tasks.split_statistics import SplitStatistics
 from spanloom.tasks.template import Text
 from spanloom.tasks.truncation import kept_tokens
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ _CHARACTERS_AT_ONCE = 2**18
 class EncodedSplit:
     split: Split
     examples: Examples
-    survey: Survey
+    statistics: SplitStatistics
     tokens_fingerprint: str  # of exactly what the model sees, and so of no path, file format or unused column
     fingerprint: str  # of all that a score depends on: that, and the references and groups
 
@@ -38,21 +38,21 @@ def encode_split(split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: P
     """A run's recipe states the target length that its first start derived. Both must lead to the same entry."""
     limit = max(prompt.target_length or 0, LONGEST_DEFAULT_TARGET)
     encoded = _encoded(split, prompt, limit, tokenizer, progress)
-    if prompt.target_length and prompt.target_length < min(limit, max(encoded.survey.targets.counts)):
+    if prompt.target_length and prompt.target_length < min(limit, max(encoded.statistics.targets.counts)):
         return _encoded(split, prompt, prompt.target_length, tokenizer, progress)
     return encoded
 
 
 def _encoded(split: Split, prompt: Prompt, limit: int, tokenizer: Tokenizer, progress: Progress) -> EncodedSplit:
     def build(folder: Path) -> dict[str, Any]:
-        survey, digests, done = Survey(), [hashlib.sha256() for _ in range(3)], 0
+        survey, digests, done = SplitStatistics(), [hashlib.sha256() for _ in range(3)], 0
         with progress.bar("tokenize", len(split)) as bar:
             for records in chunks(split):
                 inputs, lengths, shown = encode_inputs([record.input for record in records], prompt, tokenizer)
                 distinct = list(dict.fromkeys(record.target for record in records))
                 written = dict(zip(distinct, (own.ids for own in tokenizer.encode(distinct)), strict=True))
-                whole = {text: [id_ for id_ in ids if id_ != tokenizer.end] for text, ids in written.items()}
-                targets = Sequences.of([*whole[record.target][: limit - 1], tokenizer.end] for record in records)
+                whole = {text: [id_ for id_ in ids if id_ != tokenizer.end_id] for text, ids in written.items()}
+                targets = Sequences.of([*whole[record.target][: limit - 1], tokenizer.end_id] for record in records)
                 survey.add_inputs(done, records, inputs, lengths, shown, tokenizer)
                 survey.add_targets(done, records, whole, limit, tokenizer)
                 for name, sequences, digest in zip(("inputs", "targets"), (inputs, targets), digests, strict=False):
@@ -68,7 +68,7 @@ def _encoded(split: Split, prompt: Prompt, limit: int, tokenizer: Tokenizer, pro
     folder, facts = cached("splits", key, build)
     examples = Examples(Sequences.mapped(folder / "inputs"), Sequences.mapped(folder / "targets"))
     fingerprints = (hashlib.sha256("".join(facts["digests"][:count]).encode()).hexdigest() for count in (2, 3))
-    return EncodedSplit(split, examples, Survey.model_validate(facts["survey"]), *fingerprints)
+    return EncodedSplit(split, examples, SplitStatistics.model_validate(facts["survey"]), *fingerprints)
 
 
 def encode_inputs(
@@ -83,7 +83,7 @@ def encode_inputs(
             ends = [0, *(end for _, end in encoding.offsets)]
             kept = kept_tokens(ends[1:], text.spans, prompt.input_length - 1, prompt.truncate)
             ids, shown[row] = [ids[at] for at in kept], "".join(text.string[ends[at] : ends[at + 1]] for at in kept)
-        sequences.append([*ids, tokenizer.end])
+        sequences.append([*ids, tokenizer.end_id])
     return Sequences.of(sequences), lengths, shown
 
 

@@ -16,23 +16,23 @@ Ids = NDArray[np.int64]
 MASKED_LM, NEXT_SENTENCE, CLASSIFIER = "masked_lm", "next_sentence", "classifier"  # an encoder's heads
 
 
-class Picks(NamedTuple):
+class HeadTargets(NamedTuple):
     """The tokens that one head of an encoder looks at. For a whole text that is the first."""
 
     positions: Ids  # [N]
-    answers: NDArray[Any]  # [N] ids or classes; or [N, classes] numbers
+    labels: NDArray[Any]  # [N] ids or classes; or [N, classes] numbers
 
 
 class Example(NamedTuple):
     input: Ids  # ends with the end-of-sequence id
     target: Ids = np.zeros(0, np.int64)  # likewise. An encoder has none, but has these:
-    picks: Mapping[str, Picks] = {}  # by head; never changed
-    second: int = 0  # how many of the input's tokens belong to its second text
+    head_targets: Mapping[str, HeadTargets] = {}  # by head; never changed
+    second_length: int = 0  # how many of the input's tokens belong to its second text
 
     @property
-    def outputs(self) -> int:
+    def output_length(self) -> int:
         """The length of the target, or the most picks of any head."""
-        return max([len(self.target), *(len(own.positions) for own in self.picks.values())])
+        return max([len(self.target), *(len(own.positions) for own in self.head_targets.values())])
 
 
 class ExampleSource(Protocol):
@@ -108,7 +108,7 @@ class Examples:
         return self[row]
 
 
-def mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix64(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The finaliser of SplitMix64 (Steele et al., 2014)."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -117,12 +117,12 @@ def mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def row_key(noise: int, row: int) -> int:
     """The seed of one example."""
-    return int(mix(mix(np.array([noise], np.uint64)) + np.uint64(row))[0])
+    return int(splitmix64(splitmix64(np.array([noise], np.uint64)) + np.uint64(row))[0])
 
 
-def draws(key: int, count: int) -> NDArray[np.uint64]:
+def random_words(key: int, count: int) -> NDArray[np.uint64]:
     """Random words that are the same in every version of NumPy."""
-    return mix(np.add(mix(np.array([key], np.uint64)), np.arange(count, dtype=np.uint64)))
+    return splitmix64(np.add(splitmix64(np.array([key], np.uint64)), np.arange(count, dtype=np.uint64)))
 
 
 def _files(stem: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks.corpus_settings import MaskedSettings
 from spanloom.tasks.corpus_windows import Apart, Joined, Pieces
-from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example, Ids, Picks, draws, row_key
+from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example, HeadTargets, Ids, random_words, row_key
 
 _MASKED, _KEPT = 0.8, 0.1  # of the chosen tokens; the rest become random ones
 _TRIES = 10  # to find another document
@@ -30,16 +30,16 @@ class Segment(NamedTuple):
         return Segment(self.shard, start, start + size)
 
 
-class Masked:
+class MaskedLmExamples:
     """The windows of one split, each with the noise of its row, its epoch and the seed."""
 
     def __init__(self, corpus: Corpus, split: str, settings: MaskedSettings) -> None:
         self._corpus, self._settings, tokenizer = corpus, settings, corpus.tokenizer
-        self._specials = 2 + len(tokenizer.between) * bool(settings.next_sentence)
+        self._specials = 2 + len(tokenizer.separator_ids) * bool(settings.next_sentence)
         self.raw_length = settings.input_length - self._specials
         self._pieces: Pieces = (Joined if settings.documents == "joined" else Apart)(corpus, split, self.raw_length)
         self._begins_word = np.array(tokenizer.begins_word) | (not settings.whole_word)
-        self._ordinary = np.setdiff1d(np.arange(tokenizer.size), tokenizer.reserved)
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.size), tokenizer.special_ids)
         self.tokens = sum(len(stretch.tokens) for stretch in corpus.stretches(split))
 
     def __len__(self) -> int:
@@ -61,21 +61,21 @@ class Masked:
         segments, is_random = self.segments(row, key)
         first, *second = (self._corpus.tokens(own.shard)[own.start : own.end] for own in segments)
         parts: list[Any] = [
-            [tokenizer.start],
+            [tokenizer.start_id],
             first,
-            *([tokenizer.between, *second] if second else []),
-            [tokenizer.end],
+            *([tokenizer.separator_ids, *second] if second else []),
+            [tokenizer.end_id],
         ]
         ids = np.concatenate(parts, dtype=np.int64)
         order, fate, stand_in = _shares(key ^ 1, 3 * len(ids)).reshape(3, -1)
         positions = self._chosen(ids, order)
-        picks = {MASKED_LM: Picks(positions, ids[positions])}
+        picks = {MASKED_LM: HeadTargets(positions, ids[positions])}
         if second:
-            picks[NEXT_SENTENCE] = Picks(_FIRST, np.array([is_random], np.int64))
+            picks[NEXT_SENTENCE] = HeadTargets(_FIRST, np.array([is_random], np.int64))
         fate, random_ids = fate[positions], self._ordinary[(stand_in[positions] * len(self._ordinary)).astype(int)]
         changed = np.where(fate < _MASKED + _KEPT, ids[positions], random_ids)
-        ids[positions] = np.where(fate < _MASKED, tokenizer.mask, changed)
-        return Example(ids, picks=picks, second=len(second[0]) + 1 if second else 0)
+        ids[positions] = np.where(fate < _MASKED, tokenizer.mask_id, changed)
+        return Example(ids, head_targets=picks, second_length=len(second[0]) + 1 if second else 0)
 
     def segments(self, row: int, key: int) -> tuple[list[Segment], bool]:
         """One, or two and whether the second is from elsewhere."""
@@ -139,7 +139,7 @@ class Masked:
 
     def _chosen(self, ids: Ids, order: NDArray[np.float64]) -> Ids:
         """Whole words, in the random `order` [T], as long as they fit into the number of predictions."""
-        is_text = (ids != self._corpus.tokenizer.start) & (ids != self._corpus.tokenizer.end)
+        is_text = (ids != self._corpus.tokenizer.start_id) & (ids != self._corpus.tokenizer.end_id)
         bounds = np.flatnonzero(self._begins_word[ids] | ~is_text | ~np.roll(is_text, 1))
         starts, ends = bounds[:-1][is_text[bounds[:-1]]], bounds[1:][is_text[bounds[:-1]]]
         shuffled = np.argsort(order[starts])
@@ -155,4 +155,4 @@ class Masked:
 
 def _shares(key: int, count: int) -> NDArray[np.float64]:
     """Uniform from 0 to below 1."""
-    return (draws(key, count) >> np.uint64(24)).astype(np.float64) / 2**40
+    return (random_words(key, count) >> np.uint64(24)).astype(np.float64) / 2**40

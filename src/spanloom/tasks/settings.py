@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from spanloom.errors import suggest
-from spanloom.metrics.catalogue import METRICS, OF_ENTITIES, find_metric, reported_name
+from spanloom.metrics.catalogue import ENTITY_METRICS, METRICS, find_metric, reported_name
 from spanloom.metrics.label_sets import labels_in
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean
@@ -28,7 +28,7 @@ Kind = Literal["label", "labels", "number", "tags"]
 Templates = str | Annotated[list[str], Field(min_length=1)]
 
 
-def as_share(value: Any) -> float | None:
+def parse_fraction(value: Any) -> float | None:
     """The number that a split's value spells, as `0.1` or `10%`; None if it is a file's name."""
     if number := _NUMBER.fullmatch(str(value)):
         return float(number[1]) / (100 if number[2] else 1)
@@ -112,7 +112,7 @@ class TaskSettings(Prompt):
         if not isinstance(given, dict):
             return given
         files, metrics = (str([given.get(key) for key in keys]) for keys in (SPLITS, ["metrics"]))
-        if not given.get("predicts") and (_CONLL.search(files) or any(name in metrics for name in OF_ENTITIES)):
+        if not given.get("predicts") and (_CONLL.search(files) or any(name in metrics for name in ENTITY_METRICS)):
             given = given | {"predicts": "tags"}
         usual = {"number": ["pearson_corrcoef", "rmse"], "labels": ["f1_micro", "f1_macro"]}
         return {"metrics": usual.get(str(given.get("predicts")), ["accuracy"])} | given
@@ -120,7 +120,7 @@ class TaskSettings(Prompt):
     @field_validator("validation", "test", mode="before")
     @classmethod
     def _share_or_file(cls, value: Any) -> Any:
-        share = as_share(value)
+        share = parse_fraction(value)
         if share is not None and not 0 < share < 1:
             raise ValueError(f"a share of the training rows lies between 0 and 1, such as 0.1; this is {value}.")
         return value if share is None else share

@@ -8,7 +8,7 @@ from spanloom.tasks.corpus_windows import Apart, Joined, Pieces
 from spanloom.tasks.examples import Example, Ids, row_key
 
 
-class Corrupted:
+class SpanCorruptionExamples:
     """The pieces of one split, each with the noise of its row, its epoch and the seed."""
 
     def __init__(self, corpus: Corpus, split: str, settings: SpanSettings) -> None:
@@ -16,7 +16,7 @@ class Corrupted:
         self.raw_length = self._spans.raw_length(settings.input_length)
         self._pieces: Pieces = (Joined if settings.documents == "joined" else Apart)(corpus, split, self.raw_length)
         self._lengths = np.array([(0, 0), (0, 0), *map(self._spans.lengths, range(2, self.raw_length + 1))])
-        self._sentinels = np.array(corpus.tokenizer.sentinels[::-1])
+        self._sentinels = np.array(corpus.tokenizer.sentinel_ids[::-1])
         self.tokens = sum(len(stretch.tokens) for stretch in corpus.stretches(split))
 
     def __len__(self) -> int:
@@ -33,4 +33,4 @@ class Corrupted:
     def example(self, row: int, noise: int) -> Example:
         shard, start, end = self._pieces.place(row)
         piece = self._corpus.tokens(shard)[start:end].astype(np.int64)
-        return self._spans.corrupt(piece, row_key(noise, row), self._sentinels, self._corpus.tokenizer.end)
+        return self._spans.corrupt(piece, row_key(noise, row), self._sentinels, self._corpus.tokenizer.end_id)

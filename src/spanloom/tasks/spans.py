@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.tasks.examples import Example, Ids, draws
+from spanloom.tasks.examples import Example, Ids, random_words
 
 
 @dataclass(frozen=True)
-class Spans:
+class SpanCorruption:
     density: float = 0.15
     mean_length: float = 3.0
 
@@ -34,7 +34,7 @@ class Spans:
     def corrupt(self, piece: Ids, key: int, sentinels: Sequence[int] | Ids, end: int) -> Example:
         """Kept text and noise take turns, kept text first. A span leaves a sentinel, and follows it in the target."""
         noise, spans = self.counts(len(piece))
-        words = draws(key, len(piece))
+        words = random_words(key, len(piece))
         kept, hidden = _bounds(words[noise:], spans), _bounds(words[:noise], spans)
         tokens, source, target = piece.tolist(), list[int](), list[int]()
         for span in range(spans):  # Lists, since NumPy's calls cost more than such short slices do.

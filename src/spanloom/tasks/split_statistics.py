@@ -35,7 +35,7 @@ class Lengths(BaseModel):
         return [lengths[np.searchsorted(reached, reached[-1] * percent / 100)] for percent in percents]
 
 
-class Survey(BaseModel):
+class SplitStatistics(BaseModel):
     inputs: Lengths = Field(default_factory=Lengths)
     targets: Lengths = Field(default_factory=Lengths)
     empty: dict[str, Tally] = Field(default_factory=dict)  # by the field of the input
@@ -61,14 +61,14 @@ class Survey(BaseModel):
     ) -> None:
         self.inputs.counts.update(lengths)
         self.inputs.cut.add(start + row for row in shown)
-        self.has_gaps |= bool(len(ids.rows_with(tokenizer.sentinels)))
+        self.has_gaps |= bool(len(ids.rows_with(tokenizer.sentinel_ids)))
         for row, record in enumerate(records):
             for field in {span.field for span in record.input.spans if span.start == span.end}:
                 self.empty.setdefault(field, Tally()).add([start + row])
             if row in shown:
                 held = [reference for reference in record.references if reference in record.input.string]
                 self.answers_lost.add([start + row] if held and not any(own in shown[row] for own in held) else [])
-        texts = {start + row: records[row].input.string for row in ids.rows_with([tokenizer.unknown]).tolist()}
+        texts = {start + row: records[row].input.string for row in ids.rows_with([tokenizer.unknown_id]).tolist()}
         self.unreadable.add(texts)
         self.lacking_in_inputs = _with_unknown(self.lacking_in_inputs, texts, tokenizer)
 
@@ -86,7 +86,7 @@ class Survey(BaseModel):
             if written != target:
                 self.changed.add(rows)
                 self.unwritable.add(
-                    rows if tokenizer.unknown in own or target.count("\n") > written.count("\n") else ()
+                    rows if tokenizer.unknown_id in own or target.count("\n") > written.count("\n") else ()
                 )
                 # Line breaks, runs of spaces and look-alikes are folded away, and leave no unknown token behind.
                 for part in [*dict.fromkeys(target), "  ", END, PAD, UNKNOWN]:
@@ -109,4 +109,4 @@ def _with_unknown(known: dict[str, int], texts: Mapping[int, str], tokenizer: To
     for row, text in texts.items():
         first |= dict.fromkeys(sorted(set(text) - first.keys() - known.keys(), key=text.index), row)
     pairs = zip(first.items(), tokenizer.encode(list(first)), strict=True)
-    return known | dict(pair for pair, encoding in pairs if tokenizer.unknown in encoding.ids)
+    return known | dict(pair for pair, encoding in pairs if tokenizer.unknown_id in encoding.ids)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from spanloom.tasks.examples import Ids, mix
+from spanloom.tasks.examples import Ids, splitmix64
 from spanloom.tasks.record_store import Keys
 
 _MOST_STRATA = 10_000
@@ -18,7 +18,7 @@ def hold_out(inputs: Keys, groups: Keys, labels: Keys, shares: Mapping[str, floa
     unit_of = _units(inputs, groups)
     sizes = np.bincount(unit_of)
     ranks = np.full(len(sizes), np.iinfo(np.uint64).max)
-    np.minimum.at(ranks, unit_of, mix(inputs + mix(np.array([seed], np.uint64))))
+    np.minimum.at(ranks, unit_of, splitmix64(inputs + splitmix64(np.array([seed], np.uint64))))
     stratum_of = _strata(unit_of, labels)
     order = np.lexsort((ranks, stratum_of))
     strata = np.split(order, np.flatnonzero(np.diff(stratum_of[order])) + 1)
@@ -47,7 +47,7 @@ def sample(groups: Ids, limit: int | None) -> Ids:
     if limit is None or limit >= len(groups):
         return np.arange(len(groups))
     sizes = np.bincount(groups)
-    chosen = _filling(np.argsort(mix(np.arange(1, len(sizes) + 1, dtype=np.uint64))), sizes, limit)
+    chosen = _filling(np.argsort(splitmix64(np.arange(1, len(sizes) + 1, dtype=np.uint64))), sizes, limit)
     return np.flatnonzero(np.isin(groups, chosen if len(chosen) else sizes.argmin()))
 
 

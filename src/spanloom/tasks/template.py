@@ -21,7 +21,7 @@ class Span(NamedTuple):
 class Text(NamedTuple):
     string: str
     spans: tuple[Span, ...] = ()
-    second: int = 0  # where the second of a pair of texts begins
+    second_start: int = 0  # where the second of a pair of texts begins
 
 
 class Template:

@@ -42,19 +42,19 @@ class Tokenizer:
 
     def __init__(self, backend: tokenizers.Tokenizer, sentencepiece_file: Path | None = None) -> None:
         vocabulary: dict[str, int] = backend.get_vocab()
-        self.sentinels = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
+        self.sentinel_ids = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
         fitting = (kind for kind in ("bert", "roberta") if {*_KINDS[kind][0].values()} <= vocabulary.keys())
-        self.kind = "t5" if self.sentinels else next(fitting, "bert" if "[CLS]" in vocabulary else "t5")
+        self.kind = "t5" if self.sentinel_ids else next(fitting, "bert" if "[CLS]" in vocabulary else "t5")
         self.is_t5 = self.kind == "t5"
-        self.roles, single, pair = _KINDS[self.kind]
-        for token in (token for token in self.roles.values() if token not in vocabulary):
+        self.special_tokens, single, pair = _KINDS[self.kind]
+        for token in (token for token in self.special_tokens.values() if token not in vocabulary):
             raise ValueError(f"it has no {token} token, so it is not a {self.kind.upper()} vocabulary")
-        ids = {role: vocabulary[token] for role, token in self.roles.items()}
-        self.pad, self.unknown, self.end = ids["pad_token"], ids["unk_token"], vocabulary[single.split()[-1]]
-        self.start, self.mask = ids.get("cls_token", -1), ids.get("mask_token", -1)  # T5 has neither.
-        self.between = [self.end] * (2 if self.kind == "roberta" else 1)  # two texts
+        ids = {role: vocabulary[token] for role, token in self.special_tokens.items()}
+        self.pad_id, self.unknown_id, self.end_id = ids["pad_token"], ids["unk_token"], vocabulary[single.split()[-1]]
+        self.start_id, self.mask_id = ids.get("cls_token", -1), ids.get("mask_token", -1)  # T5 has neither.
+        self.separator_ids = [self.end_id] * (2 if self.kind == "roberta" else 1)  # two texts
         self.size = max(vocabulary.values()) + 1
-        self.reserved = [*dict.fromkeys(ids.values()), *self.sentinels]
+        self.special_ids = [*dict.fromkeys(ids.values()), *self.sentinel_ids]
         self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         # A saved tokenizer remembers the last call's truncation and padding.
         backend.no_truncation()
@@ -114,12 +114,12 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence([*rules_named(wanted), *own])
         return Tokenizer(backend)
 
-    def begins_like(self, other: "Tokenizer") -> bool:
+    def is_compatible_with(self, other: "Tokenizer") -> bool:
         """Whether each id of `other` means the same here. `tokenizer.add` keeps that true."""
         # The same pieces can still be reached through other rules, as for case.
         probe = ["".join(other.pieces[::97]).replace("▁", " ").title()]
         ours, theirs = (
-            [id_ for id_ in own.encode(probe)[0].ids if other.unknown != id_ < other.size] for own in (self, other)
+            [id_ for id_ in own.encode(probe)[0].ids if other.unknown_id != id_ < other.size] for own in (self, other)
         )
         return self.pieces[: other.size] == other.pieces and ours == theirs and self.rules == other.rules
 
@@ -133,15 +133,17 @@ class Tokenizer:
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Text without padding, end and unknown tokens. Sentinels stay."""
-        silent = (self.pad, self.end, self.unknown)
+        silent = (self.pad_id, self.end_id, self.unknown_id)
         kept = [[int(id_) for id_ in ids if id_ not in silent and id_ < self.size] for ids in sequences]
         return [text.strip() for text in self._backend.decode_batch(kept, skip_special_tokens=False)]
 
-    def lacking(self, characters: Iterable[str]) -> list[str]:
+    def missing_characters(self, characters: Iterable[str]) -> list[str]:
         """Those of `characters`, as they are after normalisation, that no token stands for."""
         normalizer, given = self._backend.normalizer, sorted(set(characters))
         normal = sorted({own for c in given for own in (normalizer.normalize_str(c) if normalizer else c)})
-        unknown = [c for c, encoding in zip(normal, self.encode(normal), strict=True) if self.unknown in encoding.ids]
+        unknown = [
+            c for c, encoding in zip(normal, self.encode(normal), strict=True) if self.unknown_id in encoding.ids
+        ]
         return unknown + [
             c for c in _LAYOUT if c in given and c not in self.decode([self.encode([f"a{c}a"])[0].ids])[0]
         ]
@@ -179,4 +181,4 @@ class Tokenizer:
             "clean_up_tokenization_spaces": False,
         }
         limit = {"model_max_length": longest_input} if longest_input else {}
-        write_json(folder / "tokenizer_config.json", settings | self.roles | limit)
+        write_json(folder / "tokenizer_config.json", settings | self.special_tokens | limit)

@@ -130,6 +130,6 @@ def quality(tokenizer: Tokenizer, passages: list[str]) -> dict[str, float]:
     )
     return {
         "tokens_per_word": total / sum(len(passage.split()) for passage in passages),
-        "unknown_percent": 100 * ids[tokenizer.unknown] / total,
+        "unknown_percent": 100 * ids[tokenizer.unknown_id] / total,
         "byte_percent": 100 * as_bytes / total,
     }

@@ -18,11 +18,11 @@ from spanloom.trainer.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class Checkpointer:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._settings, self._folder = plan.recipe.checkpoints, folder
         self._checkpoints, self._archive = Checkpoints(folder.checkpoints), Archive(folder)
-        self._ends, self._saved_at = [extent.last for extent in plan.extents], time.monotonic()
+        self._ends, self._saved_at = [extent.last for extent in plan.phase_ranges], time.monotonic()
         self._is_closed = False
 
     def __enter__(self) -> Self:

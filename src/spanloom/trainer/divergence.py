@@ -20,7 +20,7 @@ class Diverged(SpanloomError):
         )
         made = sum(own["reason"] is not None for own in record.rewinds)
         self.may_rewind = made < plan.recipe.divergence.rewinds
-        run, key = shlex.quote(folder.address), next(own.key for own in plan.extents if own.last >= step)
+        run, key = shlex.quote(folder.address), next(own.key for own in plan.phase_ranges if own.last >= step)
         kept = f"Checkpoint {self.target} is intact" if checkpoint else "No checkpoint is from before that"
         kept += f", and the run has used its {made} automatic rewinds" if made else ""
         super().__init__(

@@ -12,7 +12,7 @@ from importlib import import_module
 
 from spanloom.devices.hardware import Hardware
 from spanloom.distributed.worker import Worker
-from spanloom.distributed.worker_group import crew_for, is_leading
+from spanloom.distributed.worker_group import is_leading, worker_group_for
 from spanloom.errors import InputError, Stopped
 from spanloom.models.weights import parameter_count
 from spanloom.planning.findings import recorded
@@ -21,19 +21,19 @@ from spanloom.planning.run_checks import check_disk, disk_need
 from spanloom.processes import machine_share
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.document import Document
-from spanloom.recipe.loading import RecipeSource, load_recipe, located, to_yaml
+from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, to_yaml
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoints
-from spanloom.runs.divergence_detector import Watch
+from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.folder import RunFolder, RunRecord, require_unused
-from spanloom.runs.results import Results, Spent
+from spanloom.runs.results import ResourceUsage, Results
 from spanloom.runs.rewinding import complete_rewind, rewind
 from spanloom.runs.tracker import check_tracker
 from spanloom.runs.trained import TrainedRows
 from spanloom.signals import StopRequest
-from spanloom.sources.model_source import Source
+from spanloom.sources.model_source import ModelSource
 from spanloom.storage.files import read_json, remove_leftovers, write_lines
 from spanloom.storage.lock import locked
 from spanloom.storage.manifest import combined_hash
@@ -69,7 +69,7 @@ def run_training(
             raise document.error(("train",), "a run can't go on without this. To score it, use `spanloom eval`.")
         job = _Job(folder, allowed, progress, began, stop, upload)
         try:
-            with located(document):
+            with errors_located_in(document):
                 return _through_rewinds(settings, job)
         except InputError as error:
             if not (is_resume and _is_finished(folder, {"recipe": _fingerprint(settings)})):
@@ -112,10 +112,10 @@ def _through_rewinds(recipe: Recipe, job: _Job) -> Results:
 def check(recipe: RecipeSource, overrides: Overrides = (), progress: Progress = SILENT) -> None:
     """Make the checks that come before a run's first step, and write nothing."""
     settings, document = load_recipe(recipe, overrides)
-    with located(document):
+    with errors_located_in(document):
         plan = make_plan(settings, None, {}, None, progress)
         plan.check()
-        with crew_for(plan.recipe.hardware) as crew:
+        with worker_group_for(plan.recipe.hardware) as crew:
             trainer = Trainer(plan, crew, None, fit_for(plan, crew.hardware, RunRecord(), False))
             trainer.try_evaluation()
             _announce(plan, crew.hardware, trainer, None)
@@ -138,7 +138,7 @@ def _start_or_resume(recipe: Recipe, job: _Job, locks: ExitStack) -> Results:
     trained = TrainedRows(folder.path)
     plan = make_plan(
         with_skips(recipe, record, step),
-        Source(resumed.path) if resumed else None,
+        ModelSource(resumed.path) if resumed else None,
         record.settings if has_begun else {},
         trained if has_begun else None,
         progress,
@@ -165,12 +165,12 @@ def _start_or_resume(recipe: Recipe, job: _Job, locks: ExitStack) -> Results:
     check_tracker(plan.recipe.log.wandb)
     if plan.recipe.checkpoints.archive:
         open_store(plan.recipe.checkpoints.archive.to)  # A client that is missing shows now; an outage stops nothing.
-    crew = locks.enter_context(crew_for(plan.recipe.hardware))
+    crew = locks.enter_context(worker_group_for(plan.recipe.hardware))
     hardware, job.stop.elsewhere = crew.hardware, lambda: crew.is_asked_to_stop
     locks.callback(setattr, job.stop, "elsewhere", bool)
     trainer = Trainer(plan, crew, resumed, fit_for(plan, hardware, record, has_begun))
     if any(change["step"] == step and not change["key"].endswith("steps") for change in record.changes):
-        trainer.watch = Watch()  # Other settings have another level of loss.
+        trainer.watch = DivergenceDetector()  # Other settings have another level of loss.
     check_disk(disk_need(plan.recipe, *trainer.sizes, len(checkpoints.all()), plan.steps - step), folder.path)
     trainer.try_evaluation()
     _announce(plan, hardware, trainer, record if resumed else None)
@@ -180,8 +180,12 @@ def _start_or_resume(recipe: Recipe, job: _Job, locks: ExitStack) -> Results:
         locks.enter_context(locked(folder.path))
         require_unused(folder.path)
     if not resumed:
-        record.fingerprints = {"model.tokenizer": (plan.start.unextended or plan.start).tokenizer.fingerprint}
-        record.fingerprints |= {"model.from": plan.start.source.fingerprint} if plan.start.source else {}
+        record.fingerprints = {
+            "model.tokenizer": (plan.initial_model.before_added_tokens or plan.initial_model).tokenizer.fingerprint
+        }
+        record.fingerprints |= (
+            {"model.from": plan.initial_model.source.fingerprint} if plan.initial_model.source else {}
+        )
     record.fingerprints |= fingerprints | plan.contents
     record.state, record.step, record.settings = "running", step, deciding_settings(plan)
     record.hardware = hardware.describe()
@@ -196,11 +200,11 @@ def _start_or_resume(recipe: Recipe, job: _Job, locks: ExitStack) -> Results:
     if step < plan.steps:
         plan.note_rows(trained)
 
-    before = Spent(record.wall_seconds, record.machine_seconds)
+    before = ResourceUsage(record.wall_seconds, record.machine_seconds)
 
-    def spent() -> Spent:
+    def spent() -> ResourceUsage:
         seconds = time.monotonic() - job.began
-        return Spent(before.wall_seconds + seconds, before.machine_seconds + seconds * machine_share())
+        return ResourceUsage(before.wall_seconds + seconds, before.machine_seconds + seconds * machine_share())
 
     return Stages(plan, folder, record, hardware, progress, spent, job.stop, job.upload).carry_out(trainer)
 
@@ -244,17 +248,20 @@ def _announce(plan: Plan, hardware: Hardware, trainer: Trainer, earlier: RunReco
                 log.info("%s.%s: %s", section, name, to_yaml(value[name], one_line=True))
         else:
             log.info("%s: %s", section, to_yaml(value, one_line=True))
-    now = hardware.describe() | {"micro_batch_tokens": trainer.fit.tokens, "shard": trainer.fit.shard}
-    parameters, size = parameter_count(plan.start.config), hardware.group.size
+    now = hardware.describe() | {"micro_batch_tokens": trainer.fit.micro_batch_tokens, "shard": trainer.fit.shard}
+    parameters, size = parameter_count(plan.initial_model.config), hardware.group.size
     log.info(
         "%s parameters in %s on %s%s, in micro-batches of up to %s tokens.",
         *(f"{parameters:,}", hardware.precision, f"{size} × " * (size > 1) + str(now["processor"])),
-        *(f", {now['threads']} threads" if hardware.device.type == "cpu" else "", f"{trainer.fit.tokens:,}"),
+        *(
+            f", {now['threads']} threads" if hardware.device.type == "cpu" else "",
+            f"{trainer.fit.micro_batch_tokens:,}",
+        ),
     )
     if size > 1:
         way, held = "Sharded" if trainer.fit.shard else "Data parallel", max(trainer.crew.call(Worker.held_bytes))
         log.info("%s: a rank holds %.3g%% of the weights and optimizer state.", way, 100 * held / sum(trainer.sizes))
-    if trainer.fit.recompute:
+    if trainer.fit.activation_checkpointing:
         log.info("Activations are recomputed in the backward pass, to save memory.")
     if earlier:
         log.info("Resuming from step %d of %d.", trainer.position.step, plan.steps)

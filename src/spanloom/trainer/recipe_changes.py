@@ -62,7 +62,7 @@ def check_allowed_keys(allowed: Collection[str], plan: Plan, record: RunRecord) 
 
 def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection[str]) -> list[dict[str, Any]]:
     """The changes that take effect after `step`, for the record. Any that is neither free nor allowed is refused."""
-    before, after = in_todays_terms(record.settings, len(plan.extents)), deciding_settings(plan)
+    before, after = in_todays_terms(record.settings, len(plan.phase_ranges)), deciding_settings(plan)
     changed = {
         key: (before.get(key), after.get(key))
         for key in dict.fromkeys([*after, *before])
@@ -90,7 +90,7 @@ def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection
     # The steps that have been taken stay in their phases. A phase that has not begun decides no weights yet.
     ends, grown = phase_ends(before), list[str]()
     current = sum(end < step for end in ends[1:])
-    for index, extent in enumerate(plan.extents[: current + 1]):
+    for index, extent in enumerate(plan.phase_ranges[: current + 1]):
         key, is_past = f"{extent.key}.steps", index < current
         if extent.last != ends[index + 1] if is_past else extent.last < step:
             raise InputError(
@@ -110,7 +110,7 @@ def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection
             f"This run has other settings: {listed(refused)}. Change that back, start another run with a new "
             f"--out, or go on from step {step} with {flags}."
         )
-    length = f"{plan.extents[-1].key}.steps"
+    length = f"{plan.phase_ranges[-1].key}.steps"
     if plan.steps == step and (idle := [key for key in changed if key not in (length, *ahead)]):
         raise InputError(f"No step is left for this to act on: {listed(idle)}. Raise {length} as well.")
     if now := [key for key in changed if key not in ahead]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.mirror import Mirror
-from spanloom.storage.files import expanded
+from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 
 
@@ -17,4 +17,4 @@ def opened(out: str | os.PathLike[str]) -> Iterator[tuple[RunFolder, Callable[[]
         with Mirror(str(out)) as mirror:
             yield mirror.folder, mirror.sync
     else:
-        yield RunFolder(expanded(out)), lambda: None
+        yield RunFolder(expand_user(out)), lambda: None

@@ -22,16 +22,16 @@ from spanloom.runs.checkpoints import Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.logs import TrainLog
 from spanloom.runs.position import Position
-from spanloom.runs.results import Results, Spent, results
+from spanloom.runs.results import ResourceUsage, Results, results
 from spanloom.runs.tracker import Tracker
 from spanloom.signals import StopRequest
 from spanloom.storage.files import new_folder, write_json
 from spanloom.storage.stores import is_url
-from spanloom.trainer.checkpointer import Keeper
+from spanloom.trainer.checkpointer import Checkpointer
 from spanloom.trainer.divergence import Diverged
 from spanloom.trainer.memory_plan import note_smaller
 from spanloom.trainer.trainer import OutOfMemory, Trainer
-from spanloom.trainer.validator import Judge
+from spanloom.trainer.validator import Validator
 from spanloom.training.loop import NonFiniteError, StepResult
 
 log = logging.getLogger(__name__)
@@ -44,19 +44,19 @@ class Stages:
     record: RunRecord
     hardware: Hardware
     progress: Progress
-    spent: Callable[[], Spent]
+    spent: Callable[[], ResourceUsage]
     stop: StopRequest
     upload: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._checkpoints = Checkpoints(self.folder.checkpoints)
-        self._ends = [extent.last for extent in self.plan.extents]
-        self._keeper = Keeper(self.plan, self.folder)
-        self._judge = Judge(self.plan, self.folder, self.progress, self._check_stop)
+        self._ends = [extent.last for extent in self.plan.phase_ranges]
+        self._keeper = Checkpointer(self.plan, self.folder)
+        self._judge = Validator(self.plan, self.folder, self.progress, self._check_stop)
 
     def carry_out(self, trainer: Trainer) -> Results:
         recipe, step = self.plan.recipe, trainer.position.step
-        if watchman := self.hardware.group.watchman:
+        if watchman := self.hardware.group.heartbeat:
             watchman.on_no_memory = lambda: self._make_room_at_once(trainer)
         try:
             self._judge.cut_back(step)
@@ -101,7 +101,7 @@ class Stages:
                 if step % recipe.log.every == 0 or step in self._ends:
                     _log_step(logs, result, speed)
                 validate = step % recipe.evaluate.every == 0 or step in self._ends
-                if validate or self.stop.made or self._keeper.is_due(step):
+                if validate or self.stop.is_set or self._keeper.is_due(step):
                     logs.sync()
                     try:
                         self._keeper.save(trainer, validate)
@@ -187,7 +187,7 @@ class Stages:
             _carry_over(self.folder.model, folder, {*own, *self.record.exported})
         self.record.exported, self.record.selected = own, sorted({*self.record.selected, best.step})
         self._tidy_last()
-        parameters, price = parameter_count(self.plan.start.config), self.plan.recipe.hardware.price_per_hour
+        parameters, price = parameter_count(self.plan.initial_model.config), self.plan.recipe.hardware.price_per_hour
         document = results(
             best.step, parameters, self.spent(), price, scores, trainer.position, self.hardware.group.size
         )
@@ -200,7 +200,7 @@ class Stages:
         """Once to have all archived, and once to delete what was only waiting for that."""
         ranking = self._judge.ranking(self._checkpoints.all())
         self._keeper.tidy(ranking, self.record.selected)
-        self._keeper.catch_up(lambda: self.stop.made)
+        self._keeper.catch_up(lambda: self.stop.is_set)
         self._keeper.tidy(ranking, self.record.selected)
 
     def _is_due(self, checkpoint: Checkpoint) -> bool:
@@ -230,7 +230,7 @@ class Stages:
         return not is_url(self.folder.address)
 
     def _check_stop(self) -> None:
-        if self.stop.made:
+        if self.stop.is_set:
             raise Stopped(f"Stopped at step {self.record.step}. The same command continues from there.")
 
     def _note(self, state: str) -> None:

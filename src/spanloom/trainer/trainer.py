@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from spanloom.devices.memory import Fit
-from spanloom.distributed.worker import TRAINED, Orders, Worker
-from spanloom.distributed.worker_group import Crew, manifest_of
+from spanloom.devices.memory import MemoryPlan
+from spanloom.distributed.worker import TRAINED, TrainingJob, Worker
+from spanloom.distributed.worker_group import WorkerGroup, manifest_of
 from spanloom.errors import InputError, SpanloomError
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.planning.plan import Plan
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints, State
-from spanloom.runs.divergence_detector import Watch
+from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.position import Position
 from spanloom.runs.scores import ScoreFiles
-from spanloom.sources.initial_model import Start
-from spanloom.sources.model_source import Source
+from spanloom.sources.initial_model import InitialModel
+from spanloom.sources.model_source import ModelSource
 from spanloom.training.loop import NonFiniteError, StepResult
 
 log = logging.getLogger(__name__)
@@ -30,15 +30,15 @@ class OutOfMemory(SpanloomError):
 
 
 class Trainer:
-    def __init__(self, plan: Plan, crew: Crew, resumed: Checkpoint | None, fit: Fit) -> None:
+    def __init__(self, plan: Plan, crew: WorkerGroup, resumed: Checkpoint | None, fit: MemoryPlan) -> None:
         self._plan, self.crew, self.fit = plan, crew, fit
         self.position = resumed.state.position if resumed else Position()
-        self.watch = resumed.state.watch if resumed else Watch()
-        crew.hold(TRAINED, plan.start, fit.shard, plan.recipe.seed)
+        self.watch = resumed.state.watch if resumed else DivergenceDetector()
+        crew.load_model(TRAINED, plan.initial_model, fit.shard, plan.recipe.seed)
         shares = [plan.shares(phase) for phase in plan.recipe.train]
         fingerprints = {name: plan.tasks[name].fingerprints["train"] for name in plan.sizes}
         if faults := crew.call(
-            Worker.begin, Orders(plan.recipe, shares, fingerprints, self.position, fit), tasks=plan.tasks
+            Worker.begin, TrainingJob(plan.recipe, shares, fingerprints, self.position, fit), tasks=plan.tasks
         ):
             raise InputError(faults[0])
         name = crew.worker.optimizer.settings.name
@@ -62,11 +62,13 @@ class Trainer:
 
     @property
     def runner(self) -> Runner:
-        return self.crew.runner(TRAINED, self._plan.start)
+        return self.crew.runner(TRAINED, self._plan.initial_model)
 
-    def stored(self, checkpoint: Checkpoint) -> Start:
+    def stored(self, checkpoint: Checkpoint) -> InitialModel:
         """With today's config: it may lack a head that a phase added since has brought."""
-        return Start(Source(checkpoint.path), self._plan.start.config, self._plan.start.tokenizer)
+        return InitialModel(
+            ModelSource(checkpoint.path), self._plan.initial_model.config, self._plan.initial_model.tokenizer
+        )
 
     def runner_of(self, checkpoint: Checkpoint) -> Runner:
         if checkpoint.step == self.position.step:
@@ -83,11 +85,11 @@ class Trainer:
                     continue  # On two rows a sound metric may well have no value.
 
     def steps(self) -> Iterator[StepResult]:
-        firsts = [extent.first for extent in self._plan.extents]
+        firsts = [extent.first for extent in self._plan.phase_ranges]
         try:
             while result := self.crew.call(Worker.step):
                 # Each phase has its own level of loss.
-                self.watch = (Watch() if self.position.step in firsts else self.watch).after(result.loss)
+                self.watch = (DivergenceDetector() if self.position.step in firsts else self.watch).after(result.loss)
                 self.position = result.position
                 yield result
         except torch.OutOfMemoryError:
@@ -98,7 +100,7 @@ class Trainer:
         if not self.crew.call(Worker.is_finite):
             raise NonFiniteError(f"Step {self.position.step} makes the weights overflow.")
         state = State(self.position, self.crew.worker.optimizer.settings.name, validate, self.watch)
-        start, provenance = self._plan.start, self._plan.provenance_at(self.position.step)
+        start, provenance = self._plan.initial_model, self._plan.provenance_at(self.position.step)
         checkpoints.save(state, start.config, self._write, start.tokenizer, provenance)
 
     def _write(self, folder: Path) -> None:

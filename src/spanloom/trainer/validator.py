@@ -6,7 +6,7 @@ from statistics import fmean
 
 from spanloom.evaluation.averages import entries
 from spanloom.evaluation.encoder_runner import Runner
-from spanloom.evaluation.held_out import HeldOut
+from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, report
 from spanloom.metrics.catalogue import is_better_low
 from spanloom.planning.plan import Plan
@@ -16,15 +16,15 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.scores import Score, ScoreFiles
 
 
-class Judge:
+class Validator:
     def __init__(self, plan: Plan, folder: RunFolder, progress: Progress, check_stop: Callable[[], None]) -> None:
         self._evaluations = {split: plan.evaluations(split) for split in ("validation", "test")}
         self._select, self._files = plan.recipe.evaluate.select or "", ScoreFiles(folder.path)
         self._mixtures, self._patience = plan.recipe.mixtures, plan.recipe.evaluate.patience
-        self._last_phase = plan.extents[-1].first  # Patience must not end a run before that has begun.
+        self._last_phase = plan.phase_ranges[-1].first  # Patience must not end a run before that has begun.
         # A checkpoint from before the validated tasks were first trained on could win only by chance.
         scored = {own.task for own in self._evaluations["validation"] if isinstance(own, Evaluation)}
-        phases = zip(plan.recipe.train, plan.extents, strict=True)
+        phases = zip(plan.recipe.train, plan.phase_ranges, strict=True)
         self._untrained = next((extent.first for phase, extent in phases if scored & plan.shares(phase).keys()), 0)
         self._progress, self._check_stop = progress, check_stop
 
@@ -99,7 +99,7 @@ class Judge:
         )
         return signed(line["task"], line["metric"], line["value"])
 
-    def _saved(self, checkpoint: Checkpoint, evaluation: Evaluation | HeldOut) -> Score | None:
+    def _saved(self, checkpoint: Checkpoint, evaluation: Evaluation | CorpusEvaluation) -> Score | None:
         return self._files.saved(
             evaluation.task, evaluation.split, checkpoint.step, checkpoint.fingerprint, evaluation.settings
         )

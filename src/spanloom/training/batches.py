@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spanloom.batching.batch import AnyBatch, EncoderBatch, Picked, picked
+from spanloom.batching.batch import AnyBatch, EncoderBatch, HeadBatch, picked
 from spanloom.batching.order import DataOrder
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged
-from spanloom.devices.group import ALONE, Group
+from spanloom.devices.group import SINGLE_PROCESS, Group
 from spanloom.devices.hardware import Hardware
 from spanloom.tasks.examples import Example
 from spanloom.training.settings import TrainSettings
@@ -37,7 +37,7 @@ class Phase:
     settings: TrainSettings
     order: DataOrder
     micro_batches: Callable[[Sequence[Example]], Sequence[AnyBatch]]
-    group: Group = ALONE
+    group: Group = SINGLE_PROCESS
     first: int = 0  # the steps before it
     schedule_first: int = 0  # the steps before its schedule began
     skips: Mapping[int, int] = field(default_factory=dict)  # the batches that are passed over after a step
@@ -57,7 +57,7 @@ class Phase:
         """Every rank gets as many micro-batches, with the same heads, or an exchange of gradients would never end."""
         examples, batches = self.batch_after(drawn)
         tokens = sum(len(example.input) + len(example.target) for example in examples)
-        every = self.group.gathered((loss_counts(examples), len(examples), tokens, len(batches)))
+        every = self.group.all_gather((loss_counts(examples), len(examples), tokens, len(batches)))
         counts = Counter[str]()
         for own, *_ in every:
             counts.update(own)
@@ -69,12 +69,12 @@ class Phase:
         return Share(batches, counts, sum(own[1] for own in every), sum(own[2] for own in every))
 
     @cached_property
-    def _heads(self) -> dict[str, Picked]:
+    def _heads(self) -> dict[str, HeadBatch]:
         return picked(examples := self.order.one_of_each(), np.zeros(len(examples), np.int64))
 
-    def _filler(self, heads: Mapping[str, Picked]) -> AnyBatch:
-        example = next(own for own in self.order.one_of_each() if own.picks.keys() <= heads.keys())
-        return self.micro_batches([example])[0].as_filler()
+    def _filler(self, heads: Mapping[str, HeadBatch]) -> AnyBatch:
+        example = next(own for own in self.order.one_of_each() if own.head_targets.keys() <= heads.keys())
+        return self.micro_batches([example])[0].as_padding()
 
 
 def batch_size(order: DataOrder, settings: TrainSettings, drawn: int) -> int:

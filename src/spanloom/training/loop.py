@@ -11,7 +11,7 @@ from torch import Tensor
 from spanloom.batching.batch import AnyBatch
 from spanloom.batching.order import derive_seed
 from spanloom.devices.engines import Engine
-from spanloom.devices.sharding import is_sliced, local
+from spanloom.devices.sharding import is_sharded, local_shard
 from spanloom.errors import SpanloomError
 from spanloom.models.dropout import dropout_keys
 from spanloom.models.loss import LossOptions
@@ -50,11 +50,11 @@ def train(
         return loss.detach()
 
     def gradients() -> list[Tensor]:
-        return [local(tensor.grad) for tensor in parameters if tensor.grad is not None]
+        return [local_shard(tensor.grad) for tensor in parameters if tensor.grad is not None]
 
     def gradient_norm() -> Tensor:
         norm = torch.nn.utils.get_total_norm(gradients())
-        return group.total(norm**2).sqrt() if is_sliced(parameters[0]) else norm
+        return group.all_reduce(norm**2).sqrt() if is_sharded(parameters[0]) else norm
 
     def update(rate: Tensor, norm: Tensor, largest_norm: float | None) -> None:
         if largest_norm:
@@ -82,7 +82,7 @@ def train(
             keys = dropout_keys(derive_seed(seed, "dropout", step, group.rank, index), model.dropout_sites)
             with engine.accumulating(is_last=index == len(share.micro_batches) - 1):
                 parts.append(run_backward(batch, keys, counts, options))
-        norm, mean = run_gradient_norm(), group.total(torch.stack(parts).sum()) / group.size
+        norm, mean = run_gradient_norm(), group.all_reduce(torch.stack(parts).sum()) / group.size
 
         # An accelerator is still busy with the above, so the next batch is built in time that is free.
         upcoming = phase.share_after(drawn, model.loss_counts)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from spanloom.devices.group import ALONE, Group
-from spanloom.devices.sharding import is_sliced, local, zeros_for_rows
-from spanloom.kernels.library import takes
-from spanloom.kernels.pointwise import Squares
+from spanloom.devices.group import SINGLE_PROCESS, Group
+from spanloom.devices.sharding import is_sharded, local_shard, zeros_for_rows
+from spanloom.kernels.library import kernels_support
+from spanloom.kernels.pointwise import GradientSquares
 from spanloom.training.settings import OptimizerSettings
 
 State = dict[str, Tensor]
@@ -33,18 +33,20 @@ class Whole(NamedTuple):
     group: Group | None = None  # that shares its rows
 
     def total(self, part: Tensor) -> Tensor:
-        return self.group.total(part) if self.group else part
+        return self.group.all_reduce(part) if self.group else part
 
     def rms(self, tensor: Tensor) -> Tensor:
         return (self.total((tensor * tensor).sum()) / self.size).sqrt()
 
 
 class Optimizer(ABC):
-    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings, group: Group = ALONE) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], settings: OptimizerSettings, group: Group = SINGLE_PROCESS
+    ) -> None:
         self.parameters, self.settings, self._group = dict(parameters), settings, group
         self.state = {name: self.new_state(tensor.detach()) for name, tensor in parameters.items()}
         # Counted from the creation of the state.
-        self.steps = local(next(iter(parameters.values()))).new_zeros((), dtype=torch.int64)
+        self.steps = local_shard(next(iter(parameters.values()))).new_zeros((), dtype=torch.int64)
         self.update: Update = self.plain_update  # A compiled form may be put here.
 
     @abstractmethod
@@ -62,10 +64,10 @@ class Optimizer(ABC):
         step = self.steps.to(rate.dtype)
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:  # A head that the batch has no task for rests.
-                whole = Whole(len(parameter), parameter.numel(), self._group if is_sliced(parameter) else None)
-                state = {key: local(tensor) for key, tensor in self.state[name].items()}
+                whole = Whole(len(parameter), parameter.numel(), self._group if is_sharded(parameter) else None)
+                state = {key: local_shard(tensor) for key, tensor in self.state[name].items()}
                 update = self.plain_update if whole.group else self.update
-                update(local(parameter.detach()), local(parameter.grad), state, rate, step, whole)
+                update(local_shard(parameter.detach()), local_shard(parameter.grad), state, rate, step, whole)
 
     def tensors(self) -> dict[str, Tensor]:
         """The whole state, to be saved, or copied into."""
@@ -81,7 +83,7 @@ class Adafactor(Optimizer):
 
     def new_state(self, parameter: Tensor) -> State:
         if parameter.ndim == 2 and min(parameter.shape) >= _SMALLEST_FACTORED:
-            return {"rows": zeros_for_rows(parameter), "columns": local(parameter).new_zeros(parameter.shape[1])}
+            return {"rows": zeros_for_rows(parameter), "columns": local_shard(parameter).new_zeros(parameter.shape[1])}
         return {"squares": torch.zeros_like(parameter)}
 
     def plain_update(
@@ -92,8 +94,10 @@ class Adafactor(Optimizer):
             update = gradient * _average_into(state["squares"], gradient * gradient + _TINY, fresh).rsqrt()
             parameter.sub_(update * (rate / whole.rms(update).clamp(min=1)))
             return
-        is_native = takes(parameter, gradient, rate) and parameter.is_contiguous() and gradient.is_contiguous()
-        squares = Squares(gradient) if is_native else _StoredSquares(gradient)
+        is_native = (
+            kernels_support(parameter, gradient, rate) and parameter.is_contiguous() and gradient.is_contiguous()
+        )
+        squares = GradientSquares(gradient) if is_native else _StoredSquares(gradient)
         of_rows, of_columns = squares.sums()
         rows = _average_into(state["rows"], of_rows / gradient.shape[1] + _TINY, fresh)
         columns = _average_into(state["columns"], whole.total(of_columns) / whole.rows + _TINY, fresh)
@@ -157,7 +161,9 @@ class Adam(Optimizer):
         parameter.addcmul_(torch.div(mean, squares.sqrt().add_(eps * correction)), size, value=-1)
 
 
-def new_optimizer(parameters: Mapping[str, Tensor], settings: OptimizerSettings, group: Group = ALONE) -> Optimizer:
+def new_optimizer(
+    parameters: Mapping[str, Tensor], settings: OptimizerSettings, group: Group = SINGLE_PROCESS
+) -> Optimizer:
     return (Adafactor if settings.name == "adafactor" else Adam)(parameters, settings, group)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spanloom.training.settings import TrainSettings
 
 
-class Extent(NamedTuple):
+class PhaseRange(NamedTuple):
     key: str  # of its section in the recipe
     first: int  # the steps before it
     last: int
@@ -14,11 +14,11 @@ class Extent(NamedTuple):
     schedule_last: int  # of the last phase that goes on with that schedule
 
 
-def extents(phases: Sequence[TrainSettings]) -> list[Extent]:
+def phase_ranges(phases: Sequence[TrainSettings]) -> list[PhaseRange]:
     bounds = [sum(phase.steps or 0 for phase in phases[:index]) for index in range(len(phases) + 1)]
     restarts = [0, *(bounds[at] for at, phase in enumerate(phases) if "schedule" in (phase.restart or ())), bounds[-1]]
     return [
-        Extent(
+        PhaseRange(
             phase_key(index, len(phases)),
             bounds[index],
             bounds[index + 1],

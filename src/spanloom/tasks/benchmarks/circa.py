@@ -6,7 +6,7 @@ from functools import partial
 
 from spanloom.errors import InputError
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published
 
 ROWS = 34_268
 # In the order of the study's ids, which its shuffle depends on.
@@ -30,7 +30,7 @@ _ON_HUB = {
     "goldstandard1": [*_PLAIN, "Probably yes / sometimes yes", "Probably no", *_CONDITIONAL, _UNSURE, "NA"],
     "goldstandard2": [*_PLAIN, *_CONDITIONAL, "NA"],
 }
-_SOURCE = Source(
+_SOURCE = ModelSource(
     [Copy(["circa/circa-data.tsv"])],
     [
         Published(

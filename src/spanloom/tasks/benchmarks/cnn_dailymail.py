@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Source, Tables
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Tables
 
 _CLOSING = tuple(".!?'`\"’”)")
 _SUBSET = Copy(["cnn_dailymail/validation_subset.csv"], "a subset stands in for the validation split")
@@ -36,12 +36,12 @@ def _story(file: TextFile) -> Cells:
     return {"article": " ".join(parts[0]), "highlights": "\n".join(parts[1])}
 
 
-def _source(split: str) -> Source:
+def _source(split: str) -> ModelSource:
     # The publisher's archives are on Google Drive, which serves programs a page instead. So the hub is the source.
     urls = f"cnn_dailymail/url_lists/all_{split.replace('validation', 'val')}.txt"
     stories = Copy([urls, "cnn_dailymail/cnn/stories/*.story", "cnn_dailymail/dailymail/stories/*.story"])
     copies = [stories, Copy([f"cnn_dailymail/{split}.csv"]), *[_SUBSET] * (split == "validation")]
-    return Source(copies, [], OnHub("abisee/cnn_dailymail", f"3.0.0/{split}-*.parquet", "cnn_dailymail"))
+    return ModelSource(copies, [], OnHub("abisee/cnn_dailymail", f"3.0.0/{split}-*.parquet", "cnn_dailymail"))
 
 
 DATASETS = {

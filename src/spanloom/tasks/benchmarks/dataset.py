@@ -42,7 +42,7 @@ class OnHub(NamedTuple):
         return Copy([f"{self.folder}/{self.pattern}"])
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     """Where a split is found. The first copy that is there is read."""
 
     copies: Sequence[Copy]
@@ -77,7 +77,7 @@ def renamed(**names: str) -> Callable[[Cells], Iterable[Cells]]:
 @dataclass(frozen=True)
 class Dataset:
     title: str  # with its authors
-    splits: Mapping[str, Source]
+    splits: Mapping[str, ModelSource]
     convert: Callable[[Cells], Iterable[Cells]] = lambda cells: [cells]  # a row of any layout to the common rows
     read: Callable[[Sequence[TextFile], Tables], Iterable[Row]] = lambda files, tables: tables(files)
     divide: Callable[[Iterable[Row], str, int], Iterable[Row]] | None = None  # if all splits share one file

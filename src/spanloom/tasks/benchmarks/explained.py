@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from spanloom.errors import InputError
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, Tables
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published, Tables
 
 _ESNLI = {
     "train": {
@@ -38,7 +38,7 @@ def _esnli(cells: Cells) -> Iterable[Cells]:
     return [kept | {"explanations": list(dict.fromkeys(cells[name] for name in names if cells.get(name)))}]
 
 
-def _esnli_source(split: str) -> Source:
+def _esnli_source(split: str) -> ModelSource:
     base = "https://raw.githubusercontent.com/OanaMariaCamburu/e-SNLI/master/dataset"
     published = [Published(f"{base}/{name}", f"e-snli/{name}", sha256) for name, sha256 in _ESNLI[split].items()]
     copies = [
@@ -47,7 +47,7 @@ def _esnli_source(split: str) -> Source:
         Copy([f"e-snli/{split.replace('validation', 'dev')}.tsv"], f"the {_TOKENISED}, stands in for e-SNLI's text"),
     ]
     hub = OnHub("esnli/esnli", f"plain_text/{split}/*.parquet", "e-snli", "refs/convert/parquet")
-    return Source(copies, published, hub)
+    return ModelSource(copies, published, hub)
 
 
 def _read_cos_e(files: Sequence[TextFile], tables: Tables) -> Iterator[Row]:
@@ -74,7 +74,7 @@ def _cos_e(cells: Cells) -> Iterable[Cells]:
     return [cells | {"listed_choices": " ".join(f"choice: {choice}" for choice in cells["choices"])}]
 
 
-def _cos_e_source(split: str) -> Source:
+def _cos_e_source(split: str) -> ModelSource:
     stem = split.replace("validation", "dev")
     urls = (
         f"https://s3.amazonaws.com/commensenseqa/{stem}_rand_split.jsonl",  # sic
@@ -85,7 +85,7 @@ def _cos_e_source(split: str) -> Source:
         for url, sha256 in zip(urls, _COS_E[split], strict=True)
     ]
     hub = OnHub("Salesforce/cos_e", f"v1.11/{split}-*.parquet", "cos-e")
-    return Source([Copy([file.place for file in published])], published, hub)
+    return ModelSource([Copy([file.place for file in published])], published, hub)
 
 
 DATASETS = {

@@ -14,9 +14,9 @@ from spanloom.errors import InputError
 from spanloom.progress import Progress
 from spanloom.storage.cache import cache_place, user_cache
 from spanloom.storage.download import DownloadError, download, is_offline
-from spanloom.storage.files import PARTIAL, expanded
+from spanloom.storage.files import PARTIAL, expand_user
 from spanloom.storage.hub_data import HubPath
-from spanloom.tasks.benchmarks.dataset import Copy, Dataset, Source
+from spanloom.tasks.benchmarks.dataset import Copy, Dataset, ModelSource
 
 log = logging.getLogger(__name__)
 _SHARD = re.compile(r".*-\d+-of-(\d+)\.parquet")
@@ -32,10 +32,10 @@ class Found(NamedTuple):
 
 
 def data_folder() -> Path:
-    return expanded(os.environ.get("SPANLOOM_DATA") or user_cache() / "data")
+    return expand_user(os.environ.get("SPANLOOM_DATA") or user_cache() / "data")
 
 
-def on_disk(source: Source) -> Found | None:
+def on_disk(source: ModelSource) -> Found | None:
     return next((Found(files, copy.note) for copy in source.layouts if (files := _files(copy))), None)
 
 
@@ -62,7 +62,7 @@ def obtain(dataset: Dataset, split: str, progress: Progress, stand_in: bool = Tr
     )
 
 
-def by_hand(source: Source) -> str:
+def by_hand(source: ModelSource) -> str:
     """Which file goes where."""
     folder, ways = data_folder(), []
     if source.published:
@@ -88,11 +88,11 @@ def _files(copy: Copy) -> list[Path]:
     return [file for files in groups for file in files]
 
 
-def _is_here(source: Source) -> bool:
+def _is_here(source: ModelSource) -> bool:
     return (found := on_disk(source)) is not None and not found.note
 
 
-def _from_publisher(source: Source, progress: Progress) -> None:
+def _from_publisher(source: ModelSource, progress: Progress) -> None:
     for file in source.published:
         place, url, is_archive = data_folder() / file.place, file.url, file.url.endswith(".zip")
         if mirror := os.environ.get("SPANLOOM_MIRROR"):
@@ -116,7 +116,7 @@ def _unpack(archive: Path, folder: Path) -> None:
     archive.unlink()
 
 
-def _from_hub(source: Source, progress: Progress) -> None:
+def _from_hub(source: ModelSource, progress: Progress) -> None:
     hub = source.hub
     folder = (data_folder() / hub.folder / hub.pattern).parent
     files = HubPath("dataset", hub.repository, hub.revision, hub.pattern).listed()

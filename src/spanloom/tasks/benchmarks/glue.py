@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, Tables, renamed
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published, Tables, renamed
 
 _ARCHIVES = {
     "CoLA": ("CoLA", "f212fcd832b8f7b435fb991f101abf89f96b933ab400603bf198960dfc32cbff"),
@@ -46,7 +46,7 @@ def _dataset(name: str, authors: str, convert: Callable[[Cells], Iterable[Cells]
         if name == "RTE" and split != "test":  # SuperGLUE has the same pairs.
             copies.append(Copy([f"superglue/RTE/{split.replace('validation', 'val')}.jsonl"]))
         hub = OnHub("nyu-mll/glue", f"{name.lower().replace('-', '')}/{split}-*.parquet", "glue")
-        sources[split] = Source(copies, published, hub)
+        sources[split] = ModelSource(copies, published, hub)
     return Dataset(f"{name} ({authors})", sources, convert or renamed(), _read)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, Tables
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published, Tables
 
 _DPR_SHA256 = {
     "train": "bc0a54b3ca1009d8d5b2ca5a221086aee2b0fc5cd03b22b9dfa9cdf44c629cec",
@@ -56,7 +56,7 @@ DATASETS = {
     "dpr": Dataset(
         "Definite Pronoun Resolution (Rahman and Ng, 2012)",
         {
-            split: Source(
+            split: ModelSource(
                 [Copy([f"dpr/{split}.c.txt"])],
                 [
                     Published(

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Iterable
 
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published
 
 _FILES = {
     "train": ("train-v1.1.json", "3527663986b8295af4f7fcdff1ba1ff3f72d07d61a20f487cb238a6ef92fd955"),
@@ -30,7 +30,7 @@ DATASETS = {
     "squad": Dataset(
         "SQuAD 1.1 (Rajpurkar et al., 2016)",
         {
-            split: Source(
+            split: ModelSource(
                 [Copy([f"squad/{name}"])],
                 [Published(f"https://rajpurkar.github.io/SQuAD-explorer/dataset/{name}", f"squad/{name}", sha256)],
                 OnHub("rajpurkar/squad", f"plain_text/{split}-*.parquet", "squad"),

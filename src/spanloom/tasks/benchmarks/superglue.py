@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Published, Source, renamed
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published, renamed
 from spanloom.tasks.benchmarks.pronouns import wsc
 
 _SHA256 = {
@@ -67,7 +67,7 @@ def _dataset(name: str, authors: str, convert: Callable[[Cells], Iterable[Cells]
             note = f"FewGLUE's 32 rows from the training set stand in for the {split} split"
             copies.append(Copy([f"fewglue/{name}/{_FEWGLUE[split]}.jsonl"], note))
         hub = OnHub("aps/super_glue", f"{config}/{split}-*.parquet", "superglue")
-        splits[split] = Source(copies, [Published(url, f"superglue/{name}", _SHA256[name])], hub)
+        splits[split] = ModelSource(copies, [Published(url, f"superglue/{name}", _SHA256[name])], hub)
     return Dataset(f"{name} ({authors})", splits, convert or renamed())
 
 

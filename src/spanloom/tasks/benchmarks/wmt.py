@@ -8,7 +8,7 @@ from spanloom.errors import InputError
 from spanloom.readers.aligned import read_aligned
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row, Wanted
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, OnHub, Source, Tables
+from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Tables
 
 _PAIRS = {
     "de": ("wmt14", {"validation": ["newstest2013"], "test": ["newstest2014"]}),
@@ -52,7 +52,7 @@ def _dataset(language: str) -> Dataset:
             for pair in endings
         ]
     splits = {
-        split: Source(own, [], OnHub(f"wmt/{year}", f"{language}-en/{split}-*.parquet", "wmt"))
+        split: ModelSource(own, [], OnHub(f"wmt/{year}", f"{language}-en/{split}-*.parquet", "wmt"))
         for split, own in copies.items()
     }
     title = f"WMT 20{year[-2:]}, en-{language} (Bojar et al.)"
