@@ -125,7 +125,9 @@ def test_no_logits_are_kept_while_a_corpus_is_scored(tiny_bert, bert_corpus, mon
         return max(map(largest_array, inner), default=0)
 
     kept, each = [], BatchRunner.map_batches
-    monkeypatch.setattr(BatchRunner, "each", lambda *own: (kept.append(result) or result for result in each(*own)))
+    monkeypatch.setattr(
+        BatchRunner, "map_batches", lambda *own: (kept.append(result) or result for result in each(*own))
+    )
     task = {"tasks.text": {"corpus": bert_corpus, "objective": "masked_lm", "input_length": 48}}
     first, second = (spanloom.evaluate(tiny_bert, "text", task, limit=8)["scores"] for _ in "12")
     assert [own["value"] for own in first] == [own["value"] for own in second]

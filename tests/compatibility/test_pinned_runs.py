@@ -43,8 +43,10 @@ def test_losses_scores_and_predictions_are_those_of_the_release(name, path, inpu
     actual = outcome(name, tmp_path)
     expected = PINNED[f"{name} {path}"]
     assert actual.keys() == expected.keys()
-    for key in expected:  # The last bits depend on the processor.
-        assert actual[key] == pytest.approx(expected[key], rel=1e-4 if key == "losses" else 1e-3), key
+    assert actual.get("outputs") == expected.get("outputs")
+    assert actual["losses"] == pytest.approx(expected["losses"], rel=1e-4)  # The last bits depend on the processor.
+    assert actual["scores"] == pytest.approx(expected["scores"], rel=1e-3)
+    assert actual.get("numbers", []) == pytest.approx(expected.get("numbers", []), rel=1e-3)
 
 
 @pytest.fixture(scope="module")

@@ -73,7 +73,7 @@ def test_it_makes_the_checks_of_a_run(recipe):
 
 def test_no_measure_builds_no_model_and_a_model_too_large_is_timed_by_a_layer(recipe, tiny_bert, monkeypatch):
     built = []
-    monkeypatch.setattr(speeds, "filled", None)
+    monkeypatch.setattr(speeds, "model_from_tensors", None)
     monkeypatch.setattr(speeds, "fresh_model", lambda config, *rest: built.append(config) or fresh_model(config, *rest))
     assert spanloom.plan(recipe, measure=False)["basis"]["train.seconds"][0] == "extrapolated" and not built
     monkeypatch.setattr(Hardware, "memory", 10**7)
