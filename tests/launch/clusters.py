@@ -1,4 +1,4 @@
-"""A real Slurm and a real Kubernetes API, on loopback."""
+"""Starts a real Slurm cluster and a real Kubernetes API server on loopback."""
 
 import getpass
 import socket
@@ -10,24 +10,26 @@ from tests.conftest import program
 from tests.services import free_port, serving
 
 
-def output(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
-    assert not done.returncode, done.stderr
-    return done.stdout
+def run_command(*command):
+    process = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
+    assert not process.returncode, process.stderr
+    return process.stdout
 
 
-def until(condition, seconds=180):
+def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, "timed out while waiting for the condition"
         time.sleep(0.2)
     return result
 
 
 @contextmanager
 def slurm_cluster(folder, patch):
-    """One node with four processors, whatever the machine has. `folder` must be short, since it holds a socket."""
-    host, user, ports = socket.gethostname().partition(".")[0], getpass.getuser(), (free_port(), free_port())
+    """Run one Slurm node that claims four CPUs. The path of `folder` must be short, because it holds a socket."""
+    host = socket.gethostname().partition(".")[0]
+    user = getpass.getuser()
+    ports = (free_port(), free_port())
     settings = {
         "ClusterName": "test",
         "SlurmctldHost": f"{host}(127.0.0.1)",
@@ -40,7 +42,7 @@ def slurm_cluster(folder, patch):
         "StateSaveLocation": folder,
         "SlurmdSpoolDir": folder,
         "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
-        "AuthInfo": f"socket={folder}/socket,cred_expire=5",  # the seconds that a requeued job is held back
+        "AuthInfo": f"socket={folder}/socket,cred_expire=5",  # A requeued job waits cred_expire seconds.
         "ProctrackType": "proctrack/linuxproc",
         "SelectType": "select/cons_tres",
         "SelectTypeParameters": "CR_CPU",
@@ -51,33 +53,35 @@ def slurm_cluster(folder, patch):
     }
     (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
     patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    output(program("mungekey"), "--create", f"--keyfile={folder}/key")
+    run_command(program("mungekey"), "--create", f"--keyfile={folder}/key")
     files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
     with ExitStack() as stack:
         munge = [program("munged"), "--foreground", "--force", f"--socket={folder}/socket", *files]
-        stack.callback(stack.enter_context(subprocess.Popen(munge, stderr=subprocess.DEVNULL)).terminate)
-        until((folder / "socket").exists)
+        munge_process = stack.enter_context(subprocess.Popen(munge, stderr=subprocess.DEVNULL))
+        stack.callback(munge_process.terminate)
+        wait_until((folder / "socket").exists)
         for name, port in zip(("slurmctld", "slurmd"), ports, strict=True):
             stack.enter_context(serving(program(name), "-D", "-c", port=port))
-        until(lambda: "idle" in output("sinfo", "--noheader"))
-        stack.callback(until, lambda: not output("squeue", "--noheader"))
-        stack.callback(output, "scancel", f"--user={user}")
+        wait_until(lambda: "idle" in run_command("sinfo", "--noheader"))
+        stack.callback(wait_until, lambda: not run_command("squeue", "--noheader"))
+        stack.callback(run_command, "scancel", f"--user={user}")
         yield
 
 
 @contextmanager
 def kubernetes_api(folder, patch):
-    """It has no controllers, so it checks and keeps manifests, and starts no pod."""
-    kubectl, (store, peers, port) = program("kubectl"), (free_port() for _ in range(3))
+    """Run an API server without controllers: it validates and stores manifests, but starts no pods."""
+    kubectl = program("kubectl")
+    etcd_port, peer_port, port = (free_port() for _ in range(3))
     patch.setenv("PATH", kubectl.rpartition("/")[0], prepend=":")
     patch.setenv("KUBECONFIG", str(folder / "config"))
     patch.setenv("KUBECACHEDIR", str(folder / "cache"))
-    output(program("openssl"), "genrsa", "-out", folder / "key", "2048")
+    run_command(program("openssl"), "genrsa", "-out", folder / "key", "2048")
     (folder / "tokens").write_text("secret,admin,1,system:masters\n")
-    etcd = [f"--{kind}-client-urls=http://127.0.0.1:{store}" for kind in ("listen", "advertise")]
-    etcd += [f"--listen-peer-urls=http://127.0.0.1:{peers}", f"--data-dir={folder}/etcd"]
+    etcd = [f"--{kind}-client-urls=http://127.0.0.1:{etcd_port}" for kind in ("listen", "advertise")]
+    etcd += [f"--listen-peer-urls=http://127.0.0.1:{peer_port}", f"--data-dir={folder}/etcd"]
     options = {
-        "etcd-servers": f"http://127.0.0.1:{store}",
+        "etcd-servers": f"http://127.0.0.1:{etcd_port}",
         "bind-address": "127.0.0.1",
         "advertise-address": "127.0.0.1",
         "secure-port": port,
@@ -90,16 +94,13 @@ def kubernetes_api(folder, patch):
         "service-account-signing-key-file": folder / "key",
     }
     with (
-        serving(program("etcd"), *etcd, port=store),
+        serving(program("etcd"), *etcd, port=etcd_port),
         serving(program("kube-apiserver"), *(f"--{key}={value}" for key, value in options.items()), port=port),
     ):
-        trust = f"--certificate-authority={folder}/apiserver.crt"
-        output(kubectl, "config", "set-cluster", "local", f"--server=https://127.0.0.1:{port}", trust)
-        output(kubectl, "config", "set-credentials", "admin", "--token=secret")
-        output(kubectl, "config", "set-context", "local", "--cluster=local", "--user=admin")
-        until(
-            lambda: (
-                not subprocess.run([kubectl, "--context=local", "get", "--raw=/readyz"], capture_output=True).returncode
-            )
-        )
+        ca_flag = f"--certificate-authority={folder}/apiserver.crt"
+        run_command(kubectl, "config", "set-cluster", "local", f"--server=https://127.0.0.1:{port}", ca_flag)
+        run_command(kubectl, "config", "set-credentials", "admin", "--token=secret")
+        run_command(kubectl, "config", "set-context", "local", "--cluster=local", "--user=admin")
+        readiness_probe = [kubectl, "--context=local", "get", "--raw=/readyz"]
+        wait_until(lambda: subprocess.run(readiness_probe, capture_output=True).returncode == 0)
         yield

@@ -4,13 +4,13 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _own_jobs(tmp_path, monkeypatch):
+def _isolated_jobs_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SPANLOOM_JOBS", str(tmp_path / "my 100% jobs"))
 
 
 @pytest.fixture
 def cluster(tmp_path):
-    """A function that writes a cluster's file."""
+    """Return a function that writes a cluster file with the given sections, and returns its path."""
 
     def write(**sections):
         (tmp_path / "cluster.yaml").write_text(json.dumps(sections, default=str))

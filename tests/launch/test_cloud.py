@@ -1,4 +1,4 @@
-"""SkyPilot reads the task files. Its server is not started, and no cloud is called."""
+"""Validates task files against SkyPilot's schema. No SkyPilot server is started, and no cloud is contacted."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from tests.helpers import write_files
 
 pytestmark = pytest.mark.slow
 
-CHECK = """
+VALIDATE_SCRIPT = """
 import json, sys, yaml
 def refuse(event, _):
     if event in ("socket.connect", "socket.getaddrinfo"):
@@ -37,64 +37,73 @@ print(json.dumps([is_valid(yaml.safe_load(text)) for text in json.load(sys.stdin
 OUT = "gs://bucket/runs/it's $(x)"
 
 
-def task(recipe, cluster, **keys):
-    to = cluster(cloud={"install": "git+https://example.org/spanloom"} | keys)
+def dry_run(recipe, cluster, **settings):
+    to = cluster(cloud={"install": "git+https://example.org/spanloom"} | settings)
     return spanloom.submit(recipe, to=to, out=OUT, dry_run=True)[0]
 
 
-def test_skypilot_s_schema_accepts_the_task_files(recipe, cluster, tiny_model, tmp_path, monkeypatch):
+def test_the_skypilot_schema_accepts_the_task_files(recipe, cluster, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "not-to-be-seen")
-    keys = {"infra": "aws/us-east-1", "accelerators": "H100:8", "nodes": 2, "spot": True, "disk_gb": 500, "cpus": "8+"}
-    keys |= {"secrets": ["HF_TOKEN"], "env": {"A": "on"}, "setup": "echo ready", "install": tmp_path}
-    files = [task(recipe, cluster, **own)["file"] for own in ({"accelerators": "tpu-v6e-8"}, {}, keys)]
+    settings = {
+        "infra": "aws/us-east-1",
+        "accelerators": "H100:8",
+        "nodes": 2,
+        "spot": True,
+        "disk_gb": 500,
+        "cpus": "8+",
+    }
+    settings |= {"secrets": ["HF_TOKEN"], "env": {"A": "on"}, "setup": "echo ready", "install": tmp_path}
+    files = [dry_run(recipe, cluster, **case)["file"] for case in ({"accelerators": "tpu-v6e-8"}, {}, settings)]
     to = tmp_path / "cluster.yaml"
     files.append(submit_corpus(["gs://b/*.gz"], [], str(tiny_model), [], to=to, out=OUT, parts=4, dry_run=True)["file"])
     assert not any("not-to-be-seen" in file for file in files)
     files.append(files[2].replace("use_spot", "spot"))
     python = Path(program("sky")).with_name("python")
     environment = os.environ | {"HOME": str(tmp_path), "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
-    done = subprocess.run(
-        [python, "-c", CHECK], input=json.dumps(files), capture_output=True, text=True, env=environment
+    process = subprocess.run(
+        [python, "-c", VALIDATE_SCRIPT], input=json.dumps(files), capture_output=True, text=True, env=environment
     )
-    assert not done.returncode, done.stderr
-    *ours, misspelt = json.loads(done.stdout.splitlines()[-1])
-    assert ours == [True] * 4 and "spot" in misspelt
+    assert not process.returncode, process.stderr
+    *verdicts, misspelt_verdict = json.loads(process.stdout.splitlines()[-1])
+    assert verdicts == [True] * 4 and "spot" in misspelt_verdict
 
 
-def test_the_shell_gives_each_node_its_place_and_leaves_the_output_s_name_alone(recipe, cluster, tmp_path):
+def test_the_run_script_passes_each_node_its_rank_and_does_not_expand_the_output_path(recipe, cluster, tmp_path):
     (tmp_path / "spanloom-venv/bin").mkdir(parents=True)
     (tmp_path / "spanloom-venv/bin/activate").write_text('python() { printf "%s\\n" "$@"; }')
-    job = task(recipe, cluster, accelerators="A100:4", nodes=2)
-    file = YAML(typ="safe").load(job["file"])
-    given = {"HOME": str(tmp_path), "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2", "SKYPILOT_NODE_RANK": "1"}
-    words = subprocess.check_output(["bash", "-c", file["run"]], env=os.environ | given, text=True).splitlines()
-    assert {"--nnodes=2", "--node-rank=1", "--master-addr=10.0.0.1", "--nproc-per-node=4"} <= {*words}
-    assert macros.substitute(words[-1:], "0") == [f"--out={OUT}"]
-    assert str(tmp_path / "rows.csv") in file["file_mounts"] and "spanloom[gcs]" in file["setup"]
+    job = dry_run(recipe, cluster, accelerators="A100:4", nodes=2)
+    task_file = YAML(typ="safe").load(job["file"])
+    node_env = {"HOME": str(tmp_path), "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2", "SKYPILOT_NODE_RANK": "1"}
+    arguments = subprocess.check_output(
+        ["bash", "-c", task_file["run"]], env=os.environ | node_env, text=True
+    ).splitlines()
+    assert {"--nnodes=2", "--node-rank=1", "--master-addr=10.0.0.1", "--nproc-per-node=4"} <= set(arguments)
+    assert macros.substitute(arguments[-1:], "0") == [f"--out={OUT}"]
+    assert str(tmp_path / "rows.csv") in task_file["file_mounts"] and "spanloom[gcs]" in task_file["setup"]
     assert job["plan"]["hardware"]["price_per_hour"] == pytest.approx(8 * 1.48) and job["plan"]["cost"] > 0
 
 
-def test_what_a_cloud_can_t_do_is_refused(recipe, cluster, tmp_path):
+def test_jobs_that_cannot_work_in_a_cloud_are_rejected(recipe, cluster, tmp_path):
     with pytest.raises(InputError, match="would vanish with its machine"):
         spanloom.submit(recipe, to=cluster(cloud={"install": "."}), out=tmp_path / "run", dry_run=True)
     for old, nearest in (("v2-8", "tpu-v5litepod-4"), ("tpu-v3-8", "tpu-v6e-4")):
         with pytest.raises(InputError, match=f"v5e or newer.*{nearest}"):
-            task(recipe, cluster, accelerators=old)
+            dry_run(recipe, cluster, accelerators=old)
     archived = ["checkpoints.archive.to=/home/me/archive"]
     with pytest.raises(InputError, match=r"vanish with its machine\. Put checkpoints\.archive\.to"):
         spanloom.submit(recipe, archived, to=cluster(cloud={"install": "."}), out=OUT, dry_run=True)
     with pytest.raises(InputError, match="neither a URL nor a wheel"):
-        task(recipe, cluster, install="./spanlom")
+        dry_run(recipe, cluster, install="./spanlom")
 
 
-def test_every_input_is_uploaded_or_the_job_is_refused(recipe, cluster, tiny_model, tmp_path):
-    write_files(tmp_path, {"x/a.csv": (rows := (tmp_path / "rows.csv").read_text()), "x/y/z/b.csv": rows})
+def test_every_input_is_uploaded_or_the_job_is_rejected(recipe, cluster, tiny_model, tmp_path):
+    rows = (tmp_path / "rows.csv").read_text()
+    write_files(tmp_path, {"x/a.csv": rows, "x/y/z/b.csv": rows})
     recipe.write_text(recipe.read_text().replace("rows.csv", "x/**/*.csv").replace(str(tiny_model), "./model"))
     shutil.copytree(tiny_model, tmp_path / "model")
-    assert {f"{tmp_path}/x/a.csv", f"{tmp_path}/x/y/z/b.csv"} <= {
-        *YAML().load(task(recipe, cluster)["file"])["file_mounts"]
-    }
+    mounts = YAML().load(dry_run(recipe, cluster)["file"])["file_mounts"]
+    assert {f"{tmp_path}/x/a.csv", f"{tmp_path}/x/y/z/b.csv"} <= set(mounts)
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
     (tmp_path / ".gitignore").write_text("*.safetensors\n")
     with pytest.raises(InputError, match=r"would not upload .*model\.safetensors"):
-        task(recipe, cluster)
+        dry_run(recipe, cluster)

@@ -1,3 +1,5 @@
+"""Tests of expanding a sweep into its members and running them."""
+
 import json
 import signal
 
@@ -11,33 +13,35 @@ from tests.helpers import snapshot, stop_at, weights_bytes, write_csv, write_fil
 
 pytestmark = pytest.mark.slow
 
-SHORT = ["train.steps=4", "checkpoints.every=2"]
+SHORT_RUN = ["train.steps=4", "checkpoints.every=2"]
 
 
-def swept(recipe, section):
+def add_sweep(recipe, section):
     recipe.write_text(f"{recipe.read_text()}sweep:\n{section}")
     return recipe
 
 
-def names(recipe, *overrides):
+def member_names(recipe, *overrides):
     return [member.name for member in find_members(recipe, overrides)]
 
 
 def test_members_are_every_combination_under_readable_names(recipe, tmp_path, monkeypatch):
-    swept(
+    add_sweep(
         recipe,
         "  variants: {a: {}, b: {train: {steps: 3}, tasks.kinds.train: sub/x.csv}}\n"
         "  seed: [1, 2]\n  train.learning_rate: [1e-3]\n",
     )
     monkeypatch.chdir("/")
     members = find_members(recipe, ["train.batch_size=2"])
-    assert [own.name for own in members] == [f"{v}_seed-{s}_learning_rate-1e-3" for v in "ab" for s in (1, 2)]
+    assert [member.name for member in members] == [
+        f"{variant}_seed-{seed}_learning_rate-1e-3" for variant in "ab" for seed in (1, 2)
+    ]
     last = parse_recipe(members[-1].document)
     assert (last.seed, last.train[0].steps, last.train[0].batch_size) == (2, 3, 2)
     assert last.tasks["kinds"].train == str(tmp_path / "sub/x.csv") and last.tasks["kinds"].input == "kind: {text}"
-    assert names(recipe, "seed=7", "sweep.variants.b=null") == ["a_seed-7_learning_rate-1e-3"]
-    assert names(recipe, "sweep=null", "sweep.model=[org/m, other/m, org/n]")[::2] == ["model-m", "model-n"]
-    assert len({*names(recipe, "sweep=null", "sweep.model=[org/m, other/m]")}) == 2
+    assert member_names(recipe, "seed=7", "sweep.variants.b=null") == ["a_seed-7_learning_rate-1e-3"]
+    assert member_names(recipe, "sweep=null", "sweep.model=[org/m, other/m, org/n]")[::2] == ["model-m", "model-n"]
+    assert len({*member_names(recipe, "sweep=null", "sweep.model=[org/m, other/m]")}) == 2
 
 
 @pytest.mark.parametrize(
@@ -52,35 +56,37 @@ def test_members_are_every_combination_under_readable_names(recipe, tmp_path, mo
     ],
     ids=range(6),
 )
-def test_a_mistake_in_any_member_is_refused_before_the_first_starts(recipe, tmp_path, section, message):
+def test_a_mistake_in_any_member_is_rejected_before_the_first_starts(recipe, tmp_path, section, message):
     with pytest.raises(InputError, match=message):
-        spanloom.run(swept(recipe, section), out=tmp_path / "sweep")
+        spanloom.run(add_sweep(recipe, section), out=tmp_path / "sweep")
     assert not (tmp_path / "sweep").exists()
 
 
-def test_a_sweep_resumes_as_a_whole_and_each_member_is_the_run_that_it_would_be_alone(recipe, tmp_path, monkeypatch):
-    spanloom.run(recipe, [*SHORT, "seed=2"], out=tmp_path / "alone")
+def test_a_sweep_resumes_and_each_member_matches_the_standalone_run(recipe, tmp_path, monkeypatch):
+    spanloom.run(recipe, [*SHORT_RUN, "seed=2"], out=tmp_path / "alone")
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="0 of 2 members"):
         stop_at(patch, 3, signal.SIGUSR1)
-        spanloom.run(swept(recipe, "  seed: [1, 2]\n"), SHORT, out=tmp_path / "sweep")
+        spanloom.run(add_sweep(recipe, "  seed: [1, 2]\n"), SHORT_RUN, out=tmp_path / "sweep")
     assert not (tmp_path / "sweep/seed-2").exists()
     recipe.unlink()
     results = spanloom.run(tmp_path / "sweep")
     assert weights_bytes(tmp_path / "sweep/seed-2", 4) == weights_bytes(tmp_path / "alone", 4)
     assert results == json.loads((tmp_path / "sweep/results.json").read_text())
-    assert [(own["name"], own["seeds"]) for own in results["comparison"]["runs"]] == [("sweep", 2)]
+    assert [(run["name"], run["seeds"]) for run in results["comparison"]["runs"]] == [("sweep", 2)]
     before = snapshot(tmp_path / "sweep")
     assert spanloom.run(tmp_path / "sweep") == results and snapshot(tmp_path / "sweep") == before
 
 
 @pytest.mark.parametrize("parallel", [1, 2])
-def test_it_goes_on_past_a_failed_member_and_starts_one_from_another(recipe, tmp_path, parallel):
+def test_a_sweep_continues_after_a_failed_member_and_starts_one_from_another(recipe, tmp_path, parallel):
     variants = "bad: {tasks.kinds.train: gone.csv}, good: {}, lost: {after: bad}, next: {after: good}"
-    priced = [*SHORT, "hardware.price_per_hour=3600"]
+    priced = [*SHORT_RUN, "hardware.price_per_hour=3600"]
     with pytest.raises(SpanloomError, match=r"(?s)2 of 4 members failed.*gone.csv.*starts from bad") as caught:
-        spanloom.run(swept(recipe, f"  variants: {{{variants}}}\n"), priced, out=tmp_path / "sweep", parallel=parallel)
+        spanloom.run(
+            add_sweep(recipe, f"  variants: {{{variants}}}\n"), priced, out=tmp_path / "sweep", parallel=parallel
+        )
     assert caught.value.exit_code == 2
-    assert [own["state"] for own in caught.value.results["members"]] == ["failed", "finished"] * 2
+    assert [member["state"] for member in caught.value.results["members"]] == ["failed", "finished"] * 2
     good = caught.value.results["members"][1]["results"]
     assert good["cost"] == pytest.approx(good["wall_seconds"] / parallel, abs=0.002)
     assert f"from: {tmp_path}/sweep/good" in (tmp_path / "sweep/next/recipe.yaml").read_text()
@@ -88,11 +94,14 @@ def test_it_goes_on_past_a_failed_member_and_starts_one_from_another(recipe, tmp
 
 
 def test_a_recipe_with_no_train_section_only_scores_each_member_of_another_sweep(recipe, tmp_path):
-    trained = spanloom.run(swept(recipe, "  seed: [1, 2]\n"), SHORT, out=tmp_path / "first")
+    trained = spanloom.run(add_sweep(recipe, "  seed: [1, 2]\n"), SHORT_RUN, out=tmp_path / "first")
     only_scoring = ["train=null", f"model={tmp_path / 'first'}", "evaluate.split=[validation, test]"]
     scored = spanloom.run(recipe, only_scoring, out=tmp_path / "second")
-    for ours, theirs in zip(scored["members"], trained["members"], strict=True):
-        assert ours["results"]["scores"] == theirs["results"]["scores"] and not ours["results"]["train"]["steps"]
+    for scored_member, trained_member in zip(scored["members"], trained["members"], strict=True):
+        assert (
+            scored_member["results"]["scores"] == trained_member["results"]["scores"]
+            and not scored_member["results"]["train"]["steps"]
+        )
     member = tmp_path / "second/seed-2"
     assert not (member / "checkpoints").exists() and (member / "report.html").is_file()
     assert spanloom.run(member) == scored["members"][1]["results"]
@@ -102,49 +111,55 @@ def test_a_recipe_with_no_train_section_only_scores_each_member_of_another_sweep
         spanloom.run(recipe, ["sweep=null", "train=null", "model.preset=t5-small"], out=tmp_path / "fourth")
 
 
-def test_a_sweep_under_a_url_is_compared_from_there(recipe, store):
+def test_a_sweep_stored_at_a_url_can_be_resumed_and_compared(recipe, store):
     spanloom.run(
-        swept(recipe, "  variants: {a: {}, b: {train: null}}\n"), ["sweep.variants.a.train.steps=2"], out=store
+        add_sweep(recipe, "  variants: {a: {}, b: {train: null}}\n"), ["sweep.variants.a.train.steps=2"], out=store
     )
-    assert [own["state"] for own in spanloom.run(store)["members"]] == ["finished"] * 2
-    assert [own["baseline"] for own in spanloom.compare(store, baseline="b")["scores"]] == ["b", None]
+    assert [member["state"] for member in spanloom.run(store)["members"]] == ["finished"] * 2
+    assert [score["baseline"] for score in spanloom.compare(store, baseline="b")["scores"]] == ["b", None]
 
 
 def test_the_shipped_grids_have_their_members():
-    circa = {own.name: parse_recipe(own.document) for own in find_members("circa-grid", [])}
+    circa = {member.name: parse_recipe(member.document) for member in find_members("circa-grid", [])}
     assert len(circa) == 30
     zero_shot = circa["zero-shot_kind-unmatched_seed-948"]
     assert (zero_shot.tasks["replies"].dataset, zero_shot.tasks["replies"].split_seed) == ("circa/unmatched", 948)
     assert zero_shot.train[0].task == "esnli_and_cos_e_to_circa_zero_shot"
-    assert not any(parse_recipe(own.document).trains for own in find_members("t5-sizes", []))
-    assert names("t5-sizes-c4", "tasks.c4.corpus=c") == ["small", "base", "large", "xl", "xxl"]
+    assert not any(parse_recipe(member.document).trains for member in find_members("t5-sizes", []))
+    assert member_names("t5-sizes-c4", "tasks.c4.corpus=c") == ["small", "base", "large", "xl", "xxl"]
 
 
-def test_the_arabic_study_is_planned_and_run_in_small(bert_corpus, tmp_path):
+def test_a_scaled_down_camelbert_sweep_is_planned_and_run(bert_corpus, tmp_path):
     write_csv(tmp_path / "texts.csv", ["text", "label"], [(f"the {n} fox", "ab"[n % 2]) for n in range(30)])
     write_files(tmp_path, {"tags.conll": "".join(f"the O\nfox{n} B-X\n\n" for n in range(9))})
     tiny = {"preset": "bert-tiny", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     overrides = {"tasks.short.corpus": bert_corpus, "sweep.variants.pretrain.model": tiny}
-    overrides |= {f"sweep.variants.pretrain.train.{at}.{key}": 2 for at in "01" for key in ("steps", "batch_size")}
+    overrides |= {
+        f"sweep.variants.pretrain.train.{phase}.{key}": 2 for phase in "01" for key in ("steps", "batch_size")
+    }
     overrides |= {f"sweep.variants.{name}": None for name in ("dialect", "poetry", "pos")}
     overrides |= {"tasks.sentiment.train": tmp_path / "texts.csv", "tasks.ner.train": tmp_path / "tags.conll"}
     planned = spanloom.plan("camelbert-fractions", overrides, on="T4", only="*-1-2")["members"]
-    ran = spanloom.run("camelbert-fractions", overrides, out=tmp_path / "study", only="*-1-2")["members"]
-    assert [own["name"] for own in ran] == ["pretrain_fraction-1-2", "sentiment_fraction-1-2", "ner_fraction-1-2"]
-    assert [own["parameters"] for own in planned] == [own["results"]["parameters"] for own in ran]
+    finished = spanloom.run("camelbert-fractions", overrides, out=tmp_path / "study", only="*-1-2")["members"]
+    assert [member["name"] for member in finished] == [
+        "pretrain_fraction-1-2",
+        "sentiment_fraction-1-2",
+        "ner_fraction-1-2",
+    ]
+    assert [member["parameters"] for member in planned] == [member["results"]["parameters"] for member in finished]
     assert len(find_members("camelbert-fractions", overrides)) == 15
 
 
-def test_a_refused_change_or_a_choice_of_members_leaves_the_sweep_whole(recipe, tmp_path):
-    results = spanloom.run(swept(recipe, "  seed: [1, 2]\n"), SHORT, out=tmp_path / "sweep")
+def test_a_rejected_change_or_a_selection_of_members_leaves_the_sweep_intact(recipe, tmp_path):
+    results = spanloom.run(add_sweep(recipe, "  seed: [1, 2]\n"), SHORT_RUN, out=tmp_path / "sweep")
     with pytest.raises(SpanloomError, match="other settings"):
         spanloom.run(tmp_path / "sweep", ["train.batch_size=3"])
     assert spanloom.run(tmp_path / "sweep", only="seed-2") == results
 
 
-def test_no_member_starts_from_a_run_that_is_half_done(recipe, tmp_path, monkeypatch):
+def test_no_member_starts_from_an_unfinished_run(recipe, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(patch, 3, signal.SIGUSR1)
-        spanloom.run(swept(recipe, "  seed: [1]\n"), SHORT, out=tmp_path / "first")
+        spanloom.run(add_sweep(recipe, "  seed: [1]\n"), SHORT_RUN, out=tmp_path / "first")
     with pytest.raises(InputError, match="first/seed-1, which has not finished"):
         spanloom.run(recipe, [f"model={tmp_path / 'first'}"], out=tmp_path / "second")

@@ -1,1 +1,1 @@
-"""Jobs on Slurm, on Kubernetes and, through SkyPilot, in a cloud."""
+"""Submits jobs to Slurm, to Kubernetes or, through SkyPilot, to a cloud."""

@@ -1,4 +1,4 @@
-"""Cloud machines and TPUs as a managed job of SkyPilot, which recovers from pre-emption and always tears down."""
+"""Runs a job on cloud machines or TPUs as a SkyPilot managed job, which survives pre-emption and always tears down."""
 
 import glob
 import json
@@ -7,139 +7,141 @@ import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from spanloom.errors import InputError, SpanloomError
-from spanloom.launch.jobs import RECIPE, SHUTDOWN, Job, Record, Status, call, is_in_bucket
+from spanloom.launch import jobs
+from spanloom.launch.jobs import Job, JobRecord, JobStatus, drop_empty, run_program
 from spanloom.launch.settings import Cloud
 from spanloom.recipe.loading import to_yaml
 from spanloom.storage.stores import is_url
 
-_THERE = Path("/tmp/spanloom")
+_REMOTE_RECIPE = Path("/tmp/spanloom", jobs.RECIPE_FILE)
+# A job that mentions a key needs that extra of Spanloom installed.
 _EXTRAS = {"s3://": "s3", "gs://": "gcs", "gcs://": "gcs", "wandb:": "wandb", "https://": "http", "http://": "http"}
-_OVER = re.compile(r"SUCCEEDED|CANCELLED|FAILED.*")
-_NODES = """nodes=$(echo "$SKYPILOT_NODE_IPS" | wc -l); leader=$(echo "$SKYPILOT_NODE_IPS" | head -n 1)"""
-_TPU = """eval "$({python} -m torch.tpu.distributed | sed 's/^/export /')\""""  # the slice's topology, and WORLD_SIZE
+# The machine's Python may be too old, so make an environment with uv, which SkyPilot installs.
+_CREATE_VENV = "uv venv --seed --allow-existing --python 3.12 ~/spanloom-venv"
+_ACTIVATE_VENV = "source ~/spanloom-venv/bin/activate"
 
 
 @dataclass(frozen=True)
-class CloudLauncher:
+class CloudLauncher(jobs.Launcher):
     settings: Cloud
-    FILE: ClassVar[str] = "task.yaml"
-    CAN_WAIT: ClassVar[bool] = False
+    JOB_FILE = "task.yaml"
 
     def check(self, job: Job) -> None:
-        for key, place in (pair for pair in job.outputs.items() if not is_in_bucket(pair[1])):
-            raise InputError(f"{place} would vanish with its machine. Put {key} in a bucket, as in gs://BUCKET/runs/a.")
-        if not (is_url(source := self.settings.install) or Path(source).exists()):
-            raise InputError(f"cloud.install is {source!r}, which is neither a URL nor a wheel or a folder here.")
-        for folder in (Path(path) for path in job.inputs if Path(path).is_dir()):
-            if left_out := _left_out(folder):
-                raise InputError(
-                    f"SkyPilot would not upload {folder / left_out}, since git ignores it. Put an empty file named "
-                    f".skyignore in {folder}."
-                )
-        for name in (name for name in self.settings.secrets if name not in os.environ):
-            raise InputError(f"cloud.secrets names {name}, which is not set here.")
+        for option, path in job.outputs.items():
+            if not jobs.is_in_bucket(path):
+                raise InputError(f"{path} would vanish with its machine. Put {option} in a bucket: gs://BUCKET/runs/a.")
+        install = self.settings.install
+        if not is_url(install) and not Path(install).exists():
+            raise InputError(f"cloud.install is {install!r}, which is neither a URL nor a wheel or a folder here.")
+        for folder in filter(Path.is_dir, map(Path, job.inputs)):
+            if ignored := _first_git_ignored(folder):
+                advice = f"Put an empty file named .skyignore in {folder}."
+                raise InputError(f"SkyPilot would not upload {folder / ignored}, because git ignores it. {advice}")
+        for name in self.settings.secrets:
+            if name not in os.environ:
+                raise InputError(f"cloud.secrets names {name}, which is not set here.")
 
-    def job_file(self, job: Job) -> str:
-        own, trains = self.settings, job.recipe is not None
+    def render(self, job: Job) -> str:
+        cloud = self.settings
+        uses_tpu = cloud.is_tpu and job.recipe is not None
         resources: dict[str, Any] = {
-            "infra": own.infra or ("gcp" if own.is_tpu and trains else None),
-            "accelerators": trains and own.accelerators,
-            "accelerator_args": trains
-            and "v5litepod" in (own.accelerators or "")
-            and {"runtime_version": "v2-alpha-tpuv5-lite"},
-            "cpus": own.cpus,
-            "memory": own.memory,
-            "disk_size": own.disk_gb,
-            "use_spot": own.spot,
-            "job_recovery": {"max_restarts_on_errors": own.restarts},
+            "infra": cloud.infra or ("gcp" if uses_tpu else None),
+            "accelerators": cloud.accelerators if job.recipe else None,
+            "cpus": cloud.cpus,
+            "memory": cloud.memory,
+            "disk_size": cloud.disk_gb,
+            "use_spot": cloud.spot,
+            "job_recovery": {"max_restarts_on_errors": cloud.restarts},
         }
-        # Each input lies there under the path that it has here, so the recipe is the same.
-        matches = (sorted(glob.glob(pattern, recursive=True)) or [pattern] for pattern in job.inputs)  # noqa: PTH207
-        mounts = {path: path for own in matches for path in own}
-        mounts |= {str(_THERE / RECIPE): str(job.folder / RECIPE)} if trains else {}
-        source = own.install
+        if uses_tpu and "v5litepod" in str(cloud.accelerators):
+            resources["accelerator_args"] = {"runtime_version": "v2-alpha-tpuv5-lite"}
+        # Each input is uploaded to the path that it has here, so the recipe needs no change.
+        matches = [sorted(glob.glob(pattern, recursive=True)) or [pattern] for pattern in job.inputs]  # noqa: PTH207
+        mounts = {path: path for paths in matches for path in paths}
+        if job.recipe:
+            mounts[str(_REMOTE_RECIPE)] = str(job.folder / jobs.RECIPE_FILE)
+        source = cloud.install
         if source.startswith("/"):
-            mounts[source := str(_THERE / Path(own.install).name)] = own.install
-        mentioned = " ".join([job.out, job.recipe or "", *job.arguments])
-        extras = ",".join(sorted({extra for sign, extra in _EXTRAS.items() if sign in mentioned}))
-        wanted = [
-            f"spanloom[{extras}] @ {source if is_url(source) else f'file://{source}'}",
-            *["torch-tpu"] * (own.is_tpu and trains),
-        ]
+            source = str(_REMOTE_RECIPE.parent / Path(source).name)
+            mounts[source] = cloud.install
+        job_text = " ".join([job.out, job.recipe or "", *job.corpus_arguments])
+        extras = ",".join(sorted({extra for marker, extra in _EXTRAS.items() if marker in job_text}))
+        requirement = f"spanloom[{extras}] @ {source if is_url(source) else f'file://{source}'}"
+        install = f"uv pip install {shlex.quote(requirement)}{' torch-tpu' if uses_tpu else ''}"
         task = {
             "name": job.name,
-            "resources": {key: value for key, value in resources.items() if value},
-            "num_nodes": own.nodes if trains else job.parts,
+            "resources": drop_empty(resources),
+            "num_nodes": cloud.nodes if job.recipe else job.parts,
             "file_mounts": mounts,
-            "envs": SHUTDOWN | own.env,
-            "secrets": dict.fromkeys(own.secrets),
-            "setup": "\n".join(["set -e", *self._environment, *own.setup, f"uv pip install {shlex.join(wanted)}", ""]),
-            "run": "\n".join(["set -e", self._environment[-1], *self._run(job), ""]),
+            "envs": jobs.SHUTDOWN_ENV | cloud.env,
+            "secrets": dict.fromkeys(cloud.secrets),
+            "setup": "\n".join(["set -e", _CREATE_VENV, _ACTIVATE_VENV, *cloud.setup, install, ""]),
+            "run": "\n".join(["set -e", _ACTIVATE_VENV, *self._run_script(job), ""]),
         }
-        return to_yaml({key: value for key, value in task.items() if value}, for_others=True)
+        return to_yaml(drop_empty(task), for_others=True)
 
-    def submit(self, job: Job, file: Path) -> list[str]:
+    def submit(self, job: Job, job_file: Path) -> list[str]:
         secrets = [f"--secret={name}" for name in self.settings.secrets]
-        call("sky", "jobs", "launch", "--yes", "--detach-run", f"--name={job.name}", *secrets, str(file))
+        run_program("sky", "jobs", "launch", "--yes", "--detach-run", f"--name={job.name}", *secrets, str(job_file))
         return [job.name]
 
-    def status(self, record: Record) -> Status:
-        jobs = self._queued(record)
-        live = [own for own in jobs if not _OVER.fullmatch(own["status"])]
-        return Status(
-            max(live or jobs, key=lambda own: own["job_id"])["status"].lower() if jobs else "ended", bool(live)
-        )
+    def status(self, record: JobRecord) -> JobStatus:
+        entries = _queue_entries(record["name"])
+        if not entries:
+            return JobStatus("ended")
+        newest = max(entries, key=lambda entry: (_is_live(entry), entry["job_id"]))
+        return JobStatus(newest["status"].lower(), _is_live(newest))
 
-    def _queued(self, record: Record) -> list[dict[str, Any]]:
-        try:
-            text = call("sky", "jobs", "queue", "--all", "--output=json")
-        except SpanloomError as error:
-            if "No in-progress managed jobs" not in str(error):  # Its controller stops when it has none.
-                raise
-            return []
-        start = re.search(r"^\[", text, re.MULTILINE)
-        return [
-            own for own in (json.loads(text[start.start() :]) if start else ()) if own["job_name"] == record["name"]
-        ]
-
-    def logs(self, record: Record, follow: bool) -> list[str]:
+    def logs_command(self, record: JobRecord, follow: bool) -> list[str]:
         return ["sky", "jobs", "logs", f"--name={record['name']}", "--follow" if follow else "--no-follow"]
 
-    def cancel(self, record: Record) -> None:
-        """By id: given a name that two live jobs have, SkyPilot cancels neither."""
-        if ids := [str(own["job_id"]) for own in self._queued(record) if not _OVER.fullmatch(own["status"])]:
-            call("sky", "jobs", "cancel", "--yes", *ids)
+    def cancel(self, record: JobRecord) -> None:
+        # Cancel by id: given a name that two live jobs share, SkyPilot cancels neither.
+        if ids := [str(entry["job_id"]) for entry in _queue_entries(record["name"]) if _is_live(entry)]:
+            run_program("sky", "jobs", "cancel", "--yes", *ids)
 
-    @property
-    def _environment(self) -> list[str]:
-        """A machine's own Python may be too old. SkyPilot brings uv."""
-        return ["uv venv --seed --allow-existing --python 3.12 ~/spanloom-venv", "source ~/spanloom-venv/bin/activate"]
-
-    def _run(self, job: Job) -> list[str]:
-        own, python = self.settings, shlex.quote(self.settings.python)
-        command = shlex.join(job.command(_THERE / RECIPE))
+    def _run_script(self, job: Job) -> list[str]:
+        """Return the shell lines that start the job on each node."""
+        python = shlex.quote(self.settings.python)
+        arguments = shlex.join(job.python_arguments(_REMOTE_RECIPE))
         if not job.recipe:
-            return [f'{python} {command} --shard="$SKYPILOT_NODE_RANK/{job.parts}"']
-        if own.nodes == 1 and not own.is_tpu:
-            return [f"{python} {command}"]
-        meeting = '--nnodes="$nodes" --node-rank="$SKYPILOT_NODE_RANK" --master-addr="$leader" --master-port=29500'
-        processes = '"$((WORLD_SIZE / nodes))"' if own.is_tpu else own.per_node
-        command = shlex.join(job.for_torchrun(_THERE / RECIPE))
-        torchrun = f"{python} -m torch.distributed.run {meeting} --nproc-per-node={processes} {command}"
-        return [_NODES, *[_TPU.format(python=python)] * own.is_tpu, torchrun]
+            return [f'{python} {arguments} --shard="$SKYPILOT_NODE_RANK/{job.parts}"']
+        if self.settings.nodes == 1 and not self.settings.is_tpu:
+            return [f"{python} {arguments}"]
+        lines = ['nodes=$(echo "$SKYPILOT_NODE_IPS" | wc -l); leader=$(echo "$SKYPILOT_NODE_IPS" | head -n 1)']
+        if self.settings.is_tpu:  # Export the slice's topology and WORLD_SIZE.
+            lines.append(f"eval \"$({python} -m torch.tpu.distributed | sed 's/^/export /')\"")
+        processes = '"$((WORLD_SIZE / nodes))"' if self.settings.is_tpu else self.settings.processes_per_node
+        options = '--nnodes="$nodes" --node-rank="$SKYPILOT_NODE_RANK" --master-addr="$leader"'
+        options += f" --master-port={jobs.MASTER_PORT} --nproc-per-node={processes}"
+        return [*lines, f"{python} -m torch.distributed.run {options} {jobs.escape_dollars(arguments)}"]
 
 
-def _left_out(folder: Path) -> str | None:
-    """A file that git ignores. SkyPilot uploads all the same if the whole folder is ignored."""
+def _queue_entries(name: str) -> list[dict[str, Any]]:
+    try:
+        output = run_program("sky", "jobs", "queue", "--all", "--output=json")
+    except SpanloomError as error:
+        if "No in-progress managed jobs" not in str(error):  # SkyPilot's controller stops when it has no jobs.
+            raise
+        return []
+    array = re.search(r"^\[.*", output, re.MULTILINE | re.DOTALL)  # Log lines may come before the JSON.
+    return [entry for entry in json.loads(array[0]) if entry["job_name"] == name] if array else []
+
+
+def _is_live(entry: dict[str, Any]) -> bool:
+    return not re.fullmatch("SUCCEEDED|CANCELLED|FAILED.*", entry["status"])
+
+
+def _first_git_ignored(folder: Path) -> str | None:
+    """Return a file that SkyPilot would skip because git ignores it. A wholly ignored folder is still uploaded."""
     if (folder / ".skyignore").exists():
         return None
+    options = ["-z", "--others", "--ignored", "--exclude-standard", "--directory"]
     try:
-        names = call(
-            "git", "-C", str(folder), "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
-        )
+        names = run_program("git", "-C", str(folder), "ls-files", *options)
     except SpanloomError:  # There is no repository, or no git.
         return None
     return next((name for name in names.split("\0") if name not in ("", "./")), None)

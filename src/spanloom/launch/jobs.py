@@ -1,4 +1,4 @@
-"""A job as every launcher sees it, and the record by which it is found again."""
+"""The job that a launcher submits, the launcher interface, and the stored records of submitted jobs."""
 
 import os
 import re
@@ -7,124 +7,120 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from spanloom.errors import InputError, SpanloomError, suggest
-from spanloom.storage.files import expand_user, write_json
-from spanloom.storage.formats import STAMP, read_versioned
+from spanloom.errors import InputError, SpanloomError
+from spanloom.storage.files import expand_user
+from spanloom.storage.formats import read_versioned
 from spanloom.storage.manifest import combined_hash
 from spanloom.storage.stores import is_rclone, is_url
 
-RECIPE = "recipe.yaml"
-SECONDS_TO_SAVE = 300  # after SIGTERM
-SHUTDOWN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_SAVE)}  # A torchrun that predates this allows 30.
-Record = dict[str, Any]
+RECIPE_FILE = "recipe.yaml"
+RECORD_FILE = "job.json"
+MASTER_PORT = 29500
+GRACE_SECONDS = 300  # A run has this long after SIGTERM to save a checkpoint.
+SHUTDOWN_ENV = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(GRACE_SECONDS)}  # An older torchrun ignores this and allows 30.
+JobRecord = dict[str, Any]  # Its keys are name, out, parts, ids, plan, sweep, submitted and cluster.
 
 
 @dataclass(frozen=True)
 class Job:
+    """Either a run of `recipe`, or a corpus build that is split into `parts` processes."""
+
     out: str
-    recipe: str | None = None  # frozen, as YAML; None for a corpus
-    arguments: Sequence[str] = ()  # of `spanloom`, for a corpus
-    parts: int = 1  # of a corpus, each made by a process of its own
-    inputs: Sequence[str] = ()  # the files, globs and folders of this machine that it reads
-    after: Sequence[str] = ()  # the ids of jobs, one of which must succeed first
-    archive: str | None = None
+    recipe: str | None = None  # The frozen recipe, as YAML.
+    corpus_arguments: Sequence[str] = ()  # The command line after `spanloom`.
+    parts: int = 1
+    inputs: Sequence[str] = ()  # The local files, globs and folders that the job reads.
+    after_ids: Sequence[str] = ()  # One of these jobs must succeed first.
+    archive: str | None = None  # Where checkpoints are archived.
 
     @property
     def outputs(self) -> dict[str, str]:
-        """What must outlive the job, by the option that names it. A local path has no scheme here."""
-        archive = {"checkpoints.archive.to": self.archive} if self.archive and not is_rclone(self.archive) else {}
-        return {key: place.removeprefix("file://") for key, place in ({"--out": self.out} | archive).items()}
+        """The paths and URLs that must outlive the job, keyed by the option that sets each."""
+        outputs = {"--out": self.out}
+        if self.archive and not is_rclone(self.archive):
+            outputs["checkpoints.archive.to"] = self.archive
+        return {option: location.removeprefix("file://") for option, location in outputs.items()}
 
     @property
     def name(self) -> str:
-        """Fit for Slurm, for DNS and for a cloud. One output has one name."""
+        """A name that is valid for Slurm, DNS and clouds. The same `out` always gives the same name."""
         stem = re.sub(r"[^a-z0-9]+", "-", self.out.rstrip("/").rpartition("/")[2].lower())[:36].strip("-")
-        return f"{stem if stem[:1].isalpha() else f'run-{stem}'.rstrip('-')}-{combined_hash([self.out])[:6]}"
+        if not stem[:1].isalpha():
+            stem = f"run-{stem}".rstrip("-")
+        return f"{stem}-{combined_hash([self.out])[:6]}"
 
     @property
     def folder(self) -> Path:
         return jobs_folder() / self.name
 
-    def command(self, recipe: Path) -> list[str]:
-        """What follows the interpreter. A corpus lacks its --shard."""
-        return ["-m", "spanloom", *(["run", str(recipe)] if self.recipe else self.arguments), f"--out={self.out}"]
-
-    def for_torchrun(self, recipe: Path) -> list[str]:
-        return [literal(word) for word in self.command(recipe)]
+    def python_arguments(self, recipe_path: Path) -> list[str]:
+        """Return the command line after `python`. For a corpus, the launcher must add --shard."""
+        arguments = ["run", str(recipe_path)] if self.recipe else self.corpus_arguments
+        return ["-m", "spanloom", *arguments, f"--out={self.out}"]
 
 
-def is_in_bucket(place: str) -> bool:
-    return is_url(place) and not place.startswith(("file://", "memory://"))
-
-
-def literal(text: str) -> str:
-    """torchrun fills in ${local_rank}, and Kubernetes $(NAME). Both read $$ as $."""
-    return text.replace("$", "$$")
-
-
-@dataclass(frozen=True)
-class Status:
+class JobStatus(NamedTuple):
     state: str
-    is_live: bool = False
+    is_live: bool = False  # The job is queued or running.
 
 
 class Launcher(Protocol):
-    FILE: ClassVar[str]
-    CAN_WAIT: ClassVar[bool]  # for another job
+    """Submits and controls jobs on one kind of cluster."""
+
+    JOB_FILE: ClassVar[str]
+    SUPPORTS_DEPENDENCIES: ClassVar[bool] = False  # Whether a job can wait for `Job.after_ids`.
 
     def check(self, job: Job) -> None:
-        """Refuse what can't work there."""
+        """Raise InputError if the job cannot work on this cluster."""
 
-    def job_file(self, job: Job) -> str: ...
+    def render(self, job: Job) -> str:
+        """Return the text of the job file."""
 
-    def submit(self, job: Job, file: Path) -> list[str]:
-        """Returns the ids."""
+    def submit(self, job: Job, job_file: Path) -> list[str]:
+        """Submit the job file, and return the ids that the cluster gave it."""
 
-    def status(self, record: Record) -> Status: ...
+    def status(self, record: JobRecord) -> JobStatus: ...
 
-    def logs(self, record: Record, follow: bool) -> list[str]:
-        """The command that prints them."""
+    def logs_command(self, record: JobRecord, follow: bool) -> list[str]: ...
 
-    def cancel(self, record: Record) -> None: ...
+    def cancel(self, record: JobRecord) -> None: ...
+
+
+def is_in_bucket(location: str) -> bool:
+    return is_url(location) and not location.startswith(("file://", "memory://"))
+
+
+def escape_dollars(text: str) -> str:
+    """Stop torchrun from expanding ${local_rank}, or Kubernetes from expanding $(NAME). Both read $$ as $."""
+    return text.replace("$", "$$")
+
+
+def drop_empty(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value}
 
 
 def jobs_folder() -> Path:
-    """On a cluster, the nodes must see it, as they see a home."""
+    """Return the folder of job files and records. Slurm's nodes must see it, as they see a home folder."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return expand_user(os.environ.get("SPANLOOM_JOBS") or state / "spanloom/jobs").absolute()
 
 
-def write_record(record: Record) -> None:
-    write_json(jobs_folder() / record["name"] / "job.json", STAMP | record)
+def read_records() -> list[JobRecord]:
+    return sorted(map(read_versioned, jobs_folder().glob(f"*/{RECORD_FILE}")), key=lambda record: record["submitted"])
 
 
-def records() -> list[Record]:
-    return sorted(map(read_versioned, jobs_folder().glob("*/job.json")), key=lambda record: record["submitted"])
-
-
-def records_of(name: str) -> list[Record]:
-    """By a job's name or id, by its output, or by that of its sweep."""
-    places, every = {name.rstrip("/"), str(expand_user(name).absolute())}, records()
-    found = [own for own in every if name in (own["name"], *own["ids"]) or places & {own["out"], own["sweep"]}]
-    if not found:
-        raise InputError(
-            f"No job {name!r} was submitted from here. {suggest(name, [own['name'] for own in every])}".strip()
-        )
-    return found
-
-
-def call(*command: str) -> str:
-    """What a cluster's own program prints."""
+def run_program(*command: str) -> str:
+    """Run a program such as sbatch or kubectl, and return its standard output."""
     require_program(command[0])
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SpanloomError(f"{command[0]} failed: {(done.stderr.strip() or done.stdout.strip())[-1500:]}")
-    return done.stdout
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SpanloomError(f"{command[0]} failed: {(result.stderr.strip() or result.stdout.strip())[-1500:]}")
+    return result.stdout
 
 
 def require_program(name: str) -> None:
     if not shutil.which(name):
-        advice = " Install spanloom[cloud], and SkyPilot's extra for your cloud." * (name == "sky")
+        advice = " Install spanloom[cloud], and SkyPilot's extra for your cloud." if name == "sky" else ""
         raise InputError(f"The program {name} is not installed here.{advice}")

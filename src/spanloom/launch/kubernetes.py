@@ -1,149 +1,146 @@
-"""Kubernetes: an Indexed Job with a pod for each node, a headless Service by which they meet, and the recipe."""
+"""Runs a job on Kubernetes: an Indexed Job with a pod per node, a headless Service, and a ConfigMap for the recipe."""
 
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from spanloom.errors import InputError, SpanloomError
-from spanloom.launch.jobs import RECIPE, SECONDS_TO_SAVE, SHUTDOWN, Job, Record, Status, call, is_in_bucket, literal
+from spanloom.errors import InputError, SpanloomError, Stopped
+from spanloom.launch import jobs
+from spanloom.launch.jobs import RECIPE_FILE, Job, JobRecord, JobStatus, drop_empty, escape_dollars, run_program
 from spanloom.launch.settings import Kubernetes
 from spanloom.recipe.loading import to_yaml
 from spanloom.storage.cache import cache_folder
 from spanloom.tasks.benchmarks.fetching import data_folder
 
-PORT, RECIPES = 29500, Path("/etc/spanloom")
+RECIPE_MOUNT = Path("/etc/spanloom")
 
 
 @dataclass(frozen=True)
-class KubernetesLauncher:
+class KubernetesLauncher(jobs.Launcher):
     settings: Kubernetes
-    FILE: ClassVar[str] = "job.yaml"
-    CAN_WAIT: ClassVar[bool] = False
+    JOB_FILE = "job.yaml"
 
-    def pinned(self) -> Kubernetes:
-        """With kubectl's present context and namespace, so that the job is found again once those have changed."""
+    def pinned_settings(self) -> Kubernetes:
+        """Return the settings with kubectl's current context and namespace, to find the job after those change."""
         try:
-            (current,) = json.loads(call(*self._kubectl, "config", "view", "--minify", "--output=json"))["contexts"]
+            (current,) = json.loads(self._kubectl("config", "view", "--minify", "--output=json"))["contexts"]
         except SpanloomError:  # Inside a cluster there is no context.
             return self.settings
         namespace = self.settings.namespace or current["context"].get("namespace", "default")
         return self.settings.model_copy(update={"context": current["name"], "namespace": namespace})
 
     def check(self, job: Job) -> None:
-        for key, place in (pair for pair in job.outputs.items() if not self._is_reachable(pair[1])):
-            raise InputError(f"{place} would vanish with its pod. Put {key} under kubernetes.volumes, or in a bucket.")
-        for path in (path for path in job.inputs if not self._is_reachable(path)):
-            raise InputError(f"No pod can read {path}. Put it under one of kubernetes.volumes, or in a bucket.")
+        for option, path in job.outputs.items():
+            if not self._pods_can_reach(path):
+                raise InputError(f"{path} would vanish with its pod. Put {option} in kubernetes.volumes or a bucket.")
+        for path in job.inputs:
+            if not self._pods_can_reach(path):
+                raise InputError(f"No pod can read {path}. Put it under one of kubernetes.volumes, or in a bucket.")
 
-    def job_file(self, job: Job) -> str:
-        own, name = self.settings, job.name
-        about = {"name": name, "labels": {"spanloom/job": name}} | (
-            {"namespace": own.namespace} if own.namespace else {}
-        )
-        service = {
-            "clusterIP": "None",
-            "publishNotReadyAddresses": True,
-            "selector": {"spanloom/job": name},
-            "ports": [{"name": "ranks", "port": PORT}],
-        }
-        pods = own.nodes if job.recipe else job.parts
-        rules = [
+    def render(self, job: Job) -> str:
+        labels = {"spanloom/job": job.name}
+        metadata = drop_empty({"name": job.name, "labels": labels, "namespace": self.settings.namespace})
+        ports = [{"name": "ranks", "port": jobs.MASTER_PORT}]
+        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels, "ports": ports}
+        pod_count = self.settings.nodes if job.recipe else job.parts
+        failure_rules = [
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [75]}},
-            {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}},
+            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [Stopped.exit_code]}},
+            {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [InputError.exit_code]}},
         ]
-        batch = {
+        job_spec = {
             "completionMode": "Indexed",
-            "completions": pods,
-            "parallelism": pods,
-            "backoffLimit": own.restarts * pods,
-            "podFailurePolicy": {"rules": rules},
-            "template": {"metadata": {"labels": about["labels"]}, "spec": self._pod(job)},
+            "completions": pod_count,
+            "parallelism": pod_count,
+            "backoffLimit": self.settings.restarts * pod_count,
+            "podFailurePolicy": {"rules": failure_rules},
+            "template": {"metadata": {"labels": labels}, "spec": self._pod_spec(job)},
         }
-        documents = [
-            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": about, "data": {RECIPE: job.recipe or ""}},
-            {"apiVersion": "v1", "kind": "Service", "metadata": about, "spec": service},
-            {"apiVersion": "batch/v1", "kind": "Job", "metadata": about, "spec": batch},
+        manifests = [
+            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {RECIPE_FILE: job.recipe or ""}},
+            {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
+            {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job_spec},
         ]
-        return "\n---\n".join(to_yaml(document, for_others=True) for document in documents)
+        return "\n---\n".join(to_yaml(manifest, for_others=True) for manifest in manifests)
 
-    def submit(self, job: Job, file: Path) -> list[str]:
-        call(*self._kubectl, "delete", "job", job.name, "--ignore-not-found")  # An earlier one, which is over.
-        call(*self._kubectl, "apply", "--validate=strict", f"--filename={file}")
+    def submit(self, job: Job, job_file: Path) -> list[str]:
+        self._kubectl("delete", "job", job.name, "--ignore-not-found")  # An ended job may still have this name.
+        self._kubectl("apply", "--validate=strict", f"--filename={job_file}")
         return [job.name]
 
-    def status(self, record: Record) -> Status:
-        if not (
-            text := call(*self._kubectl, "get", "job", record["name"], "--ignore-not-found", "--output=json").strip()
-        ):
-            return Status("ended")
-        status = json.loads(text).get("status", {})
-        conditions = {own["type"] for own in status.get("conditions", ()) if own["status"] == "True"}
-        for condition, state in (("Complete", "completed"), ("Failed", "failed")):
-            if condition in conditions:
-                return Status(state)
-        return Status("running" if status.get("ready") else "pending", True)
+    def status(self, record: JobRecord) -> JobStatus:
+        output = self._kubectl("get", "job", record["name"], "--ignore-not-found", "--output=json")
+        if not output.strip():
+            return JobStatus("ended")
+        status = json.loads(output).get("status", {})
+        conditions = {entry["type"] for entry in status.get("conditions", ()) if entry["status"] == "True"}
+        if conditions & {"Complete", "Failed"}:
+            return JobStatus("completed" if "Complete" in conditions else "failed")
+        return JobStatus("running" if status.get("ready") else "pending", is_live=True)
 
-    def logs(self, record: Record, follow: bool) -> list[str]:
-        wanted = [f"--selector=spanloom/job={record['name']}", "--tail=-1", "--prefix", "--max-log-requests=256"]
-        return [*self._kubectl, "logs", *wanted, *["--follow"] * follow]
+    def logs_command(self, record: JobRecord, follow: bool) -> list[str]:
+        options = [f"--selector=spanloom/job={record['name']}", "--tail=-1", "--prefix", "--max-log-requests=256"]
+        return self._kubectl_command("logs", *options, *(["--follow"] if follow else []))
 
-    def cancel(self, record: Record) -> None:
-        call(*self._kubectl, "delete", "job,service,configmap", record["name"], "--ignore-not-found", "--wait=false")
+    def cancel(self, record: JobRecord) -> None:
+        self._kubectl("delete", "job,service,configmap", record["name"], "--ignore-not-found", "--wait=false")
 
-    @property
-    def _kubectl(self) -> list[str]:
-        chosen = {"context": self.settings.context, "namespace": self.settings.namespace}
-        return ["kubectl", *(f"--{key}={value}" for key, value in chosen.items() if value)]
+    def _kubectl(self, *arguments: str) -> str:
+        return run_program(*self._kubectl_command(*arguments))
 
-    def _is_reachable(self, place: str) -> bool:
-        path = Path(os.path.normpath(place.removeprefix("file://")))
-        return is_in_bucket(place) or any(path.is_relative_to(mount) for mount in self.settings.volumes)
+    def _kubectl_command(self, *arguments: str) -> list[str]:
+        scope = {"context": self.settings.context, "namespace": self.settings.namespace}
+        return ["kubectl", *(f"--{key}={value}" for key, value in scope.items() if value), *arguments]
 
-    def _pod(self, job: Job) -> dict[str, Any]:
-        own, index = self.settings, "$(JOB_COMPLETION_INDEX)"
-        is_shared = job.recipe and own.nodes > 1
-        command = [literal(word) for word in (job.for_torchrun if is_shared else job.command)(RECIPES / RECIPE)]
+    def _pods_can_reach(self, location: str) -> bool:
+        path = Path(os.path.normpath(location.removeprefix("file://")))
+        return jobs.is_in_bucket(location) or any(path.is_relative_to(mount) for mount in self.settings.volumes)
+
+    def _pod_spec(self, job: Job) -> dict[str, Any]:
+        settings = self.settings
+        pod_index = "$(JOB_COMPLETION_INDEX)"
+        arguments = list(map(escape_dollars, job.python_arguments(RECIPE_MOUNT / RECIPE_FILE)))
         if not job.recipe:
-            command.append(f"--shard={index}/{job.parts}")
-        elif is_shared:
-            meeting = [f"--master-addr={job.name}-0.{job.name}", f"--master-port={PORT}", f"--node-rank={index}"]
-            sizes = [f"--nnodes={own.nodes}", f"--nproc-per-node={own.per_node}"]
-            command = ["-m", "torch.distributed.run", *sizes, *meeting, *command]
-        variables = SHUTDOWN | self._fetched(job) | own.env
-        limits = {"cpu": own.cpus, "memory": own.memory, "nvidia.com/gpu": job.recipe and own.gpus}
+            arguments.append(f"--shard={pod_index}/{job.parts}")
+        elif settings.nodes > 1:
+            options = [f"--nnodes={settings.nodes}", f"--nproc-per-node={settings.processes_per_node}"]
+            options += [f"--master-addr={job.name}-0.{job.name}", f"--master-port={jobs.MASTER_PORT}"]
+            torchrun = ["-m", "torch.distributed.run", *options, f"--node-rank={pod_index}"]
+            arguments = [*torchrun, *map(escape_dollars, arguments)]  # Escape again: torchrun expands them too.
+        env = jobs.SHUTDOWN_ENV | self._cache_env(job) | settings.env
+        limits = {"cpu": settings.cpus, "memory": settings.memory, "nvidia.com/gpu": settings.gpus if job.recipe else 0}
         volumes: dict[str, dict[str, Any]] = {
-            str(RECIPES): {"configMap": {"name": job.name}},
-            "/dev/shm": {"emptyDir": {"medium": "Memory"}},  # NCCL needs more of it than a container gets.
-            **{path: {"persistentVolumeClaim": {"claimName": claim}} for path, claim in own.volumes.items()},
+            str(RECIPE_MOUNT): {"configMap": {"name": job.name}},
+            "/dev/shm": {"emptyDir": {"medium": "Memory"}},  # NCCL needs more shared memory than a container gets.
+            **{path: {"persistentVolumeClaim": {"claimName": claim}} for path, claim in settings.volumes.items()},
         }
         container = {
             "name": "spanloom",
-            "image": own.image,
-            "command": [literal(own.python), *command],
-            "env": [{"name": name, "value": literal(value)} for name, value in variables.items()],
-            "envFrom": [{"secretRef": {"name": name}} for name in own.secrets],
-            "resources": {"limits": {key: value for key, value in limits.items() if value}},
-            "volumeMounts": [{"name": f"volume-{at}", "mountPath": path} for at, path in enumerate(volumes)],
+            "image": settings.image,
+            "command": [escape_dollars(settings.python), *arguments],
+            "env": [{"name": name, "value": escape_dollars(value)} for name, value in env.items()],
+            "envFrom": [{"secretRef": {"name": name}} for name in settings.secrets],
+            "resources": {"limits": drop_empty(limits)},
+            "volumeMounts": [{"name": f"volume-{i}", "mountPath": path} for i, path in enumerate(volumes)],
         }
         pod = {
             "restartPolicy": "Never",
-            "subdomain": job.name,
-            "terminationGracePeriodSeconds": SECONDS_TO_SAVE,
-            "serviceAccountName": own.service_account,
-            "nodeSelector": own.node_selector,
+            "subdomain": job.name,  # With the headless Service, this lets the pods find each other by name.
+            "terminationGracePeriodSeconds": jobs.GRACE_SECONDS,
+            "serviceAccountName": settings.service_account,
+            "nodeSelector": settings.node_selector,
             "containers": [container],
-            "volumes": [{"name": f"volume-{at}"} | source for at, source in enumerate(volumes.values())],
+            "volumes": [{"name": f"volume-{i}"} | source for i, source in enumerate(volumes.values())],
         }
-        return {key: value for key, value in pod.items() if value}
+        return drop_empty(pod)
 
-    def _fetched(self, job: Job) -> dict[str, str]:
-        """What `submit` has fetched serves the pods if it lies on a volume. Otherwise they fetch it themselves."""
+    def _cache_env(self, job: Job) -> dict[str, str]:
+        """Point the pods at the caches that `submit` filled, if those are on a volume. Otherwise the pods download."""
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        places = {"HF_HUB_CACHE": str(HF_HUB_CACHE), "SPANLOOM_DATA": str(data_folder().absolute())}
-        places["SPANLOOM_CACHE"] = str(cache_folder().absolute())  # It has what each hf:// pattern stands for.
-        shared = {name: path for name, path in places.items() if self._is_reachable(path)}
-        return shared | ({"HF_HUB_OFFLINE": "1"} if shared == places and job.recipe else {})
+        caches = {"HF_HUB_CACHE": str(HF_HUB_CACHE), "SPANLOOM_DATA": str(data_folder().absolute())}
+        caches["SPANLOOM_CACHE"] = str(cache_folder().absolute())  # It records the files that match each hf:// pattern.
+        shared = {name: path for name, path in caches.items() if self._pods_can_reach(path)}
+        return shared | ({"HF_HUB_OFFLINE": "1"} if shared == caches and job.recipe else {})

@@ -1,61 +1,75 @@
-"""`jobs`: those that were submitted from here, as their clusters see them now."""
+"""Implements `spanloom jobs`: lists, follows and cancels the jobs that were submitted from this machine."""
 
 import logging
 
-from spanloom.errors import InputError, SpanloomError
+from spanloom.errors import InputError, SpanloomError, suggest
 from spanloom.launch.cloud import CloudLauncher
-from spanloom.launch.jobs import Launcher, Record, Status, records, records_of, require_program
+from spanloom.launch.jobs import JobRecord, JobStatus, Launcher, read_records, require_program
 from spanloom.launch.kubernetes import KubernetesLauncher
-from spanloom.launch.settings import Cloud, Cluster, Slurm
+from spanloom.launch.settings import SECTIONS, Cloud, Cluster, Slurm
 from spanloom.launch.slurm import SlurmLauncher
+from spanloom.storage.files import expand_user
 
 log = logging.getLogger(__name__)
 
 
-def launcher_for(cluster: Cluster) -> Launcher:
-    place = cluster.place
-    if isinstance(place, Slurm):
-        return SlurmLauncher(place)
-    return CloudLauncher(place) if isinstance(place, Cloud) else KubernetesLauncher(place)
+def make_launcher(cluster: Cluster) -> Launcher:
+    settings = cluster.place
+    if isinstance(settings, Slurm):
+        return SlurmLauncher(settings)
+    return CloudLauncher(settings) if isinstance(settings, Cloud) else KubernetesLauncher(settings)
 
 
-def list_jobs() -> list[Record]:
-    """One whose cluster can't be asked is `unknown`, and may well be running."""
+def launcher_of(record: JobRecord) -> Launcher:
+    return make_launcher(Cluster(**record["cluster"]))
+
+
+def list_jobs() -> list[JobRecord]:
+    """Return each job with its current state. If its cluster does not answer, it is `unknown` and counts as live."""
     jobs = []
-    for record in records():
+    for record in read_records():
         try:
-            status = _launcher(record).status(record)
+            status = launcher_of(record).status(record)
         except SpanloomError as error:
             log.warning("%s: %s", record["name"], error)
-            status = Status("unknown", True)
-        where = next(key for key in ("slurm", "kubernetes", "cloud") if key in record["cluster"])
-        about = {key: record[key] for key in ("name", "ids", "submitted", "out")}
-        jobs.append(about | {"on": where, "state": status.state, "live": status.is_live})
+            status = JobStatus("unknown", is_live=True)
+        section = next(key for key in SECTIONS if key in record["cluster"])
+        summary = {key: record[key] for key in ("name", "ids", "submitted", "out")}
+        jobs.append(summary | {"on": section, "state": status.state, "live": status.is_live})
     return jobs
 
 
 def logs_command(name: str, follow: bool) -> list[str]:
-    first, *others = records_of(name)
+    """Return the command that prints a job's logs."""
+    record, *others = _find_records(name)
     if others:
-        raise InputError(f"{name} has {len(others) + 1} jobs. Name one, such as {first['name']}.")
-    command = _launcher(first).logs(first, follow)
+        raise InputError(f"{name} has {len(others) + 1} jobs. Name one, such as {record['name']}.")
+    command = launcher_of(record).logs_command(record, follow)
     require_program(command[0])
     return command
 
 
 def cancel(names: list[str]) -> list[str]:
-    """With no `names`, all that are live. A cluster that fails does not keep the others' jobs running."""
+    """Cancel the named jobs, or else all live ones, and return their names. One failure does not stop the rest."""
     names = names or [job["name"] for job in list_jobs() if job["live"]]
-    chosen, faults = {record["name"]: record for name in names for record in records_of(name)}, []
-    for record in reversed(chosen.values()):
+    records = {record["name"]: record for name in names for record in _find_records(name)}
+    failures = []
+    for record in reversed(records.values()):
         try:
-            _launcher(record).cancel(record)
+            launcher_of(record).cancel(record)
         except SpanloomError as error:
-            faults.append(f"{record['name']} may still be running: {error}")
-    if faults:
-        raise SpanloomError("\n".join(faults))
-    return list(chosen)
+            failures.append(f"{record['name']} may still be running: {error}")
+    if failures:
+        raise SpanloomError("\n".join(failures))
+    return list(records)
 
 
-def _launcher(record: Record) -> Launcher:
-    return launcher_for(Cluster(**record["cluster"]))
+def _find_records(name: str) -> list[JobRecord]:
+    """Return the jobs that have `name` as their name, their id, their --out or their sweep's --out."""
+    paths = {name.rstrip("/"), str(expand_user(name).absolute())}
+    jobs = read_records()
+    matches = [job for job in jobs if name in (job["name"], *job["ids"]) or paths & {job["out"], job["sweep"]}]
+    if not matches:
+        hint = suggest(name, [job["name"] for job in jobs])
+        raise InputError(f"No job {name!r} was submitted from here. {hint}".strip())
+    return matches

@@ -1,26 +1,23 @@
-"""`submit`: check and fetch here, freeze the recipe, and hand a job for each run to the cluster."""
+"""Implements `submit`: checks a recipe and downloads its inputs locally, freezes it, and submits a job per run."""
 
 import logging
 import os
-import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-from spanloom.api.plan import Planner
+from spanloom.api.plan import Estimate, Planner
 from spanloom.errors import InputError
 from spanloom.estimates.accelerators import chips, find_machine
-from spanloom.launch.freezing import frozen, local_inputs
-from spanloom.launch.jobs import RECIPE, Job, Record, records, write_record
+from spanloom.launch.freezing import freeze_recipe, local_inputs
+from spanloom.launch.jobs import RECIPE_FILE, RECORD_FILE, Job, JobRecord, read_records
 from spanloom.launch.kubernetes import KubernetesLauncher
-from spanloom.launch.managing import launcher_for
-from spanloom.launch.settings import Cluster, read_cluster
+from spanloom.launch.managing import launcher_of, make_launcher
+from spanloom.launch.settings import SECTIONS, Cluster, read_cluster
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
 from spanloom.progress import SILENT, Progress
-from spanloom.recipe.document import Document
 from spanloom.recipe.loading import RecipeSource, load_recipe, parse_recipe, to_yaml
 from spanloom.recipe.overrides import Overrides, apply_overrides
 from spanloom.recipe.schema import Recipe
@@ -28,70 +25,80 @@ from spanloom.recipe.sweeps import Member
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.sweeps import SweepFolder
 from spanloom.sources.lookup import find_tokenizer
-from spanloom.storage.files import expand_user, write_lines
+from spanloom.storage.files import expand_user, write_json, write_lines
+from spanloom.storage.formats import STAMP
 from spanloom.storage.hub import HubModel
 from spanloom.storage.stores import is_url, without_credentials
-from spanloom.sweeps.members import find_members, listed, placed, standing_in
+from spanloom.sweeps.members import find_members, resolve_after, standing_in, sweep_entry
 
 log = logging.getLogger(__name__)
-Address = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 
 
 def submit(
     recipe: RecipeSource,
     overrides: Overrides = (),
     *,
-    to: Address,
-    out: Address,
+    to: PathOrUrl,
+    out: PathOrUrl,
     dry_run: bool = False,
     only: Collection[str] = (),
     progress: Progress = SILENT,
-) -> list[Record]:
-    """Run `recipe` on the cluster that the file `to` describes. A sweep becomes a job for each member.
+) -> list[JobRecord]:
+    """Run a recipe on a cluster, and return a record of each job. A sweep becomes one job per member.
 
-    Returns each job's name, its file and its plan; and, unless this is a `dry_run`, its ids.
+    A record has the job's `name`, `out`, `ids` and `plan`. In a dry run it also has the job's `file` and `recipe`.
+
+    Args:
+        recipe: A recipe file, a shipped recipe's name, a mapping, or the folder of a run or sweep.
+        overrides: Changes to the recipe, as "key=value" strings or a mapping.
+        to: The cluster file, which describes Slurm, Kubernetes or a cloud.
+        out: The output folder as the cluster sees it, or a URL. Submitting to it again resumes the run.
+        dry_run: Check the recipe and render the job files, but submit nothing.
+        only: Glob patterns that select members of a sweep by name. Default: all members.
+        progress: Receives progress updates while the data is checked.
     """
     overrides = overrides if isinstance(overrides, str | dict) else list(overrides)
-    cluster, out = _cluster(to), _absolute(out)
-    launcher, sweep = launcher_for(cluster), SweepFolder(out)
+    cluster = read_cluster(to)
+    out = _absolute_location(out)
+    launcher = make_launcher(cluster)
     launcher.check(Job(out))
+    sweep = SweepFolder(out)
     members = find_members(recipe, overrides, only)
-    recipes, jobs = dict[str, Recipe](), list[tuple[Member, Job, Record]]()
+    is_out_visible = is_url(out) or Path(out).parent.exists()
+
+    # Check every job before submitting any. A plain recipe is treated as a single unnamed member.
+    checked_recipes: dict[str, Recipe] = {}
+    jobs = []
     for member in members or [Member("", {}, load_recipe(recipe, overrides)[1])]:
-        place = sweep.place(member.name) if members else out
         if cluster.price_per_hour is not None:
             apply_overrides(member.document, {"hardware.price_per_hour": cluster.price_per_hour})
-        document = placed(member, sweep).document
-        archive = parse_recipe(document).checkpoints.archive
-        job = Job(place, inputs=local_inputs(document), archive=archive.to if archive else None)
-        launcher.check(job)
-        _require_usable(place)
-        if member.after and cluster.kubernetes and not (is_url(out) or Path(out).parent.exists()):
-            raise InputError(
-                f"{member.name} waits for {member.after}, whose end can't be seen from here. Mount the volume of "
-                f"{out}, or put --out in a bucket."
-            )
+        document = resolve_after(member, sweep).document
+        job = _checked_job(parse_recipe(document), sweep.place(member.name) if members else out, cluster)
+        if member.after and cluster.kubernetes and not is_out_visible:
+            advice = f"Mount the volume of {out}, or put --out in a bucket."
+            raise InputError(f"{member.name} waits for {member.after}, whose results are not visible here. {advice}")
         can_start = not member.after or bool(sweep.results_of(member.after))
-        as_planned = replace(member, document=document, after=None) if can_start else member
-        plan, estimate = _planned(as_planned, recipes, cluster, job, progress)
-        values = frozen(document, plan if can_start else None, cluster.place.nodes * cluster.place.per_node)
-        jobs.append((member, replace(job, recipe=to_yaml(values) + "\n"), {"plan": estimate, "sweep": members and out}))
-    if members and not dry_run and (is_url(out) or Path(out).parent.exists() or cluster.slurm):
+        to_plan = replace(member, document=document, after=None) if can_start else member
+        plan, estimate = _plan_member(to_plan, checked_recipes, cluster, job, progress)
+        frozen = freeze_recipe(document, plan if can_start else None, cluster.devices)
+        jobs.append((member, replace(job, recipe=to_yaml(frozen) + "\n"), estimate))
+    if members and not dry_run and (is_out_visible or cluster.slurm):
         sweep.require_usable()
-        sweep.add([listed(placed(member, sweep)) for member in members])
+        sweep.add([sweep_entry(resolve_after(member, sweep)) for member in members])
 
-    results = dict[str, Record]()
-    for member, job, about in jobs:
-        before = member.after and not sweep.results_of(member.after) and results.get(member.after, {"ids": []})
+    records: dict[str, JobRecord] = {}
+    for member, job, estimate in jobs:
+        must_wait = member.after and not sweep.results_of(member.after)
+        if must_wait and member.after in records:
+            job = replace(job, after_ids=records[member.after]["ids"])
         if members and not dry_run and sweep.results_of(member.name):
             log.info("%s is finished.", member.name)
-        elif before and not dry_run and not (launcher.CAN_WAIT and before["ids"]):
+        elif must_wait and not dry_run and not (launcher.SUPPORTS_DEPENDENCIES and job.after_ids):
             log.warning("%s starts from %s. Submit again once that has finished.", member.name, member.after)
         else:
-            results[member.name] = _hand_over(
-                replace(job, after=before["ids"] if before else ()), cluster, about, dry_run
-            )
-    return list(results.values())
+            records[member.name] = _submit_job(job, cluster, dry_run, plan=estimate, sweep=out if members else None)
+    return list(records.values())
 
 
 def submit_corpus(
@@ -100,102 +107,97 @@ def submit_corpus(
     tokenizer: str,
     flags: Sequence[str],
     *,
-    to: Address,
-    out: Address,
+    to: PathOrUrl,
+    out: PathOrUrl,
     parts: int,
     dry_run: bool = False,
-) -> Record:
-    """`flags` are the other options of `spanloom corpus`."""
+) -> JobRecord:
+    """Build a corpus on a cluster, in `parts` shards. `flags` are the remaining options of `spanloom corpus`."""
     if not 1 <= parts <= 10_000:
         raise InputError("--parts must be between 1 and 10,000.")
-    cluster, files, validation = _cluster(to), list(map(_absolute, files)), list(map(_absolute, validation))
-    find_tokenizer(tokenizer)
-    is_on_hub = not is_url(name := hub_name(tokenizer)) and not expand_user(tokenizer).exists()
-    tokenizer = HubModel(name).pinned_name if is_on_hub else _absolute(tokenizer)
-    arguments = ["corpus", *files, f"--tokenizer={tokenizer}", *(f"--validation={own}" for own in validation), *flags]
+    cluster = read_cluster(to)
+    files = list(map(_absolute_location, files))
+    validation = list(map(_absolute_location, validation))
+    find_tokenizer(tokenizer)  # Fail here rather than in the queue, and fill the cache.
+    is_on_hub = not is_url(hub_name(tokenizer)) and not expand_user(tokenizer).exists()
+    tokenizer = HubModel(hub_name(tokenizer)).pinned_name if is_on_hub else _absolute_location(tokenizer)
+    arguments = ["corpus", *files, f"--tokenizer={tokenizer}", *(f"--validation={path}" for path in validation), *flags]
     inputs = [path for path in (*files, *validation, tokenizer) if path.startswith("/")]
-    job = Job(_absolute(out), None, arguments, parts, inputs)
-    launcher_for(cluster).check(job)
-    return _hand_over(job, cluster, {"plan": None, "sweep": None}, dry_run)
+    job = Job(_absolute_location(out), corpus_arguments=arguments, parts=parts, inputs=inputs)
+    make_launcher(cluster).check(job)
+    return _submit_job(job, cluster, dry_run, plan=None, sweep=None)
 
 
-def _cluster(file: Address) -> Cluster:
-    """On Slurm the nodes see this very installation, unless the file brings another."""
-    cluster = read_cluster(file)
-    if (own := cluster.slurm) and not own.container and "python" not in own.model_fields_set:
-        return cluster.model_copy(update={"slurm": own.model_copy(update={"python": sys.executable})})
-    return cluster
+def _absolute_location(path: PathOrUrl) -> str:
+    return without_credentials(str(path)).rstrip("/") if is_url(path) else os.path.abspath(expand_user(path))  # noqa: PTH100
 
 
-def _absolute(out: Address) -> str:
-    return without_credentials(str(out)).rstrip("/") if is_url(out) else os.path.abspath(expand_user(out))  # noqa: PTH100
-
-
-def _require_usable(out: str) -> None:
-    if not is_url(out) and not ((folder := RunFolder(Path(out))).exists or folder.is_evaluation):
+def _checked_job(recipe: Recipe, out: str, cluster: Cluster) -> Job:
+    """Return the job, still without its frozen recipe, after checking that it can read its inputs and write `out`."""
+    archive = recipe.checkpoints.archive
+    job = Job(out, inputs=local_inputs(recipe), archive=archive.to if archive else None)
+    make_launcher(cluster).check(job)
+    folder = RunFolder(Path(out))
+    if not (is_url(out) or folder.exists or folder.is_evaluation):
         require_unused(folder.path)
+    return job
 
 
-def _planned(
-    member: Member, recipes: dict[str, Recipe], cluster: Cluster, job: Job, progress: Progress
-) -> tuple[Plan | None, dict[str, Any] | None]:
-    """The checks of a run, which also fetch all that it names; and its estimate, if the hardware is in the table."""
-    place, table = cluster.place, chips()
-    mounts = cluster.kubernetes.volumes if cluster.kubernetes else ()
-    for mount in (
-        own for own in mounts if not Path(own).exists() and any(Path(x).is_relative_to(own) for x in job.inputs)
-    ):
-        log.warning("%s is not mounted here, so the recipe's data is not checked and nothing is pinned.", mount)
-        return None, None
-    devices = place.nodes * place.per_node
-    named = cluster.accelerator or (cluster.slurm and cluster.slurm.gpus.rpartition(":")[0]) or ""
-    name = f"{devices}x{named}" if named else cluster.cloud and cluster.cloud.accelerators
+def _plan_member(
+    member: Member, checked_recipes: dict[str, Recipe], cluster: Cluster, job: Job, progress: Progress
+) -> tuple[Plan | None, Estimate | None]:
+    """Check the member, download its inputs and add it to `checked_recipes`. Estimate it if the chip is known."""
+    for mount in cluster.kubernetes.volumes if cluster.kubernetes else ():
+        if not Path(mount).exists() and any(Path(path).is_relative_to(mount) for path in job.inputs):
+            log.warning("%s is not mounted here, so the recipe's data is not checked and nothing is pinned.", mount)
+            return None, None
+    table = chips()
+    chip = cluster.accelerator or (cluster.slurm and cluster.slurm.gpus.rpartition(":")[0])
+    machine_name = f"{cluster.devices}x{chip}" if chip else cluster.cloud and cluster.cloud.accelerators
     machine = None
     try:
-        machine = find_machine(name, table) if name else None
+        machine = find_machine(machine_name, table) if machine_name else None
     except InputError as error:
-        log.warning("There is no planned cost. %s", error)
-    if machine and cluster.cloud and not named:
-        machine = machine._replace(devices=machine.devices * place.nodes)
-    planner = Planner(table, machine, False, None, progress)
+        log.warning("The cost cannot be estimated. %s", error)
+    if machine and cluster.cloud and not chip:  # cloud.accelerators describes one node.
+        machine = machine._replace(devices=machine.devices * cluster.cloud.nodes)
+    planner = Planner(table, machine, measure=False, utilization=None, progress=progress)
     try:
-        document: Document = standing_in(member, recipes)
+        document = standing_in(member, checked_recipes)
     except InputError:
         log.warning("%s is not checked, since %s is neither finished nor among these jobs.", member.name, member.after)
         return None, None
-    recipes[member.name] = (plan := planner.checked(document)).recipe
+    plan = planner.checked(document)
+    checked_recipes[member.name] = plan.recipe
     try:
         estimate = planner.estimate(plan) if machine else None
     except InputError as error:
-        log.warning("There is no planned cost. %s", error)
+        log.warning("The cost cannot be estimated. %s", error)
         return plan, None
     if estimate and not estimate["memory"]["fits"]:
-        raise InputError(f"{member.name or 'The model'} won't fit on {name}. {estimate['memory']['advice']}")
+        raise InputError(f"{member.name or 'The model'} won't fit on {machine_name}. {estimate['memory']['advice']}")
     return plan, estimate
 
 
-def _hand_over(job: Job, cluster: Cluster, about: Record, dry_run: bool) -> Record:
-    launcher = launcher_for(cluster)
-    text = launcher.job_file(job)
-    record: Record = {"name": job.name, "out": job.out, "parts": job.parts, "ids": []} | about
+def _submit_job(job: Job, cluster: Cluster, dry_run: bool, **extra_fields: object) -> JobRecord:
+    """Write the job's files, submit it and return its record. If it is already live, return the existing record."""
+    launcher = make_launcher(cluster)
+    text = launcher.render(job)
+    record: JobRecord = {"name": job.name, "out": job.out, "parts": job.parts, "ids": []} | extra_fields
     if dry_run:
         return record | {"file": text, "recipe": job.recipe}
     if isinstance(launcher, KubernetesLauncher):
-        cluster = cluster.model_copy(update={"kubernetes": launcher.pinned()})
-    for earlier in (own for own in records() if own["name"] == job.name):
-        if (status := launcher_for(Cluster(**earlier["cluster"])).status(earlier)).is_live:
-            log.warning("%s is %s already, and is left as it is.", job.name, status.state)
-            return earlier
+        cluster = cluster.model_copy(update={"kubernetes": launcher.pinned_settings()})
+    for existing in read_records():
+        if existing["name"] == job.name and (status := launcher_of(existing).status(existing)).is_live:
+            log.warning("%s is already %s, so it is not submitted again.", job.name, status.state)
+            return existing
     if job.recipe:
-        write_lines(job.folder / RECIPE, [job.recipe.rstrip("\n")])
-    write_lines(job.folder / launcher.FILE, [text])
-    record |= {"submitted": datetime.now(UTC).isoformat(timespec="microseconds")}
-    record |= {
-        "cluster": cluster.model_dump(
-            exclude_none=True, exclude={name: {"env"} for name in ("slurm", "kubernetes", "cloud")}
-        )
-    }
-    write_record(record)  # before the cluster has it, so that no job is ever running unlisted
-    record["ids"] = launcher.submit(job, job.folder / launcher.FILE)
-    write_record(record)
+        write_lines(job.folder / RECIPE_FILE, [job.recipe.rstrip("\n")])
+    write_lines(job.folder / launcher.JOB_FILE, [text])
+    record["submitted"] = datetime.now(UTC).isoformat(timespec="microseconds")
+    record["cluster"] = cluster.model_dump(exclude_none=True, exclude={section: {"env"} for section in SECTIONS})
+    write_json(job.folder / RECORD_FILE, STAMP | record)  # Write before submitting, so that no job ever runs unlisted.
+    record["ids"] = launcher.submit(job, job.folder / launcher.JOB_FILE)
+    write_json(job.folder / RECORD_FILE, STAMP | record)
     return record

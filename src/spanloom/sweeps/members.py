@@ -1,4 +1,4 @@
-"""The members that a command is about, from a sweep's recipe or from its folder."""
+"""Finds a sweep's members (its individual runs) in a recipe or a sweep folder, and the model each starts from."""
 
 import copy
 import os
@@ -19,34 +19,36 @@ from spanloom.tasks.corpus_settings import CorpusSettings
 
 
 def find_members(recipe: RecipeSource, overrides: Overrides, only: Collection[str] = ()) -> list[Member] | None:
-    """None if it is no sweep. Each recipe is checked, so that a mistake in the last shows before the first starts."""
-    changes, only = changes_in(overrides), [only] if isinstance(only, str) else only
-    is_folder = is_url(recipe) and not str(recipe).endswith((".yaml", ".yml"))
-    may_be_stored = is_folder or (isinstance(recipe, str | os.PathLike) and expand_user(recipe).is_dir())
+    """Return the members whose names match the `only` patterns, all validated, or None if this is not a sweep."""
+    changes = changes_in(overrides)
+    patterns = [only] if isinstance(only, str) else only
+    is_remote_folder = is_url(recipe) and not str(recipe).endswith((".yaml", ".yml"))
+    is_folder = is_remote_folder or (isinstance(recipe, str | os.PathLike) and expand_user(recipe).is_dir())
     members: list[Member] | None = None
-    if may_be_stored and (listed := SweepFolder(recipe).members()):
-        members = _stored(listed, changes)
-    elif not is_folder:
+    if is_folder and (entries := SweepFolder(recipe).members()):
+        members = _load_members(entries, changes)
+    elif not is_remote_folder:
         members = members_of(read_recipe(recipe), changes)
     if members is None:
-        if only:
-            raise InputError("--only chooses among the members of a sweep, and this recipe has no `sweep` section.")
+        if patterns:
+            raise InputError("--only selects members of a sweep, but this recipe has no `sweep` section.")
         return None
     names = [member.name for member in members]
-    for pattern in (pattern for pattern in only if not any(fnmatchcase(name, pattern) for name in names)):
-        raise InputError(f"--only {pattern} matches no member. {suggest(pattern, names)}")
-    members = [own for own in members if not only or any(fnmatchcase(own.name, pattern) for pattern in only)]
-    for member in members:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise InputError(f"--only {pattern} matches no member. {suggest(pattern, names)}")
+    members = [member for member in members if any(fnmatchcase(member.name, glob) for glob in patterns or ["*"])]
+    for member in members:  # A mistake in the last member must show before the first one starts.
         try:
-            _start_from_another_sweep(member)
+            _resolve_sweep_model(member)
             parse_recipe(member.document)
         except InputError as error:
             raise InputError(f"{member.name}: {error}") from None
     return members
 
 
-def placed(member: Member, folder: SweepFolder) -> Member:
-    """With the run that it comes `after` as its model."""
+def resolve_after(member: Member, folder: SweepFolder) -> Member:
+    """Return the member with its `model` set to the run that its `after` names, if it has one."""
     if member.after is None:
         return member
     document = copy.deepcopy(member.document)
@@ -54,52 +56,54 @@ def placed(member: Member, folder: SweepFolder) -> Member:
     return replace(member, document=document)
 
 
-def listed(member: Member) -> Listed:
+def sweep_entry(member: Member) -> Listed:
+    """Return the member's entry for sweep.json."""
     return Listed(name=member.name, values=member.values, recipe=resolve_values(member.document), after=member.after)
 
 
-def _stored(members: list[Listed], changes: list[Change]) -> list[Member]:
-    result = [Member(own["name"], own["values"], read_recipe(own["recipe"]), own["after"]) for own in members]
+def _load_members(entries: list[Listed], changes: list[Change]) -> list[Member]:
+    members = [Member(row["name"], row["values"], read_recipe(row["recipe"]), row["after"]) for row in entries]
     for change in changes:
-        if change.keys[0] in ("sweep", "vars") or any(".".join(change.keys) in own.values for own in result):
+        if change.keys[0] in ("sweep", "vars") or any(".".join(change.keys) in member.values for member in members):
             raise InputError(f"{change.origin}: to change what is swept, name the recipe, with this folder as --out.")
-        for member in result:
+        for member in members:
             apply(member.document, change.keys, copy.deepcopy(change.value), change.origin)
-    return result
+    return members
 
 
-def _start_from_another_sweep(member: Member) -> None:
-    """A model that is a sweep stands for its one member that agrees with this one on the keys that both sweep."""
-    model = resolve_values(member.document).get("model")
-    name = model.get("from") if isinstance(model, dict) else model
-    if member.after or not isinstance(name, str) or name.startswith("gs://t5-data/"):
+def _resolve_sweep_model(member: Member) -> None:
+    """If `model` names another sweep, replace it with the one run there that has the same swept values."""
+    document = member.document
+    model = resolve_values(document).get("model")
+    source = model.get("from") if isinstance(model, dict) else model
+    if member.after or not isinstance(source, str) or source.startswith("gs://t5-data/"):
         return
-    if not (theirs := (folder := SweepFolder(name)).members()):
+    folder = SweepFolder(source)
+    runs = {entry["name"]: entry["values"] for entry in folder.members()}
+    if not runs:
         return
-    shared = [key for key in member.values if any(key in own["values"] for own in theirs)]
-    if not any(own["values"].get(VARIANT) == member.values.get(VARIANT) for own in theirs):
-        shared = [key for key in shared if key != VARIANT]
-    found = [own["name"] for own in theirs if all(own["values"].get(key) == member.values[key] for key in shared)]
-    if len(found) != 1:
-        raise _no_single_start(member.document, name, found)
-    if not folder.results_of(found[0]):  # It may have a best checkpoint so far, which would pass for its model.
-        raise member.document.error(("model",), f"it starts from {folder.place(found[0])}, which has not finished.")
-    apply(member.document, ("model", "from"), folder.place(found[0]), member.document.origin(("model",)) or "model")
-
-
-def _no_single_start(document: Document, name: str, found: list[str]) -> InputError:
-    which = f"{len(found)} of its members agree ({', '.join(found[:4])})" if found else "none of its members agrees"
-    return document.error(("model",), f"{name} is a sweep, and {which} with this one. Name a member's folder.")
+    shared = {key: value for key, value in member.values.items() if any(key in values for values in runs.values())}
+    if not any(values.get(VARIANT) == member.values.get(VARIANT) for values in runs.values()):
+        shared.pop(VARIANT, None)
+    matches = [name for name, values in runs.items() if shared.items() <= values.items()]
+    if len(matches) != 1:
+        problem = f"{len(matches)} of its members agree ({', '.join(matches[:4])})" if matches else "no member agrees"
+        raise document.error(("model",), f"{source} is a sweep, and {problem} with this one. Name a member's folder.")
+    run_folder = folder.place(matches[0])
+    if not folder.results_of(matches[0]):  # An unfinished run's best checkpoint would be mistaken for its final model.
+        raise document.error(("model",), f"it starts from {run_folder}, which has not finished.")
+    apply(document, ("model", "from"), run_folder, document.origin(("model",)) or "model")
 
 
 def standing_in(member: Member, recipes: Mapping[str, Recipe]) -> Document:
-    """Its recipe for a plan. The run that it comes after is yet to be made, so a model of that shape stands in."""
+    """Return the recipe to plan with. Its `after` run does not exist yet, so that run's initial model substitutes."""
     if member.after is None:
         return member.document
     if member.after not in recipes:
-        raise InputError(f"it starts from {member.after}, so plan that with it.")
-    earlier, document = recipes[member.after], copy.deepcopy(member.document)
-    model = {key: own for key, own in earlier.as_written()["model"].items() if key != "dropout_rate"}
-    corpora = [own.corpus for own in earlier.tasks.values() if isinstance(own, CorpusSettings)]
+        raise InputError(f"it starts from {member.after}, so include that member in the plan.")
+    predecessor = recipes[member.after]
+    model = {key: value for key, value in predecessor.as_written()["model"].items() if key != "dropout_rate"}
+    corpora = [task.corpus for task in predecessor.tasks.values() if isinstance(task, CorpusSettings)]
+    document = copy.deepcopy(member.document)
     document.values["model"] = ({"tokenizer": corpora[0]} if corpora and "preset" in model else {}) | model
     return document

@@ -1,4 +1,4 @@
-"""Runs a sweep's members, in turn or several at a time, and compares them."""
+"""Runs a sweep's members, one by one or in parallel processes, and writes their comparison."""
 
 import json
 import logging
@@ -9,7 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
@@ -20,180 +21,172 @@ from spanloom.recipe.sweeps import Member
 from spanloom.reports.comparison import compare
 from spanloom.reports.formats import write_comparison
 from spanloom.runs.results import Results
-from spanloom.runs.sweeps import Listed, SweepFolder
+from spanloom.runs.sweeps import SweepFolder
 from spanloom.signals import StopRequest
 from spanloom.storage.cache import cache_place
 from spanloom.storage.files import write_json, write_lines
 from spanloom.storage.lock import locked
-from spanloom.sweeps.members import listed, placed
+from spanloom.sweeps.members import resolve_after, sweep_entry
 
 log = logging.getLogger(__name__)
-Outcome = Results | Exception
+RunRecipe = Callable[[Document, str], Results]  # Runs a recipe into an output folder, in this process.
 
 
 def run_sweep(
-    members: list[Member],
-    folder: SweepFolder,
-    run_one: Callable[[Document, str], Results],
-    parallel: int,
-    allowed: list[str],
-    stop: StopRequest,
+    members: list[Member], folder: SweepFolder, run_one: RunRecipe, parallel: int, allowed: list[str], stop: StopRequest
 ) -> Results:
-    members = [placed(member, folder) for member in members]
+    """Run the members, `parallel` at a time, and return the sweep's results. `allowed` is --allow-change."""
+    members = [resolve_after(member, folder) for member in members]
     folder.require_usable()
-    home = cache_place("sweeps", folder.address) if folder.store else folder.path
-    with locked(home, folder.address):
-        known = {own["name"] for own in folder.members()}
-        folder.add([listed(member) for member in members if member.name not in known])
-        outcomes = dict[str, Outcome]()
+    local_folder = cache_place("sweeps", folder.address) if folder.store else folder.path
+    runner = _SweepRunner(folder, stop, allowed)
+    with locked(local_folder, folder.address):
+        listed_names = {entry["name"] for entry in folder.members()}
+        folder.add([sweep_entry(member) for member in members if member.name not in listed_names])
         if parallel > 1:
-            _Pool(folder, min(parallel, len(members)), allowed, stop).run(members, outcomes)
+            runner.run_in_parallel(members, min(parallel, len(members)))
         else:
-            _in_turn(members, folder, run_one, stop, outcomes)
-        results = _summary(outcomes, folder, home)
-    if len(outcomes) < len(members) or any(isinstance(own, Stopped) for own in outcomes.values()):
-        done = sum(isinstance(own, dict) for own in outcomes.values())
-        raise Stopped(f"Stopped with {done} of {len(members)} members finished. The same command continues.")
-    if failures := {name: own for name, own in outcomes.items() if isinstance(own, Exception)}:
-        raise SweepFailed(failures, results)
+            runner.run_in_sequence(members, run_one)
+        results = runner.write_summary(local_folder)
+    errors = {name: outcome for name, outcome in runner.outcomes.items() if isinstance(outcome, Exception)}
+    if len(runner.outcomes) < len(members) or any(isinstance(error, Stopped) for error in errors.values()):
+        finished = len(runner.outcomes) - len(errors)
+        raise Stopped(f"Stopped with {finished} of {len(members)} members finished. The same command resumes.")
+    if errors:
+        raise SweepFailed(errors, results)
     return results
 
 
-def _in_turn(
-    members: list[Member],
-    folder: SweepFolder,
-    run_one: Callable[[Document, str], Results],
-    stop: StopRequest,
-    outcomes: dict[str, Outcome],
-) -> None:
-    for number, member in enumerate(members, 1):
-        if stop.is_set:
-            return
-        log.info("== %s (%d of %d)", member.name, number, len(members))
-        try:
-            _require_start(member, folder, outcomes)
-            with folder.relisted(listed(member)):
-                outcomes[member.name] = run_one(member.document, folder.place(member.name))
-        except Stopped:
-            return
-        except Exception as error:  # Whatever it is, it is no reason to leave the others undone.
-            log.warning("%s failed: %s", member.name, error)
-            outcomes[member.name] = _bare(error)
+@dataclass
+class _SweepRunner:
+    folder: SweepFolder
+    stop: StopRequest
+    allow_change: list[str]
+    outcomes: dict[str, Results | Exception] = field(default_factory=dict)  # By member name.
+    _processes: list[subprocess.Popen[str]] = field(default_factory=list)
 
+    def run_in_sequence(self, members: list[Member], run_recipe: RunRecipe) -> None:
+        for number, member in enumerate(members, 1):
+            if self.stop.is_set:
+                return
+            log.info("== %s (%d of %d)", member.name, number, len(members))
+            try:
+                self._require_predecessor(member)
+                with self.folder.relisted(sweep_entry(member)):
+                    self.outcomes[member.name] = run_recipe(member.document, self.folder.place(member.name))
+            except Stopped:
+                return
+            except Exception as error:  # No failure of one member should keep the others from running.
+                log.warning("%s failed: %s", member.name, error)
+                # Store a new exception, because this one's traceback would keep the member's model in memory.
+                message = str(error) if isinstance(error, SpanloomError) else f"{type(error).__name__}: {error}"
+                self.outcomes[member.name] = (InputError if isinstance(error, InputError) else SpanloomError)(message)
 
-def _require_start(member: Member, folder: SweepFolder, outcomes: dict[str, Outcome]) -> None:
-    """A run that is half done has a best checkpoint too, and would pass for a model."""
-    if member.after and not (folder.results_of(member.after) and isinstance(outcomes.get(member.after, {}), dict)):
-        raise InputError(f"it starts from {member.after}, which has not finished.")
+    def run_in_parallel(self, members: list[Member], slots: int) -> None:
+        """Run each member as a `spanloom run` process, in a slot that has its share of the cores and GPUs."""
+        envs = _slot_environments(slots, max(parse_recipe(member.document).hardware.devices for member in members))
+        waiting = {member.name: member for member in members}
+        running: dict[Future[Results], tuple[str, int]] = {}  # The member's name and its slot.
+        terminated: set[subprocess.Popen[str]] = set()
+        with self.stop, ThreadPoolExecutor(slots) as threads:
+            try:
+                while running or (waiting and not self.stop.is_set):
+                    if self.stop.is_set:
+                        waiting.clear()
+                        for process in set(self._processes) - terminated:
+                            process.send_signal(signal.SIGTERM)
+                            terminated.add(process)
+                    unfinished = waiting.keys() | {name for name, _ in running.values()}
+                    ready = [name for name, member in waiting.items() if member.after not in unfinished]
+                    free_slots = sorted(set(range(slots)) - {slot for _, slot in running.values()})
+                    for name, slot in zip(ready, free_slots, strict=False):
+                        running[threads.submit(self._run_in_slot, waiting.pop(name), envs[slot])] = name, slot
+                    for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
+                        name, _ = running.pop(future)
+                        error = future.exception()
+                        self.outcomes[name] = error if isinstance(error, Exception) else future.result()
+            finally:  # After a second Ctrl-C, do not wait for the members to save.
+                for process in self._processes:
+                    process.kill()
 
+    def _require_predecessor(self, member: Member) -> None:
+        """Refuse to start from an unfinished run, whose best checkpoint would be mistaken for its final model."""
+        name = member.after
+        if name and (not self.folder.results_of(name) or isinstance(self.outcomes.get(name), Exception)):
+            raise InputError(f"it starts from {name}, which has not finished.")
 
-def _bare(error: Exception) -> Exception:
-    """Without the frames, which hold the failed member's model."""
-    kind = InputError if isinstance(error, InputError) else SpanloomError
-    return kind(str(error) if isinstance(error, SpanloomError) else f"{type(error).__name__}: {error}")
+    def _run_in_slot(self, member: Member, env: dict[str, str]) -> Results:
+        self._require_predecessor(member)
+        with self.folder.relisted(sweep_entry(member)), tempfile.TemporaryDirectory() as scratch:
+            recipe = Path(scratch, f"{member.name}.yaml")
+            write_lines(recipe, [to_yaml(resolve_values(member.document))])
+            command = [sys.executable, "-m", "spanloom", "run", str(recipe), f"--out={self.folder.place(member.name)}"]
+            command += ["--json", *(f"--allow-change={key}" for key in self.allow_change)]
+            return self._run_process(member.name, command, env)
 
-
-class _Pool:
-    """Each member is a `spanloom run` of its own, with its share of the cores and of the GPUs."""
-
-    def __init__(self, folder: SweepFolder, size: int, allowed: list[str], stop: StopRequest) -> None:
-        self._folder, self._size, self._stop = folder, size, stop
-        self._flags = [f"--allow-change={key}" for key in allowed]
-        self._processes: dict[str, subprocess.Popen[str]] = {}
-
-    def run(self, members: list[Member], outcomes: dict[str, Outcome]) -> None:
-        waiting, running = list(members), dict[Future[Results], tuple[Member, int]]()
-        devices, told = max(parse_recipe(own.document).hardware.devices for own in members), set[str]()
-        environments = _shares(self._size, devices)
-        with self._stop, ThreadPoolExecutor(self._size) as threads, ExitStack() as stack:
-            stack.callback(self._kill)  # on a second Ctrl-C
-            while running or (waiting and not self._stop.is_set):
-                pending = {own.name for own in (*waiting, *(own for own, _ in running.values()))}
-                ready = (own for own in list(waiting) if own.after not in pending and not self._stop.is_set)
-                free = sorted({*range(self._size)} - {slot for _, slot in running.values()})
-                for slot, member in zip(free, ready, strict=False):
-                    waiting.remove(member)
-                    running[threads.submit(self._one, member, environments[slot], outcomes)] = member, slot
-                for name in self._processes.keys() - told if self._stop.is_set else ():
-                    self._processes[name].send_signal(signal.SIGTERM)
-                    told.add(name)
-                for future in wait(running, 0.2, FIRST_COMPLETED).done:
-                    name, error = running.pop(future)[0].name, future.exception()
-                    outcomes[name] = error if isinstance(error, Exception) else future.result()
-
-    def _kill(self) -> None:
-        for process in list(self._processes.values()):
-            process.kill()
-
-    def _one(self, member: Member, environment: dict[str, str], outcomes: dict[str, Outcome]) -> Results:
-        _require_start(member, self._folder, outcomes)
-        with self._folder.relisted(listed(member)):
-            return self._in_a_process(member, environment | {SHARERS: str(self._size)})
-
-    def _in_a_process(self, member: Member, environment: dict[str, str]) -> Results:
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", encoding="utf-8") as output:
-            write_lines(recipe := Path(scratch) / f"{member.name}.yaml", [to_yaml(resolve_values(member.document))])
-            command = [sys.executable, "-m", "spanloom", "run", str(recipe), f"--out={self._folder.place(member.name)}"]
-            process = self._processes[member.name] = subprocess.Popen(
-                [*command, "--json", *self._flags],
-                env=os.environ | environment | {"SPANLOOM_PARENT": str(os.getpid())},
+    def _run_process(self, name: str, command: list[str], env: dict[str, str]) -> Results:
+        """Run the command, and relay its standard error to the log. Return the JSON it prints, or raise its error."""
+        with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
+            with subprocess.Popen(
+                command,
+                env=os.environ | env | {"SPANLOOM_PARENT": str(os.getpid())},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.PIPE,
                 encoding="utf-8",
                 errors="replace",
-            )
-            last = ""
-            with process:
+            ) as process:
+                self._processes.append(process)
+                message = ""  # The last line, or everything from "Error: " on.
                 for line in process.stderr or ():
+                    message = message + line if message.startswith("Error: ") else line
                     level = logging.WARNING if line.startswith(("Warning: ", "Error: ")) else logging.INFO
-                    last = last + line if last.startswith("Error: ") else line
-                    log.log(level, "%s: %s", member.name, line.rstrip().removeprefix("Warning: "))
-            if not process.returncode:
+                    log.log(level, "%s: %s", name, line.rstrip().removeprefix("Warning: "))
+            if process.returncode == 0:
                 output.seek(0)
                 return dict(json.load(output))
-        if process.returncode == Stopped.exit_code or self._stop.is_set:
-            raise Stopped(last.strip())
+        if process.returncode == Stopped.exit_code or self.stop.is_set:
+            raise Stopped(message.strip())
         if process.returncode < 0:
             raise SpanloomError(f"it was killed by {signal.Signals(-process.returncode).name}.")
-        kind = InputError if process.returncode == InputError.exit_code else SpanloomError
-        raise kind(last.strip().removeprefix("Error: "))
+        error_type = InputError if process.returncode == InputError.exit_code else SpanloomError
+        raise error_type(message.strip().removeprefix("Error: "))
+
+    def write_summary(self, local_folder: Path) -> Results:
+        """Write the sweep's results.json and report.html. They include members that earlier commands finished."""
+        rows: list[Results] = []
+        for entry in self.folder.members():
+            outcome = self.outcomes.get(entry["name"]) or self.folder.results_of(entry["name"])
+            row: Results = {"name": entry["name"], "values": entry["values"], "state": "stopped"}
+            if outcome and isinstance(outcome, dict):
+                row |= {"state": "finished", "results": outcome}
+            elif outcome and not isinstance(outcome, Stopped):
+                row |= {"state": "failed", "error": str(outcome)}
+            rows.append(row)
+        results: Results = {"members": rows, "comparison": None}
+        if any(row.get("results", {}).get("scores") for row in rows):
+            try:
+                results["comparison"] = compare(self.folder.address)
+                write_comparison(results["comparison"], local_folder / "report.html")
+            except InputError as error:
+                log.warning("The members can't be compared. %s", error)
+        write_json(local_folder / "results.json", results)
+        for name in ("report.html", "results.json"):
+            if self.folder.store and (local_folder / name).is_file():
+                self.folder.store.put(local_folder / name, name)
+        return results
 
 
-def _shares(slots: int, devices: int) -> list[dict[str, str]]:
-    """The environment of each slot. With too few GPUs for all, some are shared."""
+def _slot_environments(slots: int, devices: int) -> list[dict[str, str]]:
+    """Return the variables that give each slot its cores and GPUs. Slots share GPUs if there are too few."""
     import torch
 
     from spanloom.devices.group import threads_for
 
-    threads, visible = {"OMP_NUM_THREADS": str(threads_for(slots * devices))}, os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else [str(n) for n in range(1024)])[: torch.cuda.device_count()]
-    if len(gpus) < devices:
-        return [threads] * slots
-    own = [[gpus[(slot * devices + n) % len(gpus)] for n in range(devices)] for slot in range(slots)]
-    return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(names)} for names in own]
-
-
-def _summary(outcomes: dict[str, Outcome], folder: SweepFolder, home: Path) -> Results:
-    """The sweep's own results.json and report.html, over all its members that have finished."""
-
-    def entry(member: Listed) -> Results:
-        outcome = outcomes.get(member["name"]) or folder.results_of(member["name"]) or Stopped()
-        state = "finished" if isinstance(outcome, dict) else "stopped" if isinstance(outcome, Stopped) else "failed"
-        own = (
-            {"results": outcome} if isinstance(outcome, dict) else {"error": str(outcome)} if state == "failed" else {}
-        )
-        return {"name": member["name"], "values": member["values"], "state": state} | own
-
-    results: Results = {"members": [entry(member) for member in folder.members()], "comparison": None}
-    if any(own.get("results", {}).get("scores") for own in results["members"]):
-        try:
-            results["comparison"] = compare(folder.address)
-            write_comparison(results["comparison"], home / "report.html")
-        except InputError as error:
-            log.warning("The members can't be compared. %s", error)
-    write_json(home / "results.json", results)
-    for name in ("report.html", "results.json"):
-        if folder.store and (home / name).is_file():
-            folder.store.put(home / name, name)
-    return results
+    env = {"OMP_NUM_THREADS": str(threads_for(slots * devices)), SHARERS: str(slots)}
+    gpu_count = torch.cuda.device_count()
+    if gpu_count < devices:
+        return [env] * slots
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = cycle(visible.split(",")[:gpu_count] if visible else map(str, range(gpu_count)))
+    return [env | {"CUDA_VISIBLE_DEVICES": ",".join(islice(gpus, devices))} for _ in range(slots)]

@@ -1,3 +1,5 @@
+"""Tests of `submit` and cluster files that need no cluster."""
+
 import os
 import re
 import subprocess
@@ -13,11 +15,11 @@ from spanloom.launch.settings import Slurm
 
 pytestmark = pytest.mark.slow
 
-OFFLINE = """
+MAIN_WITHOUT_NETWORK = """
 import os, sys
 def refuse(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo"):
-        print("It reached for", arguments, file=sys.stderr)
+        print("It tried to connect to", arguments, file=sys.stderr)
         os._exit(9)
 sys.addaudithook(refuse)
 from spanloom.cli.app import main
@@ -26,19 +28,18 @@ main()
 
 
 def test_a_frozen_recipe_names_a_commit_and_runs_with_no_connection(recipe, cluster, tmp_path):
-    keys = ["model={preset: t5-1.1-small, tokenizer: google-t5/t5-small, d_model: 16, d_ff: 16, num_layers: 1}"]
+    overrides = ["model={preset: t5-1.1-small, tokenizer: google-t5/t5-small, d_model: 16, d_ff: 16, num_layers: 1}"]
     to = cluster(slurm={"gpus": "a100:1"}, price_per_hour=2)
-    (job,) = spanloom.submit(recipe, [*keys, "train.steps=1"], to=to, out=tmp_path / "run", dry_run=True)
+    (job,) = spanloom.submit(recipe, [*overrides, "train.steps=1"], to=to, out=tmp_path / "run", dry_run=True)
     assert not jobs_folder().exists() and not (tmp_path / "run").exists()
-    assert "export HF_HUB_OFFLINE=1" in job["file"] and job["plan"]["cost"] == pytest.approx(
-        job["plan"]["seconds"] / 1800
-    )
+    assert "export HF_HUB_OFFLINE=1" in job["file"]
+    assert job["plan"]["cost"] == pytest.approx(job["plan"]["seconds"] / 1800)
     assert re.fullmatch("google-t5/t5-small@[0-9a-f]{40}", YAML().load(job["recipe"])["model"]["tokenizer"])
     (tmp_path / "frozen.yaml").write_text(job["recipe"])
-    command = [sys.executable, "-c", OFFLINE, "run", tmp_path / "frozen.yaml", "--out", tmp_path / "run"]
+    command = [sys.executable, "-c", MAIN_WITHOUT_NETWORK, "run", tmp_path / "frozen.yaml", "--out", tmp_path / "run"]
     environment = {key: value for key, value in os.environ.items() if key != "SPANLOOM_OFFLINE"}
-    done = subprocess.run(command, env=environment | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    process = subprocess.run(command, env=environment | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_a_frozen_recipe_names_a_commit_and_runs_with_no_connection(recipe, clus
     [("90", 5400), ("10:30", 630), ("2:00:00", 7200), ("1-2", 93_600), ("1-0:30", 88_200), ("23h", 82_800)],
 )
 def test_times_are_read_as_slurm_reads_them(time, seconds):
-    assert Slurm(time=time).seconds == seconds
+    assert Slurm(time=time).time_seconds == seconds
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,7 @@ def test_times_are_read_as_slurm_reads_them(time, seconds):
         ({"slurm": {"partiton": "a"}}, "partition"),
         ({"slurm": {"account": "a\ntouch hit"}}, "slurm.account.*one line"),
         ({"slurm": {"time": "soon"}}, "slurm.time"),
+        ({"slurm": {"warning": "10:00"}}, "slurm.warning"),
         ({"slurm": {"time": "4m"}}, "slurm.warning.*shorter"),
         ({"slurm": {"env": {"A B": "1"}}}, "slurm.env"),
         ({"slurm": {"options": ["--comment=it's"]}}, "slurm.options.*quot"),
@@ -64,15 +66,15 @@ def test_times_are_read_as_slurm_reads_them(time, seconds):
         ({"kubernetes": {}}, "kubernetes.image"),
     ],
 )
-def test_a_wrong_cluster_file_is_refused_by_its_key(recipe, cluster, tmp_path, sections, message):
+def test_an_invalid_cluster_file_is_rejected_with_the_key_named(recipe, cluster, tmp_path, sections, message):
     with pytest.raises(InputError, match=message):
         spanloom.submit(recipe, to=cluster(**sections), out=tmp_path / "run", dry_run=True)
 
 
-def test_a_fault_of_the_recipe_shows_before_the_queue(recipe, cluster, tmp_path):
+def test_recipe_errors_are_raised_before_submitting(recipe, cluster, tmp_path):
     with pytest.raises(InputError, match="no column 'txt'"):
         spanloom.submit(recipe, ["tasks.kinds.input=a {txt}"], to=cluster(slurm={}), out=tmp_path / "run")
     with pytest.raises(InputError, match="won't fit on 1xT4"):
-        keys = ["model={preset: t5-1.1-xxl}"]
-        spanloom.submit(recipe, keys, to=cluster(slurm={"gpus": 1}, accelerator="T4"), out=tmp_path / "run")
+        overrides = ["model={preset: t5-1.1-xxl}"]
+        spanloom.submit(recipe, overrides, to=cluster(slurm={"gpus": 1}, accelerator="T4"), out=tmp_path / "run")
     assert not jobs_folder().exists()
