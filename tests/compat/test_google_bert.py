@@ -1,3 +1,5 @@
+"""Tests of `spanloom import bert`."""
+
 import json
 import shlex
 
@@ -15,11 +17,13 @@ from tests.helpers import json_lines, prose, weights_bytes
 CONFIG = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 CONFIG |= {"hidden_act": "gelu", "hidden_dropout_prob": 0.2, "max_position_embeddings": 64, "type_vocab_size": 2}
 CONFIG |= {"vocab_size": 110, "directionality": "bidi"}
-SMALL = "--bert_config_file=bert_config.json --max_seq_length 32 --num_train_steps=4 --num_warmup_steps=1 --do_train"
+BASE_FLAGS = (
+    "--bert_config_file=bert_config.json --max_seq_length 32 --num_train_steps=4 --num_warmup_steps=1 --do_train"
+)
 
 
 @pytest.fixture
-def files(tiny_bert, tmp_path, monkeypatch):
+def workdir(tiny_bert, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bert_config.json").write_text(json.dumps(CONFIG))
     (tmp_path / "vocab.txt").write_text("\n".join(find_tokenizer(tiny_bert).pieces) + "\n")
@@ -27,7 +31,7 @@ def files(tiny_bert, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_studys_command(files):
+def test_the_camelbert_pretraining_command_is_imported(workdir):
     flags = """--input_file=gs://camelbert/data/tfrecord_wp-30k_msl-512/MSA* --output_dir=gs://camelbert/model/long
         --init_checkpoint=gs://camelbert/model/short/model.ckpt-900000 --do_train=True --do_eval=True
         --bert_config_file=bert_config.json --train_batch_size=256 --max_seq_length=512 --max_predictions_per_seq=80
@@ -44,48 +48,58 @@ def test_the_studys_command(files):
         job.carry_out(SILENT)
 
 
-def test_the_printed_commands_do_what_run_does(files):
-    def spanloom(*words):
-        result = CliRunner().invoke(app, list(words), catch_exceptions=False)
+def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
+    def run_cli(*arguments):
+        result = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
         assert result.exit_code == 0
         return result.stdout
 
-    flags = ["import", "bert", *SMALL.split(), "--input_file=text.txt", "--vocab_file=vocab.txt"]
-    (files / "recipe.yaml").write_text(text := spanloom(*flags, "--output_dir=a"))
-    for command in (line for line in text.splitlines() if line.startswith("#   spanloom")):
-        spanloom(*shlex.split(command[1:])[1:])
-    scores = json.loads(spanloom(*flags, "--output_dir", "b", "--run", "--json"))["scores"]
-    assert weights_bytes(files / "a", 4) == weights_bytes(files / "b", 4)
-    config = json.loads((files / "b/model/config.json").read_text())
+    flags = ["import", "bert", *BASE_FLAGS.split(), "--input_file=text.txt", "--vocab_file=vocab.txt"]
+    printed = run_cli(*flags, "--output_dir=a")
+    (workdir / "recipe.yaml").write_text(printed)
+    for line in printed.splitlines():
+        if line.startswith("#   spanloom"):
+            run_cli(*shlex.split(line.removeprefix("#   spanloom")))
+    scores = json.loads(run_cli(*flags, "--output_dir", "b", "--run", "--json"))["scores"]
+    assert weights_bytes(workdir / "a", 4) == weights_bytes(workdir / "b", 4)
+    config = json.loads((workdir / "b/model/config.json").read_text())
     assert (config["hidden_act"], config["hidden_dropout_prob"], config["hidden_size"]) == ("gelu_new", 0.2, 16)
-    assert len(Corpus(files / "b-corpus").sentence_ends(0)) == sum(text.count("\n") + 1 for text in prose(200))
+    assert len(Corpus(workdir / "b-corpus").sentence_ends(0)) == sum(text.count("\n") + 1 for text in prose(200))
 
-    spanloom(*flags, "--output_dir=a", "--num_train_steps=8", "--do_lower_case", "--run")
-    assert json_lines(files / "a/train.jsonl")[-1]["learning_rate"] == pytest.approx(5e-5 / 8)
-    again = import_bert([*flags[2:], "--output_dir=b", "--nodo_train", "--do_eval"]).carry_out(SILENT)
-    assert again["scores"][0]["value"] == scores[0]["value"]
-    onward = [
-        *SMALL.split(),
+    run_cli(*flags, "--output_dir=a", "--num_train_steps=8", "--do_lower_case", "--run")
+    assert json_lines(workdir / "a/train.jsonl")[-1]["learning_rate"] == pytest.approx(5e-5 / 8)
+    evaluated = import_bert([*flags[2:], "--output_dir=b", "--nodo_train", "--do_eval"]).carry_out(SILENT)
+    assert evaluated["scores"][0]["value"] == scores[0]["value"]
+    from_checkpoint = [
+        *BASE_FLAGS.split(),
         "--output_dir=c",
         "--corpus=b-corpus",
         "--init_checkpoint=b/model.ckpt-4",
         "--random_seed=1",
     ]
-    assert import_bert(onward).carry_out(SILENT)["train"]["steps"] == 4
+    assert import_bert(from_checkpoint).carry_out(SILENT)["train"]["steps"] == 4
+
+
+@pytest.mark.parametrize("spelling", ["--X", "-X", "--X=True", "--X true", "--noX --X"])
+def test_boolean_flags_are_spelled_as_in_absl(workdir, spelling):
+    job = import_bert([*BASE_FLAGS.split(), *spelling.replace("X", "do_whole_word_mask").split(), "--output_dir=a"])
+    assert job.recipe["tasks"]["text"]["whole_word"] is True
 
 
 @pytest.mark.parametrize(
-    ("more", "message"),
+    ("extra_flags", "message"),
     [
         ("--learning_rat=1", "Did you mean '--learning_rate'"),
         ("--train_batch_size=many", "can't be 'many'"),
+        ("--nodo_train=true", "has no flag --nodo_train"),
+        ("stray", "has no flag stray"),
         ("--max_eval_steps", "needs a value"),
-        ("--vocab_file=vocab.txt --nodo_lower_case", "taken to be uncased"),
+        ("--vocab_file=vocab.txt --nodo_lower_case", "treated as uncased"),
         ("--do_train=False", "Give --do_train"),
         ("--init_checkpoint=uncased/bert_model.ckpt", "TensorFlow checkpoint.*convert_bert"),
         ("--bert_config_file=none.json", "none.json"),
     ],
 )
-def test_bad_flags(files, more, message):
+def test_invalid_flags_are_rejected(workdir, extra_flags, message):
     with pytest.raises(InputError, match=message):
-        import_bert([*SMALL.split(), "--output_dir=a", *more.split()])
+        import_bert([*BASE_FLAGS.split(), "--output_dir=a", *extra_flags.split()])

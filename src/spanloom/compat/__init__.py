@@ -1,1 +1,1 @@
-"""Other tools' flags and files."""
+"""Converts the flags and config files of other training tools into recipes."""

@@ -1,16 +1,16 @@
-"""`import bert`: the flags of Google's run_pretraining.py as a recipe, and that job carried out."""
+"""Implements `import bert`: converts the flags of Google's run_pretraining.py into a recipe, and can run it."""
 
+import argparse
 import json
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from spanloom.compat.imported import absolute, checked, commented, reasons
+from spanloom.compat.job import ALWAYS_RESUMES, TASK, ImportedJob, absolute_path, check_recipe, format_command
 from spanloom.errors import InputError, suggest
 from spanloom.models.released import CONVERT_BERT
 from spanloom.progress import Progress
@@ -19,57 +19,48 @@ from spanloom.runs.results import Results
 from spanloom.storage.stores import is_url
 from spanloom.tokenization.tokenizer import Tokenizer
 
-TASK = "text"
-# Those of run_pretraining.py, and then those of create_pretraining_data.py, whose work is done in training here.
-_FLAGS: dict[str, Any] = {
-    "bert_config_file": "",
-    "input_file": "",
-    "output_dir": "",
-    "init_checkpoint": "",
-    "max_seq_length": 128,
-    "max_predictions_per_seq": 20,
-    "do_train": False,
-    "do_eval": False,
-    "train_batch_size": 32,
-    "eval_batch_size": 8,
-    "learning_rate": 5e-5,
-    "num_train_steps": 100_000,
-    "num_warmup_steps": 10_000,
-    "save_checkpoints_steps": 1000,
-    "max_eval_steps": 100,
-    "keep_checkpoint_max": 5,
-} | {
-    "vocab_file": "",
-    "do_lower_case": True,
-    "do_whole_word_mask": False,
-    "masked_lm_prob": 0.15,
-    "short_seq_prob": 0.1,
-    "random_seed": 12345,
-    "corpus": "",  # Spanloom's own
-}
-_TPU = ("use_tpu", "tpu_name", "tpu_zone", "gcp_project", "master", "num_tpu_cores", "iterations_per_loop")
-_IGNORED = dict.fromkeys(_TPU, "it is for TensorFlow's TPUs") | {
-    "dupe_factor": "masks are drawn anew in every epoch",
-    "output_file": "no TFRecords are written",
-}
-_NO_TFRECORDS = (
-    "TFRecords are not read. This command replaces create_pretraining_data.py, on the text that it was given:"
-)
+_TPU_FLAGS = ("use_tpu", "tpu_name", "tpu_zone", "gcp_project", "master", "num_tpu_cores", "iterations_per_loop")
+_IGNORE_REASONS = dict.fromkeys(_TPU_FLAGS, "it is for TensorFlow's TPUs")
+_IGNORE_REASONS |= {"dupe_factor": "new masks are drawn in every epoch", "output_file": "no TFRecords are written"}
+_NO_TFRECORDS = "TFRecords are not read. Instead of create_pretraining_data.py, run this on the same text:"
+
+
+class _Flags(BaseModel):
+    """The flags of run_pretraining.py, with its defaults."""
+
+    bert_config_file: str = ""
+    input_file: str = ""
+    output_dir: str = ""
+    init_checkpoint: str = ""
+    max_seq_length: int = 128
+    max_predictions_per_seq: int = 20
+    do_train: bool = False
+    do_eval: bool = False
+    train_batch_size: int = 32
+    eval_batch_size: int = 8
+    learning_rate: float = 5e-5
+    num_train_steps: int = 100_000
+    num_warmup_steps: int = 10_000
+    save_checkpoints_steps: int = 1000
+    max_eval_steps: int = 100
+    keep_checkpoint_max: int = 5
+    # These are from create_pretraining_data.py, whose work Spanloom does during training.
+    vocab_file: str = ""
+    do_lower_case: bool = True
+    do_whole_word_mask: bool = False
+    masked_lm_prob: float = 0.15
+    short_seq_prob: float = 0.1
+    random_seed: int = 12345
+    corpus: str = ""  # Spanloom adds this flag for the corpus folder.
 
 
 @dataclass(frozen=True)
-class Imported:
-    recipe: dict[str, Any]
-    ignored: dict[str, str]  # flags, each with the reason
-    corpus: dict[str, Any]  # the arguments of `build_corpus`; with no files if only TFRecords are known
-    out: str  # a folder or a URL
+class BertJob(ImportedJob):
+    out: str  # A folder or a URL.
     trains: bool
 
-    @property
-    def text(self) -> str:
-        return commented(self.recipe, self._comments())
-
     def carry_out(self, progress: Progress) -> Results:
+        """Build the corpus if its text is known, then train or evaluate."""
         from spanloom.api.evaluate import evaluate
         from spanloom.api.prepare import build_corpus
         from spanloom.api.run import run
@@ -78,141 +69,128 @@ class Imported:
         if self.corpus["files"] and self.corpus["tokenizer"]:
             build_corpus(**self.corpus, progress=progress)
         elif not Path(self.corpus["out"], PLAN).is_file():
-            raise InputError(
-                f"{_NO_TFRECORDS} {self._corpus_command}. Or give that text as --input_file, with --vocab_file."
-            )
+            raise InputError(f"{_NO_TFRECORDS} {self._corpus_command()}. Or give it as --input_file with --vocab_file.")
         if self.trains:
-            # Google's line is drawn anew through num_train_steps whenever that changes.
+            # Google's script recomputes the linear decay whenever num_train_steps changes, so allow that.
             return run(self.recipe, out=self.out, allow_change=["train.learning_rate.steps"], progress=progress)
-        model, which = self._scored
+        model, checkpoint = self._model_to_evaluate()
         limit = self.recipe["evaluate"]["limit"]
-        return evaluate(model, TASK, checkpoint=which, limit=limit, recipe=self.recipe, progress=progress)
+        return evaluate(model, TASK, checkpoint=checkpoint, limit=limit, recipe=self.recipe, progress=progress)
 
-    @property
-    def _scored(self) -> tuple[str, str | None]:
-        start = self.recipe["model"].get("from")
-        return (start, None) if start and not RunFolder(Path(self.out)).exists else (str(self.out), "last")
+    def _model_to_evaluate(self) -> tuple[str, str | None]:
+        """Return the model and checkpoint: the run's last one, or --init_checkpoint if there is no run yet."""
+        initial = self.recipe["model"].get("from")
+        return (initial, None) if initial and not RunFolder(Path(self.out)).exists else (self.out, "last")
 
-    @property
     def _corpus_command(self) -> str:
-        files, tokenizer = self.corpus["files"] or ["TEXT"], self.corpus["tokenizer"] or "vocab.txt"
+        files = self.corpus["files"] or ["TEXT"]  # There are no files if --input_file names TFRecords.
         options = [word for key in ("documents", "normalizer", "out") for word in (f"--{key}", self.corpus[key])]
-        return shlex.join(["spanloom", "corpus", *files, "--tokenizer", tokenizer, *options])
+        return format_command("corpus", *files, "--tokenizer", self.corpus["tokenizer"] or "vocab.txt", *options)
 
-    def _comments(self) -> Iterator[str]:
+    def _instructions(self) -> Iterator[str]:
         yield _NO_TFRECORDS
-        yield f"  {self._corpus_command}"
-        yield "Then save this as recipe.yaml and run the next; or add --run to the import."
-        model, which = self._scored
-        scoring = ["eval", model, TASK, *(["--checkpoint", which] if which else []), "--recipe", "recipe.yaml"]
-        scoring += ["--limit", str(self.recipe["evaluate"]["limit"])]
-        training = ["run", "recipe.yaml", "--out", str(self.out)]
-        yield f"  {shlex.join(['spanloom', *(training if self.trains else scoring)])}"
-        yield "Scores are of held-out text, where Google's are of the training files, and accuracies are in percent."
-        yield "TFRecords hide their masking: give --do_whole_word_mask and the like, if they were made with those."
-        yield from reasons(self.ignored)
+        yield f"  {self._corpus_command()}"
+        yield "Then save this as recipe.yaml and run the next command, or add --run to the import."
+        if self.trains:
+            yield f"  {format_command('run', 'recipe.yaml', '--out', self.out)}"
+        else:
+            model, checkpoint = self._model_to_evaluate()
+            options = ["--checkpoint", checkpoint] if checkpoint else []
+            options += ["--recipe", "recipe.yaml", "--limit", str(self.recipe["evaluate"]["limit"])]
+            yield f"  {format_command('eval', model, TASK, *options)}"
+        yield "Spanloom scores held-out text, while Google's script scores the training files. Accuracy is in percent."
+        yield "TFRecords do not record how they were masked, so repeat flags such as --do_whole_word_mask here."
 
 
-def import_bert(words: Sequence[str]) -> Imported:
-    given, ignored = _parsed(words)
-    flags = _FLAGS | given
-    for flag in (flag for flag in ("bert_config_file", "output_dir") if not flags[flag]):
-        raise InputError(f"--{flag} is needed, as it is for run_pretraining.py.")
-    if not flags["do_train"] and not flags["do_eval"]:
+def import_bert(arguments: Sequence[str]) -> BertJob:
+    flags, ignored = _parse_flags(arguments)
+    for name in ("bert_config_file", "output_dir"):
+        if not getattr(flags, name):
+            raise InputError(f"--{name} is required, as it is for run_pretraining.py.")
+    if not flags.do_train and not flags.do_eval:
         raise InputError("Give --do_train, --do_eval or both.")
-    out = flags["output_dir"].rstrip("/") if is_url(flags["output_dir"]) else str(absolute(flags["output_dir"]))
-    files = [name for name in flags["input_file"].split(",") if name]
-    is_text = bool(flags["vocab_file"]) and not any(re.search(r"tf_?(record|example)", name, re.I) for name in files)
-    if files and not is_text:
-        ignored["--input_file"] = (
-            "it names TFRecords" if flags["vocab_file"] else "it is taken for TFRecords without --vocab_file"
-        )
-    if "do_lower_case" in given and Path(flags["vocab_file"]).is_file():
-        _check_case(Path(flags["vocab_file"]), flags["do_lower_case"])
-    elif "do_lower_case" in given:
-        ignored["--do_lower_case"] = "the corpus's tokenizer decides that"
+    out = flags.output_dir.rstrip("/") if is_url(flags.output_dir) else absolute_path(flags.output_dir)
+    files = [name for name in flags.input_file.split(",") if name]
+    if files and not flags.vocab_file:
+        ignored["--input_file"] = "without --vocab_file it is assumed to name TFRecords"
+    elif any(re.search(r"tf_?(record|example)", name, re.IGNORECASE) for name in files):
+        ignored["--input_file"] = "it names TFRecords"
+    if "do_lower_case" in flags.model_fields_set:
+        if Path(flags.vocab_file).is_file():
+            _check_casing(Path(flags.vocab_file), flags.do_lower_case)
+        else:
+            ignored["--do_lower_case"] = "the corpus's tokenizer decides that"
+    text_files = [] if "--input_file" in ignored else files
     corpus = {
-        "files": [name if "://" in name else str(absolute(name)) for name in files] if is_text else [],
-        "tokenizer": flags["vocab_file"] and str(absolute(flags["vocab_file"])),
+        "files": [name if "://" in name else absolute_path(name) for name in text_files],
+        "tokenizer": flags.vocab_file and absolute_path(flags.vocab_file),
         "documents": "paragraph",
         "normalizer": "line-sentences",
-        "out": str(absolute(flags["corpus"] or f"{out.rpartition('/')[2] if is_url(out) else out}-corpus")),
+        "out": absolute_path(flags.corpus or f"{out.rpartition('/')[2] if is_url(out) else out}-corpus"),
     }
-    steps = flags["num_train_steps"]
-    task = {"corpus": corpus["out"], "objective": "masked_lm", "input_length": flags["max_seq_length"]}
-    task |= {"max_predictions": flags["max_predictions_per_seq"], "whole_word": flags["do_whole_word_mask"]}
+    task = {"corpus": corpus["out"], "objective": "masked_lm", "input_length": flags.max_seq_length}
+    task |= {"max_predictions": flags.max_predictions_per_seq, "whole_word": flags.do_whole_word_mask}
+    task |= {"masked_lm_prob": flags.masked_lm_prob, "short_seq_prob": flags.short_seq_prob}
+    steps = flags.num_train_steps
+    schedule = {"schedule": "bert", "peak": flags.learning_rate, "warmup": flags.num_warmup_steps, "steps": steps}
+    train = {"steps": steps, "batch_size": flags.train_batch_size}
     recipe = {
-        "model": _model(flags, out, ignored),
-        "seed": flags["random_seed"],
-        "tasks": {TASK: task | {key: flags[key] for key in ("masked_lm_prob", "short_seq_prob")}},
-        "train": {
-            "steps": steps,
-            "batch_size": flags["train_batch_size"],
-            "optimizer": "bert_adam",
-            "learning_rate": {
-                "schedule": "bert",
-                "peak": flags["learning_rate"],
-                "warmup": flags["num_warmup_steps"],
-                "steps": steps,
-            },
-            "clip_norm": 1,
-        },
-        "evaluate": {"every": steps, "limit": flags["max_eval_steps"] * flags["eval_batch_size"], "select": "last"},
-        "checkpoints": {
-            "every": flags["save_checkpoints_steps"],
-            "keep": {"last": flags["keep_checkpoint_max"] or steps},
-        },
+        "model": _model_section(flags, out, ignored),
+        "seed": flags.random_seed,
+        "tasks": {TASK: task},
+        "train": train | {"optimizer": "bert_adam", "learning_rate": schedule, "clip_norm": 1},
+        "evaluate": {"every": steps, "limit": flags.max_eval_steps * flags.eval_batch_size, "select": "last"},
+        "checkpoints": {"every": flags.save_checkpoints_steps, "keep": {"last": flags.keep_checkpoint_max or steps}},
     }
-    return Imported(checked(recipe, "These flags"), ignored, corpus, out, flags["do_train"])
+    check_recipe(recipe, "These flags")
+    return BertJob(recipe, ignored, corpus, out, flags.do_train)
 
 
-def _check_case(listing: Path, lowercase: bool) -> None:
-    tokenizer = Tokenizer.load(listing)
-    if tokenizer.folds_case != lowercase:
-        settings = json.dumps({"do_lower_case": lowercase})
+def _check_casing(vocab: Path, do_lower_case: bool) -> None:
+    if Tokenizer.load(vocab).folds_case != do_lower_case:
+        config = json.dumps({"do_lower_case": do_lower_case})
         raise InputError(
-            f"{listing} is taken to be {'uncased' if tokenizer.folds_case else 'cased'}, against --do_lower_case. If "
-            f"the flag is right, write {settings} into a tokenizer_config.json beside it, which every command reads."
+            f"{vocab} is treated as {'cased' if do_lower_case else 'uncased'}, which contradicts --do_lower_case. If "
+            f"the flag is right, write {config} into a tokenizer_config.json beside it, which every command reads."
         )
 
 
-def _model(flags: dict[str, Any], out: str, ignored: dict[str, str]) -> dict[str, Any]:
-    start = flags["init_checkpoint"]
-    if start and (start.startswith(f"{flags['output_dir'].rstrip('/')}/") or absolute(start).is_relative_to(out)):
-        ignored["--init_checkpoint"] = "a run always goes on from its newest whole checkpoint"
-    elif start:
-        # A run of Spanloom's keeps what was DIR/model.ckpt-STEP as DIR/checkpoints/STEP.
-        own = re.sub(r"model\.ckpt-(\d+)$", r"checkpoints/\1", start)
-        if ".ckpt" in own or Path(f"{start}.index").exists():
-            raise InputError(f"--init_checkpoint {start} is a TensorFlow checkpoint, which is not read. {CONVERT_BERT}")
-        ignored["--bert_config_file"] = "the checkpoint has its own, and its weights start a new run at step 0"
-        return {"from": str(absolute(own)) if not is_url(own) and (own != start or Path(own).exists()) else own}
-    return {"config": str(absolute(flags["bert_config_file"]))}
+def _model_section(flags: _Flags, out: str, ignored: dict[str, str]) -> dict[str, Any]:
+    """Return the recipe's `model`, and add the flag that it does not use to `ignored`."""
+    initial = flags.init_checkpoint
+    out_prefix = f"{flags.output_dir.rstrip('/')}/"
+    if initial and (initial.startswith(out_prefix) or Path(absolute_path(initial)).is_relative_to(out)):
+        ignored["--init_checkpoint"] = ALWAYS_RESUMES
+    elif initial:
+        # Google's DIR/model.ckpt-STEP is DIR/checkpoints/STEP in a Spanloom run.
+        source = re.sub(r"model\.ckpt-(\d+)$", r"checkpoints/\1", initial)
+        if ".ckpt" in source or Path(f"{initial}.index").exists():
+            raise InputError(f"--init_checkpoint {initial} is an unsupported TensorFlow checkpoint. {CONVERT_BERT}")
+        ignored["--bert_config_file"] = "the checkpoint has a config, and its weights start a new run at step 0"
+        is_local = not is_url(source) and (source != initial or Path(source).exists())
+        return {"from": absolute_path(source) if is_local else source}
+    return {"config": absolute_path(flags.bert_config_file)}
 
 
-def _parsed(words: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """As absl reads them: `--name=value`, `--name value`, and for a switch `--name` or `--noname`."""
-    given, ignored, pending = {}, {}, list(words)
-    known = _FLAGS | dict.fromkeys(_IGNORED, "") | {"use_tpu": False}
-    while pending:
-        word = pending.pop(0)
-        name, has_value, value = word.lstrip("-").partition("=")
-        if isinstance(known.get(name[2:]), bool) and name.startswith("no") and not has_value:
-            name, has_value, value = name[2:], "=", "false"
-        if not word.startswith("-") or name not in known:
-            raise InputError(
-                f"run_pretraining.py has no flag {word}. {suggest(word, [f'--{x}' for x in known], 0)}".strip()
-            )
-        if not has_value:
-            follows = bool(pending) and not pending[0].startswith("--")
-            if not follows and not isinstance(known[name], bool):
-                raise InputError(f"--{name} needs a value.")
-            value = pending.pop(0) if follows else "true"
-        if name in _IGNORED:
-            ignored[f"--{name}"] = _IGNORED[name]
-            continue
-        try:
-            given[name] = TypeAdapter(type(known[name])).validate_python(value)
-        except ValidationError:
-            raise InputError(f"--{name} can't be {value!r}. Its default is {known[name]}.") from None
-    return given, ignored
+def _parse_flags(arguments: Sequence[str]) -> tuple[_Flags, dict[str, str]]:
+    """Return the flags, and the ignored ones with their reasons. As in absl, -name and --noname are accepted too."""
+    defaults = _Flags().model_dump() | dict.fromkeys(_IGNORE_REASONS, "") | {"use_tpu": False}
+    switches = [name for name, default in defaults.items() if isinstance(default, bool)]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in defaults:
+        parser.add_argument(f"--{name}", nargs="?", const="true" if name in switches else None)
+    negations = {f"--no{name}": f"--{name}=false" for name in switches}
+    arguments = [re.sub(r"^-+(?=[a-z])", "--", argument) for argument in arguments]
+    namespace, unknown = parser.parse_known_args([negations.get(argument, argument) for argument in arguments])
+    if unknown:
+        hint = suggest(unknown[0], [f"--{name}" for name in defaults], 0)
+        raise InputError(f"run_pretraining.py has no flag {unknown[0]}. {hint}".strip())
+    values = vars(namespace)
+    for name, value in values.items():
+        if value is None:
+            raise InputError(f"--{name} needs a value.")
+    try:
+        return _Flags(**values), {f"--{name}": _IGNORE_REASONS[name] for name in values if name in _IGNORE_REASONS}
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise InputError(f"--{name} can't be {values[name]!r}. Its default is {defaults[name]}.") from None
