@@ -1,3 +1,5 @@
+"""Metrics against their reference implementations, their intervals, and custom metrics."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -9,19 +11,19 @@ from sklearn import metrics
 
 from spanloom.errors import InputError
 from spanloom.metrics.catalogue import METRICS, find_metric
-from spanloom.metrics.intervals import estimates, wilson
+from spanloom.metrics.intervals import estimates, wilson_interval
 from spanloom.metrics.outcomes import Outcomes
 from tests.helpers import sentences
 
 
-def outcomes_of(targets, predictions, labels=(), groups=None):
-    """A target is one reference, or a list of them."""
+def make_outcomes(targets, predictions, labels=(), groups=None):
+    """Each target is one reference, or a list of references."""
     references = [target if isinstance(target, list) else [target] for target in targets]
     return Outcomes(references, list(predictions), np.arange(len(targets)) if groups is None else groups, list(labels))
 
 
-def measured(name, targets, predictions, labels=(), groups=None):
-    return estimates({name: find_metric(name, labels)}, outcomes_of(targets, predictions, labels, groups))[0][name]
+def measure(name, targets, predictions, labels=(), groups=None):
+    return estimates({name: find_metric(name, labels)}, make_outcomes(targets, predictions, labels, groups))[0][name]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -29,17 +31,18 @@ def test_metrics_equal_scikit_learn(seed):
     generator = np.random.default_rng(seed)
     targets = generator.choice(list("abc"), 60, p=[0.6, 0.3, 0.1])
     predictions = np.where(generator.random(60) < 0.6, targets, generator.choice(list("abcd?"), 60))
-    weights, outcomes = generator.integers(1, 4, 60).astype(float), outcomes_of(targets, predictions, "abcde")
+    weights = generator.integers(1, 4, 60).astype(float)
+    outcomes = make_outcomes(targets, predictions, "abcde")
     occurring = sorted({*targets, *predictions} - {"?"})
-    keys = {"labels": occurring, "sample_weight": weights, "zero_division": 0}
+    options = {"labels": occurring, "sample_weight": weights, "zero_division": 0}
     for name, expected in {
         "accuracy": metrics.accuracy_score(targets, predictions, sample_weight=weights),
-        "f1_macro": metrics.f1_score(targets, predictions, average="macro", **keys),
-        "f1_weighted": metrics.f1_score(targets, predictions, average="weighted", **keys),
+        "f1_macro": metrics.f1_score(targets, predictions, average="macro", **options),
+        "f1_weighted": metrics.f1_score(targets, predictions, average="weighted", **options),
         "matthews_corrcoef": metrics.matthews_corrcoef(targets, predictions, sample_weight=weights),
-        "precision:b": metrics.precision_score(targets, predictions, average="macro", **keys | {"labels": ["b"]}),
-        "recall:b": metrics.recall_score(targets, predictions, average="macro", **keys | {"labels": ["b"]}),
-        "f1:c": metrics.f1_score(targets, predictions, average="macro", **keys | {"labels": ["c"]}),
+        "precision:b": metrics.precision_score(targets, predictions, average="macro", **options | {"labels": ["b"]}),
+        "recall:b": metrics.recall_score(targets, predictions, average="macro", **options | {"labels": ["b"]}),
+        "f1:c": metrics.f1_score(targets, predictions, average="macro", **options | {"labels": ["c"]}),
     }.items():
         assert find_metric(name, outcomes.labels).statistic(outcomes)(weights) == pytest.approx(100 * expected), name
 
@@ -75,21 +78,23 @@ def test_metrics_equal_scikit_learn(seed):
 )
 def test_known_values(name, targets, predictions, expected):
     labels = {"f1": "01", "f1_macro_all": "012"}.get(name, "")
-    assert measured(name, targets, predictions, labels).value == pytest.approx(expected, abs=0.01)
+    assert measure(name, targets, predictions, labels).value == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["rouge1", "rouge2", "rougeL", "rougeLsum", "qa_em", "qa_f1", "chrf"])
 def test_identical_text_scores_100_in_any_script(name):
     texts = ["ذهب الولد إلى المدرسة", "मैं घर जा रहा हूँ", "我今天很高兴。", "ฉันรักแมว", "Él comió"]
-    assert measured(name, texts, texts).value == pytest.approx(100)
+    assert measure(name, texts, texts).value == pytest.approx(100)
 
 
 def test_correlations_equal_scipy_on_a_resample():
     generator = np.random.default_rng(0)
     targets = generator.integers(0, 26, 80) / 5
-    predictions, weights = np.round(targets + generator.normal(0, 1, 80), 1), generator.integers(0, 3, 80)
-    outcomes = outcomes_of([str(x) for x in targets], ["junk", "nan", *(str(x) for x in predictions[2:])])
-    predictions[:2], weights[:2] = -1, 1
+    predictions = np.round(targets + generator.normal(0, 1, 80), 1)
+    weights = generator.integers(0, 3, 80)
+    outcomes = make_outcomes([str(x) for x in targets], ["junk", "nan", *(str(x) for x in predictions[2:])])
+    predictions[:2] = -1  # An output that is not a number counts as -1.
+    weights[:2] = 1
     for name, oracle in (("pearson_corrcoef", stats.pearsonr), ("spearman_corrcoef", stats.spearmanr)):
         expected = oracle(targets.repeat(weights), predictions.repeat(weights)).statistic
         assert METRICS[name].statistic(outcomes)(weights.astype(float)) == pytest.approx(100 * expected)
@@ -100,40 +105,41 @@ def test_text_metrics_equal_their_reference_tools_on_english():
     targets = [lines[n : n + 3] for n in range(0, 90, 3)]
     predictions = [[lines[n + 2], lines[n - 7], lines[n]] if n % 9 else lines[n : n + 3] for n in range(0, 90, 3)]
     predictions[1] = []
-    gold, ours = ["\n".join(text) for text in targets], [" ".join(text) for text in predictions]
+    gold = ["\n".join(text) for text in targets]
+    outputs = [" ".join(text) for text in predictions]
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL", "rougeLsum"])
     rouge = [scorer.score(target, "\n".join(text)) for target, text in zip(gold, predictions, strict=True)]
     expected = {kind: 100 * np.mean([scores[kind].fmeasure for scores in rouge]) for kind in scorer.rouge_types}
     for name, oracle in (("bleu", sacrebleu.BLEU(tokenize="intl")), ("chrf", sacrebleu.CHRF())):
-        expected[name] = oracle.corpus_score(ours, [gold]).score
+        expected[name] = oracle.corpus_score(outputs, [gold]).score
         assert f"|{METRICS[name].method.rpartition(' ')[2]}|version" in str(oracle.get_signature())
     for name, value in expected.items():
-        result = measured(name, gold, ours)
+        result = measure(name, gold, outputs)
         assert result.value == pytest.approx(value) and 0 < result.low < value < result.high < 100, name
 
 
-@pytest.mark.parametrize(("right", "total"), [(0, 10), (7, 20), (20, 20), (5500, 6853)])
-def test_wilson_equals_scipy(right, total):
-    expected = stats.binomtest(right, total).proportion_ci(method="wilson")
-    assert wilson(100 * right / total, total) == pytest.approx((100 * expected.low, 100 * expected.high))
+@pytest.mark.parametrize(("correct", "total"), [(0, 10), (7, 20), (20, 20), (5500, 6853)])
+def test_wilson_equals_scipy(correct, total):
+    expected = stats.binomtest(correct, total).proportion_ci(method="wilson")
+    assert wilson_interval(100 * correct / total, total) == pytest.approx((100 * expected.low, 100 * expected.high))
 
 
 @pytest.mark.parametrize("name", ["accuracy", "f1_macro"])
 def test_a_perfect_score_on_few_rows_still_has_an_interval(name):
-    value, low, high = measured(name, "ab" * 10, "ab" * 10)
+    value, low, high = measure(name, "ab" * 10, "ab" * 10)
     assert (value, high) == (100, 100) and low == pytest.approx(83.89, abs=0.01)
 
 
 def test_the_interval_is_seeded_and_agrees_with_theory():
-    first, again = (measured("accuracy", "a" * 2000, "a" * 1600 + "b" * 400) for _ in range(2))
+    first, again = (measure("accuracy", "a" * 2000, "a" * 1600 + "b" * 400) for _ in range(2))
     assert first == again
     assert (first.low, first.high) == pytest.approx((78.2, 81.7), abs=0.25)
 
 
 def test_rows_that_fail_together_widen_the_interval():
     targets, predictions = "a" * 400, "a" * 200 + "b" * 200
-    alone = measured("accuracy", targets, predictions)
-    grouped = measured("accuracy", targets, predictions, groups=np.arange(400) // 20)
+    alone = measure("accuracy", targets, predictions)
+    grouped = measure("accuracy", targets, predictions, groups=np.arange(400) // 20)
     assert grouped.high - grouped.low > 3.5 * (alone.high - alone.low)
 
 
@@ -141,43 +147,41 @@ def test_several_references_equal_the_reference_tools():
     texts = [text for text, _ in sentences(120)]
     references = [[f"{texts[n]} {texts[n + 40]}", f"{texts[n + 80]} {texts[n]}"][: 1 + n % 2] for n in range(40)]
     predictions = [f"{texts[n + 80]} {texts[n]} today" for n in range(40)]
-    streams = [[own[0] for own in references], [own[1] if len(own) > 1 else None for own in references]]
+    streams = [[row[0] for row in references], [row[1] if len(row) > 1 else None for row in references]]
     for name, oracle in (("bleu", sacrebleu.BLEU(tokenize="intl")), ("chrf", sacrebleu.CHRF())):
-        assert measured(name, references, predictions).value == pytest.approx(
-            oracle.corpus_score(predictions, streams).score
-        )
+        expected = oracle.corpus_score(predictions, streams).score
+        assert measure(name, references, predictions).value == pytest.approx(expected)
     best = [
         RougeScorer(["rouge2"]).score_multi(*pair)["rouge2"].fmeasure
         for pair in zip(references, predictions, strict=True)
     ]
-    assert measured("rouge2", references, predictions).value == pytest.approx(100 * np.mean(best))
+    assert measure("rouge2", references, predictions).value == pytest.approx(100 * np.mean(best))
 
 
-def test_a_group_is_right_only_as_a_whole_and_counts_once():
-    assert measured("group_exact_match", "010110", "010111", groups=np.array([0, 0, 0, 1, 1, 1])).value == 50
-    assert measured("group_exact_match", "00000", "00001", groups=np.array([0, 0, 0, 0, 1])).value == 50
+def test_a_group_counts_once_and_is_correct_only_if_all_its_rows_are():
+    assert measure("group_exact_match", "010110", "010111", groups=np.array([0, 0, 0, 1, 1, 1])).value == 50
+    assert measure("group_exact_match", "00000", "00001", groups=np.array([0, 0, 0, 0, 1])).value == 50
 
 
-def test_explanations_are_scored_apart_from_labels():
-    reasons, given = (
-        [["a dog is an animal", "dogs are all animals"], ["it is red"], []],
-        ["dogs are all animals", "", "so"],
-    )
-    outcomes = replace(outcomes_of("aab", "aaa"), explanations=outcomes_of(reasons, given))
+def test_explanations_are_scored_separately_from_labels():
+    references = [["a dog is an animal", "dogs are all animals"], ["it is red"], []]
+    explanations = ["dogs are all animals", "", "so"]
+    outcomes = replace(make_outcomes("aab", "aaa"), explanations=make_outcomes(references, explanations))
     names = ("accuracy", "explanation_bleu", "explanation_length", "explanation_share")
-    found, _ = estimates({name: METRICS[name] for name in names}, outcomes)
+    results, _ = estimates({name: METRICS[name] for name in names}, outcomes)
     streams = [["a dog is an animal", "it is red"], ["dogs are all animals", None]]
-    bleu = sacrebleu.BLEU(tokenize="intl").corpus_score(given[:2], streams).score
-    assert [own.value for own in found.values()] == pytest.approx([200 / 3, bleu, 22 / 3, 200 / 3]) and 0 < bleu < 100
+    bleu = sacrebleu.BLEU(tokenize="intl").corpus_score(explanations[:2], streams).score
+    assert [result.value for result in results.values()] == pytest.approx([200 / 3, bleu, 22 / 3, 200 / 3])
+    assert 0 < bleu < 100
 
 
-def test_the_error_of_a_task_s_mean_knows_that_its_metrics_move_together():
-    outcomes = outcomes_of("a" * 400, "a" * 200 + "b" * 200)
+def test_the_standard_error_of_the_mean_accounts_for_correlated_metrics():
+    outcomes = make_outcomes("a" * 400, "a" * 200 + "b" * 200)
     _, error = estimates({name: METRICS[name] for name in ("accuracy", "exact_match")}, outcomes)
     assert error == pytest.approx(2.5, rel=0.06)
 
 
-OWN = """
+CUSTOM_METRICS = """
 import numpy as np
 def share(targets, predictions): return 100 * np.mean([t == p for t, p in zip(targets, predictions)])
 def any_of(targets, predictions, references): return {"x": sum(p in r for p, r in zip(predictions, references))}
@@ -188,24 +192,24 @@ def broken(targets, predictions): return targets.nothing
 """
 
 
-def test_a_user_s_function_gets_an_interval_and_is_known_by_its_source(tmp_path):
-    (path := tmp_path / "own.py").write_text(OWN)
+def test_a_custom_metric_gets_an_interval_and_is_identified_by_its_source(tmp_path):
+    path = tmp_path / "custom.py"
+    path.write_text(CUSTOM_METRICS)
     targets, predictions = "a" * 400, "a" * 300 + "b" * 100
-    assert measured(f"{path}:share", targets, predictions) == pytest.approx(
-        measured("accuracy", targets, predictions), abs=0.8
-    )
-    assert measured(f"{path}:any_of", [["a", "b"], ["c"]], "bb").value == 1
-    assert measured(f"{path}:precision", "aaa", "aab").value == 1  # It has no value on some resamples.
-    assert measured("sklearn.metrics:accuracy_score", "ab", "aa").value == 0.5
+    accuracy = measure("accuracy", targets, predictions)
+    assert measure(f"{path}:share", targets, predictions) == pytest.approx(accuracy, abs=0.8)
+    assert measure(f"{path}:any_of", [["a", "b"], ["c"]], "bb").value == 1
+    assert measure(f"{path}:precision", "aaa", "aab").value == 1  # It has no value on some resamples.
+    assert measure("sklearn.metrics:accuracy_score", "ab", "aa").value == 0.5
     for name, message in (
         ("text", "must return one number"),
         ("nan", "returned nan"),
         ("broken", "raised AttributeError"),
     ):
         with pytest.raises(InputError, match=message):
-            measured(f"{path}:{name}", "a", "a")
+            measure(f"{path}:{name}", "a", "a")
     with pytest.raises(ValueError, match=r"no function 'shar'\. Did you mean 'share'"):
         find_metric(f"{path}:shar", [])
     before = find_metric(f"{path}:share", []).method
-    path.write_text(OWN.replace("100 *", "1 *"))
-    assert find_metric(f"{path}:share", []).method != before and measured(f"{path}:share", "a", "a").value == 1
+    path.write_text(CUSTOM_METRICS.replace("100 *", "1 *"))
+    assert find_metric(f"{path}:share", []).method != before and measure(f"{path}:share", "a", "a").value == 1

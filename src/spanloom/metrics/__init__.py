@@ -1,1 +1,1 @@
-"""Metrics and their intervals."""
+"""Evaluation metrics and their confidence intervals."""

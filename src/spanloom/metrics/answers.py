@@ -6,31 +6,31 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 
-from spanloom.metrics.outcomes import Outcomes, Statistic, mean_of_best
-from spanloom.metrics.words import pieces
+from spanloom.metrics.outcomes import Outcomes, Statistic, mean_of_best_reference
+from spanloom.metrics.words import split_on_spaces
 
-Rule = Callable[[str], list[str]]
-_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def squad_rule(text: str) -> list[str]:
-    """The official one, which suits English alone: no case, ASCII punctuation or articles."""
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_ASCII_PUNCTUATION)).split()
+    """Tokenize as SQuAD's official script does, for English only: lowercase, without ASCII punctuation or articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_DELETE_PUNCTUATION)).split()
 
 
 def multilingual_rule(text: str) -> list[str]:
-    """No case and no punctuation of any script. Every word counts."""
-    kept = (c for c in text.lower().translate(_ASCII_PUNCTUATION) if not unicodedata.category(c).startswith("P"))
-    return pieces("".join(kept))
+    """Tokenize in lowercase, dropping the punctuation of every script but no words."""
+    text = text.lower().translate(_DELETE_PUNCTUATION)
+    return split_on_spaces("".join(char for char in text if not unicodedata.category(char).startswith("P")))
 
 
-def answer_match(rule: Rule, outcomes: Outcomes) -> Statistic:
-    return mean_of_best(lambda reference, prediction: rule(reference) == rule(prediction), outcomes)
+def answer_match(tokenize: Callable[[str], list[str]], outcomes: Outcomes) -> Statistic:
+    return mean_of_best_reference(lambda reference, prediction: tokenize(reference) == tokenize(prediction), outcomes)
 
 
-def answer_f1(rule: Rule, outcomes: Outcomes) -> Statistic:
-    def f1(target: list[str], prediction: list[str]) -> float:
-        shared = (Counter(target) & Counter(prediction)).total()
-        return 2 * shared / (len(target) + len(prediction)) if shared else 0.0
+def answer_f1(tokenize: Callable[[str], list[str]], outcomes: Outcomes) -> Statistic:
+    def f1(reference: str, prediction: str) -> float:
+        expected, predicted = Counter(tokenize(reference)), Counter(tokenize(prediction))
+        overlap = (expected & predicted).total()
+        return 2 * overlap / (expected.total() + predicted.total()) if overlap else 0.0
 
-    return mean_of_best(lambda reference, prediction: f1(rule(reference), rule(prediction)), outcomes)
+    return mean_of_best_reference(f1, outcomes)

@@ -1,55 +1,59 @@
-"""Metrics for targets that are numbers, as in STS-B."""
+"""Regression metrics, for tasks whose targets are numbers, such as STS-B."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, mean_of
-
-_NOT_A_NUMBER = -1.0  # What T5 takes an output for that it can't parse.
+from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, weighted_mean
 
 
 def as_number(text: str) -> float | None:
+    """Parse a float. Return None unless it is finite and small enough to square safely."""
     try:
         number = float(text)
     except ValueError:
         return None
-    return number if math.isfinite(number) and abs(number) < 1e100 else None
+    return number if abs(number) < 1e100 else None
 
 
 def pearson(outcomes: Outcomes) -> Statistic:
-    targets, predictions = _numbers(outcomes.targets), _numbers(outcomes.predictions)
+    targets, predictions = _to_array(outcomes.targets), _to_array(outcomes.predictions)
     return lambda weights: _correlation(targets, predictions, weights)
 
 
 def spearman(outcomes: Outcomes) -> Statistic:
-    places = [np.unique(_numbers(texts), return_inverse=True)[1] for texts in (outcomes.targets, outcomes.predictions)]
-
-    def statistic(weights: Weights) -> float:
-        # Equal values share the middle of the ranks that they take up.
-        counts = [np.bincount(own, weights).astype(float) for own in places]
-        first, second = ((np.cumsum(count) - count / 2)[own] for count, own in zip(counts, places, strict=True))
-        return _correlation(first, second, weights)
-
-    return statistic
+    target_ranks, predicted_ranks = _ranker(outcomes.targets), _ranker(outcomes.predictions)
+    return lambda weights: _correlation(target_ranks(weights), predicted_ranks(weights), weights)
 
 
 def rmse(outcomes: Outcomes) -> Statistic:
-    squared = mean_of((_numbers(outcomes.targets) - _numbers(outcomes.predictions)) ** 2, 1)
-    return lambda weights: math.sqrt(squared(weights))
+    mean_square = weighted_mean((_to_array(outcomes.targets) - _to_array(outcomes.predictions)) ** 2, scale=1)
+    return lambda weights: math.sqrt(mean_square(weights))
 
 
 def mae(outcomes: Outcomes) -> Statistic:
-    return mean_of(np.abs(_numbers(outcomes.targets) - _numbers(outcomes.predictions)), 1)
+    return weighted_mean(np.abs(_to_array(outcomes.targets) - _to_array(outcomes.predictions)), scale=1)
 
 
-def _numbers(texts: Sequence[str]) -> Weights:
-    return np.array([_NOT_A_NUMBER if (number := as_number(text)) is None else number for text in texts])
+def _to_array(texts: Sequence[str]) -> Weights:
+    """Parse each text as a number. As in T5, a text that can't be parsed counts as -1."""
+    return np.array([-1.0 if number is None else number for number in map(as_number, texts)])
+
+
+def _ranker(texts: Sequence[str]) -> Callable[[Weights], Weights]:
+    """Return a function that gives each example's rank in a weighted sample. Ties share their average rank."""
+    value_ids = np.unique(_to_array(texts), return_inverse=True)[1]
+
+    def ranks(weights: Weights) -> Weights:
+        counts = np.bincount(value_ids, weights).astype(float)
+        return np.take(np.cumsum(counts) - counts / 2, value_ids)
+
+    return ranks
 
 
 def _correlation(x: Weights, y: Weights, weights: Weights) -> float:
-    """0 if either side is constant."""
+    """Return the weighted Pearson correlation in percent, or 0 if either variable is constant."""
     if any(np.ptp(values[weights > 0]) == 0 for values in (x, y)):
         return 0.0
     x, y = x - np.average(x, weights=weights), y - np.average(y, weights=weights)

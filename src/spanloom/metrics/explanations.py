@@ -1,6 +1,6 @@
-"""Metrics of the explanations that follow labels."""
+"""Metrics for the free-text explanations that a model writes after its label."""
 
-from spanloom.metrics.outcomes import Outcomes, Statistic, mean_of
+from spanloom.metrics.outcomes import Outcomes, Statistic, weighted_mean
 from spanloom.metrics.overlap import bleu
 
 
@@ -9,11 +9,11 @@ def explanation_bleu(outcomes: Outcomes) -> Statistic:
 
 
 def explanation_length(outcomes: Outcomes) -> Statistic:
-    return mean_of(map(len, _explanations(outcomes).predictions), scale=1)
+    return weighted_mean(map(len, _explanations(outcomes).predictions), scale=1)
 
 
 def explanation_share(outcomes: Outcomes) -> Statistic:
-    return mean_of(map(bool, _explanations(outcomes).predictions))
+    return weighted_mean(map(bool, _explanations(outcomes).predictions))
 
 
 def _explanations(outcomes: Outcomes) -> Outcomes:

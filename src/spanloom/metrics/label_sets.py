@@ -1,4 +1,4 @@
-"""Metrics for texts that list any number of labels."""
+"""Multi-label classification: how a set of labels is written as text, and its metrics."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from spanloom.metrics.classification import Counts
-from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, mean_of
+from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, weighted_mean
 
-NO_LABELS = "-"
-_SEPARATOR = re.compile(r"[,;|،؛\n]")
+NO_LABELS = "-"  # The text of the empty set.
 
 
 def listed(labels: Iterable[str]) -> str:
@@ -17,25 +16,24 @@ def listed(labels: Iterable[str]) -> str:
 
 
 def labels_in(text: str) -> list[str]:
-    return [label for label in map(str.strip, _SEPARATOR.split(text)) if label not in ("", NO_LABELS)]
+    return [label for label in map(str.strip, re.split(r"[,;|،؛\n]", text)) if label not in ("", NO_LABELS)]
 
 
 def same_labels(outcomes: Outcomes) -> Statistic:
-    return mean_of({*labels_in(own[0])} == {*labels_in(prediction)} for own, prediction in outcomes.pairs())
+    return weighted_mean(set(labels_in(references[0])) == set(labels_in(text)) for references, text in outcomes.pairs())
 
 
-def from_counts(value: Callable[[Counts], float], outcomes: Outcomes) -> Statistic:
-    """Each label is a question of yes or no."""
-    targets, predictions = ([set(labels_in(text)) for text in own] for own in (outcomes.targets, outcomes.predictions))
-    known = dict.fromkeys([*outcomes.labels, *sorted(set[str]().union(*targets))])
-    classes = {label: index for index, label in enumerate(known)}
-    tallies = [
-        np.array([(row, classes.get(x, len(classes))) for row, own in enumerate(sets) for x in own], int).reshape(-1, 2)
-        for sets in (targets, predictions, list(map(set.intersection, targets, predictions)))
-    ]
+def from_counts(score: Callable[[Counts], float], outcomes: Outcomes) -> Statistic:
+    """Build the statistic that applies `score` to the per-label counts, in percent. Each label is a binary decision."""
+    targets = [set(labels_in(text)) for text in outcomes.targets]
+    predictions = [set(labels_in(text)) for text in outcomes.predictions]
+    known_labels = dict.fromkeys([*outcomes.labels, *sorted(set().union(*targets))])
+    class_ids = {label: index for index, label in enumerate(known_labels)}
 
-    def statistic(weights: Weights) -> float:
-        counts = (np.bincount(own[:, 1], weights[own[:, 0]], len(classes) + 1).astype(float) for own in tallies)
-        return 100 * float(value(Counts(*counts)))
+    def make_counter(sets: Iterable[set[str]]) -> Callable[[Weights], Weights]:
+        pairs = [(row, class_ids.get(label, len(class_ids))) for row, labels in enumerate(sets) for label in labels]
+        rows, ids = np.array(pairs, int).reshape(-1, 2).T
+        return lambda weights: np.bincount(ids, weights[rows], len(class_ids) + 1).astype(float)
 
-    return statistic
+    actual, predicted, correct = map(make_counter, (targets, predictions, map(set.intersection, targets, predictions)))
+    return lambda weights: 100 * float(score(Counts(actual(weights), predicted(weights), correct(weights))))

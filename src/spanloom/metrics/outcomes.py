@@ -1,4 +1,4 @@
-"""What a metric is given, and what it gives back."""
+"""The interface of a metric: it takes `Outcomes`, does its slow work once, and returns a `Statistic`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Weights = NDArray[np.float64]  # [N] how often each example counts, as in a bootstrap resample
-Statistic = Callable[[Weights], float]  # A metric does its slow work once, and returns this.
+Statistic = Callable[[Weights], float]  # Gives the metric's value under some weights, cheaply.
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    references: Sequence[Sequence[str]]  # for each example, all right answers; the first is its target
+    """A model's predictions for N examples, with the correct answers."""
+
+    references: Sequence[Sequence[str]]  # Each example's correct answers, of which the first is its target.
     predictions: Sequence[str]
-    groups: NDArray[np.int64]  # [N] numbered from 0
-    labels: Sequence[str] = ()  # empty: the targets that occur
-    explanations: "Outcomes | None" = None  # the same for the explanations; one that is missing is empty
+    groups: NDArray[np.int64]  # [N] ids from 0. The examples of a group are resampled together.
+    labels: Sequence[str] = ()  # If empty, the labels are the targets that occur.
+    explanations: "Outcomes | None" = None  # The same for the explanations. A missing one is "".
 
     @property
     def targets(self) -> list[str]:
@@ -28,25 +30,29 @@ class Outcomes:
 
 
 def outcomes_of(lines: Iterable[Mapping[str, Any]], settings: Mapping[str, Any]) -> Outcomes:
-    """From the lines of a file of predictions, and the settings of their score."""
-    references, predictions, reasons, given, numbers = [], [], [], [], list[int]()
-    for line in lines:
+    """Build the outcomes from the lines of a predictions file, and the settings stored with their score."""
+    references = []
+    predictions = []
+    group_ids = []
+    gold_explanations = []
+    explanations = []
+    for row, line in enumerate(lines):
         references.append(line.get("references", [line["target"]]))
         predictions.append(line["prediction"])
-        reasons.append(line.get("target_explanations", []))
-        given.append("".join(line.get("explanations", [])[:1]))
-        numbers.append(line.get("group", len(numbers)))
-    groups = np.array(numbers, np.int64)
-    explanations = Outcomes(reasons, given, groups) if settings["explains"] else None
-    return Outcomes(references, predictions, groups, settings["labels"], explanations)
+        group_ids.append(line.get("group", row))
+        gold_explanations.append(line.get("target_explanations", []))
+        explanations.append((line.get("explanations") or [""])[0])
+    groups = np.array(group_ids, np.int64)
+    explained = Outcomes(gold_explanations, explanations, groups) if settings["explains"] else None
+    return Outcomes(references, predictions, groups, settings["labels"], explained)
 
 
-def mean_of(values: Iterable[float], scale: float = 100) -> Statistic:
-    """The mean of a value for each example; by default of a share, in percent."""
+def weighted_mean(values: Iterable[float], scale: float = 100) -> Statistic:
+    """Build the statistic that averages one value per example. The default `scale` turns a fraction into percent."""
     array = np.fromiter(values, float)
     return lambda weights: scale * float((array * weights).sum() / weights.sum())
 
 
-def mean_of_best(measure: Callable[[str, str], float], outcomes: Outcomes) -> Statistic:
-    """Each prediction is measured against the reference that suits it best."""
-    return mean_of(max(measure(one, prediction) for one in references) for references, prediction in outcomes.pairs())
+def mean_of_best_reference(score: Callable[[str, str], float], outcomes: Outcomes) -> Statistic:
+    """Average `score(reference, prediction)`, taking each example's highest-scoring reference."""
+    return weighted_mean(max(score(answer, text) for answer in references) for references, text in outcomes.pairs())

@@ -1,4 +1,4 @@
-"""The metrics of a corpus's held-out part."""
+"""The pre-training metrics, which are computed on the held-out part of a corpus."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,22 +9,24 @@ from spanloom.metrics.outcomes import Statistic
 
 
 class _Ratio(NamedTuple):
-    """A metric as one column of the saved lines, summed, over another."""
+    """A metric that divides the sums of two columns of the saved per-example results."""
 
-    above: str
-    below: str
-    method: str
-    shown: Callable[[float], float] = float
+    numerator: str
+    denominator: str
+    method: str  # A description, which is stored with the score.
+    transform: Callable[[float], float] = float
 
     def statistic(self, lines: Sequence[dict[str, Any]]) -> Statistic:
-        above, below = (np.array([line[key] for line in lines], float) for key in (self.above, self.below))
-        return lambda weights: self.shown(weights @ above / (weights @ below))
+        numerators = np.array([line[self.numerator] for line in lines], float)
+        denominators = np.array([line[self.denominator] for line in lines], float)
+        return lambda weights: self.transform(weights @ numerators / (weights @ denominators))
 
 
-def _percent(share: float) -> float:
-    return float(100 * share)
+def _percent(fraction: float) -> float:
+    return float(100 * fraction)
 
 
+# The columns "right" and "pair_right" count correct predictions.
 RATIOS = {
     "loss": _Ratio("loss", "tokens", "cross-entropy in nats for each target token, sentinels and end token included"),
     "perplexity": _Ratio("loss", "tokens", "e to the loss", lambda loss: float(np.exp(min(700, loss)))),

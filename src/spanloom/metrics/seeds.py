@@ -1,7 +1,7 @@
-"""Means over seeds, and paired differences, with the uncertainty that examples and seeds bring together.
+"""Means over seeds and paired differences, with intervals that cover the variance from both examples and seeds.
 
-Examples are resampled, the same way for all runs. What resampling the seeds would add is taken in closed form and
-with Student's t, since a percentile bootstrap of three seeds is far too sure of itself.
+The examples are bootstrapped, with the same resamples for all runs. The variance from seeds is added in closed form,
+with Student's t, because a percentile bootstrap of three seeds is far too narrow.
 """
 
 import math
@@ -15,14 +15,14 @@ from scipy.special import stdtr, stdtrit
 from spanloom.metrics.intervals import Estimate
 
 # Three seeds often agree by luck, and the plain formula then covers only 90%. This factor was chosen in simulation.
-_CAUTION = 4
+_DOF_SAFETY_FACTOR = 4
 
 
 class Resampled(NamedTuple):
-    """One run's score."""
+    """One run's score, on all examples and on each bootstrap resample of them."""
 
     value: float
-    values: NDArray[np.float64]  # [B] on each resample of the examples
+    values: NDArray[np.float64]  # [resamples]
 
     def minus(self, other: "Resampled") -> "Resampled":
         return Resampled(self.value - other.value, self.values - other.values)
@@ -32,44 +32,47 @@ class Difference(NamedTuple):
     value: float
     low: float
     high: float
-    p: float  # two-sided
+    p: float  # The two-sided p-value.
 
 
 def mean_over_seeds(runs: Sequence[Resampled]) -> Estimate:
-    value, (error, freedom) = _mean(runs).value, _uncertainty(_mean(runs), [runs])
-    margin = float(stdtrit(freedom, 0.975)) * error
-    return Estimate(value, value - margin, value + margin)
+    mean = _mean(runs)
+    error, dof = _standard_error(mean, [runs])
+    margin = float(stdtrit(dof, 0.975)) * error
+    return Estimate(mean.value, mean.value - margin, mean.value + margin)
 
 
-def difference(ours: Sequence[Resampled], theirs: Sequence[Resampled], discordant: int, by_seed: bool) -> Difference:
-    """The mean of `ours` less that of `theirs`, whose outputs differ on so many `discordant` groups of examples.
+def difference(runs: Sequence[Resampled], baseline: Sequence[Resampled], discordant: int, by_seed: bool) -> Difference:
+    """Return the mean of `runs` minus that of `baseline`. Their outputs differ on `discordant` groups of examples.
 
-    All runs have the same examples; or, `by_seed`, each of `ours` has those of its counterpart.
+    All runs must share their examples, unless `by_seed` is set: then only each run and its baseline run must.
     """
-    whole = _mean(ours).minus(_mean(theirs))
-    sides = [[a.minus(b) for a, b in zip(ours, theirs, strict=True)]] if by_seed else [ours, theirs]
-    error, freedom = _uncertainty(whole, sides)
+    delta = _mean(runs).minus(_mean(baseline))
+    samples = [[a.minus(b) for a, b in zip(runs, baseline, strict=True)]] if by_seed else [runs, baseline]
+    error, dof = _standard_error(delta, samples)
     # Resampling can't see a disagreement that did not happen. Allow for one more, or four to none would be significant.
-    error = math.hypot(error, whole.value / max(1, discordant))
+    error = math.hypot(error, delta.value / max(1, discordant))
     if not error:
         return Difference(0.0, 0.0, 0.0, 1.0)
-    margin, p = float(stdtrit(freedom, 0.975)) * error, 2 * float(stdtr(freedom, -abs(whole.value) / error))
-    return Difference(whole.value, whole.value - margin, whole.value + margin, p)
+    margin = float(stdtrit(dof, 0.975)) * error
+    p = 2 * float(stdtr(dof, -abs(delta.value) / error))
+    return Difference(delta.value, delta.value - margin, delta.value + margin, p)
 
 
 def _mean(runs: Sequence[Resampled]) -> Resampled:
     return Resampled(math.fsum(run.value for run in runs) / len(runs), np.mean([run.values for run in runs], axis=0))
 
 
-def _uncertainty(whole: Resampled, sides: Sequence[Sequence[Resampled]]) -> tuple[float, float]:
-    """The standard error of `whole`, and its degrees of freedom by Satterthwaite (1946)."""
-    of_seeds, doubt = 0.0, 0.0
-    for runs in (runs for runs in sides if len(runs) > 1):
-        between = float(np.var([run.value for run in runs], ddof=1)) / len(runs)
-        # Seeds differ on single examples by chance, and resampling the examples has counted that already.
-        by_chance = float(np.var([run.values - run.value for run in runs], axis=0, ddof=1).mean()) / len(runs)
-        of_seeds += between - by_chance
-        doubt += _CAUTION * between * max(0.0, between - by_chance) / (len(runs) - 1)
-    variance = float(whole.values.var()) + max(0.0, of_seeds)
-    fewest = sum(len(runs) - 1 for runs in sides)
-    return math.sqrt(variance), max(fewest, variance**2 / doubt) if doubt else 1e9
+def _standard_error(score: Resampled, samples: Sequence[Sequence[Resampled]]) -> tuple[float, float]:
+    """Return the standard error of `score`, made from `samples`, and its degrees of freedom by Satterthwaite (1946)."""
+    seed_variance = dof_divisor = 0.0
+    for runs in samples:
+        if len(runs) > 1:
+            between = float(np.var([run.value for run in runs], ddof=1)) / len(runs)
+            # Seeds differ on single examples by chance, and resampling the examples has counted that already.
+            by_chance = float(np.var([run.values - run.value for run in runs], axis=0, ddof=1).mean()) / len(runs)
+            seed_variance += between - by_chance
+            dof_divisor += _DOF_SAFETY_FACTOR * between * max(0.0, between - by_chance) / (len(runs) - 1)
+    variance = float(score.values.var()) + max(0.0, seed_variance)
+    min_dof = sum(len(runs) - 1 for runs in samples)
+    return math.sqrt(variance), max(min_dof, variance**2 / dof_divisor) if dof_divisor else 1e9
