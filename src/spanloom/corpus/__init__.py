@@ -1,1 +1,1 @@
-"""Token shards: made once from raw text, and read at random."""
+"""Pre-training corpora: raw text is tokenized once into shards, which are then read by random access."""

@@ -1,4 +1,4 @@
-"""Deals the input into shards, and makes those that are missing, on every core."""
+"""Builds a corpus: divides the input files into shards, and writes the missing shards in parallel."""
 
 import json
 import logging
@@ -17,194 +17,189 @@ from typing import Any
 
 from filelock import FileLock
 
-from spanloom.corpus.encoder import Encoder
+from spanloom.corpus.encoder import DocumentEncoder
 from spanloom.corpus.folder import PLAN, TOKENIZER, missing_shards, read_plan, shard_folder
-from spanloom.corpus.shards import SUMMARY, write_shard
+from spanloom.corpus.shards import SUMMARY, ShardInput, write_shard
 from spanloom.errors import InputError, SpanloomError
 from spanloom.processes import end_with
 from spanloom.progress import Progress
 from spanloom.readers.documents import Reading
 from spanloom.readers.inputs import Part
 from spanloom.storage.files import new_folder, read_json, remove_folder, write_json
-from spanloom.storage.formats import STAMP, read_versioned
+from spanloom.storage.formats import STAMP
 from spanloom.storage.lock import LOCK
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tokenization.normalizers import Normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-# Shards depend on the input alone. They are small enough to share among cores, and few enough to open at once.
-SMALLEST_SHARD, _LARGEST_SHARD, _SHARDS = 2**25, 2**28, 1024
-_MOST_HELD_OUT, _HELD_OUT_BYTES = 0.05, 10**7
+# Shards depend on the input alone. They are small enough to spread over cores, and few enough to open at once.
+SMALLEST_SHARD = 2**25
+_MAX_SHARD_BYTES = 2**28
+_TARGET_SHARD_COUNT = 1024
+_WorkItem = tuple[int, ShardInput, str]  # A shard's number, its input and its id in the plan.
 
 
 @dataclass(frozen=True)
 class Job:
+    """The folder, the input and the settings of a corpus to build."""
+
     folder: Path
-    shards: list[tuple[list[Part], float]]  # each one's input, and the share of it that is held out
+    shards: list[ShardInput]
     reading: Reading
     keep_duplicates: bool
-    tokenizer: str  # its hash
+    tokenizer_hash: str
 
     @cached_property
     def plan(self) -> dict[str, Any]:
-        """All that decides the corpus. Whether broken records are skipped may change, so that a job can go on."""
+        """Return the content of plan.json. It omits `skip_broken`, so that a failed job can resume with that set."""
         settings = {key: value for key, value in asdict(self.reading).items() if key != "skip_broken"}
-        settings |= {"keep_duplicates": self.keep_duplicates, "tokenizer": self.tokenizer}
+        settings |= {"keep_duplicates": self.keep_duplicates, "tokenizer": self.tokenizer_hash}
         shards = [{"held_out": share, "parts": [part.identity for part in parts]} for parts, share in self.shards]
-        shards = [own | {"id": combined_hash([json.dumps([settings, own])])} for own in shards]
-        return dict[str, Any](STAMP) | settings | {"shards": shards}
+        shards = [shard | {"id": combined_hash([json.dumps([settings, shard])])} for shard in shards]
+        return {**STAMP, **settings, "shards": shards}
 
 
-def deal(
-    train: Sequence[Part], validation: Sequence[Part], reading: Reading, held_out: float | None
-) -> list[tuple[list[Part], float]]:
-    # To the nearest power of two, so that mending a record changes no other shard than its own.
-    total = 2 ** round(math.log2(sum(part.size for part in train)))
-    size = min(max(SMALLEST_SHARD, total // _SHARDS), _LARGEST_SHARD)
+def deal(train: list[Part], validation: list[Part], reading: Reading, held_out: float | None) -> list[ShardInput]:
+    """Divide the files into shards. By default 5% is held out, up to about 10 MB, if there are no validation files."""
+    # Rounding to a power of two means that fixing one record changes no shard but its own.
+    total_bytes = 2 ** round(math.log2(sum(file.size for file in train)))
+    shard_bytes = min(max(SMALLEST_SHARD, total_bytes // _TARGET_SHARD_COUNT), _MAX_SHARD_BYTES)
     if held_out is None:
-        held_out = 0.0 if validation else min(_MOST_HELD_OUT, _HELD_OUT_BYTES / total)
-    shards: list[tuple[list[Part], float]] = []
+        held_out = 0.0 if validation else min(0.05, 10**7 / total_bytes)
+    shards = []
     for files, share in ((train, held_out), (validation, 1.0)):
-        room = 0
-        for part in (part for whole in files for part in reading.parts(whole, size)):
-            if part.end - part.start > room:
-                shards.append(([], share))
-                room = size
-            shards[-1][0].append(part)
-            room -= part.end - part.start
+        free_bytes = 0
+        for part in (part for file in files for part in reading.parts(file, shard_bytes)):
+            if part.end - part.start > free_bytes:
+                shards.append(ShardInput([], share))
+                free_bytes = shard_bytes
+            shards[-1].parts.append(part)
+            free_bytes -= part.end - part.start
     return shards
 
 
-def build(job: Job, tokenizer: Tokenizer, mine: slice, workers: int, progress: Progress) -> None:
-    """Make those of the shards `mine` that are not there yet."""
-    _open(job, tokenizer)
-    wanted = range(len(job.shards))[mine]
-    missing = [number for number in missing_shards(job.folder, len(job.shards)) if number in wanted]
-    if len(missing) < len(wanted):
-        log.info("%s of %s shards are there already.", f"{len(wanted) - len(missing):,}", f"{len(wanted):,}")
-    processes = min(workers, len(missing))
-    work = [
-        (job.folder, number, *job.shards[number], job.reading, job.keep_duplicates, job.plan["shards"][number]["id"])
-        for number in missing
-    ]
-    context = multiprocessing.get_context("spawn")
-    read, began = context.Value("q", 0), time.monotonic()
-    with progress.bar("shards", len(wanted), len(wanted) - len(missing)) as bar:
+def build(job: Job, tokenizer: Tokenizer, assigned: slice, workers: int, progress: Progress) -> None:
+    """Write those of this machine's `assigned` shards that don't exist yet."""
+    _prepare_folder(job, tokenizer)
+    numbers = range(len(job.shards))[assigned]
+    missing = [number for number in missing_shards(job.folder, len(job.shards)) if number in numbers]
+    if existing := len(numbers) - len(missing):
+        log.info("%s of %s shards already exist.", f"{existing:,}", f"{len(numbers):,}")
+    work = [(number, job.shards[number], job.plan["shards"][number]["id"]) for number in missing]
+    processes = min(workers, len(work))
+    threads = math.ceil(workers / max(1, processes))  # Cores that have no shard help the others as threads.
+    characters_read = multiprocessing.get_context("spawn").Value("q", 0)
+    worker = _Worker(job.folder, job.reading, job.keep_duplicates, threads, characters_read)
+    start_time = time.monotonic()
+    with progress.bar("shards", len(numbers), existing) as bar:
 
-        def show(done: int) -> None:
-            speed = read.value / 1e6 / (time.monotonic() - began)
-            bar(
-                len(wanted) - len(missing) + done,
-                f"{read.value / 1e6:,.0f} million characters, {speed:.1f} million a second",
-            )
+        def report(done: int) -> None:
+            millions = characters_read.value / 1e6
+            speed = millions / (time.monotonic() - start_time)
+            bar(existing + done, f"{millions:,.0f} million characters, {speed:.1f} million per second")
 
-        if processes == 1:
-            worker = _Worker(job.folder, workers, read)
-            for done, arguments in enumerate(work):
-                worker.on_progress = partial(show, done)
-                worker.make(*arguments)
-        elif processes:
-            # Cores that have no shard of their own help the others as threads.
-            _in_processes(
-                work,
-                ProcessPoolExecutor(
-                    processes, context, _begin, (job.folder, -(-workers // processes), read, os.getpid())
-                ),
-                show,
-            )
+        if processes > 1:
+            _write_in_pool(worker, work, processes, report)
+        else:
+            for done, item in enumerate(work):
+                worker.write(*item, on_progress=partial(report, done))
 
 
-def _in_processes(work: list[tuple[Any, ...]], pool: ProcessPoolExecutor, show: Callable[[int], None]) -> None:
-    others = set(multiprocessing.active_children())
-    try:
-        pending = {pool.submit(_make, *arguments) for arguments in work}
-        while pending:
-            done, pending = wait(pending, 0.5, FIRST_EXCEPTION)
-            for future in done:
-                future.result()
-            show(len(work) - len(pending))
-    except BrokenProcessPool:
-        raise SpanloomError(
-            "A worker died, perhaps for lack of memory. The same command goes on; try fewer --workers. From Python, "
-            'call it under `if __name__ == "__main__":`.'
-        ) from None
-    finally:
-        for process in set(multiprocessing.active_children()) - others:
-            process.terminate()  # A shard counts only once it is renamed, so this loses nothing that is done.
-        pool.shutdown(cancel_futures=True)
-
-
-def _open(job: Job, tokenizer: Tokenizer) -> None:
+def _prepare_folder(job: Job, tokenizer: Tokenizer) -> None:
+    """Write the plan and a copy of the tokenizer, unless they are already up to date."""
     job.folder.mkdir(parents=True, exist_ok=True)
     with FileLock(job.folder / LOCK):
-        earlier = read_plan(job.folder) if (job.folder / PLAN).is_file() else None
-        if earlier != job.plan:
-            if earlier:
-                _give_way(job, earlier)
+        old_plan = read_plan(job.folder) if (job.folder / PLAN).is_file() else None
+        if old_plan != job.plan:
+            if old_plan:
+                _remove_stale_shards(job, old_plan)
             write_json(job.folder / PLAN, job.plan)
-        copy = job.folder / TOKENIZER / "tokenizer.json"
-        if not copy.is_file() or file_hash(copy) != job.tokenizer:
+        saved_tokenizer = job.folder / TOKENIZER / "tokenizer.json"
+        if not saved_tokenizer.is_file() or file_hash(saved_tokenizer) != job.tokenizer_hash:
             with new_folder(job.folder / TOKENIZER) as folder:
                 tokenizer.save(folder)
 
 
-def _give_way(job: Job, earlier: dict[str, Any]) -> None:
-    """A job that was stopped may go on with files mended or left out. It keeps each shard whose input is the same."""
-    count, changed = len(earlier["shards"]), [key for key, value in job.plan.items() if earlier.get(key) != value]
-    done = sorted({*range(count)} - {*missing_shards(job.folder, count)})
-    now, then = ({part[0] for own in plan["shards"] for part in own["parts"]} for plan in (job.plan, earlier))
-    shares, before = ({own["held_out"] for own in plan["shards"]} for plan in (job.plan, earlier))
-    if done and (len(done) == count or changed != ["shards"] or not (now <= then and shares <= before)):
-        what = ", ".join("the files or the held-out share" if key == "shards" else key for key in changed)
-        raise InputError(f"{job.folder} is a corpus that differs in {what}. Choose another --out, or delete it.")
-    wanted = {number: own["id"] for number, own in enumerate(job.plan["shards"])}
-    for place in (shard_folder(job.folder, number) for number in done):
-        if read_json(place / SUMMARY)["plan"] != wanted.get(int(place.name)):
-            remove_folder(place)
+def _remove_stale_shards(job: Job, old_plan: dict[str, Any]) -> None:
+    """Delete the shards whose input has changed. Only an unfinished job may change, by fixing or dropping files."""
+    count = len(old_plan["shards"])
+    finished = sorted(set(range(count)) - set(missing_shards(job.folder, count)))
+    changed = [key for key, value in job.plan.items() if old_plan.get(key) != value]
+    has_new_input = not _file_names_and_shares(job.plan) <= _file_names_and_shares(old_plan)
+    if finished and (len(finished) == count or changed != ["shards"] or has_new_input):
+        changes = ", ".join("the files or the held-out share" if key == "shards" else key for key in changed)
+        raise InputError(f"{job.folder} is a corpus that differs in {changes}. Choose another --out, or delete it.")
+    new_ids = {number: shard["id"] for number, shard in enumerate(job.plan["shards"])}
+    for number in finished:
+        if read_json(shard_folder(job.folder, number) / SUMMARY)["plan"] != new_ids.get(number):
+            remove_folder(shard_folder(job.folder, number))
 
 
+def _file_names_and_shares(plan: dict[str, Any]) -> set[str | float]:
+    names = {name for shard in plan["shards"] for name, *_ in shard["parts"]}
+    return names | {shard["held_out"] for shard in plan["shards"]}
+
+
+@dataclass
 class _Worker:
-    def __init__(self, folder: Path, threads: int, read: Any) -> None:
-        self._tokenizer, self._read = Tokenizer.load(folder / TOKENIZER), read
-        self.on_progress: Callable[[], None] = lambda: None
-        normalizer = Normalizer.named(read_versioned(folder / PLAN)["normalizer"])
-        self._encoder = Encoder(self._tokenizer, threads, not normalizer.splits_sentences)
+    """Writes shards, in this process or as a copy in each process of a pool."""
 
-    def make(
-        self,
-        corpus: Path,
-        number: int,
-        parts: list[Part],
-        held_out: float,
-        reading: Reading,
-        duplicates: bool,
-        plan: str,
-    ) -> None:
-        place = shard_folder(corpus, number)
-        place.parent.mkdir(exist_ok=True)
-        with FileLock(place.with_name(f".{place.name}{LOCK}")), new_folder(place) as folder:
-            summary = write_shard(
-                folder, parts, reading, self._tokenizer, self._encoder, held_out, duplicates, self._count
-            )
-            write_json(folder / SUMMARY, {"plan": plan} | summary)
+    corpus: Path
+    reading: Reading
+    keep_duplicates: bool
+    threads: int
+    characters_read: Any  # A multiprocessing.Value, which all the processes share.
 
-    def _count(self, characters: int) -> None:
-        with self._read.get_lock():
-            self._read.value += characters
-        self.on_progress()
+    @cached_property
+    def _encoder(self) -> DocumentEncoder:
+        is_presplit = Normalizer.named(self.reading.normalizer).splits_sentences
+        return DocumentEncoder(Tokenizer.load(self.corpus / TOKENIZER), self.threads, find_sentences=not is_presplit)
+
+    def write(self, number: int, shard: ShardInput, plan_id: str, on_progress: Callable[[], None]) -> None:
+        def count(characters: int) -> None:
+            with self.characters_read.get_lock():
+                self.characters_read.value += characters
+            on_progress()
+
+        destination = shard_folder(self.corpus, number)
+        destination.parent.mkdir(exist_ok=True)
+        with FileLock(destination.with_name(f".{destination.name}{LOCK}")), new_folder(destination) as folder:
+            summary = write_shard(folder, shard, self.reading, self._encoder, self.keep_duplicates, count)
+            write_json(folder / SUMMARY, {"plan": plan_id} | summary)
 
 
-_worker: _Worker
+def _write_in_pool(worker: _Worker, work: Sequence[_WorkItem], processes: int, report: Callable[[int], None]) -> None:
+    other_children = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _init_child, (worker, os.getpid()))
+    try:
+        pending = {pool.submit(_write_in_child, item) for item in work}
+        while pending:
+            done, pending = wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            report(len(work) - len(pending))
+    except BrokenProcessPool:
+        raise SpanloomError(
+            "A worker died, perhaps for lack of memory. Run the same command to resume, and try fewer --workers. From "
+            'Python, call it under `if __name__ == "__main__":`.'
+        ) from None
+    finally:
+        for process in set(multiprocessing.active_children()) - other_children:
+            process.terminate()  # A shard counts only once it is renamed, so no finished work is lost.
+        pool.shutdown(cancel_futures=True)
 
 
-def _begin(folder: Path, threads: int, read: Any, parent: int) -> None:
-    global _worker
+_child_worker: _Worker  # Set in each process of the pool.
+
+
+def _init_child(worker: _Worker, parent_pid: int) -> None:
+    global _child_worker
+    _child_worker = worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
-    os.environ["RAYON_NUM_THREADS"] = str(threads)
-    end_with(parent)
-    _worker = _Worker(folder, threads, read)
+    os.environ["RAYON_NUM_THREADS"] = str(worker.threads)
+    end_with(parent_pid)
 
 
-def _make(*arguments: Any) -> None:
-    _worker.make(*arguments)
+def _write_in_child(item: _WorkItem) -> None:
+    _child_worker.write(*item, on_progress=lambda: None)

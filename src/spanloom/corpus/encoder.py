@@ -1,4 +1,4 @@
-"""From documents to ids, with a mark on the last token of each sentence."""
+"""Turns documents into token ids, and flags the last token of each sentence."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,51 +10,54 @@ from numpy.typing import NDArray
 
 from spanloom.tokenization.tokenizer import Tokenizer
 
-ENDS_SENTENCE = 1 << 31  # the mark: no vocabulary needs that bit
-_CLOSING = re.compile(r""".*[.!?؟۔।][)"'”’»]*""")
-_UNSPACED_CLOSING = ("。", "！", "？")
+SENTENCE_END_FLAG = 1 << 31  # No vocabulary needs this bit of an id.
+_SENTENCE_FINAL = re.compile(r""".*[.!?؟۔।][)"'”’»]*""")
 
 
-class Encoder:
-    def __init__(self, tokenizer: Tokenizer, threads: int, finds_sentences: bool = True) -> None:
-        """Unless it `finds_sentences`, each line is one."""
-        pieces, self._tokenizer, self._finds_sentences = tokenizer.pieces, tokenizer, finds_sentences
-        self._encode = _sentencepiece(tokenizer, threads) or tokenizer.plain_ids
-        self._ids = {piece: id_ for id_, piece in enumerate(pieces)}
-        self._closes = np.array([bool(_CLOSING.fullmatch(piece)) for piece in pieces])
-        self._closes_alone = np.array([piece.endswith(_UNSPACED_CLOSING) for piece in pieces])
-        self._opens = np.array(
-            [own[:1].isalnum() if tokenizer.kind == "bert" else own.startswith(("▁", "Ġ")) for own in pieces]
+class DocumentEncoder:
+    def __init__(self, tokenizer: Tokenizer, threads: int, find_sentences: bool) -> None:
+        """The end of a line always ends a sentence. With `find_sentences`, so does final punctuation within it."""
+        self.tokenizer = tokenizer
+        self._find_sentences = find_sentences
+        self._encode = _sentencepiece_encoder(tokenizer, threads) or tokenizer.plain_ids
+        pieces = tokenizer.pieces
+        self._piece_ids = {piece: id_ for id_, piece in enumerate(pieces)}
+        # These arrays are indexed by token id. CJK punctuation ends a sentence even if no new word follows it.
+        self._is_final = np.array([bool(_SENTENCE_FINAL.fullmatch(piece)) for piece in pieces])
+        self._is_cjk_final = np.array([piece.endswith(("。", "！", "？")) for piece in pieces])
+        self._starts_word = np.array(
+            [piece[:1].isalnum() if tokenizer.kind == "bert" else piece.startswith(("▁", "Ġ")) for piece in pieces]
         )
         # Text that happens to spell a sentinel or an end token must not act as one.
-        self._harmless = np.arange(len(pieces), dtype=np.uint32)
-        self._harmless[tokenizer.special_ids] = tokenizer.unknown_id
+        self._safe_ids = np.arange(len(pieces), dtype=np.uint32)
+        self._safe_ids[tokenizer.special_ids] = tokenizer.unknown_id
 
-    def __call__(self, texts: Sequence[str], are_pieces: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-        """The marked ids [T], and where each document ends among them. A line's end is a sentence's end too."""
-        lines = [[line for line in text.split("\n") if line] for text in texts]
-        if self._tokenizer.is_byte_level:  # Others mark the start of a word by themselves.
-            lines = [[own[0], *(f" {line}" for line in own[1:])] for own in lines]
-        flat, unknown = list(chain.from_iterable(lines)), self._tokenizer.unknown_id
-        encoded = (
-            [[self._ids.get(x, unknown) for x in line.split()] for line in flat] if are_pieces else self._encode(flat)
-        )
+    def __call__(self, texts: Sequence[str], is_tokenized: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """Return the flagged ids of all `texts`, concatenated, and the offset at which each text ends."""
+        documents = [[line for line in text.split("\n") if line] for text in texts]
+        if self.tokenizer.is_byte_level:  # Other tokenizers mark the start of a word without a leading space.
+            documents = [[first, *(f" {line}" for line in rest)] for first, *rest in documents]
+        encoded = (self._look_up_pieces if is_tokenized else self._encode)(list(chain.from_iterable(documents)))
         line_ends = np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)))
         if isinstance(encoded[0], list):
-            ids = self._harmless[np.fromiter(chain.from_iterable(encoded), np.int32, line_ends[-1])]
+            ids = self._safe_ids[np.fromiter(chain.from_iterable(encoded), np.int32, line_ends[-1])]
         else:
-            ids = self._harmless[np.concatenate(encoded)]
-        ends = self._closes_alone[ids] if self._finds_sentences else np.zeros(len(ids), bool)
-        if self._finds_sentences:
-            closing = np.flatnonzero(self._closes[ids[:-1]])
-            ends[closing[self._opens[ids[closing + 1]]]] = True
-        ends[line_ends[line_ends > 0] - 1] = True
-        ids[ends] |= ENDS_SENTENCE
-        return ids, line_ends[np.cumsum([len(own) for own in lines]) - 1]
+            ids = self._safe_ids[np.concatenate(encoded)]
+        ends_sentence = np.zeros(len(ids), bool)
+        if self._find_sentences:
+            ends_sentence = self._is_cjk_final[ids]
+            candidates = np.flatnonzero(self._is_final[ids[:-1]])
+            ends_sentence[candidates[self._starts_word[ids[candidates + 1]]]] = True
+        ends_sentence[line_ends[line_ends > 0] - 1] = True
+        ids[ends_sentence] |= SENTENCE_END_FLAG
+        return ids, line_ends[np.cumsum([len(lines) for lines in documents]) - 1]
+
+    def _look_up_pieces(self, lines: list[str]) -> Sequence[Any]:
+        return [[self._piece_ids.get(piece, self.tokenizer.unknown_id) for piece in line.split()] for line in lines]
 
 
-def _sentencepiece(tokenizer: Tokenizer, threads: int) -> Callable[[list[str]], Sequence[Any]] | None:
-    """SentencePiece itself is several times faster. It serves if its file is all that there is to the tokenizer."""
+def _sentencepiece_encoder(tokenizer: Tokenizer, threads: int) -> Callable[[list[str]], Sequence[Any]] | None:
+    """Return SentencePiece's own encoder, which is several times faster, if it gives the same ids as `tokenizer`."""
     import sentencepiece
 
     if tokenizer.sentencepiece is None:
@@ -63,13 +66,10 @@ def _sentencepiece(tokenizer: Tokenizer, threads: int) -> Callable[[list[str]], 
         model = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.sentencepiece)
     except (RuntimeError, ValueError):
         return None
-    theirs, others = model.id_to_piece(list(range(len(model)))), set(range(len(model), tokenizer.size))
+    has_same_pieces = model.id_to_piece(list(range(len(model)))) == tokenizer.pieces[: len(model)]
+    added_ids = set(range(len(model), tokenizer.size)) - set(tokenizer.sentinel_ids)
     probe = ["Mixed Case, é ﬁ ２."]
-    if (
-        theirs != tokenizer.pieces[: len(model)]
-        or others - {*tokenizer.sentinel_ids}
-        or model.encode(probe) != tokenizer.plain_ids(probe)
-    ):
+    if not has_same_pieces or added_ids or model.encode(probe) != tokenizer.plain_ids(probe):
         return None
-    encode = getattr(model, "encode_as_numpy", model.encode)  # Older versions give lists only.
+    encode = getattr(model, "encode_as_numpy", model.encode)  # Older versions only return lists.
     return lambda lines: encode(lines, num_threads=threads)

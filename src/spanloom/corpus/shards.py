@@ -1,116 +1,115 @@
-"""One shard of a corpus. Its documents stand in order of a hash of their text, so any range is a random sample."""
+"""Writes one shard of a corpus. Documents are sorted by the hash of their text, so any range is a random sample."""
 
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.corpus.encoder import ENDS_SENTENCE, Encoder
+from spanloom.corpus.encoder import SENTENCE_END_FLAG, DocumentEncoder
 from spanloom.readers.documents import Documents, Reading
 from spanloom.readers.inputs import Part
 from spanloom.storage.arrays import append
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tokenization.normalizers import Normalizer
-from spanloom.tokenization.tokenizer import Tokenizer
 
 SUMMARY = "shard.json"
-DOCUMENTS, SENTENCES, HASHES = "documents.i8", "sentences.i8", "hashes.u8"  # The first two hold where each ends.
-COUNTS = (
-    *("characters", "dropped", "duplicates", "skipped", "sentences", "unknown"),
-    *("documents", "tokens", "held_out_documents", "held_out_tokens"),
-)
-_CHARACTERS_AT_ONCE = 2**20
-_TOKENS_AT_ONCE = 2**19
-
-Integers = NDArray[np.int64]
+DOCUMENT_ENDS = "documents.i8"
+SENTENCE_ENDS = "sentences.i8"
+HASHES = "hashes.u8"
+_STATISTICS = ("characters", "dropped", "duplicates", "skipped", "sentences", "unknown")
+COUNT_KEYS = (*_STATISTICS, "documents", "tokens", "held_out_documents", "held_out_tokens")
+_CHARACTERS_PER_BATCH = 2**20
+_TOKENS_PER_BATCH = 2**19
 
 
-def tokens_file(vocabulary: int) -> str:
-    return "tokens.u2" if vocabulary <= 2**16 else "tokens.u4"
+class ShardInput(NamedTuple):
+    parts: list[Part]
+    held_out: float  # This share of the lowest hashes is held out, so duplicates are in the same split in all shards.
+
+
+def tokens_file(vocabulary_size: int) -> str:
+    return "tokens.u2" if vocabulary_size <= 2**16 else "tokens.u4"
 
 
 def write_shard(
     folder: Path,
-    parts: Sequence[Part],
+    shard: ShardInput,
     reading: Reading,
-    tokenizer: Tokenizer,
-    encoder: Encoder,
-    held_out: float,
+    encoder: DocumentEncoder,
     keep_duplicates: bool,
-    on_progress: Callable[[int], None],
+    on_characters_read: Callable[[int], None],
 ) -> dict[str, Any]:
-    """Write its arrays, and return its summary. `on_progress` is told of the characters that were read.
-
-    Documents whose hash is in the lowest share `held_out` are held out, so a duplicate is on one side in all shards.
-    """
-    counts = dict.fromkeys(COUNTS, 0)
-    first_skipped, hashes, lengths = "", bytearray(), [np.zeros(0, np.int64)]
-    kinds = set[str]()
+    """Write a shard's arrays into `folder`, and return its summary."""
+    counts = dict.fromkeys(COUNT_KEYS, 0)
+    first_skipped = ""
+    kinds = set()
+    digests = bytearray()
+    batch_lengths = [np.zeros(0, np.int64)]
     with tempfile.TemporaryFile(dir=folder) as spool:
-        for part in parts:
-            documents = Documents(part, reading, Normalizer.named(reading.normalizer).document)
-            for texts in _chunks(iter(documents)):
+        # First, tokenize the documents in input order into a temporary file.
+        for part in shard.parts:
+            documents = Documents(part, reading, Normalizer.named(reading.normalizer).normalize)
+            for texts in _batch_texts(documents):
                 ids, ends = encoder(texts, documents.are_pieces)
                 spool.write(ids.data)
-                lengths.append(np.diff(ends, prepend=0))
-                hashes += b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in texts)
-                counts["characters"] += (read := sum(map(len, texts)))
-                on_progress(read)
+                batch_lengths.append(np.diff(ends, prepend=0))
+                digests += b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in texts)
+                characters = sum(map(len, texts))
+                counts["characters"] += characters
+                on_characters_read(characters)
             counts["skipped"] += documents.skipped
             counts["dropped"] += documents.dropped
             kinds.add(documents.kind)
-            first_skipped = first_skipped or documents.first_skipped
+            # The message starts with the file's path. Its folder is removed, because it differs between machines.
+            first_skipped = first_skipped or documents.first_skipped.removeprefix(f"{part.address.rpartition('/')[0]}/")
         spool.flush()
 
-        keys, sizes = np.frombuffer(hashes, "<u8"), np.concatenate(lengths)
-        order = np.argsort(keys, kind="stable") if keep_duplicates else np.unique(keys, return_index=True)[1]
-        counts["duplicates"], order = len(keys) - len(order), order[sizes[order] > 0]
-        tokens = 0
-        for marked in _reordered(spool, (np.cumsum(sizes) - sizes)[order], sizes[order]):
-            ids, sentence_ends = marked & np.uint32(ENDS_SENTENCE - 1), np.flatnonzero(marked >= ENDS_SENTENCE)
-            append(folder / tokens_file(tokenizer.size), ids)
-            append(folder / SENTENCES, tokens + sentence_ends + 1)
+        # Then copy them to the shard in the order of their hashes.
+        hashes = np.frombuffer(digests, "<u8")
+        lengths = np.concatenate(batch_lengths)
+        order = np.argsort(hashes, kind="stable") if keep_duplicates else np.unique(hashes, return_index=True)[1]
+        counts["duplicates"] = len(hashes) - len(order)
+        order = order[lengths[order] > 0]
+        for flagged_ids in _read_documents(spool, (np.cumsum(lengths) - lengths)[order], lengths[order]):
+            ids = flagged_ids & np.uint32(SENTENCE_END_FLAG - 1)
+            sentence_ends = counts["tokens"] + np.flatnonzero(flagged_ids >= SENTENCE_END_FLAG) + 1
+            append(folder / tokens_file(encoder.tokenizer.size), ids)
+            append(folder / SENTENCE_ENDS, sentence_ends)
             counts["sentences"] += len(sentence_ends)
-            counts["unknown"] += int((ids == tokenizer.unknown_id).sum())
-            tokens += len(ids)
-    append(folder / DOCUMENTS, np.cumsum(sizes[order]))
-    append(folder / HASHES, keys[order])
+            counts["unknown"] += int((ids == encoder.tokenizer.unknown_id).sum())
+            counts["tokens"] += len(ids)
+    append(folder / DOCUMENT_ENDS, np.cumsum(lengths[order]))
+    append(folder / HASHES, hashes[order])
 
-    held = order[: len(order) if held_out >= 1 else int(np.searchsorted(keys[order], np.uint64(held_out * 2**64)))]
-    counts |= {"documents": len(order), "tokens": tokens}
-    counts |= {"held_out_documents": len(held), "held_out_tokens": int(sizes[held].sum())}
+    held_out = order if shard.held_out >= 1 else order[hashes[order] < np.uint64(shard.held_out * 2**64)]
+    counts.update(documents=len(order), held_out_documents=len(held_out), held_out_tokens=int(lengths[held_out].sum()))
     files = sorted(folder.iterdir())
-    summary: dict[str, Any] = {"counts": counts, "files": {path.name: path.stat().st_size for path in files}}
-    # The folder is left out of the message, as it differs between machines.
-    summary |= {"sha256": combined_hash(map(file_hash, files)), "first_skipped": _without_folder(first_skipped, parts)}
-    return summary | {"kinds": sorted(kinds)}
+    sizes = {path.name: path.stat().st_size for path in files}
+    sha256 = combined_hash(map(file_hash, files))
+    return {"counts": counts, "files": sizes, "sha256": sha256, "first_skipped": first_skipped, "kinds": sorted(kinds)}
 
 
-def _chunks(texts: Iterator[str]) -> Iterator[list[str]]:
-    chunk, size = [], 0
+def _batch_texts(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch = []
+    size = 0
     for text in texts:
-        chunk.append(text)
-        size += len(text) + 32
-        if size >= _CHARACTERS_AT_ONCE:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+        batch.append(text)
+        size += len(text) + 32  # The constant limits the number of very short texts in a batch.
+        if size >= _CHARACTERS_PER_BATCH:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch
 
 
-def _reordered(spool: BinaryIO, starts: Integers, sizes: Integers) -> Iterator[NDArray[np.uint32]]:
-    """Those stretches of the spool, many at a time. They are read and not mapped, which keeps memory flat."""
-    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _TOKENS_AT_ONCE)) + 1
-    for own_starts, own_sizes in zip(np.split(starts, cuts), np.split(sizes, cuts), strict=True):
-        pairs = zip((4 * own_sizes).tolist(), (4 * own_starts).tolist(), strict=True)
-        yield np.frombuffer(b"".join(os.pread(spool.fileno(), *pair) for pair in pairs), np.uint32)
-
-
-def _without_folder(message: str, parts: Sequence[Part]) -> str:
-    part = next((part for part in parts if message.startswith(f"{part.address},")), None)
-    return message.removeprefix(f"{part.address.rpartition('/')[0]}/") if part else message
+def _read_documents(spool: BinaryIO, starts: NDArray[Any], lengths: NDArray[Any]) -> Iterator[NDArray[np.uint32]]:
+    """Yield these ranges of 4-byte ids, concatenated in batches. Reading rather than mapping keeps memory use flat."""
+    cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _TOKENS_PER_BATCH)) + 1
+    for batch in np.split(4 * np.column_stack([starts, lengths]), cuts):
+        yield np.frombuffer(b"".join(os.pread(spool.fileno(), size, start) for start, size in batch.tolist()), "u4")

@@ -1,4 +1,4 @@
-"""The steps that `--normalizer` names. Those on characters live in the tokenizer, and so go wherever it goes."""
+"""The text cleaning steps of `--normalizer`. Character-level steps are saved in the tokenizer, and travel with it."""
 
 import json
 import re
@@ -13,14 +13,14 @@ from spanloom.errors import InputError, suggest
 from spanloom.tokenization import sentences
 
 _BASMALA = "بسم الله الرحمن الرحيم"
-_ARABIC = re.compile("[\u0621-\u063a\u0640-\u0652\u0670\u0671\u067e\u0686\u06a4\u06af]")
+_ARABIC_LETTER = re.compile("[\u0621-\u063a\u0640-\u0652\u0670\u0671\u067e\u0686\u06a4\u06af]")
 
 
 def _replace(pattern: str, content: str = "") -> Any:
     return normalizers.Replace(Regex(pattern), content)
 
 
-# In the order in which they are applied. The first four are CAMeLBERT's (Inoue et al., 2021).
+# The character-level steps, in the order of application. The first four are CAMeLBERT's (Inoue et al., 2021).
 CHARACTER_RULES: dict[str, Callable[[], list[Any]]] = {
     "controls": lambda: [_replace(r"[\t\r\n\p{Zs}]", " "), _replace("[\\p{Cc}\\p{Cf}\ufffd]")],
     "nfkc": lambda: [_replace("\ufdfc", "ريال"), _replace("\ufdfd", _BASMALA), normalizers.NFKC()],
@@ -29,23 +29,24 @@ CHARACTER_RULES: dict[str, Callable[[], list[Any]]] = {
     "alef": lambda: [_replace("[\u0622\u0623\u0625\u0671]", "\u0627")],
 }
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
-    "arabic-sentences": sentences.arabic,
-    "english-sentences": sentences.english,
+    "arabic-sentences": sentences.split_arabic,
+    "english-sentences": sentences.split_english,
     "line-sentences": lambda line: [line],
 }
 _STEPS = (*CHARACTER_RULES, "arabic-lines", *_SPLITTERS)
-_NAMED = {
+_PRESETS = {
     "arabic": ("controls", "arabic-lines", "nfkc", "diacritics", "tatweel", "arabic-sentences"),
     "english": ("english-sentences",),
 }
 
 
 def rules_named(names: Iterable[str]) -> list[Any]:
+    """Build the `tokenizers` normalizers of these character-level steps."""
     return [rule for name in names for rule in CHARACTER_RULES[name]()]
 
 
 def stored_rules(name: str) -> list[dict[str, Any]]:
-    """As they stand in tokenizer.json."""
+    """Return a character-level step's normalizers as they are written in tokenizer.json."""
     return [json.loads(rule.__getstate__()) for rule in CHARACTER_RULES[name]()]
 
 
@@ -55,17 +56,19 @@ class Normalizer:
 
     @classmethod
     def named(cls, text: str | None) -> "Normalizer":
-        """From names and steps with commas between them. `no-` takes a step out, as in `arabic,no-diacritics`."""
-        chosen = set[str]()
+        """Parse comma-separated presets and steps. The prefix `no-` removes one, as in `arabic,no-diacritics`."""
+        chosen: set[str] = set()
         for word in re.findall(r"[^,\s]+", (text or "").lower()):
             name = word.removeprefix("no-")
-            if name not in (*_NAMED, *_STEPS):
-                raise InputError(f"--normalizer has no step {name!r}. {suggest(name, [*_NAMED, *_STEPS])}")
-            steps = set(_NAMED.get(name, [name]))
-            if name != word:
+            if name not in (*_PRESETS, *_STEPS):
+                raise InputError(f"--normalizer has no step {name!r}. {suggest(name, [*_PRESETS, *_STEPS])}")
+            steps = set(_PRESETS.get(name, [name]))
+            if word.startswith("no-"):
                 chosen -= steps
-            else:  # Sentences are split in one way.
-                chosen = steps | (chosen - _SPLITTERS.keys() if steps & _SPLITTERS.keys() else chosen)
+            elif steps & _SPLITTERS.keys():  # A sentence splitter replaces any earlier one.
+                chosen = steps | (chosen - _SPLITTERS.keys())
+            else:
+                chosen |= steps
         return cls(tuple(step for step in _STEPS if step in chosen))
 
     @property
@@ -76,17 +79,18 @@ class Normalizer:
     def splits_sentences(self) -> bool:
         return any(step in _SPLITTERS for step in self.steps)
 
-    def characters(self, text: str) -> str:
-        return str(self._rules.normalize_str(text)) if self.character_rules else text
+    def normalize_characters(self, text: str) -> str:
+        return str(self._backend.normalize_str(text)) if self.character_rules else text
 
-    def document(self, text: str) -> str:
-        """What is left of it; with a sentence to a line, if any step splits them."""
+    def normalize(self, text: str) -> str:
+        """Apply all the steps. If one of them splits sentences, the result has one sentence per line."""
         if not self.steps:
             return text
-        lines = [line for line in text.split("\n") if "arabic-lines" not in self.steps or _ARABIC.search(line)]
-        split = next((_SPLITTERS[step] for step in self.steps if step in _SPLITTERS), _SPLITTERS["line-sentences"])
-        return "\n".join(filter(None, (own.strip() for line in lines for own in split(self.characters(line)))))
+        lines = [line for line in text.split("\n") if "arabic-lines" not in self.steps or _ARABIC_LETTER.search(line)]
+        split = _SPLITTERS[next((step for step in self.steps if step in _SPLITTERS), "line-sentences")]
+        stripped = (sentence.strip() for line in lines for sentence in split(self.normalize_characters(line)))
+        return "\n".join(filter(None, stripped))
 
     @cached_property
-    def _rules(self) -> Any:
+    def _backend(self) -> Any:
         return normalizers.Sequence(rules_named(self.character_rules))

@@ -21,55 +21,51 @@ from spanloom.tokenization.vocabulary_files import BERT_TOKENS, wordpiece_pipeli
 
 log = logging.getLogger(__name__)
 KINDS = ("unigram", "wordpiece")
-MEMORY_PER_BYTE = {"unigram": 30, "wordpiece": 10}  # roughly, of the sample
+MEMORY_PER_BYTE = {"unigram": 30, "wordpiece": 10}  # Roughly the memory that training takes per byte of the sample.
 _PASSAGE = re.compile(r"\S(?:[^\n]{0,998}\S(?!\S)|[^\s]{0,999})")  # SentencePiece drops lines of over 4,192 bytes.
-_HELD_OUT = 0.05
-_MOST_HELD_OUT = 5000
-_THREADS = 16  # SentencePiece's sums depend on their number, so it is the same on every machine.
-_ALPHABET = 1000
+_MIN_ALPHABET_LIMIT = 1000
 
 
-def sample(
-    parts: Sequence[Part], reading: Reading, budget: int, seed: int, progress: Progress
-) -> tuple[list[str], int]:
-    """Passages of at most `budget` bytes in all, each once and in random order; and the bytes that were read.
+def sample(parts: list[Part], reading: Reading, max_bytes: int, seed: int, progress: Progress) -> tuple[list[str], int]:
+    """Return distinct, shuffled passages of at most `max_bytes` in total, and the number of bytes that were read.
 
-    Those with the lowest hashes are kept, so every file has its share, whatever their order.
+    The passages with the lowest hashes are kept, so every file is represented, whatever the order of the files.
     """
-    kept: list[tuple[int, bytes]] = []  # a heap, with the highest hash first
-    ranks, size, read, ceiling = set[int](), 0, 0, 2**64
+    heap: list[tuple[int, bytes]] = []  # Hashes are negated, so that the highest is popped first.
+    kept_hashes = set()
+    bytes_kept = bytes_read = 0
+    hash_limit = 2**64
     with progress.bar("sample", len(parts)) as bar:
-        for number, part in enumerate(parts):
-            documents = Documents(part, reading, Normalizer.named(reading.normalizer).document)
-            for passage in (own.encode() for text in documents for own in _PASSAGE.findall(text)):
-                read += len(passage)
-                rank = int.from_bytes(hashlib.blake2b(passage, digest_size=8, key=b"%d" % seed).digest())
-                if rank < ceiling and rank not in ranks:
-                    heapq.heappush(kept, (-rank, passage))
-                    ranks.add(rank)
-                    size += len(passage)
-                    while size > budget:
-                        negated, dropped = heapq.heappop(kept)
-                        ranks.remove(ceiling := -negated)
-                        size -= len(dropped)
+        for done, part in enumerate(parts, 1):
+            documents = Documents(part, reading, Normalizer.named(reading.normalizer).normalize)
+            for passage in (passage.encode() for text in documents for passage in _PASSAGE.findall(text)):
+                bytes_read += len(passage)
+                passage_hash = int.from_bytes(hashlib.blake2b(passage, digest_size=8, key=b"%d" % seed).digest())
+                if passage_hash < hash_limit and passage_hash not in kept_hashes:
+                    heapq.heappush(heap, (-passage_hash, passage))
+                    kept_hashes.add(passage_hash)
+                    bytes_kept += len(passage)
+                    while bytes_kept > max_bytes:
+                        negated_hash, dropped = heapq.heappop(heap)
+                        hash_limit = -negated_hash
+                        kept_hashes.remove(hash_limit)
+                        bytes_kept -= len(dropped)
             if documents.are_pieces:
-                raise InputError(f"{part.address} is tokenized already. A vocabulary is trained on raw text.")
+                raise InputError(f"{part.address} is already tokenized. A vocabulary is trained on raw text.")
             if documents.skipped:
-                log.warning(
-                    "%d broken records were left out. The first is %s", documents.skipped, documents.first_skipped
-                )
-            bar(number + 1)
-    return [passage.decode() for _, passage in sorted(kept, reverse=True)], read
+                log.warning("Skipped %d broken records. The first is %s", documents.skipped, documents.first_skipped)
+            bar(done)
+    return [passage.decode() for _, passage in sorted(heap, reverse=True)], bytes_read
 
 
 def hold_out(passages: list[str]) -> tuple[list[str], list[str]]:
-    """Those to train on, and those to measure on."""
-    count = min(int(_HELD_OUT * len(passages)), _MOST_HELD_OUT)
+    """Return the passages to train on, and those to measure on: 5% of them, up to 5,000."""
+    count = min(int(0.05 * len(passages)), 5000)
     return passages[count:], passages[:count]
 
 
 def train_unigram(passages: Sequence[str], size: int, lowercase: bool, folder: Path) -> Tokenizer:
-    """`size` pieces with T5's ids and byte fallback, and the sentinels after them."""
+    """Train `size` pieces with T5's special ids and byte fallback, add the sentinels, and write spiece.model."""
     import sentencepiece
 
     model = io.BytesIO()
@@ -84,36 +80,36 @@ def train_unigram(passages: Sequence[str], size: int, lowercase: bool, folder: P
             bos_id=-1,
             byte_fallback=True,
             normalization_rule_name="nmt_nfkc_cf" if lowercase else "nmt_nfkc",
-            num_threads=_THREADS,
+            num_threads=16,  # The result depends on the number of threads, so it is the same on every machine.
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
-        if most := re.search(r"value <= (\d+)", str(error)):
-            raise InputError(
-                f"This text is too little for {size:,} pieces. Add text, or use --size {most[1]}."
-            ) from None
-        if least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
-            raise InputError(f"The bytes and this text's characters alone need --size {least[1]} or more.") from None
-        raise InputError(f"SentencePiece can't train on this text: {error}") from None
+        if limit := re.search(r"value <= (\d+)", str(error)):
+            message = f"There is too little text for {size:,} pieces. Add text, or use --size {limit[1]}."
+        elif limit := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            message = f"The byte pieces and this text's characters alone need --size {limit[1]} or more."
+        else:
+            message = f"SentencePiece can't train on this text: {error}"
+        raise InputError(message) from None
     (folder / "spiece.model").write_bytes(model.getvalue())
     return Tokenizer.load(folder / "spiece.model")
 
 
 def train_wordpiece(passages: Sequence[str], size: int, lowercase: bool, strip_accents: bool) -> Tokenizer:
-    """At most `size` tokens, with BERT's five first."""
+    """Train at most `size` tokens, of which BERT's five special tokens come first."""
     special = list(BERT_TOKENS.values())
     draft = wordpiece_pipeline(models.WordPiece(unk_token="[UNK]"), lowercase, strip_accents)
-    counts = Counter(c for passage in passages for c in draft.normalizer.normalize_str(passage) if c != " ")
-    alphabet = sorted(sorted(counts, key=lambda c: (-counts[c], c))[: max(_ALPHABET, size // 4)])
-    inside = [
-        c for c in alphabet if len(draft.pre_tokenizer.pre_tokenize_str(draft.normalizer.normalize_str(f"a{c}"))) == 1
-    ]
-    # The trainer numbers these in the order of a hash table, and breaks ties by number. Given first, they are fixed.
-    first = [*special, *alphabet, *(f"##{c}" for c in inside)]
-    if len(first) > size:
-        raise InputError(f"This text's characters alone need --size {len(first)} or more.")
-    keys = {"initial_alphabet": alphabet, "limit_alphabet": len(alphabet), "min_frequency": 2, "show_progress": False}
-    draft.train_from_iterator(passages, trainers.WordPieceTrainer(vocab_size=size, special_tokens=first, **keys))
+    normalize = draft.normalizer.normalize_str
+    counts = Counter(char for passage in passages for char in normalize(passage) if char != " ")
+    alphabet = sorted(sorted(counts, key=lambda char: (-counts[char], char))[: max(_MIN_ALPHABET_LIMIT, size // 4)])
+    word_internal = [char for char in alphabet if len(draft.pre_tokenizer.pre_tokenize_str(normalize(f"a{char}"))) == 1]
+    # The trainer would number these in hash-table order, and it breaks ties by id. Listing them makes it deterministic.
+    fixed = [*special, *alphabet, *(f"##{char}" for char in word_internal)]
+    if len(fixed) > size:
+        raise InputError(f"This text's characters alone need --size {len(fixed)} or more.")
+    limits = {"vocab_size": size, "limit_alphabet": len(alphabet), "min_frequency": 2}
+    trainer = trainers.WordPieceTrainer(special_tokens=fixed, initial_alphabet=alphabet, show_progress=False, **limits)
+    draft.train_from_iterator(passages, trainer)
     model = models.WordPiece(draft.get_vocab(), unk_token="[UNK]", max_input_chars_per_word=200)
     backend = wordpiece_pipeline(model, lowercase, strip_accents)
     backend.add_special_tokens(special)
@@ -123,13 +119,12 @@ def train_wordpiece(passages: Sequence[str], size: int, lowercase: bool, strip_a
 
 
 def quality(tokenizer: Tokenizer, passages: list[str]) -> dict[str, float]:
-    ids = Counter(id_ for own in tokenizer.plain_ids(passages) for id_ in own)
-    total, as_bytes = (
-        max(1, ids.total()),
-        sum(n for id_, n in ids.items() if re.fullmatch("<0x..>", tokenizer.pieces[id_])),
-    )
+    """Measure the tokens per word, and the percentages of unknown and byte-fallback tokens."""
+    counts = Counter(id_ for ids in tokenizer.plain_ids(passages) for id_ in ids)
+    total = max(1, counts.total())
+    byte_tokens = sum(count for id_, count in counts.items() if re.fullmatch("<0x..>", tokenizer.pieces[id_]))
     return {
         "tokens_per_word": total / sum(len(passage.split()) for passage in passages),
-        "unknown_percent": 100 * ids[tokenizer.unknown_id] / total,
-        "byte_percent": 100 * as_bytes / total,
+        "unknown_percent": 100 * counts[tokenizer.unknown_id] / total,
+        "byte_percent": 100 * byte_tokens / total,
     }

@@ -1,4 +1,4 @@
-"""Each kind of vocabulary file as a tokenizer of the `tokenizers` library."""
+"""Loads each kind of vocabulary file as a `tokenizers.Tokenizer`."""
 
 import logging
 import re
@@ -6,108 +6,108 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from spanloom.readers.files import TextFile
 from spanloom.storage.files import read_json
 
 log = logging.getLogger(__name__)
-PAD, END, UNKNOWN = "<pad>", "</s>", "<unk>"
+PAD = "<pad>"
+END = "</s>"
+UNKNOWN = "<unk>"
 SENTINEL = re.compile(r"▁?<extra_id_\d+>")
-SENTINELS = 100
-BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}  # in order of id
+_SENTINEL_COUNT = 100
+_CONFIG = "tokenizer_config.json"
+BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}  # In id order.
 
 
-def from_json(path: Path) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_file(str(path))
+def from_json(path: Path) -> Tokenizer:
+    return Tokenizer.from_file(str(path))
 
 
-def from_sentencepiece(path: Path) -> tokenizers.Tokenizer:
-    """The same unigram model, for releases such as T5 1.1 and mT5 that ship nothing else."""
+def from_sentencepiece(path: Path) -> Tokenizer:
+    """Convert a SentencePiece unigram model, for releases such as T5 1.1 and mT5 that ship no tokenizer.json."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
     proto = schema.ModelProto.FromString(path.read_bytes())
     if proto.trainer_spec.model_type != schema.TrainerSpec.UNIGRAM or not proto.pieces:
         raise ValueError("it is not a SentencePiece unigram model")
-    settings = path.with_name("tokenizer_config.json")
-    count = read_json(settings).get("extra_ids", SENTINELS) if settings.is_file() else SENTINELS
+    sentinel_count = _read_json_beside(path, _CONFIG).get("extra_ids", _SENTINEL_COUNT)
     pieces = [(piece.piece, piece.score) for piece in proto.pieces]
-    backend = _unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback, count)
+    backend = _unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback, sentinel_count)
     if charsmap := proto.normalizer_spec.precompiled_charsmap:
         backend.normalizer = normalizers.Precompiled(charsmap)
     _add_tokens(backend, path)
     return backend
 
 
-def from_pieces(path: Path) -> tokenizers.Tokenizer:
-    """SentencePiece's pieces, one to a line, as Cerebras lists them; or BERT's vocab.txt.
+def from_pieces(path: Path) -> Tokenizer:
+    """Load BERT's vocab.txt, or a list of SentencePiece pieces, one per line, such as Cerebras publishes.
 
-    The first get T5's ids, and by default equal scores.
+    SentencePiece pieces get T5's special ids, and equal scores unless a second column gives them.
     """
-    listed = [line.rstrip("\r\n") for line in TextFile(path).lines(only_at_line_feeds=True)]
-    if "[CLS]" in map(str.strip, listed):
-        return _from_wordpieces(listed, path)
-    lines = [line.split("\t") for line in listed if line.strip()]
-    scores = {line[0]: float(line[1]) if len(line) > 1 else -10.0 for line in lines if not SENTINEL.fullmatch(line[0])}
+    lines = [line.rstrip("\r\n") for line in TextFile(path).lines(only_at_line_feeds=True)]
+    if "[CLS]" in map(str.strip, lines):
+        return _from_wordpieces(lines, path)
+    rows = [line.split("\t") for line in lines if line.strip()]
+    scores = {piece: float(rest[0]) if rest else -10.0 for piece, *rest in rows if not SENTINEL.fullmatch(piece)}
     special = dict.fromkeys((PAD, END, UNKNOWN), 0.0)
-    backend = _unigram(list((special | scores | special).items()), 2, "<0x00>" in scores, SENTINELS)
+    pieces = list((special | scores | special).items())  # The special tokens come first, and keep their score.
+    backend = _unigram(pieces, unk_id=2, byte_fallback="<0x00>" in scores, sentinel_count=_SENTINEL_COUNT)
     backend.normalizer = normalizers.NFKC()
     return backend
 
 
-def wordpiece_pipeline(
-    model: Any, lowercase: bool, strip_accents: bool, split_cjk: bool = True
-) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
+def wordpiece_pipeline(model: Any, lowercase: bool, strip_accents: bool, split_cjk: bool = True) -> Tokenizer:
+    backend = Tokenizer(model)
     backend.normalizer = normalizers.BertNormalizer(True, split_cjk, strip_accents, lowercase)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece(cleanup=False)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece(cleanup=False)
     return backend
 
 
-def _from_wordpieces(lines: list[str], path: Path) -> tokenizers.Tokenizer:
-    """A token's id is its line. The list does not say how case is treated, but its settings or its pieces show it."""
+def _from_wordpieces(lines: list[str], path: Path) -> Tokenizer:
+    """Use line numbers as ids. Take the casing from the config file beside `path`, or infer it from the tokens."""
     while not lines[-1].strip():
         lines.pop()
     ids = {line.strip(" \t") or line: id_ for id_, line in enumerate(lines)}
-    beside = path.with_name("tokenizer_config.json")
-    settings = read_json(beside) if beside.is_file() else {}
-    lowercase, strip_accents = settings.get("do_lower_case"), settings.get("strip_accents")
+    config = _read_json_beside(path, _CONFIG)
+    lowercase = config.get("do_lower_case")
+    strip_accents = lowercase if config.get("strip_accents") is None else config["strip_accents"]
     if lowercase is None:
         text = "".join(token for token in ids if not re.fullmatch(r"\[.+]|<.+>", token))
         lowercase = bool(re.search("[a-z]", text)) and not re.search("[A-Z]", text)
-        has_marks = any(unicodedata.category(c) == "Mn" for c in unicodedata.normalize("NFD", text))
-        strip_accents = lowercase and not has_marks
+        has_accents = any(unicodedata.category(char) == "Mn" for char in unicodedata.normalize("NFD", text))
+        strip_accents = lowercase and not has_accents
         if lowercase:
-            lacks = "capitals or accents" if strip_accents else "capitals"
-            log.info(
-                "%s has no %s, so text loses its own. Set do_lower_case in %s to decide.", path, lacks, beside.name
-            )
-    backend = wordpiece_pipeline(
-        models.WordPiece(ids, unk_token="[UNK]"),
-        bool(lowercase),
-        bool(lowercase if strip_accents is None else strip_accents),
-        settings.get("tokenize_chinese_chars", True),
-    )
+            absent = "capitals or accents" if strip_accents else "capitals"
+            log.info("%s has no %s, so input text loses them. Override do_lower_case in %s.", path, absent, _CONFIG)
+    model = models.WordPiece(ids, unk_token="[UNK]")
+    split_cjk = config.get("tokenize_chinese_chars", True)
+    backend = wordpiece_pipeline(model, bool(lowercase), bool(strip_accents), split_cjk)
     backend.add_special_tokens([token for token in BERT_TOKENS.values() if token in ids])
     _add_tokens(backend, path)
     return backend
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, path: Path) -> None:
-    if (added := path.with_name("added_tokens.json")).is_file():
-        ids = read_json(added)
-        backend.add_tokens([token for token in sorted(ids, key=ids.__getitem__) if not SENTINEL.fullmatch(token)])
+def _read_json_beside(path: Path, name: str) -> Any:
+    return read_json(path.with_name(name)) if path.with_name(name).is_file() else {}
 
 
-def _unigram(pieces: list[tuple[str, float]], unknown: int, byte_fallback: bool, count: int) -> tokenizers.Tokenizer:
+def _add_tokens(backend: Tokenizer, path: Path) -> None:
+    ids = _read_json_beside(path, "added_tokens.json")
+    backend.add_tokens([token for token in sorted(ids, key=ids.get) if not SENTINEL.fullmatch(token)])
+
+
+def _unigram(pieces: list[tuple[str, float]], unk_id: int, byte_fallback: bool, sentinel_count: int) -> Tokenizer:
+    """Build a unigram tokenizer from pieces and their scores, appending sentinels unless the pieces include some."""
     has_sentinels = any(SENTINEL.fullmatch(piece) for piece, _ in pieces)
-    sentinels = [] if has_sentinels else [f"<extra_id_{number}>" for number in reversed(range(count))]
+    sentinels = [] if has_sentinels else [f"<extra_id_{number}>" for number in reversed(range(sentinel_count))]
     vocabulary = pieces + [(sentinel, 0.0) for sentinel in sentinels]
-    backend = tokenizers.Tokenizer(models.Unigram(vocabulary, unknown, byte_fallback))
+    backend = Tokenizer(models.Unigram(vocabulary, unk_id, byte_fallback))
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    from_bytes = [decoders.ByteFallback()] if byte_fallback else []
-    backend.decoder = decoders.Sequence([*from_bytes, decoders.Metaspace()])
+    byte_decoders = [decoders.ByteFallback()] if byte_fallback else []
+    backend.decoder = decoders.Sequence([*byte_decoders, decoders.Metaspace()])
     special = [token for token in (PAD, END, UNKNOWN) if backend.token_to_id(token) is not None]
     backend.add_special_tokens(special + sentinels)
     return backend
