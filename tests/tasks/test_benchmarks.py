@@ -31,12 +31,14 @@ QUESTION = {
 }
 
 
-def superglue(folder, row, on_hub, config=None):
-    return [{f"superglue/{folder}/val.jsonl": [row]}, {f"superglue/{config or folder.lower()}/{SHARD}": [on_hub]}]
+def superglue(folder, row, hub_row, config=None):
+    """Return the files of a SuperGLUE task in the publisher's layout and in the hub's."""
+    return [{f"superglue/{folder}/val.jsonl": [row]}, {f"superglue/{config or folder.lower()}/{SHARD}": [hub_row]}]
 
 
-def glue(folder, text, on_hub, name="dev", shard=SHARD):
-    return [{f"glue/{folder}/{name}.tsv": text}, {f"glue/{folder.lower().replace('-', '')}/{shard}": [on_hub]}]
+def glue(folder, text, hub_row, name="dev", shard=SHARD):
+    """Return the files of a GLUE task in the publisher's layout and in the hub's."""
+    return [{f"glue/{folder}/{name}.tsv": text}, {f"glue/{folder.lower().replace('-', '')}/{shard}": [hub_row]}]
 
 
 # For each task: the input, the target and the references of its one validation row; and that row in each layout.
@@ -74,7 +76,7 @@ CASES = {
             "ReCoRD",
             {
                 "idx": 0,
-                "passage": {"text": PASSAGE, "entities": [{"start": at, "end": at + 1} for at in (0, 7, 22)]},
+                "passage": {"text": PASSAGE, "entities": [{"start": i, "end": i + 1} for i in (0, 7, 22)]},
                 "qas": [{"idx": 0, "query": "@placeholder ran", "answers": [{"text": x} for x in ("Bo", "Al", "Bo")]}],
             },
             {"passage": PASSAGE, "query": "@placeholder ran", "entities": ["Bo", "Al"], "answers": ["Bo", "Al"]}
@@ -225,7 +227,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_layout_gives_t5_s_input_and_target(data, name):
+def test_every_layout_gives_the_t5_input_and_target(data, name):
     expected, layouts = CASES[name]
     for files in layouts:
         shutil.rmtree(data, ignore_errors=True)
@@ -234,7 +236,7 @@ def test_every_layout_gives_t5_s_input_and_target(data, name):
         assert (record.input.string, record.target, record.references) == expected, list(files)
 
 
-def test_dpr_and_the_diagnostics(data):
+def test_dpr_and_the_diagnostic_sets_are_read_in_each_layout(data):
     row = {
         "sentence": "Bees like flowers as they, too, smell.",
         "pronoun": "they",
@@ -253,7 +255,7 @@ def test_dpr_and_the_diagnostics(data):
         assert (record.input.string, record.target) == ("rte hypothesis: H. premise: P.", "entailment")
 
 
-def test_hidden_labels_are_no_labels_in_any_layout(data):
+def test_hidden_labels_make_a_split_unlabelled_in_any_layout(data):
     test = "test-00000-of-00001.parquet"
     files = {
         "glue/CoLA/test.tsv": "index\tsentence\n0\tHi\n",
@@ -268,22 +270,22 @@ def test_hidden_labels_are_no_labels_in_any_layout(data):
         assert (len(split), split.labelled) == (1, False), name
 
 
-def test_half_of_a_split_s_shards_are_not_the_split(data):
+def test_a_split_with_a_missing_shard_counts_as_missing(data):
     write_files(data, {"superglue/rte/validation-00000-of-00002.parquet": [PAIR | {"label": 1}]})
     with pytest.raises(InputError, match="is not in"):
         builtin_splits("superglue/rte", ["validation"])
 
 
-def test_a_benchmark_s_task_reads_the_user_s_own_file(tmp_path):
+def test_a_benchmark_task_converts_a_user_file(tmp_path):
     write_files(
         tmp_path,
-        {"own.jsonl": [{"question": "Who?", "context": "Al.", "answers": {"text": ["Al"]}}], "bad.csv": "a,b\n1,2\n"},
+        {"user.jsonl": [{"question": "Who?", "context": "Al.", "answers": {"text": ["Al"]}}], "bad.csv": "a,b\n1,2\n"},
     )
-    (record,) = builtin_splits("squad", ["validation"], [f"tasks.squad.validation={tmp_path}/own.jsonl"])["validation"]
+    (record,) = builtin_splits("squad", ["validation"], [f"tasks.squad.validation={tmp_path}/user.jsonl"])["validation"]
     assert record.input.string == "question: Who ? context: Al ."
     with pytest.raises(InputError, match=r"bad\.csv, line 2 is not a row of SQuAD .* lacks 'question'"):
         builtin_splits("squad", ["validation"], [f"tasks.squad.validation={tmp_path}/bad.csv"])
-    recipe = load_recipe({"tasks": {"mine": {"like": "squad", "test": "own.jsonl", "metrics": ["qa_f1"]}}})[0]
+    recipe = load_recipe({"tasks": {"mine": {"like": "squad", "test": "user.jsonl", "metrics": ["qa_f1"]}}})[0]
     mine = recipe.tasks["mine"]
     assert (mine.available_splits, mine.truncate, mine.allow_unknown) == (["test"], "context", False)
 
@@ -301,10 +303,10 @@ def test_every_name_resolves_and_survives_being_written_out():
         assert load_recipe(recipe.as_written())[0] == recipe
 
 
-def test_the_wt5_mixtures_have_the_study_s_shares():
+def test_the_wt5_mixtures_have_the_published_shares():
     def percents(name):
         recipe = load_recipe({}, also=[name])[0]
-        sizes = {task: 1 for task, own in recipe.tasks.items() if "train" in own.available_splits}
+        sizes = {task: 1 for task, settings in recipe.tasks.items() if "train" in settings.available_splits}
         return [round(100 * share, 2) for share in shares(name, recipe.mixtures, sizes).values()]
 
     assert percents("esnli_and_cos_e_to_circa_zero_shot") == [49.56, 49.56, 0.88]
@@ -313,7 +315,7 @@ def test_the_wt5_mixtures_have_the_study_s_shares():
     assert percents("cos_e_1000_explanations") == [10.27, 89.73]
 
 
-REAL = {
+REAL_SIZES = {  # Of the train and validation splits, or of the validation split alone.
     "superglue/boolq": (32, 3270),
     "superglue/cb": (250, 56),
     "superglue/copa": (400, 100),
@@ -334,11 +336,11 @@ REAL = {
 }
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", REAL_SIZES)
 @pytest.mark.slow
 def test_the_real_files_have_their_published_sizes(public_data, name):
-    splits = builtin_splits(name, ["train", "validation"][-len(REAL[name]) :])
-    assert tuple(map(len, splits.values())) == REAL[name]
+    splits = builtin_splits(name, ["train", "validation"][-len(REAL_SIZES[name]) :])
+    assert tuple(map(len, splits.values())) == REAL_SIZES[name]
     assert bool(splits["validation"].note) == (name in ("superglue/record", "cnn_dailymail", "esnli"))
     if name == "superglue/multirc":
         assert splits["validation"].groups().max() + 1 == 953
@@ -352,9 +354,9 @@ def test_every_real_wsc_pronoun_is_marked(public_data):
             assert "".join((before + pronoun + after).split()) == "".join(f"wsc: {record.cells['text']}".split())
 
 
-def test_a_benchmark_s_task_reads_a_user_s_file_as_any_task_does(tmp_path):
-    def first(like, name, **keys):
-        task = load_recipe({"tasks": {"t": {"like": like, "test": f"{tmp_path}/{name}"} | keys}})[0].tasks["t"]
+def test_a_benchmark_task_reads_user_files_in_any_table_format(tmp_path):
+    def first_record(like, name, **settings):
+        task = load_recipe({"tasks": {"t": {"like": like, "test": f"{tmp_path}/{name}"} | settings}})[0].tasks["t"]
         record = load_splits("t", task)["test"][0]
         return record.input.string, record.target
 
@@ -364,15 +366,18 @@ def test_a_benchmark_s_task_reads_a_user_s_file_as_any_task_does(tmp_path):
             (book[title] if title in book else book.create_sheet(title)).append(row)
     book.save(tmp_path / "a.xlsx")
     expected = ("sst2 sentence: held out", "positive")
+    assert first_record("glue/sst2", "a.xlsx#held out") == expected
+    assert first_record("glue/sst2", "a.xlsx", format={"sheet": "held out"}) == expected
+    files = {
+        "title.csv": "Reviews, 2024\nsentence,label\nheld out,1\n",
+        "bare.tsv": '"held out"\t1\n',
+        "sts.csv": "Sentence1,Sentence2,Score\na,b,2.5\n",
+        "qa.csv": "Question,Context,Answer\nq,c,a.\n",
+    }
+    write_files(tmp_path, files)
+    assert first_record("glue/sst2", "title.csv") == expected
     assert (
-        first("glue/sst2", "a.xlsx#held out") == first("glue/sst2", "a.xlsx", format={"sheet": "held out"}) == expected
+        first_record("glue/sst2", "bare.tsv", format={"columns": ["sentence", "label"], "quoting": "csv"}) == expected
     )
-    files = {"title.csv": "Reviews, 2024\nsentence,label\nheld out,1\n", "bare.tsv": '"held out"\t1\n'}
-    write_files(
-        tmp_path,
-        files | {"sts.csv": "Sentence1,Sentence2,Score\na,b,2.5\n", "qa.csv": "Question,Context,Answer\nq,c,a.\n"},
-    )
-    assert first("glue/sst2", "title.csv") == expected
-    assert first("glue/sst2", "bare.tsv", format={"columns": ["sentence", "label"], "quoting": "csv"}) == expected
-    assert first("glue/stsb", "sts.csv")[1] == "2.4"
-    assert (first("squad", "qa.csv")[1], first("squad", "qa.csv", target="{answer}")[1]) == ("a .", "a.")
+    assert first_record("glue/stsb", "sts.csv")[1] == "2.4"
+    assert (first_record("squad", "qa.csv")[1], first_record("squad", "qa.csv", target="{answer}")[1]) == ("a .", "a.")

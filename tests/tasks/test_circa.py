@@ -1,3 +1,5 @@
+"""Circa's splits and task variants, against those that Li, Neely and Nolte (2021) published."""
+
 import csv
 from collections import Counter
 
@@ -10,9 +12,9 @@ from spanloom.tasks.template import Template
 from tests.helpers import builtin_splits, write_files
 
 
-def splits(kind, seed):
+def circa_splits(kind, seed):
     name = f"circa_v100_0_expln_nli_relaxed_{kind}{seed}"
-    return {split: list(own) for split, own in builtin_splits(name).items()}
+    return {split: list(rows) for split, rows in builtin_splits(name).items()}
 
 
 @pytest.mark.parametrize(
@@ -25,12 +27,12 @@ def splits(kind, seed):
 )
 @pytest.mark.slow
 def test_matched_splits_are_the_published_ones(public_data, seed, train, test, validation):
-    records = splits("matched", seed)
-    ids = {split: [int(record.cells["id"]) for record in own] for split, own in records.items()}
-    assert {split: len(own) for split, own in ids.items()} == {"train": 20_560, "validation": 6855, "test": 6853}
+    records = circa_splits("matched", seed)
+    ids = {split: [int(record.cells["id"]) for record in rows] for split, rows in records.items()}
+    assert {split: len(rows) for split, rows in ids.items()} == {"train": 20_560, "validation": 6855, "test": 6853}
     assert (ids["test"][:5], ids["validation"][:5]) == (test, validation)
     assert set(train) <= set(ids["train"])
-    labels = Counter(record.target for own in records.values() for record in own)
+    labels = Counter(record.target for rows in records.values() for record in rows)
     assert labels == {"entailment": 16_628, "contradiction": 12_833, "none": 3858, "neutral": 949}
     cells = records["test"][0].cells
     assert records["test"][0].input.string == f"nli hypothesis: {cells['canquestion-X']} premise: {cells['answer-Y']}"
@@ -46,8 +48,8 @@ def test_matched_splits_are_the_published_ones(public_data, seed, train, test, v
 )
 @pytest.mark.slow
 def test_unmatched_splits_are_the_published_ones(public_data, seed, test, validation, sizes):
-    records = splits("unmatched", seed)
-    contexts = {split: {CONTEXTS.index(r.cells["context"]) for r in own} for split, own in records.items()}
+    records = circa_splits("unmatched", seed)
+    contexts = {split: {CONTEXTS.index(row.cells["context"]) for row in rows} for split, rows in records.items()}
     assert contexts == {"train": set(range(10)) - test - validation, "test": test, "validation": validation}
     assert [len(records[split]) for split in ("train", "test", "validation")] == sizes
     first = records["train"][0]
@@ -57,7 +59,7 @@ def test_unmatched_splits_are_the_published_ones(public_data, seed, test, valida
 def test_a_partial_file_is_refused(data):
     write_files(data, {"circa/circa-data.tsv": "id\tcontext\tcanquestion-X\tanswer-Y\tgoldstandard2\n0\ta\tb\tc\tNo\n"})
     with pytest.raises(InputError, match="need all 34,268"):
-        splits("matched", 13)
+        circa_splits("matched", 13)
 
 
 @pytest.mark.parametrize(
@@ -72,21 +74,20 @@ def test_a_partial_file_is_refused(data):
         (("circa/strict", "circa_v100_0_expln_nli_strict_matched13"), "nli hypothesis: Q premise: A"),
     ],
 )
-def test_variants_have_the_study_s_templates_under_both_names(names, template):
+def test_variants_have_the_published_templates_under_both_names(names, template):
     short, registered = map(builtin.task, names)
     assert short == {key: value for key, value in registered.items() if key != "splits"}
     assert Template(short["input"]).render({"canquestion-X": "Q", "answer-Y": "A", "context": "C"}).string == template
 
 
-def test_names_that_contradict_themselves_are_no_task():
-    assert not any(
-        map(builtin.task, ["circa/strict/relaxed", "circa/hypothesis_only/premise_only", "circa/1/2", "circa/"])
-    )
+def test_names_with_conflicting_options_are_not_tasks():
+    for name in ("circa/strict/relaxed", "circa/hypothesis_only/premise_only", "circa/1/2", "circa/"):
+        assert not builtin.task(name)
 
 
 @pytest.mark.slow
-def test_strict_labels_and_the_hub_s_layout(public_data, data):
-    """The hub's copy has no ids, and numbers its labels."""
+def test_strict_labels_and_the_hub_layout(public_data, data):
+    """The hub's copy has no ids, and stores its labels as numbers."""
     strict = ["Yes", "No", "In the middle, neither yes nor no", "Probably yes / sometimes yes", "Probably no"]
     strict += ["Yes, subject to some conditions", "Other", "I am not sure how X will interpret Y’s answer"]
     orders = {"goldstandard1": strict, "goldstandard2": [*strict[:3], *strict[5:7]]}
@@ -95,12 +96,12 @@ def test_strict_labels_and_the_hub_s_layout(public_data, data):
     for row in rows:
         row |= {key: order.index(row[key]) if row[key] != "NA" else -1 for key, order in orders.items()}
         del row["id"]
-    found = []
+    test_records = []
     for files in ({"circa/data/train-00000-of-00001.parquet": rows}, {"circa/circa-data.tsv": content}):
         write_files(data, files)
-        found.append(
+        test_records.append(
             [[record[:3] for record in builtin_splits(name, ["test"])["test"]] for name in ("circa", "circa/strict")]
         )
-    assert found[0] == found[1]
-    labels = Counter(record.target for own in builtin_splits("circa/strict").values() for record in own)
+    assert test_records[0] == test_records[1]
+    labels = Counter(record.target for split in builtin_splits("circa/strict").values() for record in split)
     assert labels == {"entailment": 14_504, "contradiction": 10_829, "neutral": 638, "none": 8297}

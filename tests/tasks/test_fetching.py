@@ -1,4 +1,4 @@
-"""Downloads, against a server on loopback."""
+"""Downloading data sets, from a test server on the loopback interface."""
 
 import hashlib
 import io
@@ -24,30 +24,29 @@ ROW = {"premise": "old fox", "hypothesis": "a fox", "label": "entailment"}
 RTE = "/dl.fbaipublicfiles.com/glue/superglue/data/v2/RTE.zip"
 
 
-def fetched(server, folder, sha256=SHA256):
+def fetch(server, folder, sha256=SHA256):
     return download(f"{server.url}/file", folder, sha256, SILENT).read_bytes()
 
 
 @pytest.mark.parametrize("sha256", [SHA256, None])
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_broken_download_goes_on_where_it_stopped(server, tmp_path, sha256, ranges):
-    server.files["/file"], server.faults, server.ranges = CONTENT, [("cut", 1000), 503, ("cut", 1500)], ranges
-    assert fetched(server, tmp_path, sha256) == CONTENT
-    assert [asked for _, asked in server.seen] == [
-        None,
-        "bytes=1000-",
-        "bytes=1000-",
-        f"bytes={2500 if ranges else 1500}-",
-    ]
+def test_a_broken_download_resumes_where_it_stopped(server, tmp_path, sha256, ranges):
+    server.files["/file"] = CONTENT
+    server.faults = [("cut", 1000), 503, ("cut", 1500)]
+    server.ranges = ranges
+    assert fetch(server, tmp_path, sha256) == CONTENT
+    requested_ranges = [header for _, header in server.seen]
+    assert requested_ranges == [None, "bytes=1000-", "bytes=1000-", f"bytes={2500 if ranges else 1500}-"]
 
 
 def test_a_later_command_resumes_but_never_joins_two_versions(server, tmp_path):
-    for second, start in ((CONTENT, "a"), (CONTENT[::-1], "b")):
-        server.files["/file"], server.faults = CONTENT, [("cut", 1000), *[500] * 4]
+    for second_version, folder in ((CONTENT, "a"), (CONTENT[::-1], "b")):
+        server.files["/file"] = CONTENT
+        server.faults = [("cut", 1000), *[500] * 4]
         with pytest.raises(DownloadError, match="answers 500"):
-            fetched(server, tmp_path / start, None)
-        server.files["/file"] = second
-        assert fetched(server, tmp_path / start, None) == second and server.seen[-1][1] == "bytes=1000-"
+            fetch(server, tmp_path / folder, None)
+        server.files["/file"] = second_version
+        assert fetch(server, tmp_path / folder, None) == second_version and server.seen[-1][1] == "bytes=1000-"
 
 
 @pytest.mark.parametrize(
@@ -57,13 +56,13 @@ def test_a_later_command_resumes_but_never_joins_two_versions(server, tmp_path):
 def test_a_wrong_file_is_not_kept(server, tmp_path, content, message):
     server.files["/file"] = content
     with pytest.raises(DownloadError, match=message):
-        fetched(server, tmp_path / "folder")
+        fetch(server, tmp_path / "folder")
     assert not list(tmp_path.rglob("*.*"))
 
 
 @pytest.fixture
 def published_rte(server, monkeypatch):
-    """An archive in the publisher's layout, whose checksum takes the place of the real one's."""
+    """Serve a small archive in the publisher's layout, and expect its checksum in place of the real one."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name in (
@@ -74,28 +73,30 @@ def published_rte(server, monkeypatch):
             "../../out.jsonl",
         ):
             archive.writestr(name, f"{json.dumps(ROW)}\n" * 4)
-    server.files[RTE], dataset = content.getvalue(), DATASETS["superglue/rte"]
+    server.files[RTE] = content.getvalue()
     sha256 = hashlib.sha256(content.getvalue()).hexdigest()
+    dataset = DATASETS["superglue/rte"]
     splits = {
-        s: own._replace(published=[own.published[0]._replace(sha256=sha256)]) for s, own in dataset.splits.items()
+        split: source._replace(downloads=[source.downloads[0]._replace(sha256=sha256)])
+        for split, source in dataset.splits.items()
     }
     monkeypatch.setitem(DATASETS, "superglue/rte", replace(dataset, splits=splits))
 
 
-def test_data_get_unpacks_the_publisher_s_archive_once(server, data, published_rte):
+def test_data_get_unpacks_the_published_archive_once(server, data, published_rte):
     for _ in range(2):
-        assert [own["split"] for own in get_data(["super_glue_rte_v102"])] == ["train", "validation", "test"]
+        assert [entry["split"] for entry in get_data(["super_glue_rte_v102"])] == ["train", "validation", "test"]
     files = sorted(str(path.relative_to(data)) for path in data.parent.rglob("*") if path.is_file())
     assert files == [f"superglue/RTE/{split}.jsonl" for split in ("test", "train", "val")] and len(server.seen) == 1
 
 
-def test_a_run_fetches_what_it_lacks(server, data, published_rte, tiny_model, tmp_path):
+def test_a_run_downloads_missing_data(server, data, published_rte, tiny_model, tmp_path):
     results = spanloom.run({"model": tiny_model, "train": {"task": "superglue/rte", "steps": 1}}, out=tmp_path / "run")
     assert [(score["task"], score["examples"]) for score in results["scores"]] == [("superglue/rte", 4)] * 2
     assert (tmp_path / "run/eval/test/superglue_rte-metrics.jsonl").is_file()
 
 
-def test_the_hub_serves_when_the_publisher_does_not(server, data):
+def test_the_hub_is_used_when_the_publisher_fails(server, data):
     server.files[RTE] = b"another file than the published one"
     for shard in range(3):
         server.on_hub("aps/super_glue", f"rte/validation-0000{shard}-of-00003.parquet", parquet([ROW | {"label": 0}]))
@@ -104,7 +105,7 @@ def test_the_hub_serves_when_the_publisher_does_not(server, data):
     assert len([path for path in data.rglob("*") if path.is_file()]) == 3
 
 
-def test_data_get_replaces_a_stand_in_and_no_shard_counts_before_all_are_there(server, data):
+def test_data_get_replaces_a_stand_in_and_uses_no_shard_until_all_are_downloaded(server, data):
     write_files(data, {"e-snli/dev.tsv": "unique_key\tlabel\tpremise\thypothesis\texplanation1\n1\t0\tP\tH\te\n"})
     for name in ("0000", "0001"):
         rows = parquet([ROW | {"label": 0, "explanation_1": name}])
@@ -118,7 +119,7 @@ def test_data_get_replaces_a_stand_in_and_no_shard_counts_before_all_are_there(s
     assert (len(split), split.note, len(server.seen)) == (2, "", 3)
 
 
-def test_offline_it_says_which_file_goes_where_and_writes_nothing(data):
+def test_offline_gives_manual_instructions_and_writes_nothing(data):
     with pytest.raises(InputError) as error:
         builtin_splits("squad", ["validation"])
     assert f"dataset/dev-v1.1.json as {data}/squad/dev-v1.1.json" in str(error.value)
@@ -129,13 +130,13 @@ def test_offline_it_says_which_file_goes_where_and_writes_nothing(data):
     assert not data.exists()
 
 
-def test_a_run_goes_on_without_a_test_split_that_cannot_be_had(data, tiny_model, tmp_path, said):
+def test_a_run_continues_if_the_test_split_is_unavailable(data, tiny_model, tmp_path, said):
     write_files(data, {f"superglue/RTE/{split}.jsonl": [ROW] for split in ("train", "val")})
     results = spanloom.run({"model": tiny_model, "train": {"task": "superglue/rte", "steps": 1}}, out=tmp_path / "run")
     assert [score["split"] for score in results["scores"]] == ["validation"] and "will not be tested" in said()
 
 
-def test_hf_paths_with_globs_and_later_without_the_hub(server, monkeypatch):
+def test_hf_paths_take_globs_and_work_offline_once_cached(server, monkeypatch):
     for name in ("data/train-1.parquet", "data/train-0.parquet", "data/test-0.parquet", "data/old/train-2.parquet"):
         server.on_hub("me/rows", name, parquet([{"text": text, "kind": name} for text, _ in sentences(2)]))
     files = find_files("hf://datasets/me/rows/data/train-*.parquet")
@@ -153,10 +154,10 @@ def test_hf_paths_with_globs_and_later_without_the_hub(server, monkeypatch):
 
 
 def test_the_checksums_are_those_of_the_real_files(public_data):
-    published = {
-        file for dataset in DATASETS.values() for source in dataset.splits.values() for file in source.published
+    downloads = {
+        file for dataset in DATASETS.values() for source in dataset.splits.values() for file in source.downloads
     }
-    here = [file for file in published if (public_data / file.place).is_file()]
-    assert len(here) >= 6
-    for file in here:
-        assert hashlib.sha256((public_data / file.place).read_bytes()).hexdigest() == file.sha256, file.place
+    present = [file for file in downloads if not file.url.endswith(".zip") and (public_data / file.path).is_file()]
+    assert len(present) >= 6
+    for file in present:
+        assert hashlib.sha256((public_data / file.path).read_bytes()).hexdigest() == file.sha256, file.path

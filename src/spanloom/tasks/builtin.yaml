@@ -1,5 +1,5 @@
 # The built-in tasks and mixtures, as a recipe would declare them. Templates, labels, lengths and rates are those of
-# T5 (Raffel et al., 2020) and WT5 (Narang et al., 2020). Circa's variants and the numbered names are in builtin.py.
+# T5 (Raffel et al., 2020) and WT5 (Narang et al., 2020). Names that follow a pattern are generated in builtin.py.
 tasks:
   esnli:
     like: esnli/labels
@@ -230,7 +230,7 @@ mixtures:
     rates: {esnli_v010: 549367, esnli_v010_0_expln: 549367, cos_e_v001_0_expln_like_esnli: 9741,
             cos_e_eval_v001_like_esnli: 1221}
 
-# The same tasks under the names that T5 and WT5 registered. Those of GLUE and SuperGLUE that follow a rule are not here.
+# The same tasks under the names that T5 and WT5 registered. builtin.py has the regular GLUE and SuperGLUE ones.
 registered:
   esnli_v010: {like: esnli}
   esnli_v010_0_expln: {like: esnli/labels}

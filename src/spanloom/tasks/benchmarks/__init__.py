@@ -1,1 +1,1 @@
-"""Public data sets: where their files lie, where they come from, and how each layout becomes the same rows."""
+"""Public data sets: where to download them, where they are kept, and how each file layout becomes the same rows."""

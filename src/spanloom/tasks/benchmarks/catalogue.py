@@ -1,4 +1,4 @@
-"""Every data set, by the name that a task's `dataset` gives."""
+"""All the built-in data sets, by the name that a task's `dataset` key uses."""
 
 from spanloom.tasks.benchmarks import circa, cnn_dailymail, explained, glue, pronouns, squad, superglue, wmt
 from spanloom.tasks.benchmarks.dataset import Dataset

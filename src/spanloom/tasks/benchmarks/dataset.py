@@ -1,8 +1,7 @@
-"""What is known about a data set."""
+"""The description of a public data set: where each split's files are, and how to read them as rows."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
@@ -11,93 +10,89 @@ from spanloom.readers.objects import object_row
 from spanloom.readers.rows import Row, TableFormat, Wanted, folded
 from spanloom.readers.tables import read_table
 
-Cells = dict[str, Any]
+Cells = dict[str, Any]  # A row's values by column name.
 
 
-class Copy(NamedTuple):
-    """One way in which a split can lie in the data folder. All of its files, which may be globs, must be there."""
+class Layout(NamedTuple):
+    """One set of files that can hold a split. All the paths in this module are relative to the data folder."""
 
-    files: Sequence[str]
-    note: str = ""  # for a copy that is not the real split: how it differs. It is reported with every score.
+    globs: Sequence[str]  # Every one must match.
+    note: str = ""  # For a stand-in, how it differs from the real split. It is reported with every score.
 
 
-class Published(NamedTuple):
-    """A file from the publisher. A zip archive's files are put into the folder `place`."""
+class Download(NamedTuple):
+    """A file from the data set's publisher."""
 
     url: str
-    place: str
+    path: str  # Where it is saved. A .zip is unpacked into this path's folder, and contains this file.
     sha256: str
 
 
-class OnHub(NamedTuple):
-    """Parquet files in a repository on the hub. They are put into `folder` as they lie there."""
+class HubFiles(NamedTuple):
+    """Parquet files in a Hugging Face repository. They are saved under `folder`, with their paths in the repository."""
 
     repository: str
     pattern: str
     folder: str
     revision: str | None = None
 
-    @property
-    def copy(self) -> Copy:
-        return Copy([f"{self.folder}/{self.pattern}"])
 
+class SplitSource(NamedTuple):
+    """The ways to get one split of a data set."""
 
-class ModelSource(NamedTuple):
-    """Where a split is found. The first copy that is there is read."""
-
-    copies: Sequence[Copy]
-    published: Sequence[Published]  # together they make the first copy
-    hub: OnHub
+    hub: HubFiles
+    downloads: Sequence[Download] = ()  # Together they make up the split.
+    other_layouts: Sequence[Layout] = ()  # These are read if present, but never downloaded.
 
     @property
-    def layouts(self) -> list[Copy]:
-        """The real split in any form comes before a stand-in."""
-        return sorted([*self.copies, self.hub.copy], key=lambda copy: bool(copy.note))
+    def layouts(self) -> list[Layout]:
+        """Return the layouts in order of preference. The real split in any form comes before a stand-in."""
+        published = [Layout([download.path for download in self.downloads])] if self.downloads else []
+        layouts = [*published, *self.other_layouts, Layout([f"{self.hub.folder}/{self.hub.pattern}"])]
+        return sorted(layouts, key=lambda layout: bool(layout.note))
 
 
-class Tables(NamedTuple):
-    """Reads files as tables. The benchmarks' own need no settings; a user's bring theirs."""
+class TableReader(NamedTuple):
+    """Reads files as tables. A benchmark's files need no format settings, but a user's files come with theirs."""
 
-    formats: Mapping[TextFile, TableFormat] = MappingProxyType({})
+    formats: Mapping[TextFile, TableFormat]
     likely_columns: Sequence[str] = ()
 
     def __call__(self, files: Sequence[TextFile], columns: list[str] | None = None) -> Iterator[Row]:
         for file in files:
-            # No benchmark's TSV quotes its cells, and several have quotes that would seem to.
+            # No benchmark's TSV quotes its cells, and several contain quotes that would be misread as quoting.
             format = self.formats.get(file) or TableFormat(quoting="none" if file.suffix == ".tsv" else "auto")
             format = format.model_copy(update={"columns": format.columns or columns})
             yield from read_table(file, Wanted([], hints=self.likely_columns), format).rows
 
 
-def renamed(**names: str) -> Callable[[Cells], Iterable[Cells]]:
-    """Gives each column `new="Old"` its name on the hub, in the layouts that have the old one."""
-    return lambda cells: [cells | {new: cells[old] for new, old in names.items() if old in cells}]
-
-
 @dataclass(frozen=True)
 class Dataset:
-    title: str  # with its authors
-    splits: Mapping[str, ModelSource]
-    convert: Callable[[Cells], Iterable[Cells]] = lambda cells: [cells]  # a row of any layout to the common rows
-    read: Callable[[Sequence[TextFile], Tables], Iterable[Row]] = lambda files, tables: tables(files)
-    divide: Callable[[Iterable[Row], str, int], Iterable[Row]] | None = None  # if all splits share one file
+    title: str  # Includes the citation.
+    splits: Mapping[str, SplitSource]
+    convert: Callable[[Cells], Iterable[Cells]] = lambda cells: [cells]  # From a row of any layout to standard rows.
+    read: Callable[[Sequence[TextFile], TableReader], Iterable[Row]] = lambda files, read_tables: read_tables(files)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # From a column's name on the hub to its other name.
+    select_split: Callable[[Iterable[Row], str, int], Iterable[Row]] | None = None  # If all splits share one file.
 
     def rows(self, files: Sequence[TextFile], wanted: Wanted, split: str, seed: int) -> Iterator[Row]:
-        rows = self.read(files, Tables())
-        for row in self.divide(rows, split, seed) if self.divide else rows:
-            for cells in self._converted(row, row.cells):
+        """Yield the standard rows of a split, from the data set's own files."""
+        rows = self.read(files, TableReader({}))
+        for row in self.select_split(rows, split, seed) if self.select_split else rows:
+            for cells in self._convert_row(row, row.cells):
                 yield object_row(cells, wanted, row.path, row.line, row.unit)
 
     def own_rows(self, formats: Mapping[TextFile, TableFormat], wanted: Wanted) -> Iterator[Row]:
-        """Of a user's files in one of the data set's layouts, with any further columns, and names in any case."""
-        for row in self.read(list(formats), Tables(formats, list(wanted))):
-            plain = {folded(name).replace(" ", "_"): value for name, value in row.cells.items()}
-            for cells in self._converted(row, plain | row.cells):
+        """Read a user's files in one of the data set's layouts. Extra columns are kept, and names can have any case."""
+        for row in self.read(list(formats), TableReader(formats, list(wanted))):
+            snake_case = {folded(name).replace(" ", "_"): value for name, value in row.cells.items()}
+            for cells in self._convert_row(row, snake_case | row.cells):
                 yield object_row(row.cells | cells, wanted, row.path, row.line, row.unit)
 
-    def _converted(self, row: Row, cells: Cells) -> list[Cells]:
+    def _convert_row(self, row: Row, cells: Cells) -> list[Cells]:
+        cells = cells | {name: cells[alias] for name, alias in self.aliases.items() if alias in cells}
         try:
             return list(self.convert(cells))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            fault = f"it lacks {error}" if isinstance(error, KeyError) else f"a value is not of its kind ({error})"
-            raise InputError(f"{row.place} is not a row of {self.title}: {fault}.") from None
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else f"a value is invalid ({error})"
+            raise InputError(f"{row.place} is not a row of {self.title}: {reason}.") from None

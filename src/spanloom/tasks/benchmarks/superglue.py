@@ -1,10 +1,11 @@
-"""SuperGLUE (Wang et al., 2019)."""
+"""The SuperGLUE benchmark (Wang et al., 2019)."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
-from spanloom.tasks.benchmarks.dataset import Cells, Copy, Dataset, ModelSource, OnHub, Published, renamed
-from spanloom.tasks.benchmarks.pronouns import wsc
+from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, HubFiles, Layout, SplitSource
+from spanloom.tasks.benchmarks.pronouns import convert_wsc
 
 _SHA256 = {
     "AX-b": "43b45c55a273575c58a33cd68f10a971f83daa3aa223bfbc4077b92fbdf960b3",
@@ -18,11 +19,11 @@ _SHA256 = {
     "WiC": "ee7e67f4ae9eafbf533780faa198e62167f3cda54256cdf261877be3c0e90900",
     "WSC": "2ed6dfa94556b4a128ff0441efe365b2e883124e7e6aa00fb8d3a6cb1fd520a9",
 }
-_FEWGLUE = {"train": "train", "validation": "dev32"}
+_FEWGLUE_STEMS = {"train": "train", "validation": "dev32"}
 
 
-def _multirc(cells: Cells) -> Iterator[Cells]:
-    """A row for each answer option."""
+def _convert_multirc(cells: Cells) -> Iterator[Cells]:
+    """Yield one row per answer option, without HTML tags. The hub's rows are already flat."""
     rows = [cells]
     if "passage" in cells:
         rows = [
@@ -33,12 +34,12 @@ def _multirc(cells: Cells) -> Iterator[Cells]:
             for answer in question["answers"]
         ]
     for row in rows:
-        plain = {key: re.sub("</?b>", "", row[key].replace("<br>", " ")) for key in ("question", "answer", "paragraph")}
-        yield row | plain | {"question_id": f"{row['idx']['paragraph']}/{row['idx']['question']}"}
+        texts = {key: re.sub("</?b>", "", row[key].replace("<br>", " ")) for key in ("question", "answer", "paragraph")}
+        yield row | texts | {"question_id": f"{row['idx']['paragraph']}/{row['idx']['question']}"}
 
 
-def _record(cells: Cells) -> Iterator[Cells]:
-    """A row for each query."""
+def _convert_record(cells: Cells) -> Iterator[Cells]:
+    """Yield one row per query, with the highlights as sentences. The hub's rows are already flat."""
     rows = [cells]
     if "qas" in cells:
         text = cells["passage"]["text"]
@@ -51,35 +52,34 @@ def _record(cells: Cells) -> Iterator[Cells]:
         ]
     for row in rows:
         passage = re.sub(r"""([.?!"'])\n@highlight\n""", r"\1 ", row["passage"]).replace("\n@highlight\n", ". ")
-        listed = {"entities": ", ".join(sorted(set(row["entities"]))), "answers": sorted(set(row["answers"]))}
-        yield {"passage": passage, "query": row["query"], "idx": row["idx"]} | listed
+        deduplicated = {"entities": ", ".join(sorted(set(row["entities"]))), "answers": sorted(set(row["answers"]))}
+        yield {"passage": passage, "query": row["query"], "idx": row["idx"]} | deduplicated
 
 
-def _dataset(name: str, authors: str, convert: Callable[[Cells], Iterable[Cells]] | None = None) -> Dataset:
-    config = "wsc.fixed" if name == "WSC" else name.lower().replace("-", "")
+def _dataset(name: str, authors: str, **options: Any) -> Dataset:
+    hub_config = "wsc.fixed" if name == "WSC" else name.lower().replace("-", "")
     url = f"https://dl.fbaipublicfiles.com/glue/superglue/data/v2/{name}.zip"
     stems = {"test": name} if name.startswith("AX") else {"train": "train", "validation": "val", "test": "test"}
     splits = {}
     for split, stem in stems.items():
-        copies = [Copy([f"superglue/{name}/{stem}.jsonl"])]
-        copies += [Copy([f"superglue/wsc/{split}-*.parquet"])] * (name == "WSC")
-        if split in _FEWGLUE:
+        layouts = [Layout([f"superglue/wsc/{split}-*.parquet"])] if name == "WSC" else []
+        if split in _FEWGLUE_STEMS:
             note = f"FewGLUE's 32 rows from the training set stand in for the {split} split"
-            copies.append(Copy([f"fewglue/{name}/{_FEWGLUE[split]}.jsonl"], note))
-        hub = OnHub("aps/super_glue", f"{config}/{split}-*.parquet", "superglue")
-        splits[split] = ModelSource(copies, [Published(url, f"superglue/{name}", _SHA256[name])], hub)
-    return Dataset(f"{name} ({authors})", splits, convert or renamed())
+            layouts.append(Layout([f"fewglue/{name}/{_FEWGLUE_STEMS[split]}.jsonl"], note))
+        hub = HubFiles("aps/super_glue", f"{hub_config}/{split}-*.parquet", "superglue")
+        splits[split] = SplitSource(hub, [Download(url, f"superglue/{name}/{stem}.jsonl", _SHA256[name])], layouts)
+    return Dataset(f"{name} ({authors})", splits, **options)
 
 
 DATASETS = {
     "superglue/boolq": _dataset("BoolQ", "Clark et al., 2019"),
     "superglue/cb": _dataset("CB", "de Marneffe et al., 2019"),
     "superglue/copa": _dataset("COPA", "Roemmele et al., 2011"),
-    "superglue/multirc": _dataset("MultiRC", "Khashabi et al., 2018", _multirc),
-    "superglue/record": _dataset("ReCoRD", "Zhang et al., 2018", _record),
+    "superglue/multirc": _dataset("MultiRC", "Khashabi et al., 2018", convert=_convert_multirc),
+    "superglue/record": _dataset("ReCoRD", "Zhang et al., 2018", convert=_convert_record),
     "superglue/rte": _dataset("RTE", "Dagan et al., 2006, and later challenges"),
     "superglue/wic": _dataset("WiC", "Pilehvar and Camacho-Collados, 2019"),
-    "superglue/wsc": _dataset("WSC", "Levesque et al., 2012", wsc),
-    "superglue/axb": _dataset("AX-b", "Wang et al., 2019", renamed(premise="sentence1", hypothesis="sentence2")),
+    "superglue/wsc": _dataset("WSC", "Levesque et al., 2012", convert=convert_wsc),
+    "superglue/axb": _dataset("AX-b", "Wang et al., 2019", aliases={"premise": "sentence1", "hypothesis": "sentence2"}),
     "superglue/axg": _dataset("AX-g", "Rudinger et al., 2018"),
 }
