@@ -1,4 +1,4 @@
-"""Copies of checkpoints elsewhere. One counts only once it has been read back and found right."""
+"""Archives checkpoints to another folder or store. A copy counts only after it has been read back and verified."""
 
 import logging
 import tempfile
@@ -17,102 +17,103 @@ from spanloom.storage.manifest import MANIFEST, file_hash, find_damage
 from spanloom.storage.stores import StoreError, joined, open_store
 
 log = logging.getLogger(__name__)
-ARCHIVE = "archive.json"
 
 
 class Archive:
-    """Checkpoints lie under their run's name, so that several runs can share one destination."""
+    """A run's archived checkpoints. Each goes to DESTINATION/RUN_NAME/STEP, so that runs can share a destination."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._index = folder, folder.path / ARCHIVE
+        self._folder = folder
 
     def copies(self) -> list[dict[str, Any]]:
-        """Oldest first. Each has its `step`, the hash of its `weights`, the destination `to`, and its own `address`."""
-        return list(read_versioned(self._index)["copies"]) if self._index.is_file() else []
+        """List the copies, oldest first. In each, `weights` is a hash, `to` the destination, `address` its folder."""
+        index = self._folder.archive_index
+        return list(read_versioned(index)["copies"]) if index.is_file() else []
 
     def current(self) -> list[dict[str, Any]]:
-        """The copies that no rewind has left behind."""
-        return [own for own in self.copies() if not own.get("rewound")]
+        """List the copies that no rewind has made obsolete."""
+        return [copy for copy in self.copies() if not copy.get("rewound")]
 
     def due(self, rule: ArchiveSettings) -> list[Checkpoint]:
-        done = {(own["step"], own["weights"]) for own in self.current() if own["to"] == rule.to}
-        wanted = (own for own in Checkpoints(self._folder.checkpoints).all() if own.step % rule.every == 0)
-        return [own for own in wanted if not own.is_unreadable() and (own.step, own.fingerprint) not in done]
+        """List the checkpoints that the settings select and that are not archived yet."""
+        archived = {(copy["step"], copy["weights"]) for copy in self.current() if copy["to"] == rule.to}
+        return [
+            checkpoint
+            for checkpoint in Checkpoints(self._folder.checkpoints).all()
+            if checkpoint.step % rule.every == 0 and not checkpoint.is_unreadable()
+            if (checkpoint.step, checkpoint.fingerprint) not in archived
+        ]
 
-    def catch_up(self, rule: ArchiveSettings, gives_up: Callable[[], bool] = bool) -> list[int]:
-        """Copy what is due, and return its steps. One that is damaged stays, and holds no other up."""
+    def catch_up(self, rule: ArchiveSettings, gives_up: Callable[[], bool] = lambda: False) -> list[int]:
+        """Archive the pending checkpoints, skipping damaged ones, and return their steps."""
         steps = []
         for checkpoint in self.due(rule):
             if not gives_up() and not checkpoint.damage():
                 self.add(checkpoint, rule.to)
-                log.info("Checkpoint %d is archived.", checkpoint.step)
+                log.info("Archived checkpoint %d.", checkpoint.step)
                 steps.append(checkpoint.step)
         return steps
 
     def add(self, checkpoint: Checkpoint, to: str) -> None:
-        """The caller has verified it."""
-        if not checkpoint.has_optimizer and self._has_in_full(checkpoint, to):
+        """Copy a checkpoint, which the caller has verified, to `destination`, and record the copy."""
+        if not checkpoint.has_optimizer and self._has_copy_with_optimizer(checkpoint, to):
             return
-        hashes = {name: own["sha256"] for name, own in read_json(checkpoint.path / MANIFEST)["files"].items()}
-        hashes[MANIFEST] = file_hash(checkpoint.path / MANIFEST)  # last, as it is the commit
+        hashes = {name: file["sha256"] for name, file in read_json(checkpoint.path / MANIFEST)["files"].items()}
+        hashes[MANIFEST] = file_hash(checkpoint.path / MANIFEST)  # It goes last, because it commits the copy.
         store = open_store(joined(to, self._folder.name, str(checkpoint.step)))
-        if MANIFEST in store.listing() and store.hash(MANIFEST) != hashes[MANIFEST]:
-            # That is another run's of the same name, or this one's from before a rewind.
+        if MANIFEST in store.listing() and store.sha256(MANIFEST) != hashes[MANIFEST]:
+            # The folder is taken by another run of the same name, or by this run from before a rewind.
             store = open_store(f"{store.url}-{hashes[MANIFEST][:8]}")
-        there = store.listing()
+        existing = store.listing()
         for name, expected in hashes.items():
-            if name in there and store.hash(name) == expected:
-                continue
-            store.put(checkpoint.path / name, name)
-            if store.hash(name) != expected:
-                raise StoreError(f"{store.url}: the copy of {name} differs from the file.")
-        copy = {"step": checkpoint.step, "weights": checkpoint.fingerprint, "to": to, "address": store.url}
-        copy["optimizer"] = checkpoint.has_optimizer
-        write_json(self._index, STAMP | {"copies": [*(own for own in self.copies() if own != copy), copy]})
+            if name not in existing or store.sha256(name) != expected:
+                store.put(checkpoint.path / name, name)
+                if store.sha256(name) != expected:
+                    raise StoreError(f"{store.url}: the copy of {name} differs from the file.")
+        added = {"step": checkpoint.step, "weights": checkpoint.fingerprint, "to": to, "address": store.url}
+        added["optimizer"] = checkpoint.has_optimizer
+        others = [copy for copy in self.copies() if copy != added]
+        write_json(self._folder.archive_index, STAMP | {"copies": [*others, added]})
 
-    def _has_in_full(self, checkpoint: Checkpoint, to: str) -> bool:
-        """Whether a sound copy holds its weights, and the optimizer's state that the run has dropped since."""
-        fuller = {"step": checkpoint.step, "to": to, "optimizer": True}
-        for copy in (own for own in self.current() if fuller.items() <= own.items()):
+    def _has_copy_with_optimizer(self, checkpoint: Checkpoint, destination: str) -> bool:
+        """Return whether an intact copy has these weights, and also the optimizer state that the run has dropped."""
+        for copy in self.current():
+            if copy["step"] != checkpoint.step or copy["to"] != destination or not copy.get("optimizer"):
+                continue
             with suppress(StoreError, InputError), tempfile.TemporaryDirectory() as scratch:
-                store, there = open_store(copy["address"]), Checkpoint(Path(scratch))
-                store.get(MANIFEST, there.path / MANIFEST)  # and no more: the disk may be nearly full
-                files = read_json(there.path / MANIFEST).get("files", {})
-                is_fuller = files and there.fingerprint == checkpoint.fingerprint and there.has_optimizer
-                if is_fuller and all(store.hash(name) == own["sha256"] for name, own in files.items()):
+                store = open_store(copy["address"])
+                archived = Checkpoint(Path(scratch))
+                store.get(MANIFEST, archived.path / MANIFEST)  # Download only this: the disk may be almost full.
+                files = read_json(archived.path / MANIFEST).get("files", {})
+                is_match = files and archived.fingerprint == checkpoint.fingerprint and archived.has_optimizer
+                if is_match and all(store.sha256(name) == file["sha256"] for name, file in files.items()):
                     return True
         return False
 
     def restore(self, step: int, place: Path) -> None:
-        """From the newest copy that is whole; if possible one with the optimizer's state."""
-        faults = []
-        copies = [own for own in reversed(self.copies()) if own["step"] == step]
-        for copy in sorted(
-            (own for own in reversed(self.current()) if own["step"] == step), key=lambda own: not own["optimizer"]
-        ):
+        """Download the newest intact copy of a checkpoint to `path`, preferring one with the optimizer state."""
+        errors = []
+        candidates = [copy for copy in reversed(self.current()) if copy["step"] == step]
+        for copy in sorted(candidates, key=lambda copy: not copy["optimizer"]):
             try:
                 with new_folder(place) as folder:
-                    _fetch(copy["address"], folder)
+                    store = open_store(copy["address"])
+                    for name in store.listing():
+                        store.get(name, folder / name)
+                    if damage := find_damage(folder):
+                        raise StoreError(f"{store.url}: {damage}")
                 return
             except StoreError as error:
-                faults.append(str(error))
-        if faults:
-            raise SpanloomError(f"No copy of checkpoint {step} can be had whole. {'; '.join(faults)}")
-        if copies:
-            raise InputError(f"Checkpoint {step} is from before a rewind. Its copy is still at {copies[0]['address']}.")
-        steps = ", ".join(dict.fromkeys(str(own["step"]) for own in self.current())) or "none"
-        raise InputError(f"Checkpoint {step} has not been archived. Those that have: {steps}.")
+                errors.append(str(error))
+        if errors:
+            raise SpanloomError(f"No copy of checkpoint {step} could be downloaded intact. {'; '.join(errors)}")
+        if obsolete := [copy["address"] for copy in self.copies() if copy["step"] == step]:
+            raise InputError(f"Checkpoint {step} is from before a rewind. Its copy is still at {obsolete[-1]}.")
+        steps = ", ".join(dict.fromkeys(str(copy["step"]) for copy in self.current())) or "none"
+        raise InputError(f"Checkpoint {step} has not been archived. Archived steps: {steps}.")
 
-    def set_aside_after(self, step: int) -> None:
-        """They stay where they are, but are no longer this run's past."""
+    def mark_rewound_after(self, step: int) -> None:
+        """Mark the copies of later steps as no longer part of this run. Their files stay where they are."""
         if copies := self.copies():
-            marked = [own | {"rewound": True} if own["step"] > step else own for own in copies]
-            write_json(self._index, STAMP | {"copies": marked})
-
-
-def _fetch(address: str, folder: Path) -> None:
-    store = open_store(address)
-    for name in store.listing():
-        store.get(name, folder / name)
-    if damage := find_damage(folder):
-        raise StoreError(f"{store.url}: {damage}")
+            marked = [copy | {"rewound": True} if copy["step"] > step else copy for copy in copies]
+            write_json(self._folder.archive_index, STAMP | {"copies": marked})

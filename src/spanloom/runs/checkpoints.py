@@ -1,4 +1,4 @@
-"""Checkpoints: each is committed by one rename, and is trusted only if it matches its manifest."""
+"""Saves, finds and prunes checkpoints. Each is written atomically, and trusted only if it matches its manifest."""
 
 import logging
 import math
@@ -26,8 +26,10 @@ STATE = "state.json"
 
 @dataclass(frozen=True)
 class State:
+    """The training state besides tensors, as stored in a checkpoint's state.json."""
+
     position: Position
-    optimizer: str  # its name
+    optimizer: str  # the optimizer's name
     validate: bool  # whether a validation was due at this step
     watch: DivergenceDetector = field(default_factory=DivergenceDetector)
 
@@ -44,19 +46,18 @@ class Checkpoint:
     def state(self) -> State:
         document = read_versioned(self.path / STATE)
         position = Position(**{key: document[key] for key in asdict(Position())})
-        return State(
-            position, document["optimizer"], document["validate"], DivergenceDetector(**document.get("watch", {}))
-        )
+        detector = DivergenceDetector(**document.get("watch", {}))
+        return State(position, document["optimizer"], document["validate"], detector)
 
     @property
     def fingerprint(self) -> str:
-        """The hash of its weights."""
+        """The hash of the checkpoint's weights."""
         files = read_json(self.path / MANIFEST)["files"]
         return combined_hash(files[name]["sha256"] for name in sorted(files) if name.startswith("weights/"))
 
     @property
     def has_optimizer(self) -> bool:
-        """Training can go on from no other."""
+        """Whether the checkpoint still has its optimizer state, without which training can't resume from it."""
         return any(name.startswith("optimizer/") for name in read_json(self.path / MANIFEST)["files"])
 
     def drop_optimizer(self) -> None:
@@ -65,10 +66,11 @@ class Checkpoint:
         remove_folder(self.path / "optimizer")
 
     def damage(self) -> str | None:
+        """Hash every file, and describe the first that does not match the manifest. Return None if all match."""
         return find_damage(self.path)
 
     def is_unreadable(self) -> bool:
-        """Damage that shows without hashing the weights."""
+        """Return whether the state or the manifest can't be read. This is a quick check that hashes no files."""
         try:
             return not (self.state and self.fingerprint)
         except (InputError, LookupError, TypeError):
@@ -78,28 +80,29 @@ class Checkpoint:
         return open_tensor_files(sorted((self.path / "optimizer").glob("*.safetensors")))
 
 
+@dataclass
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    folder: Path  # holds one folder for each checkpoint, named by its step
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """List the checkpoints, oldest first."""
         found = [Checkpoint(path) for path in self.folder.glob("*") if path.name.isdecimal() and path.is_dir()]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
     def newest_whole(self, before: float = math.inf) -> Checkpoint | None:
-        """That training can go on from."""
-        for checkpoint in (own for own in reversed(self.all()) if own.step < before):
-            if not (damage := checkpoint.damage()) and checkpoint.has_optimizer:
-                return checkpoint
-            damage = damage or "it has only its weights"
-            log.warning("Passing over checkpoint %d: %s.", checkpoint.step, damage)
+        """Return the newest checkpoint before step `before` that training can resume from."""
+        for checkpoint in reversed(self.all()):
+            if checkpoint.step < before:
+                damage = checkpoint.damage()
+                if not damage and checkpoint.has_optimizer:
+                    return checkpoint
+                log.warning("Passing over checkpoint %d: %s.", checkpoint.step, damage or "it has only its weights")
         return None
 
     def save(
         self, state: State, config: Config, write: Callable[[Path], None], tokenizer: Tokenizer, provenance: Provenance
     ) -> None:
-        """`write` puts `weights/` and `optimizer/` into the folder that it is given."""
+        """Save a checkpoint. `write` must put `weights/` and `optimizer/` into the folder that it is passed."""
         with new_folder(self.folder / str(state.position.step)) as folder:
             save_config(config, folder)
             tokenizer.save(folder)
@@ -110,26 +113,23 @@ class Checkpoints:
             write_manifest(folder)
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
-        """Move a damaged checkpoint out of the way. Part of it may still be of use to someone."""
-        shelf = self.folder.with_name("damaged")
-        shelf.mkdir(exist_ok=True)
-        places = (shelf / f"{checkpoint.step}{f'-{number}' if number > 1 else ''}" for number in count(1))
-        checkpoint.path.rename(next(place for place in places if not place.exists()))
+        """Move a damaged checkpoint to the run's `damaged/` folder, since parts of it may still be useful."""
+        damaged = self.folder.with_name("damaged")
+        damaged.mkdir(exist_ok=True)
+        names = (f"{checkpoint.step}-{number}" if number > 1 else str(checkpoint.step) for number in count(1))
+        checkpoint.path.rename(next(damaged / name for name in names if not (damaged / name).exists()))
 
     def prune(self, keep: KeepSettings, ranking: list[int], pinned: Collection[int], whole: Collection[int]) -> None:
-        """Delete all but the last and the best. `ranking` holds the steps that have a score, best first.
+        """Delete all but the newest and the best checkpoints. `ranking` lists the steps that have a score, best first.
 
-        Those that are `pinned` stay, and those in `whole` stay with their optimizer's state.
+        The steps in `pinned` are kept too, and those in `resumable` are kept with their optimizer state.
         """
         checkpoints = self.all()
-        wanted = {checkpoint.step for checkpoint in checkpoints[-keep.last :]} | {
-            *ranking[: keep.best],
-            *pinned,
-            *whole,
-        }
+        newest_steps = [checkpoint.step for checkpoint in checkpoints[-keep.last :]]
+        kept_steps = {*newest_steps, *ranking[: keep.best], *pinned, *whole}
         older = checkpoints[: -keep.optimizer] if keep.optimizer else []
         for checkpoint in checkpoints:
-            if checkpoint.step not in wanted:
+            if checkpoint.step not in kept_steps:
                 remove_folder(checkpoint.path)
             elif checkpoint in older and checkpoint.step not in whole and not checkpoint.is_unreadable():
                 checkpoint.drop_optimizer()

@@ -1,5 +1,6 @@
-"""The run folder: where each thing lies, and the record in run.json."""
+"""The layout of a run folder, and the record of the run that it keeps in run.json."""
 
+import re
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -11,76 +12,94 @@ from spanloom.storage.files import PARTIAL, read_json, write_json
 from spanloom.storage.formats import STAMP, read_versioned
 from spanloom.storage.lock import LOCK
 
-SEAT = ".seat"  # marks the working copy of a remote run, so that one which was deleted is not taken for an emptied run
+WORKING_COPY_MARKER = ".seat"  # A remote run's local copy that lacks this file was deleted, and is not uploaded.
 
 
 @dataclass
 class RunRecord:
+    """The content of run.json. The field names are its keys."""
+
     state: str = "running"  # or stopped, failed, finished
-    step: int = 0  # of the newest checkpoint
+    step: int = 0  # the step of the newest checkpoint
     best_step: int | None = None
-    selected: list[int] = field(default_factory=list)  # each step that it has ever finished with; they are kept
-    exported: list[str] = field(default_factory=list)  # the files of model/ that are its own
-    wall_seconds: float = 0.0  # over all starts
-    machine_seconds: float = 0.0  # the same, times its share of the machine
+    selected: list[int] = field(default_factory=list)  # the step selected at each finish; these are never pruned
+    exported: list[str] = field(default_factory=list)  # the files in model/ that the run wrote
+    wall_seconds: float = 0.0  # summed over all starts and resumes
+    machine_seconds: float = 0.0  # wall_seconds times the run's share of the machine
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     micro_batch_tokens: int | None = None
     shard: bool = False
     activation_checkpointing: bool = False
-    ran_out_of_memory: bool = False  # and so has a smaller micro-batch than was derived or asked for
-    fingerprints: dict[str, str] = field(default_factory=dict)  # by the recipe key that names the files
-    settings: dict[str, Any] = field(default_factory=dict)  # the keys that decide the weights
-    changes: list[dict[str, Any]] = field(default_factory=list)
-    skips: dict[str, int] = field(default_factory=dict)  # the batches that are passed over after a step
+    ran_out_of_memory: bool = False  # If so, the micro-batch is smaller than was planned or requested.
+    fingerprints: dict[str, str] = field(default_factory=dict)  # input hashes, by the recipe key naming the files
+    settings: dict[str, Any] = field(default_factory=dict)  # the recipe keys that affect the weights
+    changes: list[dict[str, Any]] = field(default_factory=list)  # edits to those keys, each with its step
+    skips: dict[str, int] = field(default_factory=dict)  # how many batches are skipped after a step, by step
     rewinds: list[dict[str, Any]] = field(default_factory=list)
-    rewinding: int | None = None  # the step of a rewind that is decided, and not yet carried out
-    checks: list[dict[str, str]] = field(default_factory=list)  # what was found before the first step
-    flops_per_token: float | None = None  # of training
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # by which a tracker knows the run
+    rewinding: int | None = None  # the target step of a rewind that has started but not finished
+    checks: list[dict[str, str]] = field(default_factory=list)  # the findings of the checks before step 1
+    flops_per_token: float | None = None  # in training
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # the run's id in Weights & Biases
 
 
 class RunFolder:
     def __init__(self, path: Path, url: str | None = None) -> None:
-        """A run with a `url` lives there, and `path` is its working copy."""
-        self.path, self.address = path, url or str(path)
+        """For a remote run, `url` is where it is stored, and `path` is its local working copy."""
+        self.path = path
+        self.address = url or str(path)
         self.name = self.address.rstrip("/").rpartition("/")[2] if url else path.resolve().name
+        # A remote run uploads exactly the paths below. `damaged/` and `wandb/` are left out so that they stay local.
         self.recipe = path / "recipe.yaml"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.results = path / "results.json"
         self.report = path / "report.html"
-        self._record = path / "run.json"
+        self.record_file = path / "run.json"
+        self.archive_index = path / "archive.json"
+        self.train_log = path / "train.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.scores = path / "eval"
+        self.trained_rows = path / "trained"
+        self.rewound = path / "rewound"
+
+    def file_pattern(self) -> re.Pattern[str]:
+        """Return a pattern that matches the relative name of any file in the layout above, unless it is hidden."""
+        paths = [value for value in vars(self).values() if isinstance(value, Path) and value != self.path]
+        patterns = {path: re.escape(path.name) if path.suffix else f"{path.name}/.+" for path in paths}
+        patterns[self.checkpoints] = r"checkpoints/\d+/.+"
+        return re.compile(rf"(?!.*/\.)({'|'.join(patterns.values())})")
 
     @property
     def exists(self) -> bool:
-        return self._record.is_file()
+        return self.record_file.is_file()
 
     @property
     def is_evaluation(self) -> bool:
-        """What `eval --out` leaves, and a recipe that trains nothing."""
-        has_own = self.results.is_file() and (self.path / "eval").is_dir()
-        return not self.exists and self.recipe.is_file() and (has_own or (self.path / LOCK).is_file())
+        """Whether the folder was written without training, by `eval --out` or by a recipe that only evaluates."""
+        has_scores = self.results.is_file() and self.scores.is_dir()
+        return not self.exists and self.recipe.is_file() and (has_scores or (self.path / LOCK).is_file())
 
     def read_record(self) -> RunRecord:
-        document = read_versioned(self._record)
+        document = read_versioned(self.record_file)
         return RunRecord(**{key.name: document[key.name] for key in fields(RunRecord) if key.name in document})
 
     def read_results(self) -> dict[str, Any] | None:
-        """None if they are missing or damaged."""
+        """Return the content of results.json, or None if it is missing or damaged."""
         with suppress(InputError):
             document = read_json(self.results)
             return document if {"scores", "train", "best_step"} <= document.keys() else None
         return None
 
     def write_record(self, record: RunRecord) -> None:
-        write_json(self._record, STAMP | asdict(record))
+        write_json(self.record_file, STAMP | asdict(record))
 
 
 def require_unused(path: Path) -> None:
-    """Refuse to write into a folder that holds anything of the user's."""
+    """Raise unless `path` can be created as a folder, or is a folder that holds none of the user's files."""
     advice = "Choose a new or empty folder for --out."
-    if blocker := next((place for place in (path, *path.parents) if place.is_file()), None):
+    if blocker := next(filter(Path.is_file, [path, *path.parents]), None):
         raise InputError(f"{blocker} is a file, so {path} can't be a folder. {advice}")
-    if path.is_dir() and any(entry.name not in (LOCK, SEAT) and entry.suffix != PARTIAL for entry in path.iterdir()):
+    bookkeeping = (LOCK, WORKING_COPY_MARKER)
+    if path.is_dir() and any(entry.name not in bookkeeping and entry.suffix != PARTIAL for entry in path.iterdir()):
         raise InputError(f"{path} already holds other files. {advice}")

@@ -1,4 +1,4 @@
-"""A run that lives under a URL. Work is done in a local copy, whose changes are uploaded while training goes on."""
+"""Keeps a run at a URL. Training works in a local copy, whose changes are uploaded in the background."""
 
 import logging
 import os
@@ -8,14 +8,14 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from pydantic import BaseModel, Field
+
 from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.runs.checkpoints import Checkpoints
-from spanloom.runs.folder import SEAT, RunFolder
-from spanloom.runs.rewinding import REWOUND
+from spanloom.runs.folder import WORKING_COPY_MARKER, RunFolder
 from spanloom.storage.background import Background
 from spanloom.storage.cache import cache_place
 from spanloom.storage.files import new_folder, read_json, write_json
@@ -25,248 +25,240 @@ from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket
 
 log = logging.getLogger(__name__)
-_WRITER = "writer.json"  # names the copy that wrote last. If that is ours, ours has all that the store has.
-_OF_A_RUN = re.compile(
-    rf"(run|results|archive)\.json|recipe\.yaml|report\.html|train\.jsonl|(checkpoints/\d+|eval|model|tensorboard|trained|{REWOUND})/.+"
-)
-_RECORD, _RESULTS = "run.json", "results.json"
-_LAST_TRIES = 9  # about four minutes
+_WRITER = "writer.json"  # names the working copy that wrote to the store last, and so has everything that is there
+_FINAL_ATTEMPTS = 9  # for the last upload; they take about four minutes
 
-Stamps = dict[str, list[int]]
+Versions = dict[str, list[int]]  # the size, modification time and inode of each local file, by relative name
+
+
+class _State(BaseModel):
+    """What a working copy knows about the store. It is saved as mirror.json."""
+
+    seat: str = Field(default_factory=lambda: uuid.uuid4().hex)  # identifies this working copy in the lease
+    writers: list[Any] = []  # the ids in writer.json with which this copy is up to date
+    uploaded: dict[str, list[int] | None] = {}  # the local version of each file in the store; None if it is unknown
+    rewinds: int = 0  # how many of the run's rewinds have reached the store
 
 
 class _Snapshot(NamedTuple):
-    stamps: Stamps  # of every file of the run
-    links: Path  # to those that the store may lack, which outlive their deletion from the run
-    rewinds: list[int]  # the step that each has gone back to
-
-
-def _is_mirrored(name: str) -> bool:
-    """Anything else under the URL is the user's, and is left alone."""
-    return _OF_A_RUN.fullmatch(name) is not None and "/." not in name
+    versions: Versions  # covers every file of the run
+    folder: Path  # holds hard links to the files to upload, so that the run is free to delete them
+    rewind_steps: list[int]  # the step that each rewind went back to
 
 
 class Mirror:
+    """Inside a `with` block, holds the lease on a remote run, and offers its working copy as `folder`."""
+
     def __init__(self, url: str) -> None:
         self._store = Bucket(url)
-        self._home = cache_place("runs", self._store.url)
-        self.folder = RunFolder(self._home / "run", self._store.url)
-        self._stack, self._turn, self._numbers = ExitStack(), threading.Lock(), count()
-        self._next: _Snapshot | None = None
-        self._is_closed = self._has_claimed = False
+        self._cache = cache_place("runs", self._store.url)
+        self.folder = RunFolder(self._cache / "run", self._store.url)
+        self._marker = self.folder.path / WORKING_COPY_MARKER
+        self._is_mirrored = self.folder.file_pattern().fullmatch  # Other files at the URL are the user's.
+        self._state = _State()
+        self._pending: _Snapshot | None = None
+        self._lock = threading.Lock()  # guards `_state` and `_pending`, which the upload thread changes
+        self._is_closed = self._is_last_writer = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(locked(self._home, self._store.url))
-            self._state: dict[str, Any] = {"seat": uuid.uuid4().hex, "writers": [], "uploaded": {}, "rewinds": 0}
+            stack.enter_context(locked(self._cache, self._store.url))
             with suppress(InputError):
-                self._state |= read_json(self._home / "mirror.json")
-            listing = [name for name in self._store.listing() if name != LEASE]
-            if listing and not {_WRITER, _RECORD} & {*listing}:
+                self._state = _State(**read_json(self._cache / "mirror.json"))
+            names = self._store.listing().keys() - {LEASE}
+            if names and names.isdisjoint([_WRITER, "run.json"]):
                 raise InputError(f"{self._store.url} already holds other files. Choose a new --out.")
-            self._save()
-            self._lease = stack.enter_context(Lease(self._store, self._state["seat"]))
-            self._take_over()
-            self._uploads = Background(f"The upload to {self._store.url}", self._upload)
-            stack.callback(self._uploads.close)
-            self._stack = stack.pop_all()
+            self._save_state()
+            self._lease = stack.enter_context(Lease(self._store, self._state.seat))
+            self._update_working_copy()
+            self._uploader = Background(f"The upload to {self._store.url}", self._upload_pending)
+            stack.callback(self._uploader.close)
+            self._cleanup = stack.pop_all()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._stack:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._cleanup:
             try:
-                if (
-                    self._lease.is_lost
-                    or kind is KeyboardInterrupt
-                    or (kind and not (self.folder.path / SEAT).exists())
-                ):
+                if self._lease.is_lost or error_type is KeyboardInterrupt or (error_type and not self._marker.exists()):
                     return
                 self.sync()
-                if not self._uploads.finish(_LAST_TRIES, lambda: self._lease.is_lost):
-                    problem = (
-                        f"The run is safe on this machine, but not all of it is uploaded: {self._uploads.failure}."
-                    )
-                    if kind is None:
-                        raise Stopped(f"{problem} The same command here completes that.")
+                if not self._uploader.finish(_FINAL_ATTEMPTS, lambda: self._lease.is_lost):
+                    problem = f"The run is safe locally, but not all of it is uploaded: {self._uploader.failure}."
+                    if error_type is None:
+                        raise Stopped(f"{problem} Run the same command on this machine to finish the upload.")
                     log.warning("%s", problem)
             finally:
                 self._is_closed = True
 
     def sync(self) -> None:
-        """Have the folder uploaded as it is now. Call this between changes to it."""
+        """Take a snapshot of the working copy, and queue its upload. Call this only while nothing is writing to it."""
         if self._lease.is_lost:
-            raise SpanloomError(f"Another process has taken {self._store.url} over, since this one could not reach it.")
-        if not (self.folder.path / SEAT).exists():
-            raise SpanloomError(
-                f"The working copy {self.folder.path} was deleted. The same command goes on from the store."
-            )
-        snapshot = _Snapshot(self._stamps(), self._home / "outgoing" / str(next(self._numbers)), self._rewinds())
-        with self._turn:
-            for name in (name for name, own in snapshot.stamps.items() if self._state["uploaded"].get(name) != own):
-                _link(self.folder.path / name, snapshot.links / name)
-            overtaken, self._next = self._next, snapshot
-        if overtaken:
-            shutil.rmtree(overtaken.links, ignore_errors=True)
-        self._uploads.wake()
+            raise SpanloomError(f"Another process has taken over {self._store.url} while this one could not reach it.")
+        if not self._marker.exists():
+            raise SpanloomError(f"The working copy {self.folder.path} was deleted. Rerun to resume from the store.")
+        snapshot = _Snapshot(self._local_versions(), self._cache / "outgoing" / uuid.uuid4().hex, self._rewind_steps())
+        with self._lock:
+            for name, version in snapshot.versions.items():
+                if self._state.uploaded.get(name) != version:
+                    _link_or_copy(self.folder.path / name, snapshot.folder / name)
+            superseded, self._pending = self._pending, snapshot
+        if superseded:
+            shutil.rmtree(superseded.folder, ignore_errors=True)
+        self._uploader.wake()
 
-    def _take_over(self) -> None:
-        shutil.rmtree(self._home / "outgoing", ignore_errors=True)
-        names, uploaded = {name for name in self._store.listing() if _is_mirrored(name)}, self._state["uploaded"]
+    def _update_working_copy(self) -> None:
+        """Download the run if the working copy is missing or stale. Otherwise only repair its checkpoints."""
+        shutil.rmtree(self._cache / "outgoing", ignore_errors=True)
+        names = set(filter(self._is_mirrored, self._store.listing()))
         writer = self._store.read(_WRITER).get("id")
-        # A commit that this copy knows nothing of was made around the URL, as through a mounted bucket.
-        strange = any(_is_commit(name) and not name.startswith(REWOUND) for name in names - uploaded.keys())
-        if strange or writer not in self._state["writers"] or not (self.folder.path / SEAT).exists():
-            self._fetch(names, writer)
+        # A commit that this copy does not know of was written without a Mirror, such as through a mounted bucket.
+        unknown = names - self._state.uploaded.keys()
+        has_foreign_commit = any(_is_commit(name) and not name.startswith("rewound/") for name in unknown)
+        if has_foreign_commit or writer not in self._state.writers or not self._marker.exists():
+            self._download_run(names, writer)
         else:
-            self._state["uploaded"] = {name: own for name, own in uploaded.items() if name in names}
-            self._mend(names)
-        self._save()
+            self._state.uploaded = {name: version for name, version in self._state.uploaded.items() if name in names}
+            self._repair_checkpoints(names)
+        self._save_state()
 
-    def _fetch(self, names: set[str], writer: str | None) -> None:
-        uploaded = self._state["uploaded"]
-        if any(_step(name) and uploaded.get(name) != own for name, own in self._stamps().items()):
-            shelf = self.folder.path.rename(self._home / f"overtaken-{uuid.uuid4().hex[:8]}")
-            log.warning(
-                "The run has gone on elsewhere. Checkpoints that this machine had not uploaded are in %s.", shelf
-            )
-        debris = {name for name in names if _step(name) and _manifest(name) not in names}
-        if wanted := sorted(name for name in names - debris if not name.startswith(REWOUND)):
+    def _download_run(self, names: set[str], writer: str | None) -> None:
+        versions = self._local_versions()
+        if any(_step(name) and self._state.uploaded.get(name) != versions[name] for name in versions):
+            backup = self.folder.path.rename(self._cache / f"overtaken-{uuid.uuid4().hex[:8]}")
+            log.warning("The run has continued elsewhere. Checkpoints that were never uploaded are in %s.", backup)
+        uncommitted = {name for name in names if _step(name) and _manifest_name(_step(name)) not in names}
+        if wanted := sorted(name for name in names - uncommitted if not name.startswith("rewound/")):
             log.info("Fetching the run from %s.", self._store.url)
-        self._state["writers"] = []
-        self._save()
+        self._state.writers = []  # If the download is interrupted, the next start repeats it.
+        self._save_state()
         with new_folder(self.folder.path) as folder:
-            (folder / SEAT).touch()
+            (folder / WORKING_COPY_MARKER).touch()
             for name in wanted:
                 self._store.get(name, folder / name)
-        self._state |= {
-            "uploaded": self._stamps() | dict.fromkeys(debris),
-            "writers": [writer],
-            "rewinds": len(self._rewinds()),
-        }
+        self._state.uploaded = self._local_versions() | dict.fromkeys(uncommitted)  # The next upload deletes those.
+        self._state.writers = [writer]
+        self._state.rewinds = len(self._rewind_steps())
 
-    def _mend(self, names: set[str]) -> None:
-        """Damage to the copy must not cost the store its sound checkpoint."""
+    def _repair_checkpoints(self, names: set[str]) -> None:
+        """Download the newest checkpoints again if they are damaged, so that the store's intact ones are not lost."""
         for checkpoint in reversed(Checkpoints(self.folder.checkpoints).all()):
-            own = sorted(name for name in names if _step(name) == checkpoint.step)
             if not checkpoint.damage():
                 return
-            if own and _manifest(own[0]) in own and len(self._rewinds()) == self._state["rewinds"]:
-                for name in own:
+            if _manifest_name(checkpoint.step) in names and len(self._rewind_steps()) == self._state.rewinds:
+                files = sorted(name for name in names if _step(name) == checkpoint.step)
+                for name in files:
                     self._store.get(name, self.folder.path / name)
-                stamps = self._stamps()
-                self._state["uploaded"] |= {name: stamps[name] for name in own}
+                versions = self._local_versions()
+                self._state.uploaded |= {name: versions[name] for name in files}
 
-    def _rewinds(self) -> list[int]:
-        return [own["to"] for own in self.folder.read_record().rewinds] if self.folder.exists else []
+    def _rewind_steps(self) -> list[int]:
+        return [rewind["to"] for rewind in self.folder.read_record().rewinds] if self.folder.exists else []
 
-    def _upload(self) -> None:
-        with self._turn:
-            snapshot, self._next = self._next, None
+    def _upload_pending(self) -> None:
+        with self._lock:
+            snapshot, self._pending = self._pending, None
         if snapshot is None:
             return
         try:
             self._send(snapshot)
         except BaseException:
-            with self._turn:
-                if self._next is None:
-                    self._next, snapshot = snapshot, None
+            with self._lock:
+                if self._pending is None:  # There is no newer snapshot, so put this one back for the retry.
+                    self._pending, snapshot = snapshot, None
             raise
         finally:
             if snapshot:
-                shutil.rmtree(snapshot.links, ignore_errors=True)
+                shutil.rmtree(snapshot.folder, ignore_errors=True)
 
     def _send(self, snapshot: _Snapshot) -> None:
-        """In an order that leaves a run which can be resumed, wherever it is cut off."""
-        uploaded, stamps = self._state["uploaded"], snapshot.stamps
-        changed = sorted((name for name in stamps if uploaded.get(name) != stamps[name]), key=_turn_of)
-        gone = sorted(uploaded.keys() - stamps.keys(), key=lambda name: not name.endswith(MANIFEST))
-        if not changed and not gone:
+        """Make the store match a snapshot, in an order that leaves a resumable run wherever it is interrupted."""
+        uploaded = self._state.uploaded
+        versions = snapshot.versions
+        changed = sorted((name for name in versions if uploaded.get(name) != versions[name]), key=_upload_order)
+        deleted = sorted(uploaded.keys() - versions.keys(), key=lambda name: not name.endswith(MANIFEST))
+        if not changed and not deleted:
             return
-        self._claim()
-        # What is taken back goes first, or it would pass for the run's present: results, and rewound steps.
-        kept = min([*snapshot.rewinds[self._state["rewinds"] :], max(map(_step, stamps), default=0)])
-        retracted = [name for name in uploaded if _step(name) > kept and name == _manifest(name)]
-        retracted += [_RESULTS] * (_RESULTS in (*changed, *gone))
-        self._each(retracted, self._store.remove, {})
-        with self._turn:
-            self._state["rewinds"] = len(snapshot.rewinds)
+        self._become_last_writer()
+        # Delete outdated results and the manifests of rewound checkpoints first, or they would be taken as current.
+        last_valid_step = min([*snapshot.rewind_steps[self._state.rewinds :], max(map(_step, versions), default=0)])
+        outdated = [name for name in uploaded if _step(name) > last_valid_step and name == _manifest_name(_step(name))]
+        if "results.json" in changed + deleted:
+            outdated.append("results.json")
+        self._apply(self._store.remove, outdated, {})
+        with self._lock:
+            self._state.rewinds = len(snapshot.rewind_steps)
             uploaded |= dict.fromkeys(changed)
-        self._save()
-        self._each(changed, lambda name: self._store.put(snapshot.links / name, name), stamps)
-        self._each((name for name in gone if name not in retracted), self._store.remove, {})
-        self._save()
+        self._save_state()
+        self._apply(lambda name: self._store.put(snapshot.folder / name, name), changed, versions)
+        self._apply(self._store.remove, [name for name in deleted if name not in outdated], {})
+        self._save_state()
 
-    def _claim(self) -> None:
-        """Makes every other copy stale. A command that changes nothing claims nothing."""
-        if not self._has_claimed:
-            self._state["writers"] = [*self._state["writers"], mine := uuid.uuid4().hex]
-            self._save()
-            self._each([_WRITER], lambda name: self._store.write(name, {"id": mine}), {})
-            self._state["writers"], self._has_claimed = [mine], True
-            self._save()
+    def _become_last_writer(self) -> None:
+        """Write a new id to writer.json before the first change to the store, which makes other copies stale."""
+        if not self._is_last_writer:
+            writer = uuid.uuid4().hex
+            self._state.writers.append(writer)  # Until the write succeeds, the store may hold either id.
+            self._save_state()
+            self._apply(lambda name: self._store.write(name, {"id": writer}), [_WRITER], {})
+            self._state.writers = [writer]
+            self._is_last_writer = True
+            self._save_state()
 
-    def _each(self, names: Iterable[str], act: Callable[[str], None], stamps: Stamps) -> None:
-        for number, name in enumerate(names):
-            if (
-                self._is_closed
-                or self._lease.is_lost
-                or ((not number or _is_commit(name)) and not self._lease.is_held())
-            ):
+    def _apply(self, operation: Callable[[str], None], names: Iterable[str], new_versions: Versions) -> None:
+        """Write or delete each file in the store, and record it. Check the lease first, and before each commit."""
+        for i, name in enumerate(names):
+            if self._is_closed or self._lease.is_lost or ((i == 0 or _is_commit(name)) and not self._lease.is_held()):
                 raise SpanloomError("the lease is no longer held")
-            with self._turn:
-                self._state["uploaded"][name] = None  # unknown, until the store has answered
-            act(name)
-            with self._turn:
-                self._state["uploaded"].pop(name)
-                self._state["uploaded"] |= {name: stamps[name]} if name in stamps else {}
+            with self._lock:
+                self._state.uploaded[name] = None  # The version is unknown until the store has answered.
+            operation(name)
+            with self._lock:
+                del self._state.uploaded[name]
+                if name in new_versions:
+                    self._state.uploaded[name] = new_versions[name]
 
-    def _stamps(self) -> Stamps:
-        stamps = {}
-        for place, folders, files in os.walk(self.folder.path):
-            prefix = place[len(str(self.folder.path)) + 1 :]
+    def _local_versions(self) -> Versions:
+        versions = {}
+        for parent, folders, files in os.walk(self.folder.path):
+            prefix = parent.removeprefix(str(self.folder.path))
             folders[:] = [name for name in folders if not name.startswith(".")]
-            for name in filter(_is_mirrored, (f"{prefix}/{file}".lstrip("/") for file in files)):
+            for name in filter(self._is_mirrored, (f"{prefix}/{file}".lstrip("/") for file in files)):
                 status = (self.folder.path / name).stat()
-                stamps[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
-        return stamps
+                versions[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
+        return versions
 
-    def _save(self) -> None:
+    def _save_state(self) -> None:
         if not self._is_closed:
-            write_json(self._home / "mirror.json", self._state)
+            write_json(self._cache / "mirror.json", self._state.model_dump())
 
 
 def _step(name: str) -> int:
-    """Of the checkpoint that a file belongs to; 0 for any other."""
-    first, second, *_ = [*name.split("/"), ""]
-    return int(second) if first == "checkpoints" and second.isdecimal() else 0
+    """Return the step of the checkpoint that a file belongs to, or 0 for any other file."""
+    match = re.match(r"checkpoints/(\d+)/", name)
+    return int(match[1]) if match else 0
 
 
-def _manifest(name: str) -> str:
-    return f"checkpoints/{_step(name)}/{MANIFEST}"
+def _manifest_name(step: int) -> str:
+    return f"checkpoints/{step}/{MANIFEST}"
 
 
 def _is_commit(name: str) -> bool:
-    return name.endswith(MANIFEST) or name in (_RECORD, _RESULTS)
+    """Return whether readers take this file as proof that a checkpoint or a stage of the run is complete."""
+    return name.endswith(MANIFEST) or name in ("run.json", "results.json")
 
 
-def _turn_of(name: str) -> tuple[Any, ...]:
-    """The record, logs, and checkpoints from the newest. A score follows its predictions, and results come last."""
-    closes = name.endswith(MANIFEST) or (name.startswith("eval/") and name.endswith(".json"))
-    return (
-        name != _RECORD,
-        name == _RESULTS,
-        name.startswith(("model/", REWOUND)),
-        bool(_step(name)),
-        -_step(name),
-        closes,
-        name,
-    )
+def _upload_order(name: str) -> tuple[Any, ...]:
+    """Sort run.json first, then logs and scores, checkpoints from the newest, the export, and results.json last."""
+    is_late = name.startswith(("model/", "rewound/"))
+    # A manifest follows the rest of its checkpoint, and a score follows its predictions.
+    is_last_of_group = name.endswith(MANIFEST) or (name.startswith("eval/") and name.endswith(".json"))
+    return name != "run.json", name == "results.json", is_late, _step(name) > 0, -_step(name), is_last_of_group, name
 
 
-def _link(path: Path, link: Path) -> None:
-    """Files are replaced and never rewritten, so a link keeps their content. Logs grow in place, and are copied."""
-    link.parent.mkdir(parents=True, exist_ok=True)
+def _link_or_copy(path: Path, target: Path) -> None:
+    """Preserve a file's content. Logs grow in place and are copied; a link suffices for files that are replaced."""
+    target.parent.mkdir(parents=True, exist_ok=True)
     if path.name != "train.jsonl" and path.parent.name != "tensorboard":
         with suppress(OSError):
-            return link.hardlink_to(path)
-    shutil.copyfile(path, link)
+            return target.hardlink_to(path)
+    shutil.copyfile(path, target)

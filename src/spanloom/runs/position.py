@@ -1,4 +1,4 @@
-"""How far training has come. With the weights and the optimizer's state, it is all that a resume needs."""
+"""How far training has progressed. Resuming needs only this, the weights and the optimizer state."""
 
 from dataclasses import dataclass, field
 
@@ -6,6 +6,6 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Position:
     step: int = 0
-    drawn: dict[str, int] = field(default_factory=dict)  # examples taken from each task's or mixture's sequence
-    tokens: int = 0  # real input and target tokens
-    seconds: float = 0.0  # in training steps alone
+    drawn: dict[str, int] = field(default_factory=dict)  # how many examples each task or mixture has supplied
+    tokens: int = 0  # input and target tokens, without padding
+    seconds: float = 0.0  # time in training steps, without saving and validation

@@ -1,4 +1,4 @@
-"""spanloom.json, by which a checkpoint or an export knows how it was prompted."""
+"""spanloom.json, which records in each checkpoint and export what the model was trained on and how to prompt it."""
 
 from pathlib import Path
 
@@ -16,18 +16,18 @@ PROVENANCE = "spanloom.json"
 class TrainedTask(Settings):
     prompt: Prompt
     labels: list[str]
-    fills_gaps: bool  # its inputs hold sentinels, so its outputs may
+    fills_gaps: bool  # whether the inputs contain sentinel tokens, in which case the outputs may too
 
 
 class Provenance(Settings):
     base_model: str | None = None
     step: int = -1
-    tasks: dict[str, TrainedTask] = {}  # noqa: RUF012  (pydantic copies it)
-    sequences: list[str] = []  # noqa: RUF012  (hashes of each corpus with the seed, by which a replay is noticed)
+    tasks: dict[str, TrainedTask] = {}  # noqa: RUF012  (Pydantic copies the default.)
+    sequences: list[str] = []  # noqa: RUF012  (a hash of each corpus and its seed, to detect a repeated data order)
 
     @classmethod
     def read(cls, folder: Path) -> "Provenance":
-        """Empty for a model that was not trained here."""
+        """Read a model folder's provenance. It is empty for a model that Spanloom did not train."""
         if not (folder / PROVENANCE).is_file():
             return cls()
         document = read_versioned(folder / PROVENANCE)

@@ -1,4 +1,4 @@
-"""results.json, which `run` and `eval` share."""
+"""Builds the content of results.json, which both `run` and `eval` write."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ Results = dict[str, Any]
 
 class ResourceUsage(NamedTuple):
     wall_seconds: float
-    machine_seconds: float  # what is paid for: less, where the members of a sweep ran side by side
+    machine_seconds: float  # the billed time, which is lower when the members of a sweep share a machine
 
 
 def results(

@@ -1,4 +1,4 @@
-"""Takes a run back to one of its checkpoints. What came after is set aside, not deleted."""
+"""Rewinds a run to one of its checkpoints. The files of later steps are moved to rewound/, not deleted."""
 
 import shutil
 from contextlib import suppress
@@ -8,51 +8,49 @@ from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.scores import ScoreFiles
 
-REWOUND = "rewound"
-
 
 def rewind(folder: RunFolder, record: RunRecord, step: int, skip: int | None, reason: str | None = None) -> None:
-    """`skip` batches are passed over after `step`; None keeps the earlier choice. Only the run gives a `reason`."""
+    """Rewind to `step`, and skip `skip` batches there (None: as many as before). Automatic rewinds have a `reason`."""
     skip = rewound_skips(record).get(step, 0) if skip is None else skip
     record.rewinds.append({"from": record.step, "to": step, "skipped": skip, "reason": reason})
-    record.skips = {at: count for at, count in record.skips.items() if int(at) < step} | (
-        {str(step): skip} if skip else {}
-    )
+    record.skips = {skip_step: count for skip_step, count in record.skips.items() if int(skip_step) < step}
+    if skip:
+        record.skips[str(step)] = skip
     record.changes = [change | {"step": min(change["step"], step)} for change in record.changes]
-    record.selected = [own for own in record.selected if own <= step]
-    record.state, record.step, record.best_step, record.rewinding = "stopped", step, None, step
-    folder.write_record(record)  # From here on it is decided, and the next start completes it if this one dies.
+    record.selected = [selected_step for selected_step in record.selected if selected_step <= step]
+    record.state = "stopped"
+    record.step = record.rewinding = step
+    record.best_step = None
+    folder.write_record(record)  # This commits the rewind: if the process dies now, the next start completes it.
     complete_rewind(folder, record)
 
 
 def rewound_skips(record: RunRecord) -> dict[int, int]:
-    """Those that rewinds have made, and no later one has taken back."""
-    skips = dict[int, int]()
-    for own in record.rewinds:
-        skips = {at: count for at, count in skips.items() if at < own["to"]} | {own["to"]: own["skipped"]}
-    return {at: count for at, count in skips.items() if count}
+    """Return how many batches rewinds have skipped after each step, leaving out skips that a later rewind undid."""
+    skips: dict[int, int] = {}
+    for entry in record.rewinds:
+        skips = {step: count for step, count in skips.items() if step < entry["to"]} | {entry["to"]: entry["skipped"]}
+    return {step: count for step, count in skips.items() if count}
 
 
 def complete_rewind(folder: RunFolder, record: RunRecord) -> None:
+    """Move the files for a rewind that `record` marks as unfinished, if any. This is safe to repeat after a crash."""
     if (step := record.rewinding) is None:
         return
-    shelf = folder.path / REWOUND / str(len(record.rewinds))
-    later = [own.path for own in Checkpoints(folder.checkpoints).all() if own.step > step]
-    for path in (
-        folder.results,
-        folder.report,
-        *(folder.model / name for name in record.exported),
-        *ScoreFiles(folder.path).after(step),
-        *later,
-    ):
+    backup = folder.rewound / str(len(record.rewinds))
+    scores = ScoreFiles(folder.path)
+    exported = [folder.model / name for name in record.exported]
+    checkpoints = [checkpoint.path for checkpoint in Checkpoints(folder.checkpoints).all() if checkpoint.step > step]
+    for path in (folder.results, folder.report, *exported, *scores.after(step), *checkpoints):
         if path.exists():
-            (place := shelf / path.relative_to(folder.path)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(place)
-    if not (shelf / "train.jsonl").exists():
-        shelf.mkdir(parents=True, exist_ok=True)
+            target = backup / path.relative_to(folder.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+    if not (backup / folder.train_log.name).exists():
+        backup.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
-            shutil.copyfile(folder.path / "train.jsonl", shelf / "train.jsonl")
-    ScoreFiles(folder.path).cut_summaries(step)
-    Archive(folder).set_aside_after(step)
+            shutil.copyfile(folder.train_log, backup / folder.train_log.name)
+    scores.truncate_summaries(step)
+    Archive(folder).mark_rewound_after(step)
     record.rewinding = None
     folder.write_record(record)

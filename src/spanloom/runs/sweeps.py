@@ -1,4 +1,4 @@
-"""A sweep's folder: a run for each member, and sweep.json, which lists them."""
+"""A sweep's folder, local or remote. It holds one run for each member, and sweep.json, which lists the members."""
 
 import threading
 from collections.abc import Iterator
@@ -9,18 +9,18 @@ from typing import Any, TypedDict
 from spanloom.errors import InputError
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.storage.files import expand_user, write_json
-from spanloom.storage.formats import STAMP, read_versioned, versioned
+from spanloom.storage.formats import STAMP, check_format, read_versioned
 from spanloom.storage.stores import Bucket, is_url, joined
 
 SWEEP = "sweep.json"
-VARIANT = "variant"  # among a member's values
+VARIANT = "variant"  # the key in a member's `values` that names its variant of the recipe
 
 
 class Listed(TypedDict):
     name: str
-    values: dict[str, str]  # of each swept key
+    values: dict[str, str]  # the member's value for each swept key
     recipe: dict[str, Any]  # with variables filled in and paths absolute
-    after: str | None
+    after: str | None  # the name of a member that must finish first
 
 
 class SweepFolder:
@@ -28,29 +28,30 @@ class SweepFolder:
         self.store = Bucket(str(address)) if is_url(address) else None
         self.path = expand_user(str(address))
         self.address = self.store.url if self.store else str(self.path)
-        self._writing = threading.Lock()
+        self._write_lock = threading.Lock()
 
     def place(self, name: str) -> str:
-        """Of a member, from anywhere."""
+        """Return the URL or absolute path of `name` within the sweep's folder."""
         return joined(self.address, name) if self.store else str(self.path.absolute() / name)
 
     def members(self) -> list[Listed]:
-        """Empty if this is no sweep."""
+        """List the members. A folder that is not a sweep has none."""
         if self.store:
             document = self.store.read(SWEEP)
-            document = document and versioned(document, self.place(SWEEP))
+            document = document and check_format(document, self.place(SWEEP))
         else:
             document = read_versioned(self.path / SWEEP) if (self.path / SWEEP).is_file() else {}
         members: list[Listed] = document.get("members", [])
-        if any(Path(own["name"]).name != own["name"] or own["name"].startswith(".") for own in members):
+        if any(Path(member["name"]).name != member["name"] or member["name"].startswith(".") for member in members):
             raise InputError(f"{self.place(SWEEP)} names a member outside its folder.")
         return members
 
     def results_of(self, name: str) -> dict[str, Any] | None:
-        """Only a member that has finished has any."""
+        """Return a member's results, which exist only once it has finished."""
         return self.store.read(f"{name}/results.json") if self.store else RunFolder(self.path / name).read_results()
 
     def require_usable(self) -> None:
+        """Raise unless the folder is new, empty or already a sweep."""
         if self.members():
             return
         if not self.store:
@@ -59,18 +60,21 @@ class SweepFolder:
             raise InputError(f"{self.address} already holds other files. Choose a new --out.")
 
     def add(self, members: list[Listed]) -> None:
-        """Those of earlier commands stay listed."""
-        with self._writing:
+        """Add or replace these members in sweep.json, and keep those that earlier commands listed."""
+        with self._write_lock:
             before = self.members()
-            listed = list({own["name"]: own for own in (*before, *members)}.values())
-            if listed != before:
-                document = STAMP | {"members": listed}
-                self.store.write(SWEEP, document) if self.store else write_json(self.path / SWEEP, document)
+            merged = list({member["name"]: member for member in before + members}.values())
+            if merged == before:
+                return
+            if self.store:
+                self.store.write(SWEEP, STAMP | {"members": merged})
+            else:
+                write_json(self.path / SWEEP, STAMP | {"members": merged})
 
     @contextmanager
     def relisted(self, member: Listed) -> Iterator[None]:
-        """A recipe that the member's run refuses must not displace the one that it can go on with."""
-        before = [own for own in self.members() if own["name"] == member["name"]]
+        """Replace a member's entry. If its run rejects the new recipe, restore the old one, which it can resume."""
+        before = [entry for entry in self.members() if entry["name"] == member["name"]]
         self.add([member])
         try:
             yield

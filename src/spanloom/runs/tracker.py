@@ -1,4 +1,4 @@
-"""Weights & Biases. Whatever goes wrong with it costs a warning, and never the run."""
+"""Logs to Weights & Biases. Any failure there produces a warning, and never stops the run."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from spanloom.errors import SettingError
 from spanloom.runs.settings import WandbSettings
 
 log = logging.getLogger(__name__)
-_PAUSE = 3600  # after a failure, since a try can hold training up for a minute
+_RETRY_SECONDS = 3600  # Retries are rare because an attempt to connect can block training for a minute.
 
 
 def check_tracker(settings: WandbSettings | None) -> None:
@@ -21,40 +21,42 @@ def check_tracker(settings: WandbSettings | None) -> None:
 
 
 class Tracker:
+    """A Weights & Biases run, which connects when the first values are logged."""
+
     def __init__(self, settings: WandbSettings, folder: Path, id: str, name: str, recipe: dict[str, Any]) -> None:
-        self._settings, self._folder, self._id, self._name, self._recipe = settings, folder, id, name, recipe
+        self._init_options = settings.model_dump() | {"name": settings.name or name, "id": id, "dir": folder}
+        self._recipe = recipe
         self._run: Any = None
-        self._next_try = 0.0
+        self._next_attempt_time = 0.0
 
     def _connect(self) -> None:
-        settings, self._next_try = self._settings, time.monotonic() + _PAUSE
-        with self._forgiven():
+        self._next_attempt_time = time.monotonic() + _RETRY_SECONDS
+        with self._warn_on_error():
             import wandb
 
             quiet = wandb.Settings(silent=True, console="off", login_timeout=10, init_timeout=60)
-            keys = settings.model_dump() | {"name": settings.name or self._name}
-            self._run = wandb.init(**keys, id=self._id, resume="allow", dir=self._folder, settings=quiet)
+            self._run = wandb.init(**self._init_options, resume="allow", settings=quiet)
             self._run.config.update(self._recipe, allow_val_change=True)
-            # Its own step only ever grows, while ours goes back after a crash or a rewind.
+            # wandb's built-in step can only increase, but the training step goes back after a crash or a rewind.
             self._run.define_metric("*", step_metric="step")
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
-        if not self._run and time.monotonic() >= self._next_try:
+        if not self._run and time.monotonic() >= self._next_attempt_time:
             self._connect()
         if self._run:
-            with self._forgiven():
+            with self._warn_on_error():
                 self._run.log({"step": step, **values})
 
     def close(self) -> None:
         if self._run:
-            with self._forgiven():
+            with self._warn_on_error():
                 self._run.finish()
 
     @contextmanager
-    def _forgiven(self) -> Iterator[None]:
+    def _warn_on_error(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            self._run, self._next_try = None, time.monotonic() + _PAUSE
-            # Its messages can quote the API key.
-            log.warning("Weights & Biases failed with %s, and is tried again in an hour.", type(error).__name__)
+        except Exception as error:  # Only its type is logged, because its message can contain the API key.
+            log.warning("Weights & Biases failed with %s, and will be retried in an hour.", type(error).__name__)
+            self._run = None
+            self._next_attempt_time = time.monotonic() + _RETRY_SECONDS

@@ -1,1 +1,1 @@
-"""Atomic writes, manifests, locks, the cache, downloads and the hub."""
+"""Atomic writes, manifests, locks, the cache, downloads, object stores and the Hugging Face hub."""

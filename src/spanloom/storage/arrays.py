@@ -1,4 +1,4 @@
-"""Flat arrays in files: written a piece at a time, and read through the page cache."""
+"""Flat arrays in files. A file's suffix is the little-endian NumPy dtype of its items, such as `.i4` or `.u8`."""
 
 from pathlib import Path
 from typing import Any
@@ -8,16 +8,16 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def append(path: Path, values: ArrayLike) -> None:
-    """The file's suffix is its type, such as `.i4` or `.u8`."""
     with path.open("ab") as file:
-        file.write(np.ascontiguousarray(values, _type(path)).data)
+        file.write(np.ascontiguousarray(values, _dtype(path)).data)
 
 
 def mapped(path: Path) -> NDArray[Any]:
+    """Memory-map the file as a read-only array. A missing file gives an empty array."""
     if not path.exists() or not path.stat().st_size:
-        return np.empty(0, _type(path))
-    return np.asarray(np.memmap(path, _type(path), "r"))
+        return np.empty(0, _dtype(path))
+    return np.asarray(np.memmap(path, _dtype(path), "r"))
 
 
-def _type(path: Path) -> str:
+def _dtype(path: Path) -> str:
     return f"<{path.suffix[1:]}"

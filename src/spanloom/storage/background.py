@@ -1,62 +1,68 @@
-"""Work that must neither hold training up nor stop it."""
+"""A thread for work, such as uploads, that must neither delay training nor stop it by failing."""
 
 import logging
 import threading
 from collections.abc import Callable
 
 log = logging.getLogger(__name__)
-FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 300.0
+FIRST_PAUSE = 1.0  # seconds before the first retry
+_LONGEST_PAUSE = 300.0
 
 
 class Background:
-    """Calls `work` in a thread after each `wake`, and again after each failure, with ever longer pauses."""
+    """Calls `work` in a thread after each `wake`, and retries it with exponential backoff until it succeeds."""
 
     def __init__(self, what: str, work: Callable[[], object]) -> None:
-        self._what, self._work, self._changed = what, work, threading.Condition()
-        self._asked = self._done = self._tries = 0
-        self._closed = self._hurried = False
-        self.failure: str | None = None  # of the last try
-        threading.Thread(target=self._serve, daemon=True).start()
+        self.failure: str | None = None  # the error of the last attempt, if it failed
+        self._changed = threading.Condition()
+        self._requested = self._completed = self._failure_count = 0
+        self._is_closed = self._retry_now = False
+        threading.Thread(target=self._work_until_closed, args=(what, work), daemon=True).start()
 
     def wake(self) -> None:
         with self._changed:
-            self._asked += 1
+            self._requested += 1
             self._changed.notify_all()
 
     def finish(self, tries: int, gives_up: Callable[[], bool] = lambda: False) -> bool:
-        """Whether all that was asked for is done, after so many more `tries` at most."""
+        """Retry at once, wait through at most `max_attempts` more failures, and return whether all work is done."""
         with self._changed:
-            last, self._hurried = self._tries + tries, True
+            failure_limit = self._failure_count + tries
+            self._retry_now = True
             self._changed.notify_all()
-            while self._done < self._asked and self._tries < last and not gives_up():
+            while self._completed < self._requested and self._failure_count < failure_limit and not gives_up():
                 self._changed.wait(0.1)
-            return self._done == self._asked
+            return self._completed == self._requested
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self._is_closed = True
             self._changed.notify_all()
 
-    def _serve(self) -> None:
+    def _work_until_closed(self, description: str, work: Callable[[], object]) -> None:
         pause = FIRST_PAUSE
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._done < self._asked)
-                if self._closed:
+                self._changed.wait_for(lambda: self._is_closed or self._completed < self._requested)
+                if self._is_closed:
                     return
-                asked = self._asked
+                requested = self._requested
             try:
-                self._work()
-            except Exception as error:  # A thread that died would leave `finish` waiting for ever.
+                work()
+            except Exception as error:  # If the thread died, `finish` would wait forever.
                 if self.failure is None:
-                    log.warning("%s failed, and will be tried again: %s", self._what, error)
+                    log.warning("%s failed, and will be retried: %s", description, error)
                 with self._changed:
-                    self.failure, self._tries = str(error), self._tries + 1
-                    self._changed.wait_for(lambda: self._closed or self._hurried, pause)
-                    pause, self._hurried = FIRST_PAUSE if self._hurried else min(2 * pause, _LONGEST_PAUSE), False
+                    self.failure = str(error)
+                    self._failure_count += 1
+                    self._changed.wait_for(lambda: self._is_closed or self._retry_now, pause)
+                    pause = FIRST_PAUSE if self._retry_now else min(2 * pause, _LONGEST_PAUSE)
+                    self._retry_now = False
             else:
                 if self.failure:
-                    log.info("%s works again.", self._what)
+                    log.info("%s works again.", description)
+                pause = FIRST_PAUSE
                 with self._changed:
-                    self.failure, self._done, pause = None, asked, FIRST_PAUSE
+                    self.failure = None
+                    self._completed = requested
                     self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""Work that is done once for a given content. Anything in the cache can be deleted at any time."""
+"""A disk cache of folders, each built once for a given key. Anything in it can be deleted at any time."""
 
 import atexit
 import hashlib
@@ -20,18 +20,18 @@ from spanloom.storage.files import expand_user, new_folder, read_json, write_jso
 from spanloom.storage.manifest import find_damage, write_manifest
 
 log = logging.getLogger(__name__)
-KEPT_DAYS = 30  # after an entry's last use
-_FACTS = "facts.json"
+_MAX_UNUSED_DAYS = 30
+_NAME_LENGTH = 32  # An entry is named by this many hex digits of its key's hash.
 
 
 class Entry(NamedTuple):
     folder: Path
-    facts: dict[str, Any]  # what its builder returned
+    facts: dict[str, Any]  # what the `build` function returned
 
 
-def is_cut_off() -> bool:
-    """As a compute node is, whose job has had its inputs fetched for it."""
-    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+def is_switched_on(variable: str) -> bool:
+    """Return whether an environment variable is set to a true value."""
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
 def user_cache() -> Path:
@@ -43,43 +43,40 @@ def cache_folder() -> Path:
 
 
 def cache_place(kind: str, key: object) -> Path:
-    """Where the entry for `key`, which is anything that JSON can write, lies or will lie. This counts as a use."""
+    """Return the path of the entry for a JSON-serializable `key`, and mark the entry as used if it exists."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    place = _writable(cache_folder() / kind) / digest[:32]
+    path = _writable(cache_folder() / kind) / digest[:_NAME_LENGTH]
     with suppress(OSError):
-        os.utime(place)
-    return place
+        os.utime(path)
+    return path
 
 
 def cached(kind: str, key: object, build: Callable[[Path], dict[str, Any]]) -> Entry:
-    """The entry for `key`. If it is missing or damaged, `build` fills a new folder, while other processes wait."""
-    place = cache_place(kind, key)
-    with FileLock(place.with_suffix(".lock")):
-        if find_damage(place):
-            with new_folder(place) as folder:
-                write_json(folder / _FACTS, build(folder))
+    """Return the entry for `key`. If it is missing or damaged, `build` fills a new folder while other callers wait."""
+    path = cache_place(kind, key)
+    with FileLock(path.with_suffix(".lock")):
+        if find_damage(path):
+            with new_folder(path) as folder:
+                write_json(folder / "facts.json", build(folder))
                 write_manifest(folder)
-        return Entry(place, read_json(place / _FACTS))
+        return Entry(path, read_json(path / "facts.json"))
 
 
 @cache
 def _writable(folder: Path) -> Path:
+    """Create `folder` and evict its old entries, once per process. If it is not writable, use a temporary folder."""
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds the user's text.
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # It is private because it holds the user's text.
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         log.warning("%s can't be written (%s), so nothing is cached. Set SPANLOOM_CACHE.", folder, error.strerror)
         scratch = tempfile.mkdtemp(prefix="spanloom-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         return Path(scratch)
-    _drop_unused(folder)
-    return folder
-
-
-def _drop_unused(folder: Path) -> None:
-    """A run that has an entry mapped keeps its bytes, whatever becomes of the names."""
-    for entry in folder.iterdir():
+    for entry in folder.iterdir():  # Eviction is safe during a run: a memory-mapped file outlives its deletion.
         with suppress(OSError):
-            is_ours = len(entry.name.lstrip(".").partition(".")[0]) == 32
-            if is_ours and time.time() - entry.stat().st_mtime > KEPT_DAYS * 86400:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            is_cache_entry = len(entry.name.lstrip(".").partition(".")[0]) == _NAME_LENGTH
+            if is_cache_entry and time.time() - entry.stat().st_mtime > _MAX_UNUSED_DAYS * 86400:
+                delete = shutil.rmtree if entry.is_dir() else os.unlink
+                delete(entry)
+    return folder

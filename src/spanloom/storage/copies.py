@@ -1,84 +1,86 @@
-"""Code works on local folders alone. These bring a URL's files here, and a folder's files there."""
+"""Copies folders between a URL and the local disk, so that the rest of the code handles only local folders."""
 
 import logging
 import re
 import tempfile
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from spanloom.errors import InputError
-from spanloom.storage.cache import cache_place, is_cut_off
+from spanloom.storage.cache import cache_place, is_switched_on
 from spanloom.storage.files import PARTIAL, expand_user, read_json, write_json
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket, StoreError, is_url
 
 log = logging.getLogger(__name__)
-_COMMITS = (MANIFEST, "shard.json", "config.json")  # Each says that its folder is whole, and so goes last.
+_UPLOADED_LAST = (MANIFEST, "shard.json", "config.json")  # Each of these marks its folder as complete.
 
 
 def local_copy(url: str, wanted: Callable[[str], bool] = lambda name: True, purpose: str = "") -> Path:
-    """The folder `url` in the cache, with at least the `wanted` files.
+    """Return a cached copy of the folder at `url`, holding at least the files that `is_wanted` accepts.
 
-    Only changes are fetched, and the last copy serves if the store is away. A `purpose` has a copy of its own.
+    Only changes are downloaded. If the store is unreachable, the last copy is used. Each `purpose` has a separate copy.
     """
-    store, place = Bucket(url), cache_place("copies", url.rstrip("/") + purpose)
-    folder, index = place / "files", place / "listing.json"
-
-    def missing(names: Iterable[str]) -> list[str]:
-        return [name for name in names if wanted(name) and not (folder / name).is_file()]
-
-    with FileLock(place.with_suffix(".lock")):
-        known = read_json(index) if index.is_file() else {}
-        is_whole = any(map(wanted, known)) and not missing(known)
-        if is_cut_off() and is_whole:
-            log.info("HF_HUB_OFFLINE is set, so the cache's copy of %s is used.", url)
+    store = Bucket(url)
+    entry = cache_place("copies", url.rstrip("/") + purpose)
+    folder = entry / "files"
+    with FileLock(entry.with_suffix(".lock")):
+        old_listing = read_json(entry / "listing.json") if (entry / "listing.json").is_file() else {}
+        old_files = [folder / name for name in old_listing if wanted(name)]
+        is_complete = bool(old_files) and all(path.is_file() for path in old_files)
+        if is_complete and is_switched_on("HF_HUB_OFFLINE"):  # This is set on compute nodes, whose inputs are cached.
+            log.info("HF_HUB_OFFLINE is set, so the cached copy of %s is used.", url)
             return folder
         try:
             listing = store.listing()
-            listing = {name: own for name, own in listing.items() if _is_committed(name, listing)}
         except StoreError as error:
-            if not is_whole:
+            if not is_complete:
                 raise InputError(f"{url} can't be read. {error}") from None
-            log.warning("The copy in the cache is used. %s", error)
+            log.warning("Using the cached copy. %s", error)
             return folder
+        listing = {name: version for name, version in listing.items() if _is_committed(name, listing)}
         if not any(map(wanted, listing)):
             raise InputError(f"There is nothing at {url}.")
-        for name in (name for name in known | listing if listing.get(name) != known.get(name)):
+        changed = [name for name in old_listing | listing if listing.get(name) != old_listing.get(name)]
+        for name in changed:
             (folder / name).unlink(missing_ok=True)
             for parent in Path(name).parents[:-1]:
                 with suppress(OSError):
                     (folder / parent).rmdir()
-        write_json(index, listing)
-        for name in missing(listing):
-            store.get(name, partial := place / PARTIAL)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(folder / name)
+        write_json(entry / "listing.json", listing)
+        for name in listing:
+            if wanted(name) and not (folder / name).is_file():
+                store.get(name, entry / PARTIAL)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (entry / PARTIAL).replace(folder / name)
     return folder
 
 
 def _is_committed(name: str, listing: Container[str]) -> bool:
-    """A live run's newest checkpoint may be half uploaded."""
+    """Return False for a file of a checkpoint that has no manifest yet, which a live run may still be uploading."""
     checkpoint = re.match(r"checkpoints/\d+/", name)
     return not checkpoint or checkpoint[0] + MANIFEST in listing
 
 
 def upload(folder: Path, store: Bucket, is_there: Callable[[str], bool] = lambda name: False) -> None:
+    """Upload the files in `folder`, except hidden ones and those for which `is_uploaded` is true."""
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    for name in sorted(names, key=lambda name: (name.endswith(_COMMITS), -name.count("/"), name)):
+    for name in sorted(names, key=lambda name: (name.endswith(_UPLOADED_LAST), -name.count("/"), name)):
         if not (is_there(name) or name.startswith(".") or "/." in name):
             store.put(folder / name, name)
 
 
 @contextmanager
 def written_to(out: object) -> Iterator[Path]:
-    """The folder `out`; or, for a URL, a scratch folder whose files go there if the block succeeds."""
+    """Yield the folder `out`. For a URL, yield a temporary folder, and upload it if the block succeeds."""
     if not is_url(out):
         yield expand_user(str(out))
         return
-    if (store := Bucket(str(out))).listing():
+    store = Bucket(str(out))
+    if store.listing():
         raise InputError(f"{out} already holds other files. Choose a new --out.")
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch)

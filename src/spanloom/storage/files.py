@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, even when the process or the machine dies."""
+"""Atomic writes of files and folders: each happens completely or not at all, even if the machine crashes."""
 
 import json
 import os
@@ -10,11 +10,11 @@ from typing import Any
 
 from spanloom.errors import InputError
 
-PARTIAL = ".partial"  # The ending of whatever is not committed yet, or is on its way out.
+PARTIAL = ".partial"  # the suffix of a file or folder that is still being written, or is being deleted
 
 
 def expand_user(name: str | os.PathLike[str]) -> Path:
-    """With the home folder for `~`. Unlike `Path.expanduser`, it takes `~$book.xlsx` for a file's name."""
+    """Expand `~` to the home folder. Unlike `Path.expanduser`, this accepts a file name such as `~$book.xlsx`."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
@@ -34,19 +34,15 @@ def write_json(path: Path, document: object) -> None:
     write_lines(path, [json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)])
 
 
-def write_json_lines(path: Path, documents: Iterable[object]) -> None:
-    write_lines(path, map(json_line, documents))
-
-
 def json_line(document: object) -> str:
-    """One line even for readers that also break lines at Unicode's separators."""
+    """Serialize to one line of JSON. Unicode's line separators are escaped, because some readers split on them."""
     line = json.dumps(document, ensure_ascii=False)
     return line.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = _partial(path)
+    partial = _partial_path(path)
     try:
         with partial.open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(line + "\n" for line in lines)
@@ -57,8 +53,8 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `path` if the block succeeds, in place of whatever was there."""
-    partial = _partial(path)
+    """Yield a temporary folder that replaces `path` if the block succeeds."""
+    partial = _partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -74,8 +70,8 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def filled_folder(path: Path) -> Iterator[Path]:
-    """As `new_folder`, but an existing `path` is filled, not replaced: it may be a mount or the current folder."""
-    staged = _partial(path / "new") if path.exists() else path
+    """Like `atomic_folder`, but move the files into `path` if it exists: it may be a mount or the current folder."""
+    staged = _partial_path(path / "new") if path.exists() else path
     with new_folder(staged) as folder:
         yield folder
     if staged != path:
@@ -85,15 +81,15 @@ def filled_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that half a folder is never found under the real name."""
+    """Delete a folder if it exists. It is renamed first, so that a half-deleted one never has the real name."""
     if path.exists():
-        doomed = _partial(path.with_name(path.name + ".old"))
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+        trash = _partial_path(path.with_name(path.name + ".old"))
+        shutil.rmtree(trash, ignore_errors=True)
+        shutil.rmtree(path.rename(trash))
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a killed process left uncommitted. Only the holder of the folder's lock may call this."""
+    """Delete the partial files that a killed process left behind. The caller must hold the folder's lock."""
     for entry in sorted(folder.rglob(f".*{PARTIAL}"), reverse=True):
         if entry.is_dir():
             shutil.rmtree(entry)
@@ -102,6 +98,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -109,7 +106,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _partial(path: Path) -> Path:
+def _partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}")
 
 

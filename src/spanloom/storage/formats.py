@@ -1,4 +1,4 @@
-"""The version of what Spanloom stores."""
+"""The format version that Spanloom writes into its JSON files, and checks when it reads them."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,14 @@ from spanloom.errors import InputError
 from spanloom.storage.files import read_json
 
 FORMAT = 1
-STAMP = {"format": FORMAT, "needs": "0.1"}  # the first version of Spanloom that reads this format
+STAMP = {"format": FORMAT, "needs": "0.1"}  # "needs" is the first Spanloom release that reads this format.
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    return versioned(read_json(path), path)
+    return check_format(read_json(path), path)
 
 
-def versioned(document: dict[str, Any], path: object) -> dict[str, Any]:
+def check_format(document: dict[str, Any], path: object) -> dict[str, Any]:
     if not isinstance(document.get("format"), int):
         raise InputError(f"{path} was not written by Spanloom: it has no format version.")
     if document["format"] > FORMAT:

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, through its cache."""
+"""Downloads model files from the Hugging Face hub into the hub's cache."""
 
 from pathlib import Path
 
@@ -6,10 +6,9 @@ from spanloom.errors import InputError, SpanloomError
 
 
 class HubModel:
-    """One revision of a model on the hub, fetched a file at a time."""
+    """One revision of a hub model, named `NAME` or `NAME@REVISION`, whose files are downloaded on demand."""
 
     def __init__(self, name: str) -> None:
-        """`name` may end in `@REVISION`."""
         self.name, _, revision = name.partition("@")
         self.was_unreachable = False
         self._revision: str | None = revision or None
@@ -18,16 +17,16 @@ class HubModel:
         if config is None:
             raise InputError(f"The hub's {name!r} has no config.json, so it is not a model that Spanloom can read.")
         self.folder = config.parent
-        # The cache names the folder after the commit. Asking by commit keeps all files of one revision, and
-        # needs no connection for those that are cached.
-        self._revision, self._is_pinned = self.folder.name, True
+        # Pinning the commit keeps all files at one revision, and needs no connection for those that are cached.
+        self._revision = self.folder.name  # The cache names the folder after the commit.
+        self._is_pinned = True
 
     @property
     def pinned_name(self) -> str:
         return f"{self.name}@{self._revision}"
 
     def fetch(self, file: str) -> Path | None:
-        """The file's place in the cache, or None if the model has no such file."""
+        """Download a file unless it is cached, and return its path. Return None if the model has no such file."""
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         cached = try_to_load_from_cache(self.name, file, revision=self._revision) if self._is_pinned else None
@@ -38,7 +37,7 @@ class HubModel:
         except errors.LocalEntryNotFoundError:
             if self._is_pinned:
                 self.was_unreachable = True
-                return None  # It may be a file that is not needed.
+                return None  # The caller may not need this file.
             reason = "it is not in the cache, and the hub can't be reached"
         except errors.EntryNotFoundError:
             return None
@@ -49,8 +48,6 @@ class HubModel:
         except errors.HfHubHTTPError as error:
             status = getattr(error.response, "status_code", None)
             reason = f"the hub answers {status}. Check the name; for a private model, run `hf auth login`"
-        except Exception as error:  # What a broken connection raises depends on the library's version.
-            raise SpanloomError(
-                f"The download of {self.name}/{file} failed ({error}). Run the command again."
-            ) from None
-        raise InputError(f"The model {self.name!r} is not a folder here, and {reason}.")
+        except Exception as error:  # The error for a broken connection depends on the library's version.
+            raise SpanloomError(f"Downloading {self.name}/{file} failed ({error}). Run the command again.") from None
+        raise InputError(f"The model {self.name!r} is not a local folder, and {reason}.")

@@ -1,8 +1,9 @@
-"""Data files on the Hugging Face hub."""
+"""Finds and downloads the data files that an hf:// URL names on the Hugging Face hub."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -12,73 +13,68 @@ from spanloom.storage.cache import cache_place
 from spanloom.storage.download import DownloadError, is_offline
 from spanloom.storage.files import read_json, write_json
 
-_PATH = re.compile(r"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?/(.+)")
-_WILDCARD = re.compile(r"[*?\[]")
+_HUB_URL = re.compile(r"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?/(.+)")
 
 
 class HubFile(NamedTuple):
-    name: str  # within its repository
+    name: str  # the path within its repository
     url: str
     sha256: str | None
 
 
 class HubPath(NamedTuple):
-    """`hf://datasets/OWNER/NAME[@REVISION]/FILE`, where FILE may be a glob."""
+    """A parsed `hf://datasets/OWNER/NAME[@REVISION]/FILE`, where FILE may be a glob."""
 
-    kind: str
+    repo_type: str  # "dataset" or "model"
     repository: str
     revision: str | None
     pattern: str
 
     @classmethod
     def parse(cls, url: str) -> "HubPath":
-        if not (parts := _PATH.fullmatch(url)) or ".." in parts[4].split("/") or parts[2].startswith("datasets/"):
-            raise InputError(f"{url} is not a file on the hub. Write hf://datasets/OWNER/NAME/FILE, or a glob.")
-        return cls("dataset" if parts[1] else "model", parts[2], parts[3] and unquote(parts[3]), parts[4])
+        if match := _HUB_URL.fullmatch(url):
+            is_dataset, repository, revision, pattern = match.groups()
+            if ".." not in pattern.split("/") and not repository.startswith("datasets/"):
+                return cls("dataset" if is_dataset else "model", repository, revision and unquote(revision), pattern)
+        raise InputError(f"{url} is not a file on the hub. Write hf://datasets/OWNER/NAME/FILE, or a glob.")
 
     def listed(self) -> list[HubFile]:
-        """The files that match today, in order."""
+        """Ask the hub for the files that match, and return them sorted by name."""
         from huggingface_hub import HfApi, hf_hub_url
         from huggingface_hub.hf_api import RepoFile
 
         if is_offline():
             raise DownloadError("downloads are switched off")
-        folder = _WILDCARD.split(self.pattern)[0].rpartition("/")[0]
-        with self._explained():
-            deep = "**" in self.pattern or "/" in self.pattern.removeprefix(folder).lstrip("/")
-            entries = list(
-                HfApi().list_repo_tree(
-                    self.repository, folder or None, recursive=deep, repo_type=self.kind, revision=self.revision
-                )
-            )
+        folder = re.split(r"[*?\[]", self.pattern)[0].rpartition("/")[0]  # the deepest one without a wildcard
+        is_recursive = "**" in self.pattern or "/" in self.pattern.removeprefix(folder).lstrip("/")
+        options: dict[str, Any] = {"repo_type": self.repo_type, "revision": self.revision}
+        with self._translate_errors():
+            entries = list(HfApi().list_repo_tree(self.repository, folder or None, recursive=is_recursive, **options))
         files = [
-            HubFile(
-                entry.path,
-                hf_hub_url(self.repository, entry.path, repo_type=self.kind, revision=self.revision),
-                entry.lfs.sha256 if entry.lfs else None,
-            )
-            for entry in entries
-            if isinstance(entry, RepoFile) and self._matches(entry.path)
+            HubFile(file.path, hf_hub_url(self.repository, file.path, **options), file.lfs.sha256 if file.lfs else None)
+            for file in entries
+            if isinstance(file, RepoFile) and self._matches(file.path)
         ]
         if not files:
             raise DownloadError(f"{self.repository} on the hub has no file {self.pattern}")
         return sorted(files)
 
-    def cached(self, names: list[str]) -> list[Path]:
-        """Those files, in the hub's cache. It fetches what it lacks, with the user's token."""
+    def download(self, names: list[str]) -> list[Path]:
+        """Return the files' paths in the hub's cache, after downloading any missing ones with the user's token."""
         from huggingface_hub import hf_hub_download
 
-        with self._explained():
-            keys: dict[str, Any] = {"repo_type": self.kind, "revision": self.revision, "local_files_only": is_offline()}
-            return [Path(hf_hub_download(self.repository, name, **keys)) for name in names]
+        fetch = partial(hf_hub_download, repo_type=self.repo_type, revision=self.revision)
+        with self._translate_errors():
+            return [Path(fetch(self.repository, name, local_files_only=is_offline())) for name in names]
 
     def _matches(self, name: str) -> bool:
         from fsspec.utils import glob_translate
 
+        # As in a local glob, a `**` that is only part of a name means `*`.
         return re.match(glob_translate(re.sub(r"(?<=[^/*])\*\*+|\*\*+(?=[^/*])", "*", self.pattern)), name) is not None
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         from huggingface_hub import errors
 
         try:
@@ -89,24 +85,27 @@ class HubPath(NamedTuple):
             raise DownloadError(f"{self.repository} on the hub has no file {self.pattern}") from None
         except errors.HfHubHTTPError as error:
             status = getattr(error.response, "status_code", None)
-            advice = " (check the name; for private or gated data, run `hf auth login`)" * (status in (401, 403, 404))
-            raise DownloadError(f"the hub answers {status} for {self.repository}{advice}") from None
-        except Exception as error:  # What a broken connection raises depends on the library's version.
+            message = f"the hub answers {status} for {self.repository}"
+            if status in (401, 403, 404):
+                message += " (check the name; for private or gated data, run `hf auth login`)"
+            raise DownloadError(message) from None
+        except Exception as error:  # The error for a broken connection depends on the library's version.
             raise DownloadError(f"the hub can't be reached ({error})") from None
 
 
 def hub_files(url: str) -> list[Path]:
-    """The files that an hf:// path names. Without the hub, those that it named the last time."""
-    path, memory = HubPath.parse(url), cache_place("listings", url).with_suffix(".json")
+    """Download the files that an hf:// URL names. If the hub is unreachable, return those that it named last time."""
+    hub_path = HubPath.parse(url)
+    last_listing = cache_place("listings", url).with_suffix(".json")
     try:
         try:
-            names = [file.name for file in path.listed()]
+            names = [file.name for file in hub_path.listed()]
         except DownloadError:
-            if not memory.is_file():
+            if not last_listing.is_file():
                 raise
-            names = read_json(memory)["names"]
-        files = path.cached(names)
+            names = read_json(last_listing)["names"]
+        paths = hub_path.download(names)
     except DownloadError as error:
-        raise InputError(f"{url} can't be had: {error}.") from None
-    write_json(memory, {"names": names})
-    return files
+        raise InputError(f"{url} can't be downloaded: {error}.") from None
+    write_json(last_listing, {"names": names})
+    return paths

@@ -1,4 +1,4 @@
-"""Keeps a second process out of a folder on an object store. A holder that falls silent loses it."""
+"""A lock on a folder in an object store. Its holder loses it by failing to renew it."""
 
 import logging
 import os
@@ -14,66 +14,66 @@ from spanloom.storage.stores import Bucket, StoreError
 
 log = logging.getLogger(__name__)
 LEASE = "lease.json"
-SECONDS = 60.0  # of silence
+SECONDS = 60.0  # A lease that is not renewed for this long can be taken over.
 
 
 class Lease:
-    """`seat` names the local folder whose lock the caller holds. An earlier holder in the same seat is dead."""
+    """Holds the lease on `store` for the length of a `with` block, and renews it in a thread.
 
-    def __init__(self, store: Bucket, seat: str) -> None:
-        self._store, self._done = store, threading.Event()
-        self._mine = {
-            "id": uuid.uuid4().hex,
-            "seat": seat,
-            "holder": f"process {os.getpid()} on {socket.gethostname()}",
-        }
-        self._renewing = threading.Thread(target=self._keep, daemon=True)
-        self._turn = threading.RLock()  # On a plain file system, a read during a renewal would find nothing.
+    `working_copy_id` ("seat" in the file) names a local folder whose lock the caller holds. An earlier holder with the
+    same id must therefore be dead, and is replaced without waiting.
+    """
+
+    def __init__(self, store: Bucket, working_copy_id: str) -> None:
+        holder = f"process {os.getpid()} on {socket.gethostname()}"
         self.is_lost = False
+        self._store = store
+        self._identity = {"id": uuid.uuid4().hex, "seat": working_copy_id, "holder": holder}
+        self._released = threading.Event()
+        self._renewal_thread = threading.Thread(target=self._renew_until_released, daemon=True)
+        self._lock = threading.RLock()  # On a plain file system, a read during a renewal would find nothing.
 
     def __enter__(self) -> Self:
-        if (seen := self._store.read(LEASE)) and seen.get("seat") != self._mine["seat"]:
-            # Clocks differ between machines, so the test of life is a renewal and not a time of day.
-            log.info(
-                "%s has a lease on %s. Waiting up to %.0f s for a sign of life.",
-                seen.get("holder"),
-                self._store.url,
-                SECONDS,
-            )
-            ends = time.monotonic() + SECONDS
-            while time.monotonic() < ends and (now := self._store.read(LEASE)):
-                if now != seen:
-                    raise self._taken(now)
+        previous = self._store.read(LEASE)
+        is_same_copy = previous.get("seat") == self._identity["seat"]
+        if previous and not is_same_copy:
+            # Clocks differ between machines, so watch for a renewal instead of comparing timestamps.
+            holder = previous.get("holder")
+            log.info("%s has a lease on %s. Waiting up to %.0f s for it to expire.", holder, self._store.url, SECONDS)
+            deadline = time.monotonic() + SECONDS
+            while time.monotonic() < deadline and (current := self._store.read(LEASE)):
+                if current != previous:
+                    raise self._in_use_error(current.get("holder"))
                 time.sleep(SECONDS / 30)
-        self._store.write(LEASE, self._mine | {"beat": 0})
-        if seen.get("seat") != self._mine["seat"]:
-            time.sleep(SECONDS / 60)  # Of two that write at once, the later wins, and the other sees that.
-            if (now := self._store.read(LEASE)).get("id") != self._mine["id"]:
-                raise self._taken(now)
-        self._renewing.start()
+        self._store.write(LEASE, self._identity | {"beat": 0})
+        if not is_same_copy:
+            time.sleep(SECONDS / 60)  # If two processes write at once, the later wins, and the other finds out here.
+            current = self._store.read(LEASE)
+            if current.get("id") != self._identity["id"]:
+                raise self._in_use_error(current.get("holder"))
+        self._renewal_thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
-        self._renewing.join(SECONDS / 6)
+        self._released.set()
+        self._renewal_thread.join(SECONDS / 6)
         with suppress(StoreError):
             if self.is_held():
                 self._store.remove(LEASE)
 
     def is_held(self) -> bool:
-        """Asks the store. Once another has taken over, it stays lost even when that one is through."""
-        with self._turn:
-            self.is_lost = self.is_lost or self._store.read(LEASE).get("id") != self._mine["id"]
+        """Ask the store whether this process holds the lease. Once taken over, it stays lost even if it is released."""
+        with self._lock:
+            self.is_lost = self.is_lost or self._store.read(LEASE).get("id") != self._identity["id"]
         return not self.is_lost
 
-    def _keep(self) -> None:
-        beat = 0
-        while not self._done.wait(SECONDS / 6) and not self.is_lost:
-            with suppress(StoreError), self._turn:
-                if self.is_held() and not self._done.is_set():
-                    self._store.write(LEASE, self._mine | {"beat": (beat := beat + 1)})
+    def _renew_until_released(self) -> None:
+        heartbeat = 0
+        while not self._released.wait(SECONDS / 6) and not self.is_lost:
+            with suppress(StoreError), self._lock:
+                if self.is_held() and not self._released.is_set():
+                    heartbeat += 1
+                    self._store.write(LEASE, self._identity | {"beat": heartbeat})
 
-    def _taken(self, lease: dict[str, object]) -> InputError:
-        return InputError(
-            f"{self._store.url} is in use by {lease.get('holder')}. Wait for it, or choose another --out."
-        )
+    def _in_use_error(self, holder: str | None) -> InputError:
+        return InputError(f"{self._store.url} is in use by {holder}. Wait for it, or choose another --out.")

@@ -1,4 +1,4 @@
-"""Keeps a second process out of a folder. The system frees the lock when its holder dies."""
+"""A lock that keeps other processes out of a local folder. The operating system releases it if its holder dies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +13,13 @@ LOCK = ".lock"
 
 @contextmanager
 def locked(folder: Path, name: str | None = None) -> Iterator[None]:
+    """Hold the folder's lock, or raise if another process has it. The error calls the folder `name`, if given."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:
-        lock.acquire(timeout=0.5)  # long enough for `is_locked` to let go
+        lock.acquire(timeout=0.5)  # This outlasts the moment for which `is_locked` holds the lock.
     except Timeout:
-        raise InputError(
-            f"Another process is working in {name or folder}. Wait for it, or choose another --out."
-        ) from None
+        raise InputError(f"Another process is using {name or folder}. Wait for it, or choose another --out.") from None
     try:
         yield
     finally:
@@ -28,9 +27,9 @@ def locked(folder: Path, name: str | None = None) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a live process is working in the folder."""
+    """Return whether a live process holds the folder's lock."""
     try:
         with FileLock(folder / LOCK, timeout=0):
             return False
-    except OSError:  # Timeout is one; and in a folder that can't be written, nobody can tell.
+    except OSError:  # This includes Timeout. A read-only folder can't be tested, so it counts as locked.
         return True

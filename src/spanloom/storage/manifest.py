@@ -1,4 +1,4 @@
-"""A folder's list of files with their sizes and hashes. Written last, it proves the folder whole."""
+"""manifest.json lists a folder's files with sizes and hashes. It is written last, to prove the folder complete."""
 
 import hashlib
 from collections.abc import Iterable
@@ -21,24 +21,24 @@ def combined_hash(hashes: Iterable[str]) -> str:
 
 def drop_from_manifest(folder: Path, prefix: str) -> None:
     files = read_json(folder / MANIFEST)["files"]
-    write_json(folder / MANIFEST, {"files": {name: own for name, own in files.items() if not name.startswith(prefix)}})
+    write_json(folder / MANIFEST, {"files": {name: files[name] for name in files if not name.startswith(prefix)}})
 
 
 def write_manifest(folder: Path) -> None:
-    files = {name: {"bytes": path.stat().st_size, "sha256": file_hash(path)} for name, path in _files(folder).items()}
+    paths = _list_files(folder)
+    files = {name: {"bytes": path.stat().st_size, "sha256": file_hash(path)} for name, path in paths.items()}
     write_json(folder / MANIFEST, {"files": files})
 
 
 def find_damage(folder: Path) -> str | None:
-    """What is wrong with the folder, or None if it is as its manifest says."""
+    """Describe the first way in which the folder differs from its manifest, or return None if it matches."""
     try:
         listed = read_json(folder / MANIFEST).get("files")
     except InputError:
         listed = None
     if not listed or not isinstance(listed, dict) or not all(isinstance(entry, dict) for entry in listed.values()):
         return f"{MANIFEST} is missing or unreadable"
-    # Names are looked up among the folder's own files, so a manifest can't point outside it.
-    present = _files(folder)
+    present = _list_files(folder)  # Names are looked up here, so that a manifest can't point outside its folder.
     for name, entry in listed.items():
         if name not in present:
             return f"{name} is missing"
@@ -49,5 +49,5 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
-def _files(folder: Path) -> dict[str, Path]:
+def _list_files(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}

@@ -1,4 +1,4 @@
-"""Single files behind a URL, which may be a glob."""
+"""Lists and downloads the input files at a URL, which may name a file, a folder or a glob."""
 
 import json
 import logging
@@ -10,62 +10,58 @@ from typing import Any
 from filelock import FileLock
 
 from spanloom.errors import InputError
-from spanloom.storage.cache import cache_place, cached, is_cut_off
+from spanloom.storage.cache import cache_place, cached, is_switched_on
 from spanloom.storage.files import read_json, write_lines
-from spanloom.storage.stores import find, stamp, without_credentials
+from spanloom.storage.stores import file_version, list_recursively, without_credentials
 
 log = logging.getLogger(__name__)
 
 
 def remote_file(url: str, info: dict[str, Any]) -> Path:
-    """Its copy in the cache, which serves until the store says something else of it."""
-    entry = cached("copies", [url, stamp(info)], lambda folder: {"name": fetch(url, folder / "file").name})
+    """Return a cached copy of a file. It is downloaded again when `info`, from `list_remote_files`, shows a change."""
+    entry = cached("copies", [url, file_version(info)], lambda folder: {"name": fetch(url, folder / "file").name})
     return entry.folder / "file" / str(entry.facts["name"])
 
 
 def fetch(url: str, folder: Path) -> Path:
+    """Download a file into `folder`, without caching it, and return its path."""
     folder.mkdir(exist_ok=True)
-    with _explained(url):
-        system, path = _file_system(url)
-        system.get_file(path, str(copy := folder / path.rpartition("/")[2].partition("?")[0]))
-    return copy
+    with _open_filesystem(url) as (filesystem, path):
+        local_path = folder / path.rpartition("/")[2].partition("?")[0]
+        filesystem.get_file(path, str(local_path))
+    return local_path
 
 
 def remote_files(url: str) -> dict[str, dict[str, Any]]:
-    """What the store says of each file that a URL names, matches or holds, by its own URL."""
-    place = cache_place("listings", without_credentials(url))
-    if is_cut_off() and place.is_file():
-        log.info("HF_HUB_OFFLINE is set, so the cache's copy of %s is used.", url)
-        return read_json(place)
-    with _explained(url):
-        system, path = _file_system(url)
-        system.invalidate_cache()
+    """Map the URL of each file that `url` names, matches or contains to fsspec's metadata for it."""
+    last_listing = cache_place("listings", without_credentials(url))
+    if is_switched_on("HF_HUB_OFFLINE") and last_listing.is_file():
+        log.info("HF_HUB_OFFLINE is set, so the cached copy of %s is used.", url)
+        return read_json(last_listing)
+    with _open_filesystem(url) as (filesystem, path):
+        filesystem.invalidate_cache()
         is_glob = "*" in path or "[" in path or ("?" in path and not url.startswith("http"))
-        entries = system.glob(path, detail=True) if is_glob else {path: system.info(path)}
+        entries = filesystem.glob(path, detail=True) if is_glob else {path: filesystem.info(path)}
         if not is_glob and entries[path]["type"] == "directory":
-            entries = find(system, path)
+            entries = list_recursively(filesystem, path)
     scheme = url.partition("://")[0]
-    files = {name: entry for name, entry in entries.items() if entry["type"] == "file"}
+    entries = {name if "://" in name else f"{scheme}://{name}": info for name, info in entries.items()}
+    files = {file_url: info for file_url, info in entries.items() if info["type"] == "file"}
     if not files:
         raise InputError(f"No file matches {url}.")
-    found = {name if "://" in name else f"{scheme}://{name}": entry for name, entry in files.items()}
-    with FileLock(place.with_suffix(".lock")):
-        write_lines(place, [json.dumps(found, default=str)])
-    return found
-
-
-def _file_system(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    system, path = fsspec.core.url_to_fs(url)
-    return system, path
+    with FileLock(last_listing.with_suffix(".lock")):
+        write_lines(last_listing, [json.dumps(files, default=str)])
+    return files
 
 
 @contextmanager
-def _explained(url: str) -> Iterator[None]:
+def _open_filesystem(url: str) -> Iterator[tuple[Any, str]]:
+    """Yield the fsspec file system for `url` and the path within it. Any error in the block becomes an InputError."""
+    import fsspec
+
     try:
-        yield
+        yield fsspec.core.url_to_fs(url)
     except FileNotFoundError:
         raise InputError(f"There is no file {url}.") from None
-    except Exception as error:  # Each file system has errors of its own; a missing one is named by ImportError.
-        raise InputError(f"{url} can't be read ({error}). The same command goes on where it stopped.") from None
+    except Exception as error:  # Each file system has its own errors, and one that is not installed raises ImportError.
+        raise InputError(f"{url} can't be read ({error}). Run the same command to resume.") from None
