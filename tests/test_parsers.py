@@ -1,4 +1,4 @@
-"""Whatever a parser is given, it answers with a result or an InputError. Each property takes a seeded generator."""
+"""Fuzz tests: whatever a parser is given, it returns a result or raises an InputError."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from spanloom.tasks.template import Template
 from tests.helpers import parquet, write_files
 
 LONG_NUMBER = "9" * 5000  # more digits than int() takes
-MARKS = [
+NOISE_PIECES = [
     *"{}[]\"',:;.=&*!#|<>%$~-?\\ \t\r\n\0\x1a\x85\xa0\u2028\ufeffaé😀٣²01",
     "{{",
     "}}",
@@ -66,44 +66,47 @@ FORMATS = [{}] * 6 + [{"columns": ["text", "kind"]}, {"quoting": "none"}, {"quot
 FORMATS += [{"encoding": "utf-16"}, {"encoding": "cp1256"}, {"conll": True}]
 
 
-def noise(generator, most=4):
-    return "".join(generator.choices(MARKS, k=generator.randint(0, most)))
+def noise(rng, max_length=4):
+    return "".join(rng.choices(NOISE_PIECES, k=rng.randint(0, max_length)))
 
 
-def edited(generator, content):
-    """Text or bytes with a few stretches replaced, and now and then cut short."""
-    for _ in range(generator.randint(1, 3)):
-        at, new = generator.randint(0, len(content)), noise(generator, 2)
+def mutate(rng, content):
+    """Return text or bytes with a few spans replaced, and sometimes truncated."""
+    for _ in range(rng.randint(1, 3)):
+        index = rng.randint(0, len(content))
+        new = noise(rng, 2)
         if isinstance(content, bytes):
-            new = generator.choice([new.encode(), generator.randbytes(1)])
-        content = content[:at] + new + content[at + generator.choice([0, 1, len(new)]) :]
-    return content[: generator.randint(0, len(content))] if generator.random() < 0.1 else content
+            new = rng.choice([new.encode(), rng.randbytes(1)])
+        content = content[:index] + new + content[index + rng.choice([0, 1, len(new)]) :]
+    return content[: rng.randint(0, len(content))] if rng.random() < 0.1 else content
 
 
-def reshaped(generator, value):
-    """A JSON value with one part dropped, renamed or replaced."""
-    if not value or not isinstance(value, dict | list) or generator.random() < 0.1:
-        return generator.choice(ODD_VALUES)
-    value, way = value.copy(), generator.random()
-    key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if way > 0.2:
-        value[key] = reshaped(generator, value[key])
+def mutate_json_value(rng, value):
+    """Return a JSON value with one part dropped, renamed or replaced."""
+    if not value or not isinstance(value, dict | list) or rng.random() < 0.1:
+        return rng.choice(ODD_VALUES)
+    value = value.copy()
+    draw = rng.random()
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if draw > 0.2:
+        value[key] = mutate_json_value(rng, value[key])
     else:
         old = value.pop(key)
-        if way < 0.05 and isinstance(value, dict):
-            value[noise(generator)] = old
+        if draw < 0.05 and isinstance(value, dict):
+            value[noise(rng)] = old
     return value
 
 
-def damaged_json(generator, content):
-    if generator.random() < 0.3:
-        return edited(generator, content)
-    return json.dumps(reshaped(generator, json.loads(content))).encode()
+def mutate_json(rng, content):
+    if rng.random() < 0.3:
+        return mutate(rng, content)
+    return json.dumps(mutate_json_value(rng, json.loads(content))).encode()
 
 
 @functools.cache
 def workbook_parts():
-    book, content = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
+    content = io.BytesIO()
     for row in (["text", "kind"], ["a", 7], ["b", None]):
         book.active.append(row)
     book.active.merge_cells("B2:B3")
@@ -112,50 +115,52 @@ def workbook_parts():
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def damaged_table(generator):
-    name = generator.choice([*TABLES, "a.parquet", "a.xlsx", "a.csv.gz"])
+def random_damaged_table(rng):
+    name = rng.choice([*TABLES, "a.parquet", "a.xlsx", "a.csv.gz"])
     if name == "a.xlsx":
-        content, chosen = io.BytesIO(), generator.choice(["xl/worksheets/sheet1.xml", "xl/workbook.xml"])
+        content = io.BytesIO()
+        damaged_part = rng.choice(["xl/worksheets/sheet1.xml", "xl/workbook.xml"])
         with zipfile.ZipFile(content, "w") as archive:
-            for part, own in workbook_parts().items():
-                archive.writestr(part, edited(generator, own) if part == chosen else own)
+            for part, data in workbook_parts().items():
+                archive.writestr(part, mutate(rng, data) if part == damaged_part else data)
         return name, content.getvalue()
     if name not in TABLES:
-        whole = parquet(ROWS) if name == "a.parquet" else gzip.compress(TABLES["a.csv"].encode(), mtime=0)
-        return name, edited(generator, whole)
+        original = parquet(ROWS) if name == "a.parquet" else gzip.compress(TABLES["a.csv"].encode(), mtime=0)
+        return name, mutate(rng, original)
     if name.endswith(".json"):
-        return name, damaged_json(generator, TABLES[name].encode())
-    return name, edited(generator, TABLES[name].encode(generator.choice(["utf-8"] * 4 + ["utf-8-sig", "utf-16"])))
+        return name, mutate_json(rng, TABLES[name].encode())
+    return name, mutate(rng, TABLES[name].encode(rng.choice(["utf-8"] * 4 + ["utf-8-sig", "utf-16"])))
 
 
-def overrides_load_or_are_refused(generator, folder):
+def overrides_load_or_are_refused(rng, folder):
     overrides = []
-    for _ in range(generator.randint(1, 3)):
-        key, value = generator.choice(KEYS), generator.choice(VALUES)
-        key += generator.choice([""] * 12 + [".0", ".name", f".{LONG_NUMBER}", f".{noise(generator)}", ".a" * 2000])
-        value = generator.choice([value, value, value, f"[{value}]", f"{{a: {value}}}", edited(generator, value)])
+    for _ in range(rng.randint(1, 3)):
+        key = rng.choice(KEYS)
+        value = rng.choice(VALUES)
+        key += rng.choice([""] * 12 + [".0", ".name", f".{LONG_NUMBER}", f".{noise(rng)}", ".a" * 2000])
+        value = rng.choice([value, value, value, f"[{value}]", f"{{a: {value}}}", mutate(rng, value)])
         overrides.append(f"{key}={value}")
-    if generator.random() < 0.2:
-        overrides = {generator.choice(KEYS): generator.choice(ODD_VALUES)}
+    if rng.random() < 0.2:
+        overrides = {rng.choice(KEYS): rng.choice(ODD_VALUES)}
     with contextlib.suppress(InputError):
-        load_recipe(generator.choice(RECIPES), overrides)
+        load_recipe(rng.choice(RECIPES), overrides)
 
 
-def quoted_overrides_arrive_as_written(generator, folder):
-    texts = [noise(generator).replace(LONG_NUMBER, "9") for _ in range(3)]
-    value = generator.choice([texts[0], texts, {"a": texts}])
+def quoted_overrides_arrive_as_written(rng, folder):
+    texts = [noise(rng).replace(LONG_NUMBER, "9") for _ in range(3)]
+    value = rng.choice([texts[0], texts, {"a": texts}])
     assert changes_in([f"vars.x={json.dumps(value)}"])[0].value == value
 
 
-def templates_load_or_are_refused(generator, folder):
-    source = generator.choice([edited(generator, "q: {text} {{{kind}}}"), [noise(generator), "{text}"], []])
+def templates_load_or_are_refused(rng, folder):
+    source = rng.choice([mutate(rng, "q: {text} {{{kind}}}"), [noise(rng), "{text}"], []])
     with contextlib.suppress(InputError):
-        load_recipe(RECIPE, {f"tasks.a.{generator.choice(['input', 'target', 'explanation'])}": source})
+        load_recipe(RECIPE, {f"tasks.a.{rng.choice(['input', 'target', 'explanation'])}": source})
 
 
-def templates_place_each_value_as_it_is(generator, folder):
-    fields = {"a b": f"x{noise(generator)}x", "é.0": f"y{noise(generator)}y"}
-    literal = f"<{noise(generator)}>"
+def templates_insert_each_value_unchanged(rng, folder):
+    fields = {"a b": f"x{noise(rng)}x", "é.0": f"y{noise(rng)}y"}
+    literal = f"<{noise(rng)}>"
     escaped = literal.replace("{", "{{").replace("}", "}}")
     text = Template([f"{escaped}{{a b}}", f"{escaped}{{ é.0 }}"]).render(fields)
     assert text.string == f"{literal}{fields['a b']} {literal}{fields['é.0']}"
@@ -163,68 +168,69 @@ def templates_place_each_value_as_it_is(generator, folder):
     assert text.string[text.second_start :] == literal + fields["é.0"]
 
 
-def tables_are_read_or_refused(generator, folder):
-    name, content = damaged_table(generator)
+def tables_are_read_or_refused(rng, folder):
+    name, content = random_damaged_table(rng)
     (folder / name).write_bytes(content)
-    format = TableFormat(**generator.choice(FORMATS))
+    format = TableFormat(**rng.choice(FORMATS))
     with contextlib.suppress(InputError):
-        table = read_table(TextFile(folder / name, format.encoding), generator.choice(WANTED), format)
+        table = read_table(TextFile(folder / name, format.encoding), rng.choice(WANTED), format)
         rows = list(table.rows)
         assert all(isinstance(cell, str) for row in rows for cell in row.fields.values())
         "".join(with_columns(table, rows, ["prediction"], [["p"]] * len(rows))).encode()
 
 
-def a_manifest_is_as_written_or_tells_of_damage(generator, folder):
+def a_manifest_is_intact_or_reports_damage(rng, folder):
     files = {"weights/a": b"abc", "é b": b""}
     (folder / MANIFEST).unlink(missing_ok=True)
     write_files(folder, files)
     write_manifest(folder)
     assert find_damage(folder) is None
-    whole = (folder / MANIFEST).read_bytes()
-    (folder / MANIFEST).write_bytes(damaged_json(generator, whole))
+    original = (folder / MANIFEST).read_bytes()
+    (folder / MANIFEST).write_bytes(mutate_json(rng, original))
     if find_damage(folder) is None:
         listed = json.loads((folder / MANIFEST).read_bytes())["files"]
-        assert all(json.loads(whole)["files"][name] == entry for name, entry in listed.items())
-    (folder / MANIFEST).write_bytes(whole)
-    (folder / "weights/a").write_bytes(content := edited(generator, files["weights/a"]))
+        assert all(json.loads(original)["files"][name] == entry for name, entry in listed.items())
+    (folder / MANIFEST).write_bytes(original)
+    content = mutate(rng, files["weights/a"])
+    (folder / "weights/a").write_bytes(content)
     assert (find_damage(folder) is None) == (content == files["weights/a"])
 
 
-def a_corpus_opens_or_tells_of_damage(generator, folder):
-    path = folder / generator.choice(["plan.json", "shards/00000/shard.json", "shards/00000/shard.json", MANIFEST])
-    whole = path.read_bytes()
-    path.write_bytes(damaged_json(generator, whole))
+def a_corpus_opens_or_reports_damage(rng, folder):
+    path = folder / rng.choice(["plan.json", "shards/00000/shard.json", "shards/00000/shard.json", MANIFEST])
+    original = path.read_bytes()
+    path.write_bytes(mutate_json(rng, original))
     with contextlib.suppress(InputError):
         corpus = Corpus(folder)
         for split in ("train", "validation"):
             corpus.fingerprint(split)
-            for own in corpus.stretches(split):
-                assert 0 <= own.tokens.start < own.tokens.stop <= len(corpus.tokens(own.shard))
-                assert 0 <= own.documents.start < own.documents.stop <= len(corpus.document_ends(own.shard))
+            for stretch in corpus.stretches(split):
+                assert 0 <= stretch.tokens.start < stretch.tokens.stop <= len(corpus.tokens(stretch.shard))
+                assert 0 <= stretch.documents.start < stretch.documents.stop <= len(corpus.document_ends(stretch.shard))
         corpus.held_out_in_training()
-    path.write_bytes(whole)
+    path.write_bytes(original)
 
 
 @pytest.mark.parametrize(
-    "holds",
+    "check",
     [
         overrides_load_or_are_refused,
         quoted_overrides_arrive_as_written,
         templates_load_or_are_refused,
-        templates_place_each_value_as_it_is,
+        templates_insert_each_value_unchanged,
         tables_are_read_or_refused,
-        a_manifest_is_as_written_or_tells_of_damage,
+        a_manifest_is_intact_or_reports_damage,
     ],
 )
-def test_for_any_input(holds, tmp_path):
+def test_a_property_holds_for_random_inputs(check, tmp_path):
     for seed in range(150):
-        holds(random.Random(seed), tmp_path)
+        check(random.Random(seed), tmp_path)
 
 
-def test_for_any_damage_to_a_corpus_s_records(corpus, tmp_path):
+def test_a_corpus_with_damaged_metadata_opens_or_is_refused(corpus, tmp_path):
     folder = shutil.copytree(corpus, tmp_path / "corpus")
     for seed in range(300):
-        a_corpus_opens_or_tells_of_damage(random.Random(seed), folder)
+        a_corpus_opens_or_reports_damage(random.Random(seed), folder)
 
 
 @pytest.mark.parametrize(
@@ -243,12 +249,12 @@ def test_an_odd_override_is_refused_with_its_cause(override, message):
         load_recipe(RECIPES[1], [override])
 
 
-def test_an_override_into_a_phase_that_is_no_section_is_refused():
+def test_an_override_into_a_phase_that_is_not_a_section_is_refused():
     with pytest.raises(InputError, match="should be a section"):
         load_recipe(RECIPES[1], ["train.1=[{}]", "train.1.optimizer.name=adam"])
 
 
-def test_a_file_s_name_need_not_be_utf_8_and_survives_being_written_out(tmp_path):
+def test_a_file_name_that_is_not_utf8_survives_saving_the_recipe(tmp_path):
     recipe, document = load_recipe(RECIPE, [f"tasks.a.train={tmp_path}/caf\udce9.csv"])
     (tmp_path / "recipe.yaml").write_text(to_yaml(resolve_values(document)))
     assert load_recipe(tmp_path / "recipe.yaml")[0] == recipe
@@ -258,17 +264,18 @@ def test_an_empty_first_text_makes_no_pair():
     assert Template(["", "{a}"]).render({"a": "x"}) == Template("{a}").render({"a": "x"})
 
 
-def test_a_shard_with_a_damaged_summary_is_made_again(corpus, tiny_model, tmp_path):
+def test_a_shard_with_a_damaged_summary_is_rebuilt(corpus, tiny_model, tmp_path):
     folder = shutil.copytree(corpus, tmp_path / "corpus")
-    whole = (summary := folder / "shards/00000/shard.json").read_text()
-    summary.write_text(whole.replace('"tokens": ', '"tokens": 1'))
+    summary = folder / "shards/00000/shard.json"
+    original = summary.read_text()
+    summary.write_text(original.replace('"tokens": ', '"tokens": 1'))
     with pytest.raises(InputError, match="lacks 1 of its 1 shards"):
         Corpus(folder)
     spanloom.build_corpus(corpus.parent / "text.jsonl", tokenizer=tiny_model, out=folder, workers=1)
-    assert summary.read_text() == whole
+    assert summary.read_text() == original
 
 
-def test_a_config_that_is_a_folder_and_a_home_with_a_null_are_plain_mistakes(tmp_path):
+def test_a_folder_as_config_and_a_null_byte_in_a_home_path_do_not_crash(tmp_path):
     with pytest.raises(InputError, match="directory"):
         load_recipe({"model": {"config": str(tmp_path)}})
     assert load_recipe({"model": "~n\0x"})[0].model.source.endswith("n\0x")

@@ -1,8 +1,11 @@
+"""A split is read and tokenized once, and again only when something that decides its tokens changes."""
+
 import gc
 import os
 import shutil
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,104 +19,117 @@ from tests.helpers import sentences, write_csv
 
 
 @pytest.fixture
-def work(tmp_path, monkeypatch):
-    """The passes over the data that are made, in a cache of its own."""
+def data_passes(tmp_path, monkeypatch):
+    """Use an empty cache, and return a list that records each pass over the data: "read" or "tokenize"."""
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path / "cache"))
-    done = []
+    passes = []
     for module, name, label in ((loading, "write_store", "read"), (encoding, "chunks", "tokenize")):
 
-        def counted(*arguments, function=getattr(module, name), label=label):  # noqa: B008
-            done.append(label)
-            return function(*arguments)
+        def counted(*args, function=getattr(module, name), label=label):  # noqa: B008
+            passes.append(label)
+            return function(*args)
 
         monkeypatch.setattr(module, name, counted)
-    return done
+    return passes
 
 
-def prepared(path, tokenizer, **keys):
-    settings = TaskSettings(**{"train": str(path), "input": "kind: {text}", "target": "{kind}"} | keys)
+def load_and_encode(path, tokenizer, **kwargs):
+    settings = TaskSettings(**{"train": str(path), "input": "kind: {text}", "target": "{kind}"} | kwargs)
     return TaskData.encode("t", settings, loading.load_splits("t", settings), tokenizer)
 
 
-def test_the_cache_follows_content_template_and_tokenizer_and_not_the_path(tmp_path, tokenizer, work):
-    def passes(*arguments, **keys):
-        work.clear()
-        return prepared(*arguments, **keys).splits["train"], list(work)
+def test_the_cache_key_has_the_content_template_and_tokenizer_but_not_the_path(tmp_path, tokenizer, data_passes):
+    def load(*args, **kwargs):
+        data_passes.clear()
+        return load_and_encode(*args, **kwargs).splits["train"], list(data_passes)
 
     path = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(50))
-    first, done = passes(path, tokenizer)
-    assert done == ["read", "tokenize"] and isinstance(first.examples.inputs.ids.base, np.memmap)
+    first, passes = load(path, tokenizer)
+    assert passes == ["read", "tokenize"] and isinstance(first.examples.inputs.ids.base, np.memmap)
 
     moved = path.rename(tmp_path / "other.csv")
-    again, done = passes(moved, tokenizer, metrics=["f1_macro"], target_length=8)
-    assert (done, again.fingerprint, again.split[0].place) == ([], first.fingerprint, f"{moved}, line 2")
-    assert passes(moved, tokenizer.extended(["é"]))[1] == passes(moved, tokenizer, input_length=5)[1] == ["tokenize"]
-    assert passes(moved, tokenizer, input="{text}")[1] == ["read", "tokenize"]
+    again, passes = load(moved, tokenizer, metrics=["f1_macro"], target_length=8)
+    assert (passes, again.fingerprint, again.split[0].place) == ([], first.fingerprint, f"{moved}, line 2")
+    assert load(moved, tokenizer.extended(["é"]))[1] == load(moved, tokenizer, input_length=5)[1] == ["tokenize"]
+    assert load(moved, tokenizer, input="{text}")[1] == ["read", "tokenize"]
 
-    stamp = moved.stat()
+    stat = moved.stat()
     moved.write_bytes(moved.read_bytes().replace(b"fruit", b"fruiz", 1))
-    os.utime(moved, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    changed, done = passes(moved, tokenizer)
-    assert done == ["read", "tokenize"] and changed.fingerprint != first.fingerprint
+    os.utime(moved, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    changed, passes = load(moved, tokenizer)
+    assert passes == ["read", "tokenize"] and changed.fingerprint != first.fingerprint
 
 
-def test_a_damaged_or_deleted_cache_is_rebuilt(tmp_path, tokenizer, work):
+def test_a_damaged_or_deleted_cache_is_rebuilt(tmp_path, tokenizer, data_passes):
     path = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(50))
-    expected = prepared(path, tokenizer).splits["train"].examples.inputs.ids.tolist()
+    expected = load_and_encode(path, tokenizer).splits["train"].examples.inputs.ids.tolist()
     (file,) = tmp_path.glob("cache/splits/*/inputs-ids.i4")
     file.write_bytes(b"\7" + file.read_bytes()[1:])
-    examples = prepared(path, tokenizer).splits["train"].examples
+    examples = load_and_encode(path, tokenizer).splits["train"].examples
     shutil.rmtree(tmp_path / "cache")
-    assert examples.inputs.ids.tolist() == expected and work == ["read", "tokenize", "tokenize"]
-    assert prepared(path, tokenizer).splits["train"].examples.inputs.ids.tolist() == expected
+    assert examples.inputs.ids.tolist() == expected and data_passes == ["read", "tokenize", "tokenize"]
+    assert load_and_encode(path, tokenizer).splits["train"].examples.inputs.ids.tolist() == expected
 
 
-def test_chunks_change_neither_tokens_nor_findings(tmp_path, tokenizer, work, monkeypatch):
+def test_chunks_change_neither_tokens_nor_statistics(tmp_path, tokenizer, data_passes, monkeypatch):
     rows = [*sentences(40), ("", "é"), ("fox " * 30 + "ü", "tool"), *sentences(9, seed=1), ("", "tool")]
     path = write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)
-    whole = prepared(path, tokenizer, input_length=20).splits["train"]
+    unchunked = load_and_encode(path, tokenizer, input_length=20).splits["train"]
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 300)
     monkeypatch.setattr("spanloom.tasks.record_store._RECORDS_AT_ONCE", 7)
-    pieces = prepared(path, tokenizer, input_length=20).splits["train"]
-    assert (pieces.fingerprint, pieces.statistics, list(pieces.split)) == (
-        whole.fingerprint,
-        whole.statistics,
-        list(whole.split),
-    )
-    assert [pieces.examples[row].input.tolist() for row in range(52)] == [
-        whole.examples[r].input.tolist() for r in range(52)
-    ]
-    assert (whole.statistics.empty["text"].count, whole.statistics.empty["text"].first) == (2, 40)
+    chunked = load_and_encode(path, tokenizer, input_length=20).splits["train"]
+    assert chunked.fingerprint == unchunked.fingerprint
+    assert chunked.statistics == unchunked.statistics
+    assert list(chunked.split) == list(unchunked.split)
+    for row in range(52):
+        assert chunked.examples[row].input.tolist() == unchunked.examples[row].input.tolist()
+    assert (unchunked.statistics.empty["text"].count, unchunked.statistics.empty["text"].first) == (2, 40)
 
 
 @pytest.mark.slow
-def test_no_row_is_held_in_memory(tmp_path, tokenizer, work):
-    held = []
+def test_no_row_is_held_in_memory(tmp_path, tokenizer, data_passes):
+    memory = []
     for count in (10, 500, 5000):
         path = write_csv(tmp_path / "rows.csv", ["text", "kind"], [(f"fox {n}", "tool") for n in range(count)])
         tracemalloc.start()
-        data = prepared(path, tokenizer, validation=0.1)
+        data = load_and_encode(path, tokenizer, validation=0.1)
         check_task("t", data.settings, data.splits, tokenizer)
         gc.collect()
-        held.append(tracemalloc.get_traced_memory()[0])
+        memory.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert held[2] - held[1] < 4 * 4500  # less than one id for each further row
+    assert memory[2] - memory[1] < 4 * 4500  # less than one id for each further row
 
 
 def test_a_cache_that_cannot_be_written_only_warns(tmp_path, tokenizer, monkeypatch, said):
     path = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(5))
     monkeypatch.setenv("SPANLOOM_CACHE", str(path / "below a file"))
-    assert len(prepared(path, tokenizer).splits["train"].examples) == 5 and "nothing is cached" in said()
+    assert len(load_and_encode(path, tokenizer).splits["train"].examples) == 5 and "nothing is cached" in said()
 
 
 def test_entries_that_were_long_unused_are_dropped(tmp_path, monkeypatch):
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path))
     old, used = (cache.cached("splits", key, lambda folder: {}).folder for key in "ab")
-    (notes := tmp_path / "splits" / "notes.txt").touch()
+    notes = tmp_path / "splits" / "notes.txt"
+    notes.touch()
     for path in (old, used, notes):
         os.utime(path, (0, time.time() - 31 * 86400))
     cache.cached("splits", "b", None)
     cache._writable.cache_clear()
     cache.cache_place("splits", "c")
     assert (old.exists(), used.exists(), notes.exists()) == (False, True, True)
+
+
+def test_the_code_fingerprint_covers_the_packages_that_turn_files_into_tokens():
+    assert {"tasks", "readers", "tokenization"} <= set(loading.FINGERPRINTED_PACKAGES)
+    for package in loading.FINGERPRINTED_PACKAGES:
+        assert (Path(loading.__file__).parent.parent / package / "__init__.py").is_file()
+
+
+def test_a_detected_encoding_is_logged_on_a_cache_hit_too(tmp_path, tokenizer, data_passes, said):
+    path = tmp_path / "rows.csv"
+    path.write_text("text,kind\nold fox,animal\n", encoding="utf-16")
+    for times in (1, 2):
+        load_and_encode(path, tokenizer)
+        assert said().count(f"{path} is read as UTF-16") == times
+    assert data_passes == ["read", "tokenize"]

@@ -1,4 +1,4 @@
-"""Text files whose lines belong together, as the two sides of a translation corpus do."""
+"""Reads line-aligned text files, such as the two sides of a translation corpus."""
 
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -10,7 +10,7 @@ from spanloom.readers.rows import Row, Wanted
 
 
 def read_aligned(files: Mapping[str, TextFile], wanted: Wanted) -> Iterator[Row]:
-    """A row for each line number, with a column for each file. A line that is empty in all of them is passed over."""
+    """Yield a row for each line number, with a column for each file. Lines that are empty in all files are skipped."""
     path = next(iter(files.values())).path
     for number, lines in enumerate(zip_longest(*(file.lines(only_at_line_feeds=True) for file in files.values())), 1):
         texts = [(line or "").strip().rstrip("\x1a") for line in lines]
@@ -20,5 +20,5 @@ def read_aligned(files: Mapping[str, TextFile], wanted: Wanted) -> Iterator[Row]
             counts = (
                 f"{file.path} has {sum(1 for _ in file.lines(only_at_line_feeds=True)):,}" for file in files.values()
             )
-            raise InputError(f"Aligned files must have as many lines each, but {' and '.join(counts)}.")
+            raise InputError(f"Aligned files must have the same number of lines, but {' and '.join(counts)}.")
         yield object_row(dict(zip(files, texts, strict=True)), wanted, path, number, "line")

@@ -1,71 +1,78 @@
-"""From a grid of cells with a header to rows. Delimited files and spreadsheets share it."""
+"""Finds the header in a grid of cells, and turns the rest into rows. Delimited files and workbooks share this."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from spanloom.errors import InputError
 from spanloom.readers.rows import Row, Wanted, clean, matching, missing_column
 
 log = logging.getLogger(__name__)
-LINES_ABOVE_HEADER = 30
+MAX_TITLE_LINES = 30  # how many lines may come before the header
 
-Cells = Iterator[tuple[int, list[str]]]  # each row that holds anything, with the number of its first line
+Grid = Iterator[tuple[int, list[str]]]  # the first line number and the cells of each non-empty row
 
 
-def likeliest_header(top: Sequence[tuple[int, list[str]]], wanted: Wanted) -> tuple[tuple[int, ...], int]:
-    """Its merit and its line: the most wanted names, or else the first row of several cells that is no title."""
+class HeaderScore(NamedTuple):
+    """How much a row looks like the header. Scores compare field by field, and the greatest wins."""
 
-    def merit(index: int) -> tuple[int, ...]:
-        (line, names), below = top[index], top[index + 1 : index + 3]
+    wanted_names: int
+    is_plausible: bool  # It has a wanted name, or it has several cells and is not a title.
+    negated_line: int
+    filled_cells: int
+
+
+def best_header(top_rows: Sequence[tuple[int, list[str]]], wanted: Wanted) -> tuple[HeaderScore, int]:
+    """Return the score and line number of the row that is most likely the header."""
+    candidates = []
+    for index, (line, names) in enumerate(top_rows):
         found = sum(bool(matching(name, names)) for name in {*wanted, *wanted.hints})
         filled = sum(bool(name.strip()) for name in names)
-        stands_over_a_table = (
-            len(below) == 2 and below[0][0] + 1 == below[1][0] and len(below[0][1]) == len(below[1][1])
-        )
-        is_title = stands_over_a_table and len(below[0][1]) + (below[0][0] > line + 1) > len(names)
-        return found, bool(found) or (filled > 1 and not is_title), -line, filled
-
-    return max((merit(index), line) for index, (line, _) in enumerate(top))
-
-
-def note_title(path: Path, header_line: int) -> None:
-    log.info("%s: the header is on line %d, and what is above it is passed over.", path, header_line)
+        is_title = False
+        if index + 2 < len(top_rows):
+            # A title stands above two adjacent rows of one width. It is narrower, or as wide but set off by a gap.
+            (first_line, first), (second_line, second) = top_rows[index + 1 : index + 3]
+            is_above_table = first_line + 1 == second_line and len(first) == len(second)
+            widest_title = len(first) if first_line > line + 1 else len(first) - 1
+            is_title = is_above_table and len(names) <= widest_title
+        candidates.append((HeaderScore(found, found > 0 or (filled > 1 and not is_title), -line, filled), line))
+    return max(candidates)
 
 
-def grid_rows(
-    path: Path, header_line: int, header: list[str], cells: Cells, wanted: Wanted, hint: str
-) -> Iterator[Row]:
-    """The header is checked at once, and each row when it is read. `hint` says how to mend one of the wrong width."""
-    places = {}
+def log_skipped_title(path: Path, header_line: int) -> None:
+    log.info("%s: the header is on line %d, and the lines above it are skipped.", path, header_line)
+
+
+def grid_rows(path: Path, header_line: int, header: list[str], grid: Grid, wanted: Wanted, hint: str) -> Iterator[Row]:
+    """Check the header now, and each row as it is read. `hint` tells the user how to fix a row of the wrong width."""
+    location = f"{path}, line {header_line}"
+    column_indices = {}
     for name in wanted:
         found = matching(name, header)
         if len(found) > 1:
-            raise InputError(
-                f"{path}, line {header_line}: {len(found)} columns are named {name!r}. Rename all but one."
-            )
+            raise InputError(f"{location}: {len(found)} columns are named {name!r}. Rename all but one.")
         if found:
-            places[name] = found[0]
+            column_indices[name] = found[0]
         elif name in wanted.required:
-            raise missing_column(f"{path}, line {header_line}", name, header)
+            raise missing_column(location, name, header)
 
     def rows() -> Iterator[Row]:
-        for line, row in cells:
-            if row == header:  # Files joined end to end repeat it.
+        width = filled_width(header)
+        for line, row in grid:
+            if row == header:  # Concatenated files repeat the header.
                 continue
             # Spreadsheets add empty cells at the ends of rows, the header included.
-            if not width(row) <= width(header) <= len(row) and len(row) != len(header):
-                raise InputError(
-                    f"{path}, line {line}: it has {len(row)} fields, and the header has {width(header)}. {hint}"
-                )
-            fields = {name: clean(row[place]) for name, place in places.items()}
+            if len(row) != len(header) and not filled_width(row) <= width <= len(row):
+                raise InputError(f"{path}, line {line}: it has {len(row)} fields, and the header has {width}. {hint}")
+            fields = {name: clean(row[index]) for name, index in column_indices.items()}
             yield Row(fields, dict(zip(header, row, strict=False)), path, line, row)
 
     return rows()
 
 
-def width(row: list[str]) -> int:
-    """The number of cells up to the last that holds anything."""
+def filled_width(row: list[str]) -> int:
+    """Return the number of cells up to the last non-empty one."""
     count = len(row)
     while count and not row[count - 1].strip():
         count -= 1

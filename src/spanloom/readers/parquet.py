@@ -1,5 +1,6 @@
-"""Parquet files. Each record is read as the JSON object that it would be."""
+"""Reads Parquet files. Each record is converted to a JSON object, and read like one."""
 
+import io
 import json
 import math
 from collections.abc import Iterator
@@ -7,41 +8,39 @@ from typing import Any
 
 from spanloom.errors import InputError
 from spanloom.readers.files import TextFile
-from spanloom.readers.json_rows import json_row
-from spanloom.readers.rows import Row, Table, Wanted
+from spanloom.readers.json_rows import parse_row
+from spanloom.readers.rows import Row, Table, TableFormat, Wanted
 
 
-def read_parquet(file: TextFile, wanted: Wanted) -> Table:
-    return Table(_rows(file, wanted))
+def read_parquet(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+    return Table(_read_rows(file, wanted))
 
 
-def _rows(file: TextFile, wanted: Wanted) -> Iterator[Row]:
-    import pyarrow
+def _read_rows(file: TextFile, wanted: Wanted) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(file.path if file.path.is_file() else file.as_bytes()).iter_batches(1024)
-        for number, record in enumerate((record for batch in batches for record in _as_shown(batch).to_pylist()), 1):
-            yield json_row(file, number, json.dumps(_plain(record), ensure_ascii=False), wanted, "row")
+        source = pyarrow.parquet.ParquetFile(file.path if file.path.is_file() else io.BytesIO(file.read_bytes()))
+        records = (record for batch in source.iter_batches(1024) for record in _widen_floats(batch).to_pylist())
+        for number, record in enumerate(records, 1):
+            yield parse_row(file, number, json.dumps(_to_json_value(record), ensure_ascii=False), wanted, "row")
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{file.path} is not a Parquet file that can be read; is it cut short? ({error})") from None
+        raise InputError(f"{file.path} is not a Parquet file that can be read. Is it truncated? ({error})") from None
 
 
-def _as_shown(batch: Any) -> Any:
-    """A float32 3.8 is 3.8, and not the 3.799999952316284 that it is as a double."""
-    import pyarrow
-
-    columns = [own.cast("string").cast("double") if own.type == pyarrow.float32() else own for own in batch.columns]
-    return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)
+def _widen_floats(batch: Any) -> Any:
+    """Convert float32 columns to double through their text, so that 3.8 does not become 3.799999952316284."""
+    columns = [column.cast("string").cast("double") if column.type == "float32" else column for column in batch.columns]
+    return batch.from_arrays(columns, batch.schema.names)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _to_json_value(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
+        return [_to_json_value(child) for child in value]
     if isinstance(value, float):
-        return value if math.isfinite(value) else None  # NaN is how pandas says "missing".
+        return value if math.isfinite(value) else None  # pandas writes a missing value as NaN.
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,4 +1,4 @@
-"""What every kind of table is read into, and how a template's names find their columns."""
+"""The types that every table reader takes and returns, and the rules for cleaning cells and matching column names."""
 
 import re
 import unicodedata
@@ -9,47 +9,40 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from spanloom.errors import InputError, suggest
-from spanloom.readers.files import known_encoding
+from spanloom.readers.files import check_encoding
 from spanloom.settings import Settings
-
-_INNER_SPACE = "\u202f"
 
 
 class TableFormat(Settings):
-    """Each of these is found from the file unless it is given."""
+    """A task's `format` section. Whatever is left unset is detected from the file."""
 
-    encoding: str | None = None
+    encoding: Annotated[str | None, AfterValidator(lambda name: name and check_encoding(name))] = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     quoting: Literal["auto", "none", "csv"] = "auto"
-    columns: list[str] | None = None  # for a file with no header
+    columns: list[str] | None = None  # the column names of a file with no header
     sheet: str | None = None
-    conll: bool | None = None  # a word to a line
+    conll: bool | None = None  # whether the file has one word on each line
 
     @field_validator("delimiter", mode="before")
     @classmethod
-    def _named_tab(cls, delimiter: Any) -> Any:
+    def _parse_delimiter(cls, delimiter: Any) -> Any:
         if delimiter in ('"', "\n", "\r"):
             raise ValueError("a quote or a line end can't be the delimiter.")
         return "\t" if delimiter in ("tab", "\\t") else delimiter
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        return encoding and known_encoding(encoding)
-
 
 class Row(NamedTuple):
-    fields: dict[str, str]  # the columns that were asked for, under the names by which they were
-    cells: dict[str, Any]  # the whole row, under the file's own names
+    fields: dict[str, str]  # the wanted columns, cleaned, under the names that the caller used
+    cells: dict[str, Any]  # all columns, under the file's names
     path: Path
     line: int
-    original: Sequence[str] | str  # the cells in order, or the JSON text: for writing the row back unchanged
-    lists: Mapping[str, list[str]] = MappingProxyType({})  # those of `Wanted.lists` that hold several values
-    unit: str = "line"  # or "row", in a file that has no lines to count
-    word_lines: frozenset[int] = frozenset()  # in CoNLL, whose `original` is lines: those that hold a word
+    original: Sequence[str] | str  # the cells, CoNLL lines or JSON text, for writing the row back unchanged
+    lists: Mapping[str, list[str]] = MappingProxyType({})  # all items of those wanted columns that hold a list
+    unit: str = "line"  # what `line` counts: "line", or "row" in a file without lines
+    word_lines: frozenset[int] = frozenset()  # for CoNLL, the indices of the lines in `original` that hold a word
 
     @property
     def place(self) -> str:
@@ -58,21 +51,23 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A file's rows, and the layout in which to write them back."""
+
     rows: Iterator[Row]
-    header: list[str] | None = None  # None for JSON
-    delimiter: str = ""
-    quoted: bool = True
-    by_word: bool = False
+    header: list[str] | None = None  # None for JSON and CoNLL
+    delimiter: str = ","
+    is_quoted: bool = True
+    is_conll: bool = False
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """The columns to read. A file may lack the `optional` ones, as test sets lack their labels."""
+    """The columns to read from a table. Iterating gives the name of each required or optional column once."""
 
     required: Sequence[str]
-    optional: Sequence[str] = ()
-    lists: Sequence[str] = ()  # those among them whose cell may be a list
-    words: Sequence[str] = ()  # those whose cell may be a list that stands for its items with spaces between them
+    optional: Sequence[str] = ()  # A file may lack these, as test sets lack their labels.
+    lists: Sequence[str] = ()  # columns whose cells may be lists, which go into `Row.lists`
+    words: Sequence[str] = ()  # columns whose cells may be lists of words, which are joined with spaces
     hints: Sequence[str] = ()  # columns that are not read, but help to find the header
 
     def __iter__(self) -> Iterator[str]:
@@ -80,33 +75,33 @@ class Wanted:
 
 
 def clean(cell: str) -> str:
-    """A cell as it was meant: no spaces around it, and one spelling for spaces, line ends and accents."""
+    """Strip a cell, and normalize its line endings, no-break spaces and accents (NFC)."""
     return unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
 
 
 def joined_words(words: Iterable[str]) -> str:
-    """A space within a word, as in "10 000", becomes one that `word_spans` does not part at."""
-    return " ".join(re.sub(r"[ \t\r\n]+", _INNER_SPACE, word) or "\ufffd" for word in words)
+    """Join words with spaces. A space inside one, as in "10 000", becomes U+202F, where `word_spans` does not split."""
+    return " ".join(re.sub(r"[ \t\r\n]+", "\u202f", word) or "\ufffd" for word in words)
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
-    return [found.span() for found in re.finditer(r"[^ \t\r\n]+", text)]
+    return [match.span() for match in re.finditer(r"[^ \t\r\n]+", text)]
 
 
 @lru_cache(4096)
 def folded(name: str) -> str:
-    """A column's name without regard to case, or to spaces, hyphens and underscores between its words."""
+    """Normalize a column name, so that case, invisible characters and the separators of its words don't matter."""
     visible = "".join(c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c) != "Cf")
     return re.sub(r"[\s_-]+", " ", visible).strip().casefold()
 
 
 def matching(name: str, columns: Sequence[str]) -> list[int]:
-    """Where `name` stands among `columns`. The exact spelling wins over others."""
+    """Return the indices of the columns called `name`. Other spellings count only if there is no exact match."""
     exact = [index for index, column in enumerate(columns) if column.strip() == name]
     return exact or [index for index, column in enumerate(columns) if folded(column) == folded(name)]
 
 
-def missing_column(place: str, name: str, columns: Iterable[str]) -> InputError:
+def missing_column(location: str, name: str, columns: Iterable[str]) -> InputError:
     names = [column.strip()[:40] for column in columns if column.strip()]
-    advice = " If the file has a word to a line, set `predicts: tags`." if name in ("words", "tags") else ""
-    return InputError(f"{place}: there is no column {name!r}. {suggest(name, names)}".strip() + advice)
+    hint = " If the file has one word on each line, set `predicts: tags`." if name in ("words", "tags") else ""
+    return InputError(f"{location}: there is no column {name!r}. {suggest(name, names)}".strip() + hint)

@@ -1,93 +1,99 @@
-"""Excel workbooks. A cell is read as the text that it shows."""
+"""Reads Excel workbooks. A cell is read as the text that Excel displays."""
 
 import datetime
+import io
 import re
 import warnings
-from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
 from spanloom.errors import InputError, suggest
 from spanloom.readers.files import TextFile
-from spanloom.readers.grid import LINES_ABOVE_HEADER, Cells, grid_rows, likeliest_header, note_title, width
+from spanloom.readers.grid import MAX_TITLE_LINES, Grid, best_header, filled_width, grid_rows, log_skipped_title
 from spanloom.readers.rows import Table, TableFormat, Wanted
 
 WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
-_FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")  # the number formats that show 7 as 007, and 1.5 as 1.50
+_MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
+_FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")  # the number formats that display 7 as 007, and 1.5 as 1.50
+
+
+def split_sheet(pattern: str, format: TableFormat) -> tuple[str, TableFormat]:
+    """Split `FILE#SHEET` into FILE and a copy of `format` that selects SHEET. Other patterns are left as they are."""
+    match = WITH_SHEET.fullmatch(pattern)
+    return (match[1], format.model_copy(update={"sheet": match[2]})) if match else (pattern, format)
 
 
 def read_xlsx(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+    """Read the sheet that `format` names, or else the one with the most wanted columns."""
     import openpyxl
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are of no use here
-            book = openpyxl.load_workbook(file.as_bytes(), read_only=True, data_only=True)
-    except Exception as error:  # The library lets whatever its zip and XML readers raise through.
-        raise _unreadable(file, error) from None
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions, which are unused.
+            book = openpyxl.load_workbook(io.BytesIO(file.read_bytes()), read_only=True, data_only=True)
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+        raise _workbook_error(file, error) from None
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if format.sheet is not None and format.sheet not in sheets:
         raise InputError(f"{file.path} has no sheet {format.sheet!r}. {suggest(format.sheet, sheets)}")
 
-    headers = {}  # for each sheet, the merit and the line of its likeliest header
+    headers = {}  # the score and line number of each sheet's best header
     for title in [format.sheet] if format.sheet is not None else sheets:
-        if top := list(islice(_cells(file, sheets[title]), LINES_ABOVE_HEADER + 1)):
-            headers[title] = likeliest_header(top, wanted)
+        if top_rows := list(islice(_read_grid(file, sheets[title]), MAX_TITLE_LINES + 1)):
+            headers[title] = best_header(top_rows, wanted)
     if not headers:
         raise InputError(f"{file.path} is empty.")
-    most = max(merit[0] for merit, _ in headers.values())
-    fitting = [title for title, (merit, _) in headers.items() if format.columns or merit[0] == most]
-    if len(fitting) > 1 and (most or format.columns):
-        raise InputError(f"{file.path}: the sheets {', '.join(fitting)} all fit. Choose with FILE#SHEET, or --sheet.")
+    most_names = max(score.wanted_names for score, _ in headers.values())
+    titles = [title for title, (score, _) in headers.items() if format.columns or score.wanted_names == most_names]
+    if len(titles) > 1 and (most_names or format.columns):
+        raise InputError(f"{file.path}: the sheets {', '.join(titles)} all fit. Choose with FILE#SHEET, or --sheet.")
 
-    fitting.sort(key=lambda title: not (format.columns or headers[title][0][1]))  # a table before a cover note
-    cells = _cells(file, sheets[fitting[0]])
-    if format.columns:
-        start, header = 1, format.columns
-    else:
-        start, first = headers[fitting[0]][1], next(cells)
-        if first[0] < start:
-            note_title(file.path, start)
-        header = next(row for line, row in chain([first], cells) if line == start)
-    padded = ((line, row + [""] * (len(header) - len(row))) for line, row in cells)
-    rows = grid_rows(
-        file.path, start, header, padded, wanted, "Give every column a name, or clear the cells beside it."
-    )
-    return Table(rows, header, ",")
+    title = max(titles, key=lambda title: headers[title][0].is_plausible)  # Prefer a table to a cover note.
+    grid = _read_grid(file, sheets[title])
+    start = 1 if format.columns else headers[title][1]
+    header = format.columns
+    if not header:
+        first_row = next(grid)
+        if first_row[0] < start:
+            log_skipped_title(file.path, start)
+        header = next(row for line, row in chain([first_row], grid) if line == start)
+    padded = ((line, row + [""] * (len(header) - len(row))) for line, row in grid)
+    hint = "Give every column a name, or clear the cells beside the table."
+    return Table(grid_rows(file.path, start, header, padded, wanted, hint), header)
 
 
-def _cells(file: TextFile, sheet: Any) -> Cells:
-    sheet.reset_dimensions()  # Some writers state too few rows, and the library would believe them.
-    rows: Iterator[Any] = sheet.iter_rows()
+def _read_grid(file: TextFile, sheet: Any) -> Grid:
+    """Yield a sheet's non-empty rows. A cell that is merged downwards is repeated in each row that it covers."""
+    sheet.reset_dimensions()  # Some writers declare too few rows, and openpyxl would stop there.
+    above: dict[int, str] = {}  # the latest text in each column
     try:
-        merged, above = _merged_downwards(sheet), dict[int, str]()
-        for line, row in enumerate(rows, 1):
-            texts = dict(enumerate(map(_shown, row)))
-            own = merged.get(line, []) if any(texts.values()) else []
-            above |= {column: text for column, text in texts.items() if text or column not in merged.get(line, [])}
-            texts |= {column: above.get(column, "") for column in own}
-            if count := width(shown := [texts.get(column, "") for column in range(max(texts, default=-1) + 1)]):
-                yield line, shown[:count]
+        merged = _find_merged_cells(sheet)
+        for line, row in enumerate(sheet.iter_rows(), 1):
+            texts = dict(enumerate(map(_display_text, row)))
+            merged_columns = merged.get(line, [])
+            above |= {column: text for column, text in texts.items() if text or column not in merged_columns}
+            if any(texts.values()):
+                texts |= {column: above.get(column, "") for column in merged_columns}
+            cells = [texts.get(column, "") for column in range(max(texts, default=-1) + 1)]
+            if width := filled_width(cells):
+                yield line, cells[:width]
     except Exception as error:
-        raise _unreadable(file, error) from None
+        raise _workbook_error(file, error) from None
 
 
-def _merged_downwards(sheet: Any) -> dict[int, list[int]]:
-    """For each line, the columns in which it shows the cell above. A sheet that is only read does not tell."""
+def _find_merged_cells(sheet: Any) -> dict[int, list[int]]:
+    """Map each line to the columns that continue a merged cell above. Read-only openpyxl does not report merges."""
     from openpyxl.utils import column_index_from_string
 
     merged: dict[int, list[int]] = {}
     with sheet._get_source() as source:
-        for letters, first, last in _MERGED.findall(source.read()):
+        for letters, first, last in _MERGED_RANGE.findall(source.read()):
             for line in range(int(first) + 1, int(last) + 1):
                 merged.setdefault(line, []).append(column_index_from_string(letters.decode()) - 1)
     return merged
 
 
-def _shown(cell: Any) -> str:
+def _display_text(cell: Any) -> str:
     value = cell.value
-    if value is None:
-        return ""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
@@ -96,8 +102,8 @@ def _shown(cell: Any) -> str:
         return str(value) if isinstance(value, int) else f"{value:.15g}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
-    return str(value)
+    return "" if value is None else str(value)
 
 
-def _unreadable(file: TextFile, error: Exception) -> InputError:
+def _workbook_error(file: TextFile, error: Exception) -> InputError:
     return InputError(f"{file.path} is not an .xlsx workbook that can be read ({error}). Save it again, or as CSV.")
