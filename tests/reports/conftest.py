@@ -5,16 +5,16 @@ import pytest
 import spanloom
 from tests.helpers import sentences, write_csv
 
-HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
+MARKUP = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 ARABIC = "هذا ثعلب قديم"
 
 
 @pytest.fixture(scope="session")
 def grid(tmp_path_factory, tiny_model):
-    """Two rates with two seeds each. Some inputs and one output are text that a page must not take for markup."""
+    """A sweep of two learning rates with two seeds each. Its test inputs include HTML, which pages must escape."""
     folder = tmp_path_factory.mktemp("grid")
     write_csv(folder / "rows.csv", ["text", "kind"], sentences(150))
-    write_csv(folder / "test.csv", ["text", "kind"], [*sentences(40, 1), (HOSTILE, "tool"), (ARABIC, "animal")])
+    write_csv(folder / "test.csv", ["text", "kind"], [*sentences(40, 1), (MARKUP, "tool"), (ARABIC, "animal")])
     task = {"train": folder / "rows.csv", "validation": 0.2, "test": folder / "test.csv", "input": "kind: {text}"}
     task |= {"target": "{kind}", "labels": ["animal", "fruit", "tool"], "metrics": ["accuracy", "f1_macro"]}
     recipe = {"model": tiny_model, "tasks": {"kinds": task}, "train": {"steps": 40, "batch_size": 16}}
@@ -24,5 +24,5 @@ def grid(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture
-def results():
+def read_results():
     return lambda run: json.loads((run / "results.json").read_text())

@@ -1,4 +1,4 @@
-"""`tasks`, `recipes` and `data`: what is built in, and whether its data is here."""
+"""Lists and describes the built-in tasks, recipes and data sets, and downloads their data."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -16,109 +16,109 @@ from spanloom.tasks.mixtures import tasks_in
 from spanloom.tasks.records import Record
 from spanloom.tasks.settings import SPLITS, TaskSettings
 
-Document = dict[str, Any]
+Document = dict[str, Any]  # what a command prints as JSON
 
 
 def list_tasks() -> Document:
-    recipe = load_recipe({}, also=[*builtin.short_names(), *builtin.mixture_names()])[0]
-    tasks = {name: own for name in builtin.short_names() if isinstance(own := recipe.tasks[name], TaskSettings)}
-    return {
-        "tasks": [
-            {
-                "name": name,
-                "metrics": list(own.named_metrics),
-                "splits": {s: _state(own, s) for s in own.available_splits},
-            }
-            for name, own in tasks.items()
-        ],
-        "mixtures": [{"name": name, "tasks": mixture.tasks} for name, mixture in recipe.mixtures.items()],
-    }
+    recipe, _ = load_recipe({}, also=[*builtin.short_names(), *builtin.mixture_names()])
+    tasks = []
+    for name in builtin.short_names():
+        task = recipe.tasks[name]
+        if isinstance(task, TaskSettings):
+            splits = {split: _task_split_state(task, split) for split in task.available_splits}
+            tasks.append({"name": name, "metrics": list(task.named_metrics), "splits": splits})
+    mixtures = [{"name": name, "tasks": mixture.tasks} for name, mixture in recipe.mixtures.items()]
+    return {"tasks": tasks, "mixtures": mixtures}
 
 
-def describe_task(name: str, recipe: RecipeSource | None, examples: int, progress: Progress = SILENT) -> Document:
-    """Its declaration; and, for each split that is at hand, its size and first examples. Nothing is fetched."""
-    settings, document = load_recipe(recipe or {}, also=[name])
-    _check_known(name, settings)
-    if name in settings.mixtures:
-        return {"name": name, "declaration": {"mixtures": {name: _written(settings.mixtures[name])}}, "splits": {}}
-    task, splits = settings.tasks[name], Document()
-    if not isinstance(task, TaskSettings):
-        return {"name": name, "declaration": {"tasks": {name: _written(task)}}, "splits": {}}
+def describe_task(name: str, source: RecipeSource | None, examples: int, progress: Progress = SILENT) -> Document:
+    """Return a task's declaration, and the size and first examples of each split on disk. Nothing is downloaded."""
+    recipe, document = load_recipe(source or {}, also=[name])
+    _require_task_or_mixture(name, recipe)
+    section, task = ("mixtures", recipe.mixtures[name]) if name in recipe.mixtures else ("tasks", recipe.tasks[name])
+    splits: Document = {}
+    description = {"declaration": {section: {name: task.model_dump(exclude_defaults=True)}}, "splits": splits}
+    if not isinstance(task, TaskSettings):  # Mixtures and corpora have no splits to show.
+        return {"name": name} | description
     for split in task.available_splits:
-        stored = "train" if split in task.shares else split
-        if _state(task, stored) == "missing":
-            splits[split] = {"missing": by_hand(DATASETS[task.dataset or ""].splits[task.dataset_splits[stored]])}
+        source_split = "train" if split in task.shares else split  # A split may be a share of the training rows.
+        if _task_split_state(task, source_split) == "missing":
+            splits[split] = {"missing": by_hand(DATASETS[task.dataset or ""].splits[task.dataset_splits[source_split]])}
             continue
         with errors_located_in(document):
-            own = load_splits(name, task, [split], progress, training=split == "train")[split]
-        first = [_example(record, task) for record in islice(own, examples)]
-        splits[split] = {"rows": len(own), "labelled": own.labelled, "note": own.note, "examples": first}
-    about = {"source": DATASETS[task.dataset].title} if task.dataset else {}
-    return {"name": name} | about | {"declaration": {"tasks": {name: _written(task)}}, "splits": splits}
+            records = load_splits(name, task, [split], progress, training=split == "train")[split]
+        first = [_describe_record(record, task) for record in islice(records, examples)]
+        splits[split] = {"rows": len(records), "labelled": records.labelled, "note": records.note, "examples": first}
+    return {"name": name} | ({"source": DATASETS[task.dataset].title} if task.dataset else {}) | description
 
 
 def list_recipes() -> list[Document]:
-    """Each shipped recipe with the first line of its comment."""
+    """Return each shipped recipe. Its "about" is the first line of its opening comment."""
     texts = {name: path.read_text(encoding="utf-8") for name, path in shipped_recipes().items()}
     return [{"name": name, "about": text.partition("\n")[0].lstrip("# "), "text": text} for name, text in texts.items()]
 
 
 def list_data() -> list[Document]:
     return [
-        {"name": name, "title": dataset.title, "splits": {split: _state_of(name, split) for split in dataset.splits}}
+        {"name": name, "title": dataset.title, "splits": {split: _split_state(name, split) for split in dataset.splits}}
         for name, dataset in DATASETS.items()
     ]
 
 
 def get_data(names: Sequence[str], splits: Sequence[str] = (), progress: Progress = SILENT) -> list[Document]:
-    """Fetch what is not here of the data sets, tasks or mixtures `names`, stand-ins not counted."""
-    recipe, wanted = load_recipe({}, also=names)[0], dict[tuple[str, str], None]()
-    for split in (split for split in splits if split not in SPLITS):
-        raise InputError(f"There is no split {split!r}. Choose from: {', '.join(SPLITS)}.")
-    for name in names:
-        if name in DATASETS:
-            pairs = [(name, split) for split in DATASETS[name].splits]
-        else:
-            _check_known(name, recipe)
-            tasks = [
-                own for task in tasks_in(name, recipe.mixtures) if isinstance(own := recipe.tasks[task], TaskSettings)
-            ]
-            pairs = [(task.dataset or "", split) for task in tasks for split in task.dataset_splits.values()]
-        if not (pairs := [pair for pair in pairs if not splits or pair[1].startswith(tuple(splits))]):
-            raise InputError(f"{name} has no {' or '.join(splits)} split.")
-        wanted |= dict.fromkeys(pairs)
-    found, faults = [], []
-    for name, split in wanted:
+    """Download the missing splits of the named data sets, tasks or mixtures. A stand-in counts as missing."""
+    recipe, _ = load_recipe({}, also=names)
+    for split in splits:
+        if split not in SPLITS:
+            raise InputError(f"There is no split {split!r}. Choose from: {', '.join(SPLITS)}.")
+    wanted = [pair for name in names for pair in _dataset_splits(name, recipe, splits)]
+    downloads = []
+    errors = []
+    for dataset, split in dict.fromkeys(wanted):
         try:
-            files = obtain(DATASETS[name], split, progress, stand_in=False).files
-            found.append({"name": name, "split": split, "files": [str(file) for file in files]})
+            files = obtain(DATASETS[dataset], split, progress, stand_in=False).files
+            downloads.append({"name": dataset, "split": split, "files": [str(file) for file in files]})
         except MissingData as error:
-            faults.append(str(error))
-    if faults:
-        raise MissingData("\n".join(dict.fromkeys(faults)))
-    return found
+            errors.append(str(error))
+    if errors:
+        raise MissingData("\n".join(dict.fromkeys(errors)))
+    return downloads
 
 
-def _example(record: Record, task: TaskSettings) -> dict[str, str]:
+def _dataset_splits(name: str, recipe: Recipe, splits: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the (data set, split) pairs behind a data set, task or mixture, limited to `splits` if any are given."""
+    if name in DATASETS:
+        pairs = [(name, split) for split in DATASETS[name].splits]
+    else:
+        _require_task_or_mixture(name, recipe)
+        members = [recipe.tasks[member] for member in tasks_in(name, recipe.mixtures)]
+        tasks = [task for task in members if isinstance(task, TaskSettings)]
+        pairs = [(task.dataset or "", split) for task in tasks for split in task.dataset_splits.values()]
+    pairs = [(dataset, split) for dataset, split in pairs if not splits or split.startswith(tuple(splits))]
+    if not pairs:
+        raise InputError(f"{name} has no {' or '.join(splits)} split.")
+    return pairs
+
+
+def _describe_record(record: Record, task: TaskSettings) -> dict[str, str]:
     if task.candidate:
         return {"input": record.input.string, "candidate": record.target, "target": "".join(record.references)}
     return {"input": record.input.string, "target": record.target}
 
 
-def _check_known(name: str, recipe: Recipe) -> None:
+def _require_task_or_mixture(name: str, recipe: Recipe) -> None:
     if name not in recipe.tasks and name not in recipe.mixtures:
-        raise InputError(f"T{unknown_task(name, recipe)[1:]}")
+        message = unknown_task(name, recipe)
+        raise InputError(message[0].upper() + message[1:])
 
 
-def _written(settings: Any) -> Document:
-    keys: Document = settings.model_dump(exclude_defaults=True)
-    return keys
+def _task_split_state(task: TaskSettings, split: str) -> str:
+    return _split_state(task.dataset or "", task.dataset_splits[split]) if split in task.dataset_splits else "here"
 
 
-def _state(task: TaskSettings, split: str) -> str:
-    return _state_of(task.dataset or "", task.dataset_splits[split]) if split in task.dataset_splits else "here"
-
-
-def _state_of(dataset: str, split: str) -> str:
-    found = on_disk(DATASETS[dataset].splits[split])
-    return "missing" if found is None else "stand-in" if found.note else "here"
+def _split_state(dataset: str, split: str) -> str:
+    """Return "here", "missing", or "stand-in" if only a substitute for the real data is on disk."""
+    local = on_disk(DATASETS[dataset].splits[split])
+    if local is None:
+        return "missing"
+    return "stand-in" if local.note else "here"

@@ -1,4 +1,4 @@
-"""`checkpoints`: looking after a run's checkpoints by hand."""
+"""Lists, rewinds, archives and restores a run's checkpoints, for the `checkpoints` commands."""
 
 import logging
 import os
@@ -20,78 +20,81 @@ from spanloom.storage.stores import is_rclone, is_url, without_credentials
 from spanloom.trainer.run_location import opened
 
 log = logging.getLogger(__name__)
-Run = str | os.PathLike[str]
+Run = str | os.PathLike[str]  # a run's folder or URL
 
 
 def listing(run: Run, verify: bool = False) -> list[dict[str, Any]]:
-    """An entry for each step that the run or its archive has. It takes no lock."""
-    folder = _existing(RunFolder(local_model(run, *["checkpoints"] * verify)), run)
-    best, entries = folder.read_record().best_step, dict[int, dict[str, Any]]()
+    """Describe each checkpoint in the run or its archive, hashing its files if `verify`. This takes no lock."""
+    folder = _require_run(RunFolder(local_model(run, "checkpoints") if verify else local_model(run)), run)
+    best_step = folder.read_record().best_step
     copies = Archive(folder).current()
-    for copy in copies:
-        entries[copy["step"]] = {"holds": None, "damage": None}
+    # "holds" is what the run's folder has of a checkpoint: "all", only the "weights", or None.
+    states: dict[int, dict[str, Any]] = {copy["step"]: {"holds": None, "damage": None} for copy in copies}
     for checkpoint in Checkpoints(folder.checkpoints).all():
         damage = checkpoint.damage() if verify or checkpoint.is_unreadable() else None
-        if checkpoint.path.exists():  # A live run deletes old ones.
+        if checkpoint.path.exists():  # A run in progress may have deleted it meanwhile.
             holds = "all" if checkpoint.is_unreadable() or checkpoint.has_optimizer else "weights"
-            entries[checkpoint.step] = {"holds": holds, "damage": damage}
-    return [
-        {"step": step, "best": step == best, "archived": [own["address"] for own in copies if own["step"] == step]}
-        | entry
-        for step, entry in sorted(entries.items())
-    ]
+            states[checkpoint.step] = {"holds": holds, "damage": damage}
+    entries = []
+    for step in sorted(states):
+        addresses = [copy["address"] for copy in copies if copy["step"] == step]
+        entries.append({"step": step, "best": step == best_step, "archived": addresses} | states[step])
+    return entries
 
 
 def rewind(run: Run, step: int, skip_batches: int | None = None) -> None:
-    """Step 0 is the start."""
-    with _exclusively(run) as folder:
+    """Roll the run back to the checkpoint at `step`, or to its start if `step` is 0."""
+    with _lock_run(run) as folder:
         checkpoint = Checkpoint(folder.checkpoints / str(step))
         if step and not checkpoint.path.is_dir():
-            steps = ", ".join(["0", *(str(own.step) for own in Checkpoints(folder.checkpoints).all())])
+            steps = ", ".join(["0", *(str(saved.step) for saved in Checkpoints(folder.checkpoints).all())])
             raise InputError(f"{run} has no checkpoint {step}. Restore it, or choose from: {steps}.")
-        if step and (fault := checkpoint.damage() or (not checkpoint.has_optimizer and "it has only its weights")):
-            raise InputError(f"Training can't go on from checkpoint {step}: {fault}. Restore it, or choose another.")
+        if step and ((damage := checkpoint.damage()) or not checkpoint.has_optimizer):
+            reason = damage or "it has only its weights"
+            raise InputError(f"Training can't resume from checkpoint {step}: {reason}. Restore it, or choose another.")
         rewinding.rewind(folder, folder.read_record(), step, skip_batches)
 
 
 def archive(run: Run, to: str | None = None, every: int | None = None, move: bool = False) -> list[int]:
-    """By the recipe's rule, where no argument says otherwise; but only `move` deletes. Returns the steps copied."""
-    with _exclusively(run) as folder:
-        own = load_recipe(folder.path)[0].checkpoints.archive
+    """Archive checkpoints and return the steps copied. `to` and `every` default to the recipe; only `move` deletes."""
+    with _lock_run(run) as folder:
+        defaults = load_recipe(folder.path)[0].checkpoints.archive
         if to is not None:
             to = without_credentials(to) if is_url(to) or is_rclone(to) else str(expand_user(to).absolute())
-        if not (to or own):
-            raise InputError("Say where to, with --to: a folder, a URL, or an rclone remote such as gdrive:models.")
-        given = {key: value for key, value in {"to": to, "every": every}.items() if value is not None}
-        rule, shelf = ArchiveSettings(**(own.model_dump() if own else {}) | given), Archive(folder)
-        steps = shelf.catch_up(rule)
-        for checkpoint in shelf.due(rule):
-            log.warning("Checkpoint %d is damaged, and is left as it is.", checkpoint.step)
+        if not (to or defaults):
+            raise InputError("Name a destination with --to: a folder, a URL, or an rclone remote like gdrive:models.")
+        overrides = {key: value for key, value in {"to": to, "every": every}.items() if value is not None}
+        settings = ArchiveSettings(**(defaults.model_dump() if defaults else {}) | overrides)
+        run_archive = Archive(folder)
+        copied_steps = run_archive.catch_up(settings)
+        for checkpoint in run_archive.due(settings):
+            log.warning("Checkpoint %d is damaged, so it was not archived.", checkpoint.step)
         if move:
-            # The run needs its newest to go on, and its best to be used.
+            # Keep the newest checkpoint, from which the run resumes, and every one that it has selected as its best.
             record = folder.read_record()
             for checkpoint in Checkpoints(folder.checkpoints).all()[:-1]:
-                is_needed = checkpoint.step in (record.best_step, *record.selected)
-                if checkpoint.step % rule.every == 0 and not is_needed and not checkpoint.damage():
-                    if checkpoint.step not in steps:  # An earlier copy may have been lost since.
-                        shelf.add(checkpoint, rule.to)
+                is_selected = checkpoint.step in (record.best_step, *record.selected)
+                if checkpoint.step % settings.every == 0 and not is_selected and not checkpoint.damage():
+                    if checkpoint.step not in copied_steps:  # Check the earlier copy, which may have been lost since.
+                        run_archive.add(checkpoint, settings.to)
                     remove_folder(checkpoint.path)
-        return steps
+        return copied_steps
 
 
 def restore(run: Run, step: int) -> None:
-    with _exclusively(run) as folder:
+    with _lock_run(run) as folder:
         Archive(folder).restore(step, folder.checkpoints / str(step))
 
 
 @contextmanager
-def _exclusively(run: Run) -> Iterator[RunFolder]:
-    with opened(run) as (folder, _), locked(_existing(folder, run).path):
+def _lock_run(run: Run) -> Iterator[RunFolder]:
+    """Open a run for exclusive use, and finish any rewind that was interrupted."""
+    with opened(run) as (folder, _), locked(_require_run(folder, run).path):
         rewinding.complete_rewind(folder, folder.read_record())
         yield folder
 
 
-def _existing(folder: RunFolder, name: Run) -> RunFolder:
+def _require_run(folder: RunFolder, name: Run) -> RunFolder:
     if not folder.exists:
         raise InputError(f"{name} is not a run: it has no run.json.")
     return folder

@@ -1,4 +1,4 @@
-"""`tokenizer` and `corpus`: from raw text to what pre-training reads."""
+"""The public `train_tokenizer` and `build_corpus` functions, which prepare raw text for pre-training."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from spanloom.corpus.shards import SUMMARY
 from spanloom.errors import InputError, suggest
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.documents import KINDS, Reading
-from spanloom.readers.inputs import find_inputs
+from spanloom.readers.inputs import Part, find_inputs
 from spanloom.runs.folder import require_unused
 from spanloom.sources.lookup import ModelName, find_tokenizer
 from spanloom.storage.cache import cache_place
@@ -26,7 +26,6 @@ from spanloom.tokenization.normalizers import Normalizer
 
 log = logging.getLogger(__name__)
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-_MANY_UNKNOWN = 0.01
 
 
 def train_tokenizer(
@@ -45,7 +44,23 @@ def train_tokenizer(
     skip_broken: bool = False,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
-    """Train a vocabulary on a sample of `files`, and write it to the new folder `out`. Returns how good it is."""
+    """Train a tokenizer on a sample of raw text, save it, and return its size and its quality on held-out text.
+
+    Args:
+        files: The raw text: files, folders, globs or URLs.
+        out: A new or empty folder, or a URL.
+        kind: "unigram" (SentencePiece, for an encoder-decoder) or "wordpiece" (for an encoder).
+        size: The vocabulary size. A unigram vocabulary gets 100 sentinel tokens in addition.
+        sample_mb: The maximum size of the sample, in megabytes.
+        seed: The random seed for drawing the sample.
+        lowercase: Whether the tokenizer lowercases its input.
+        strip_accents: Whether the tokenizer removes combining marks. Only for "wordpiece".
+        normalizer: Cleanup steps, as in "arabic,no-diacritics". Those on characters become part of the tokenizer.
+        field: The JSON field or table column that holds the text.
+        encoding: The files' text encoding. Default: detected.
+        skip_broken: Whether to skip unreadable records instead of raising an error.
+        progress: Receives progress updates.
+    """
     if kind not in vocabulary.KINDS:
         raise InputError(f"--kind can't be {kind!r}. {suggest(kind, vocabulary.KINDS)}")
     if strip_accents and kind != "wordpiece":
@@ -56,15 +71,14 @@ def train_tokenizer(
         require_unused(expand_user(out))
     rules = Normalizer.named(normalizer).character_rules
     reading = Reading(field, "line", encoding, skip_broken, ",".join(rules))
-    sample, read = vocabulary.sample(find_inputs(_patterns(files)), reading, int(sample_mb * 1e6), seed, progress)
+    sample, bytes_read = vocabulary.sample(_find_files(files), reading, int(sample_mb * 1e6), seed, progress)
     if not sample:
         raise InputError("The sample is empty: the files hold no text, or --sample-mb is too small for one passage.")
     passages, held_out = vocabulary.hold_out(sample)
-    used = sum(len(passage.encode()) for passage in passages)
-    memory = 0.1 + used * vocabulary.MEMORY_PER_BYTE[kind] / 1e9
-    log.info(
-        "Training on %.3g MB of the %.3g MB read, which takes about %.1f GB of memory.", used / 1e6, read / 1e6, memory
-    )
+    bytes_used = sum(len(passage.encode()) for passage in passages)
+    memory_gb = 0.1 + bytes_used * vocabulary.MEMORY_PER_BYTE[kind] / 1e9
+    message = "Training on %.3g MB of the %.3g MB read, which takes about %.1f GB of memory."
+    log.info(message, bytes_used / 1e6, bytes_read / 1e6, memory_gb)
     with written_to(out) as folder, filled_folder(folder) as scratch:
         if kind == "unigram":
             tokenizer = vocabulary.train_unigram(passages, size, lowercase, scratch)
@@ -72,10 +86,11 @@ def train_tokenizer(
             tokenizer = vocabulary.train_wordpiece(passages, size, lowercase, strip_accents)
         if rules:
             tokenizer = tokenizer.with_rules(rules)
-            (scratch / "spiece.model").unlink(missing_ok=True)
+            (scratch / "spiece.model").unlink(missing_ok=True)  # That file can't hold the rules.
         tokenizer.save(scratch)
-    about = {"folder": str(out), "kind": kind, "size": tokenizer.size, "bytes_read": read, "bytes_used": used}
-    return about | {"held_out": vocabulary.quality(tokenizer, held_out) if held_out else None}
+    sizes = {"size": tokenizer.size, "bytes_read": bytes_read, "bytes_used": bytes_used}
+    quality = vocabulary.quality(tokenizer, held_out) if held_out else None
+    return {"folder": str(out), "kind": kind, **sizes, "held_out": quality}
 
 
 def build_corpus(
@@ -95,83 +110,111 @@ def build_corpus(
     keep_duplicates: bool = False,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
-    """Tokenize `files` into the corpus `out`, or go on with it. Returns its counts, once all its shards are there."""
-    store, mine = Bucket(str(out)) if is_url(out) else None, _share_of_the_work(shard)
-    folder = cache_place("corpora", str(out)) if store else expand_user(out)
+    """Tokenize raw text into a corpus, or resume doing so. Return a summary, with counts once no shard is missing.
+
+    Args:
+        files: The raw text: files, folders, globs or URLs.
+        tokenizer: A model, a run or another corpus, or a tokenizer's folder or file.
+        out: The corpus's folder or URL.
+        field: The JSON field or table column that holds the text.
+        documents: What one document is in plain text: a "line", a "paragraph" (up to a blank line) or a "file".
+        normalizer: Cleanup steps: "arabic", "english", or a list such as "arabic,no-diacritics,alef".
+        encoding: The files' text encoding. Default: detected.
+        validation: Files to hold out for validation, in place of a fraction of the documents.
+        held_out: The fraction of the documents to hold out. Default: 0.05, up to about 10 MB of input.
+        shard: "I/N" builds only every Nth shard, from shard I, so that N machines can share the work.
+        workers: The number of CPU cores to use. Default: all.
+        skip_broken: Whether to skip unreadable records instead of raising an error.
+        keep_duplicates: Whether to keep documents that are repeated within a shard.
+        progress: Receives progress updates.
+    """
+    bucket = Bucket(str(out)) if is_url(out) else None
+    assigned_shards = _parse_shard(shard)
+    folder = cache_place("corpora", str(out)) if bucket else expand_user(out)
     if held_out is not None and (validation or not 0 <= held_out <= 1):
-        raise InputError("--held-out is a share from 0 to 1, and can't be given with --validation.")
+        raise InputError("--held-out is a fraction from 0 to 1, and can't be combined with --validation.")
     if workers is not None and workers < 1:
         raise InputError("--workers must be 1 or more.")
     if not (folder / PLAN).is_file():
         require_unused(folder)
-    held = find_inputs(_patterns(validation)) if validation else []
-    places = {part.place for part in held}  # A glob may well match both.
-    train = [part for part in find_inputs(_patterns(files)) if part.place not in places]
-    if not train:
-        raise InputError("Every file is a --validation file, so there is nothing to train on.")
-    if inside := [part for part in (*train, *held) if Path(part.address).is_relative_to(folder.resolve())]:
-        raise InputError(f"{inside[0].address} lies in the corpus's own folder. Choose an --out outside the input.")
-    steps = Normalizer.named(normalizer)
-    reading = Reading(field, documents, encoding, skip_broken, ",".join(steps.steps))
-    found = find_tokenizer(tokenizer).with_rules(steps.character_rules)
-    for rule in (rule for rule in found.rules if f"no-{rule}" in (normalizer or "") and rule not in steps.steps):
-        raise InputError(f"The tokenizer itself has the step {rule}. Train one with this --normalizer.")
-    job = Job(folder, deal(train, held, reading, held_out), reading, keep_duplicates, found.fingerprint)
+    train_files, validation_files = _find_corpus_files(files, validation, folder)
+    cleanup = Normalizer.named(normalizer)
+    reading = Reading(field, documents, encoding, skip_broken, ",".join(cleanup.steps))
+    corpus_tokenizer = find_tokenizer(tokenizer).with_rules(cleanup.character_rules)
+    for rule in corpus_tokenizer.rules:
+        if f"no-{rule}" in (normalizer or "") and rule not in cleanup.steps:
+            raise InputError(f"The tokenizer itself has the step {rule}. Train one with this --normalizer.")
+    shards = deal(train_files, validation_files, reading, held_out)
+    job = Job(folder, shards, reading, keep_duplicates, corpus_tokenizer.fingerprint)
+    if not shards[assigned_shards]:
+        log.info("The input makes only %d shards, so this part has none to build.", len(shards))
+    if bucket and (uploaded := bucket.listing()) and bucket.read(PLAN) != job.plan:
+        contents = "another corpus" if PLAN in uploaded else "other files"
+        raise InputError(f"{out} already holds {contents}. Choose another --out.")
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not job.shards[mine]:
-        log.info("The input gives %d shards, so this part has none to make.", len(job.shards))
-    if store and (there := store.listing()) and store.read(PLAN) != job.plan:
-        what = "another corpus" if PLAN in there else "other files"
-        raise InputError(f"{out} already holds {what}. Choose another --out.")
-    build(job, found, mine, workers or cores, progress)
-    if store:
-        store.put(folder / PLAN, PLAN)
-        there = store.listing()
-        upload(
-            folder, store, lambda name: name.startswith("shards/") and f"{name.rpartition('/')[0]}/{SUMMARY}" in there
-        )
-        if missing_shards(folder, len(job.shards)):  # Other machines make the rest, and a run fetches them all.
-            done = sum(name.endswith(f"/{SUMMARY}") for name in store.listing())
-            return {"folder": str(out), "shards": len(job.shards), "missing": len(job.shards) - done}
+    build(job, corpus_tokenizer, assigned_shards, workers or cores, progress)
+    if bucket:
+        _upload_shards(folder, bucket)
+    summary = {"folder": str(out), "shards": len(shards), "missing": len(missing_shards(folder, len(shards)))}
+    if summary["missing"]:
+        if bucket:  # Other machines upload the remaining shards, and a run downloads them all.
+            summary["missing"] = len(shards) - sum(name.endswith(f"/{SUMMARY}") for name in bucket.listing())
+        return summary
 
-    about = {"folder": str(out), "shards": len(job.shards), "missing": len(missing_shards(folder, len(job.shards)))}
-    if about["missing"]:
-        return about
     manifest = write_manifest(folder)
-    if store:
-        store.put(folder / MANIFEST, MANIFEST)
-    counts, kinds = manifest["counts"], sorted({kind for own in manifest["shards"] for kind in own["kinds"]})
-    log.info("The input was read as %s.", "; and as ".join(KINDS[kind] for kind in kinds))
+    if bucket:
+        bucket.put(folder / MANIFEST, MANIFEST)
+    counts = manifest["counts"]
+    input_kinds = sorted({kind for entry in manifest["shards"] for kind in entry["kinds"]})
+    log.info("The input was read as %s.", "; and as ".join(KINDS[kind] for kind in input_kinds))
     if counts["tokens"] == counts["held_out_tokens"] and not (held_out == 1 and counts["tokens"]):
-        raise InputError(
-            "The corpus has no text to train on. Check --field, --normalizer and --held-out, and delete it."
-        )
-    if held and (shared := Corpus(folder).held_out_in_training()):
-        log.warning(
-            "%s of the %s held-out documents are in the training files too.",
-            f"{shared:,}",
-            f"{counts['held_out_documents']:,}",
-        )
-    _warn(counts, next(filter(None, (own["first_skipped"] for own in manifest["shards"])), ""))
-    return about | {"counts": counts, "read_as": kinds}
+        raise InputError("The corpus has no training text. Check --field, --normalizer and --held-out, and delete it.")
+    if validation_files and (overlap := Corpus(folder).held_out_in_training()):
+        total = counts["held_out_documents"]
+        log.warning("%s of the %s held-out documents are in the training files too.", f"{overlap:,}", f"{total:,}")
+    _warn_about_corpus(manifest)
+    return summary | {"counts": counts, "read_as": input_kinds}
 
 
-def _warn(counts: dict[str, int], first_skipped: str) -> None:
+def _find_files(files: Files) -> list[Part]:
+    return find_inputs([os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)])
+
+
+def _find_corpus_files(files: Files, validation: Files, corpus_folder: Path) -> tuple[list[Part], list[Part]]:
+    """Return the training files and the validation files. A file that matches both is used for validation only."""
+    validation_files = _find_files(validation) if validation else []
+    validation_locations = {file.place for file in validation_files}
+    train_files = [file for file in _find_files(files) if file.place not in validation_locations]
+    if not train_files:
+        raise InputError("Every file is a --validation file, so there is nothing to train on.")
+    for file in train_files + validation_files:
+        if Path(file.address).is_relative_to(corpus_folder.resolve()):
+            raise InputError(f"{file.address} is inside the corpus folder. Choose an --out outside the input.")
+    return train_files, validation_files
+
+
+def _parse_shard(shard: str | None) -> slice:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard or "0/1")
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard {shard}: write I/N, with I from 0 to N-1, as in 0/4, 1/4, 2/4 and 3/4.")
+    return slice(int(match[1]), None, int(match[2]))
+
+
+def _upload_shards(folder: Path, bucket: Bucket) -> None:
+    """Upload the corpus, except for the shards that the bucket already has in full, as their summary files show."""
+    bucket.put(folder / PLAN, PLAN)
+    names = bucket.listing()
+    upload(folder, bucket, lambda name: name.startswith("shards/") and f"{name.rpartition('/')[0]}/{SUMMARY}" in names)
+
+
+def _warn_about_corpus(manifest: dict[str, Any]) -> None:
+    counts = manifest["counts"]
     if counts["skipped"]:
-        log.warning("%s broken records were left out. The first is %s", f"{counts['skipped']:,}", first_skipped)
-    if counts["unknown"] > _MANY_UNKNOWN * counts["tokens"]:
-        share = 100 * counts["unknown"] / counts["tokens"]
-        log.warning("%.1f%% of the tokens are unknown. `spanloom tokenizer` makes a vocabulary for this text.", share)
+        first = next((entry["first_skipped"] for entry in manifest["shards"] if entry["first_skipped"]), "")
+        log.warning("%s broken records were skipped. The first is %s", f"{counts['skipped']:,}", first)
+    if counts["unknown"] > 0.01 * counts["tokens"]:
+        percent = 100 * counts["unknown"] / counts["tokens"]
+        log.warning("%.1f%% of the tokens are unknown. `spanloom tokenizer` makes a vocabulary for this text.", percent)
     if not counts["held_out_tokens"]:
         log.warning("No document is held out, so a run on this corpus can't be validated. See --held-out.")
-
-
-def _patterns(files: Files) -> list[str]:
-    return [os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
-
-
-def _share_of_the_work(shard: str | None) -> slice:
-    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard or "0/1")
-    if not parts or int(parts[1]) >= int(parts[2]):
-        raise InputError(f"--shard {shard}: write I/N, with I from 0 to N-1, as in 0/4, 1/4, 2/4 and 3/4.")
-    return slice(int(parts[1]), None, int(parts[2]))

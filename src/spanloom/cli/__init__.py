@@ -1,1 +1,1 @@
-"""The command line: the only place that prints or exits."""
+"""The command-line interface. No other package prints or exits."""

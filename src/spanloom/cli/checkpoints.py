@@ -1,31 +1,33 @@
-"""`checkpoints`: looking after a run's checkpoints."""
+"""The `checkpoints` commands."""
 
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option, Typer
 
-from spanloom.cli.output import AsJson, print_json, print_table
+from spanloom.cli.options import AsJson
+from spanloom.cli.output import format_table, print_json_or_text
 from spanloom.errors import SpanloomError
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look after a run's checkpoints.")
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.")]
-Step = Annotated[int, typer.Argument(metavar="STEP", min=0)]
+app = Typer(no_args_is_help=True, rich_markup_mode=None, help="List, verify, rewind and archive a run's checkpoints.")
+Run = Annotated[str, Argument(metavar="RUN", help="A run's folder or URL.")]
+Step = Annotated[int, Argument(metavar="STEP", min=0, help="The checkpoint's training step.")]
 
 
 @app.command("list")
-def list_(run: Run, as_json: AsJson = False) -> None:
-    """Show each checkpoint, and where it lives."""
+def _list(run: Run, as_json: AsJson = False) -> None:
+    """List the checkpoints and where each is stored."""
     from spanloom.api.checkpoints import listing
 
-    _print(listing(run), as_json)
+    _print_checkpoints(as_json, listing(run))
 
 
 @app.command()
 def verify(run: Run, as_json: AsJson = False) -> None:
-    """Hash each checkpoint in the run against its manifest."""
+    """Check the checkpoints' files against their saved hashes."""
     from spanloom.api.checkpoints import listing
 
-    _print(entries := listing(run, verify=True), as_json)
+    entries = listing(run, verify=True)
+    _print_checkpoints(as_json, entries)
     if damaged := [str(entry["step"]) for entry in entries if entry["damage"]]:
         raise SpanloomError(f"Damaged: {', '.join(damaged)}.")
 
@@ -34,52 +36,45 @@ def verify(run: Run, as_json: AsJson = False) -> None:
 def rewind(
     run: Run,
     step: Step,
-    skip_batches: Annotated[int | None, typer.Option(metavar="N", min=0, help="Step over the next N batches.")] = None,
+    skip_batches: Annotated[int | None, Option(metavar="N", min=0, help="Skip the N batches after STEP.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set the later checkpoints and their scores aside. Step 0 is the start."""
+    """Roll a run back to an earlier step. Later checkpoints and scores move to rewound/. Step 0 is the start."""
     from spanloom.api.checkpoints import rewind
 
     rewind(run, step, skip_batches)
-    print_json({"step": step}) if as_json else print(f"The run is back at step {step}. Go on with: spanloom run {run}")
+    print_json_or_text(as_json, {"step": step}, f"The run is back at step {step}. Resume with: spanloom run {run}")
 
 
 @app.command()
 def archive(
     run: Run,
-    to: Annotated[str | None, typer.Option(metavar="PLACE", help="A folder, URL or rclone remote.")] = None,
-    every: Annotated[int | None, typer.Option(metavar="M", min=1, help="Only steps that M divides.")] = None,
-    move: Annotated[
-        bool, typer.Option("--move", help="Then delete them here, but for the newest and the selected.")
-    ] = False,
+    to: Annotated[str | None, Option(metavar="DEST", help="The destination: a folder, URL or rclone remote.")] = None,
+    every: Annotated[int | None, Option(metavar="M", min=1, help="Archive only steps that are multiples of M.")] = None,
+    move: Annotated[bool, Option("--move", help="Then delete the originals, except the newest and selected.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy or move checkpoints elsewhere, and verify them there. The defaults are the recipe's."""
+    """Copy or move checkpoints, and verify the copies. The defaults come from the recipe's checkpoints.archive."""
     from spanloom.api.checkpoints import archive
 
     steps = archive(run, to, every, move)
-    print_json({"archived": steps}) if as_json else print(f"Newly archived: {', '.join(map(str, steps)) or 'none'}")
+    print_json_or_text(as_json, {"archived": steps}, f"Newly archived: {', '.join(map(str, steps)) or 'none'}")
 
 
 @app.command()
 def restore(run: Run, step: Step, as_json: AsJson = False) -> None:
-    """Bring an archived checkpoint back."""
+    """Copy an archived checkpoint back into the run."""
     from spanloom.api.checkpoints import restore
 
     restore(run, step)
-    print_json({"step": step}) if as_json else print(f"Checkpoint {step} is back in {run}")
+    print_json_or_text(as_json, {"step": step}, f"Checkpoint {step} is back in {run}")
 
 
-def _print(entries: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        return print_json({"checkpoints": entries})
-    held = {"all": "yes", "weights": "weights only", None: "no"}
-    rows = [
-        [
-            f"{'best ' * own['best']}{own['step']}",
-            f"damaged: {own['damage']}" if own["damage"] else held[own["holds"]],
-            ", ".join(own["archived"]),
-        ]
-        for own in entries
-    ]
-    print_table([["step", "in the run", "archived at"], *rows], ">")
+def _print_checkpoints(as_json: bool, entries: list[dict[str, Any]]) -> None:
+    presence = {"all": "yes", "weights": "weights only", None: "no"}
+    rows = [["step", "in the run", "archived at"]]
+    for entry in entries:
+        step = f"best {entry['step']}" if entry["best"] else str(entry["step"])
+        state = f"damaged: {entry['damage']}" if entry["damage"] else presence[entry["holds"]]
+        rows.append([step, state, ", ".join(entry["archived"])])
+    print_json_or_text(as_json, {"checkpoints": entries}, format_table(rows, ">"))

@@ -1,41 +1,46 @@
-"""Results, on standard output."""
+"""Formats results and prints them on standard output."""
 
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from spanloom.units import duration
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-
-def harmless(text: str) -> str:
-    """Users' text with nothing left in it that could steer a terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+def escape_controls(text: str) -> str:
+    """Escape the control characters in a user's text, so that it can't send commands to the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, ensure_ascii=False))
 
 
-def print_table(rows: Sequence[Sequence[str]], sides: str = "") -> None:
-    """`sides` has a `<` or `>` for each column; the default is `<`."""
+def print_json_or_text(as_json: bool, document: object, text: str, end: str = "\n") -> None:
+    if as_json:
+        print_json(document)
+    else:
+        print(text, end=end)
+
+
+def format_table(rows: Sequence[Sequence[str]], alignments: str = "") -> str:
+    """Pad the cells into columns. `alignments` has `<` (left, the default) or `>` (right) for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, sides.ljust(len(row), "<"), widths, strict=True)
-        print(harmless("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()))
+    specs = [f"{alignment}{width}" for alignment, width in zip(alignments.ljust(len(widths), "<"), widths, strict=True)]
+    return escape_controls("\n".join("  ".join(map(format, row, specs)).rstrip() for row in rows))
 
 
-def print_results(results: dict[str, Any], model: Path | str | None = None) -> None:
+def print_results(as_json: bool, results: dict[str, Any], model_folder: Path | str | None = None) -> None:
+    """Print the scores of a run or an evaluation, and a training summary if a model was saved to `model_folder`."""
+    if as_json:
+        return print_json(results)
     scores = results["scores"]
+    header = ["task", "split", "step", "metric", "score", "95% interval", "examples", "seconds"]
     rows = [
         [
-            score["task"] + " *" * ("note" in score),
+            f"{score['task']} *" if "note" in score else score["task"],
             score["split"],
             str(score["step"]) if score["step"] >= 0 else "-",
             score["metric"],
@@ -46,18 +51,14 @@ def print_results(results: dict[str, Any], model: Path | str | None = None) -> N
         ]
         for score in scores
     ]
-    if rows:
-        print_table(
-            [["task", "split", "step", "metric", "score", "95% interval", "examples", "seconds"], *rows], "<<><>>>>"
-        )
-    else:
-        print("No scores: there was no labelled split to evaluate.")
-    for note in dict.fromkeys(f"* {s['task']}, {s['split']}: {s['note']}." for s in scores if "note" in s):
+    print(format_table([header, *rows], "<<><>>>>") if rows else "No scores: there was no labelled split to evaluate.")
+    notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if "note" in score]
+    for note in dict.fromkeys(notes):
         print(note)
-    if model:
-        train, cost = results["train"], "" if results["cost"] is None else f", at a cost of {results['cost']:.2f}"
+    if model_folder:
+        train = results["train"]
+        steps = "1 step" if train["steps"] == 1 else f"{train['steps']:,} steps"
         speed = train["tokens"] / max(train["seconds"], 1e-3)
-        print(
-            f"\nTrained {train['steps']:,} step{'s' * (train['steps'] != 1)} at {speed:,.0f} tokens/s; "
-            f"{duration(results['wall_seconds'])} in all{cost}.\nThe model of step {results['best_step']} is in {model}"
-        )
+        cost = "" if results["cost"] is None else f", at a cost of {results['cost']:.2f}"
+        print(f"\nTrained {steps} at {speed:,.0f} tokens/s; {duration(results['wall_seconds'])} in total{cost}.")
+        print(f"The model from step {results['best_step']} is in {model_folder}")

@@ -1,145 +1,118 @@
-"""The commands that turn raw text into a vocabulary and a corpus."""
+"""The `tokenizer` and `corpus` commands, which prepare raw text for pre-training."""
 
 from typing import Annotated
 
-import typer
+from typer import Argument, Context, Option
 
-from spanloom.cli.launching import DryRun, print_submitted
-from spanloom.cli.output import AsJson, print_json, print_table
+from spanloom.cli.jobs import print_submitted_jobs
+from spanloom.cli.options import AsJson, DryRun, Encoding, api_keywords
+from spanloom.cli.output import format_table, print_json
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError
 
-Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders, globs or URLs.")]
-Out = Annotated[str, typer.Option(metavar="DIR", help="A new folder.")]
-Field = Annotated[str, typer.Option(metavar="NAME", help="Of the text, in JSON and in tables.")]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the files, if it can't be told.")]
-Steps = Annotated[
-    str | None, typer.Option(metavar="NAME", help="arabic, english, or steps, as in arabic,no-diacritics,alef.")
+Files = Annotated[list[str], Argument(metavar="FILE", help="The raw text: files, folders, globs or URLs.")]
+Out = Annotated[str, Option(metavar="DIR", help="A new folder, or a URL, to write to.")]
+Field = Annotated[str, Option(metavar="NAME", help="The JSON field or table column that holds the text.")]
+NormalizerSteps = Annotated[
+    str | None, Option(metavar="STEPS", help="Text cleanup: arabic, english, or a list: arabic,no-diacritics,alef.")
 ]
-SkipBroken = Annotated[bool, typer.Option("--skip-broken", help="Leave out records that can't be read.")]
+SkipBroken = Annotated[bool, Option("--skip-broken", help="Skip unreadable records instead of stopping.")]
 
 
 def tokenizer(
+    context: Context,
     files: Files,
     out: Out,
-    kind: Annotated[str, typer.Option(metavar="unigram|wordpiece", help="T5's, or BERT's.")] = "unigram",
-    size: Annotated[int, typer.Option(metavar="N", help="Pieces. A unigram one has 100 sentinels on top.")] = 32_000,
-    sample_mb: Annotated[float, typer.Option(metavar="MB", help="The most text to train on.")] = 100,
-    seed: Annotated[int, typer.Option(metavar="N", help="Of the sample.")] = 0,
-    lowercase: Annotated[bool, typer.Option("--lowercase", help="Fold case.")] = False,
-    strip_accents: Annotated[bool, typer.Option("--strip-accents", help="Drop combining marks (wordpiece).")] = False,
-    normalizer: Steps = None,
+    kind: Annotated[
+        str, Option(metavar="unigram|wordpiece", help="unigram for an encoder-decoder, wordpiece for an encoder.")
+    ] = "unigram",
+    size: Annotated[int, Option(metavar="N", help="The vocabulary size. Unigram adds 100 sentinel tokens.")] = 32_000,
+    sample_mb: Annotated[float, Option(metavar="MB", help="Train on a sample of at most this much text.")] = 100,
+    seed: Annotated[int, Option(metavar="N", help="The random seed for drawing the sample.")] = 0,
+    lowercase: Annotated[bool, Option("--lowercase", help="Make the tokenizer lowercase its input.")] = False,
+    strip_accents: Annotated[bool, Option("--strip-accents", help="Remove combining marks (wordpiece only).")] = False,
+    normalizer: NormalizerSteps = None,
     field: Field = "text",
     encoding: Encoding = None,
     skip_broken: SkipBroken = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a vocabulary on raw text."""
+    """Train a tokenizer on raw text."""
     from spanloom.api.prepare import train_tokenizer
 
-    result = train_tokenizer(
-        files,
-        out=out,
-        kind=kind,
-        size=size,
-        sample_mb=sample_mb,
-        seed=seed,
-        lowercase=lowercase,
-        strip_accents=strip_accents,
-        normalizer=normalizer,
-        field=field,
-        encoding=encoding,
-        skip_broken=skip_broken,
-        progress=terminal,
-    )
+    result = train_tokenizer(**api_keywords(context), progress=terminal)
     if as_json:
         return print_json(result)
     print(f"The {kind} vocabulary of {result['size']:,} tokens is in {result['folder']}")
-    if own := result["held_out"]:
-        print(
-            f"On held-out text: {own['tokens_per_word']:.2f} tokens a word, {own['unknown_percent']:.3f}% unknown"
-            + f", {own['byte_percent']:.3f}% single bytes" * (kind == "unigram")
-        )
+    if quality := result["held_out"]:
+        summary = f"{quality['tokens_per_word']:.2f} tokens per word, {quality['unknown_percent']:.3f}% unknown"
+        if kind == "unigram":
+            summary += f", {quality['byte_percent']:.3f}% single bytes"
+        print(f"On held-out text: {summary}")
 
 
 def corpus(
+    context: Context,
     files: Files,
-    tokenizer: Annotated[str, typer.Option(metavar="T", help="A model, a tokenizer's folder, or its file.")],
+    tokenizer: Annotated[str, Option(metavar="NAME", help="A model or run, or a tokenizer's folder or file.")],
     out: Out,
     field: Field = "text",
     documents: Annotated[
-        str, typer.Option(metavar="line|paragraph|file", help="In plain text; paragraphs end at blank lines.")
+        str, Option(metavar="line|paragraph|file", help="A document in plain text. Blank lines end paragraphs.")
     ] = "line",
-    normalizer: Steps = None,
-    validation: Annotated[
-        list[str] | None, typer.Option(metavar="FILE...", help="Hold these out, and no share.")
-    ] = None,
+    normalizer: NormalizerSteps = None,
+    validation: Annotated[list[str] | None, Option(metavar="FILE...", help="Hold these out for validation.")] = None,
     held_out: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Default: 0.05, or less for about 10 MB.")
+        float | None, Option(metavar="FRACTION", help="Or hold out this fraction. Default: 0.05, up to about 10 MB.")
     ] = None,
-    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do part I, from 0, of N machines' work.")] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Default: every core.")] = None,
-    keep_duplicates: Annotated[bool, typer.Option("--keep-duplicates", help="Keep a document that recurs.")] = False,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Do only part I (from 0) of N machines' work.")] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="The number of CPU cores to use. Default: all.")] = None,
+    keep_duplicates: Annotated[bool, Option("--keep-duplicates", help="Don't drop repeated documents.")] = False,
     encoding: Encoding = None,
     skip_broken: SkipBroken = False,
-    to: Annotated[str | None, typer.Option(metavar="CLUSTER.yaml", help="Make it there, as an array of jobs.")] = None,
-    parts: Annotated[int, typer.Option(metavar="N", help="The jobs of that array.")] = 1,
+    to: Annotated[str | None, Option(metavar="CLUSTER.yaml", help="Build it on this cluster, as a job array.")] = None,
+    parts: Annotated[int, Option(metavar="N", help="With --to, the number of jobs in the array.")] = 1,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Tokenize raw text once, for pre-training. The same command resumes."""
+    """Tokenize raw text into a corpus for pre-training. Repeat the command to resume an interrupted build."""
     if to:
         from spanloom.launch.submitting import submit_corpus
 
         if shard:
-            raise InputError("With --to, each job gets its --shard. Say how many with --parts.")
-        options: dict[str, object] = {
-            "field": field,
-            "documents": documents,
-            "normalizer": normalizer,
-            "held-out": held_out,
-        }
-        options |= {"workers": workers, "encoding": encoding}
-        flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-        flags += ["--keep-duplicates"] * keep_duplicates + ["--skip-broken"] * skip_broken
-        record = submit_corpus(files, validation or [], tokenizer, flags, to=to, out=out, parts=parts, dry_run=dry_run)
-        return print_json({"jobs": [record]}) if as_json else print_submitted([record])
+            raise InputError("With --to, each job gets its --shard automatically. Set the number of jobs with --parts.")
+        forwarded = ("field", "documents", "normalizer", "held_out", "workers", "encoding")
+        values = {f"--{name.replace('_', '-')}": context.params[name] for name in forwarded}
+        flags = [f"{flag}={value}" for flag, value in values.items() if value is not None]
+        switches = {"--keep-duplicates": keep_duplicates, "--skip-broken": skip_broken}
+        flags += [flag for flag, is_set in switches.items() if is_set]
+        job = submit_corpus(files, validation or [], tokenizer, flags, to=to, out=out, parts=parts, dry_run=dry_run)
+        return print_submitted_jobs(as_json, [job])
     if parts != 1 or dry_run:
-        raise InputError("--parts and --dry-run go with --to.")
+        raise InputError("--parts and --dry-run require --to.")
     from spanloom.api.prepare import build_corpus
 
-    result = build_corpus(
-        files,
-        tokenizer=tokenizer,
-        out=out,
-        field=field,
-        documents=documents,
-        normalizer=normalizer,
-        encoding=encoding,
-        validation=validation or (),
-        held_out=held_out,
-        shard=shard,
-        workers=workers,
-        skip_broken=skip_broken,
-        keep_duplicates=keep_duplicates,
-        progress=terminal,
-    )
+    result = build_corpus(**api_keywords(context, "to", "parts", "dry_run"), progress=terminal)
     if as_json:
         print_json(result)
     elif "counts" not in result:
-        print(f"Nothing is left of this part. {result['missing']:,} of {result['shards']:,} shards are to come.")
+        print(f"This part is done. {result['missing']:,} of {result['shards']:,} shards are still missing.")
     else:
-        print_table([[name.replace("_", " "), f"{count:,}"] for name, count in sorted(result["counts"].items())], "<>")
-        print(f"\nThe corpus is in {result['folder']}")
+        rows = [[name.replace("_", " "), f"{count:,}"] for name, count in sorted(result["counts"].items())]
+        print(f"{format_table(rows, '<>')}\n\nThe corpus is in {result['folder']}")
 
 
 def with_each_validation_file_named(arguments: list[str]) -> list[str]:
-    """The shell makes `--validation dev-*` several words, and all but the first would be taken for training files."""
-    result, is_listing = list[str](), False
+    """Rewrite `corpus --validation a b` as `corpus --validation a --validation b`.
+
+    The shell expands `--validation dev-*` to several words, and all but the first would be parsed as training files.
+    """
+    rewritten: list[str] = []
+    in_validation_list = False
     for word in arguments:
         if word.startswith("-"):
-            is_listing = arguments[0] == "corpus" and word.partition("=")[0] == "--validation"
-        elif is_listing and result[-1] != "--validation":
-            result.append("--validation")
-        result.append(word)
-    return result
+            in_validation_list = arguments[0] == "corpus" and word.partition("=")[0] == "--validation"
+        elif in_validation_list and rewritten[-1] != "--validation":
+            rewritten.append("--validation")
+        rewritten.append(word)
+    return rewritten

@@ -1,4 +1,4 @@
-"""Progress, notes and warnings, on standard error: bars on a terminal, and a line now and then in a log file."""
+"""Shows progress and log messages on standard error: bars on a terminal, and an occasional line in a log file."""
 
 import io
 import logging
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from spanloom.cli.output import harmless
+from spanloom.cli.output import escape_controls
 from spanloom.progress import Bar, Progress
 from spanloom.units import duration
 
@@ -19,23 +19,24 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class Terminal(Progress, logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._bars: rich.progress.Progress | None = None
+    """Handles both progress and logging, so that messages are printed above the bars instead of through them."""
 
-    def take_over_logging(self) -> None:
+    _bars: "rich.progress.Progress | None" = None
+
+    def install(self) -> None:
+        """Route Spanloom's log messages here, and make standard output UTF-8 in any locale, as it often is a file."""
         logger = logging.getLogger("spanloom")
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
         logger.propagate = False
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Results are files, in any locale.
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+        self.print(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
 
-    def say(self, message: str) -> None:
-        message = harmless(message)
+    def print(self, message: str) -> None:
+        message = escape_controls(message)
         if self._bars:
             self._bars.console.print(message, markup=False, emoji=False, highlight=False, soft_wrap=True)
         else:
@@ -43,45 +44,48 @@ class Terminal(Progress, logging.Handler):
 
     @contextmanager
     def bar(self, label: str, total: int, done: int = 0) -> Iterator[Bar]:
-        status = _Status(total, done)
+        status = _BarStatus(total, done)
         if not sys.stderr.isatty():
-            yield lambda done, detail="": self._line(label, status, done, detail)
+            yield lambda done, detail="": self._print_line_if_due(label, status, done, detail)
             return
-        outermost = self._bars is None
-        bars = self._bars = self._bars or _new_bars()
+        is_outermost = self._bars is None
+        bars = self._bars = self._bars or _start_bars()
         task = bars.add_task(label, total=total or None, completed=done, status="")
         try:
-            yield lambda done, detail="": bars.update(task, completed=done, status=status.text(done, detail))
+            yield lambda done, detail="": bars.update(task, completed=done, status=status.describe(done, detail))
         finally:
             bars.remove_task(task)
-            if outermost:
+            if is_outermost:
                 bars.stop()
                 self._bars = None
 
-    def _line(self, label: str, status: "_Status", done: int, detail: str) -> None:
-        text, now = status.text(done, detail), time.monotonic()
-        if now - status.last_shown >= _SECONDS_BETWEEN_LINES or (detail and done in (status.first + 1, status.total)):
-            status.last_shown = now
-            self.say(f"{label} {text}")
+    def _print_line_if_due(self, label: str, status: "_BarStatus", done: int, detail: str) -> None:
+        text = status.describe(done, detail)
+        is_first_or_last = done in (status.initial + 1, status.total)
+        if time.monotonic() - status.last_print_time >= _SECONDS_BETWEEN_LINES or (detail and is_first_or_last):
+            status.last_print_time = time.monotonic()
+            self.print(f"{label} {text}")
 
 
-class _Status:
-    def __init__(self, total: int, first: int) -> None:
-        self.total, self.first = total, first
-        self.last_shown = time.monotonic()
-        self._since = (self.last_shown, first)
+class _BarStatus:
+    """Produces the text beside a progress bar, with an estimate of the remaining time."""
 
-    def text(self, done: int, detail: str) -> str:
-        if not self.total:  # It is not known.
+    def __init__(self, total: int, initial: int) -> None:
+        self.total = total  # 0 if unknown
+        self.initial = self._start_count = initial
+        self.last_print_time = self._start_time = time.monotonic()
+
+    def describe(self, done: int, detail: str) -> str:
+        if not self.total:
             return f"{done:,}"
-        now, (then, done_then) = time.monotonic(), self._since
-        left = (now - then) / max(1, done - done_then) * (self.total - done)
-        if done == self.first + 1:
-            self._since = (now, done)  # The first step pays for warming up, and says little of the rest.
-        return ", ".join(filter(None, [f"{done:,}/{self.total:,}", detail, f"{duration(left)} left"]))
+        remaining = (time.monotonic() - self._start_time) / max(1, done - self._start_count) * (self.total - done)
+        if done == self.initial + 1:  # The first step includes warm-up, so measure the speed from the second.
+            self._start_time = time.monotonic()
+            self._start_count = done
+        return ", ".join(filter(None, [f"{done:,}/{self.total:,}", detail, f"{duration(remaining)} left"]))
 
 
-def _new_bars() -> "rich.progress.Progress":
+def _start_bars() -> "rich.progress.Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 

@@ -1,1 +1,1 @@
-"""Tables and pages of what runs have stored."""
+"""Builds tables and HTML pages from the results that runs have stored."""

@@ -1,4 +1,4 @@
-"""The geometry of a chart. The page draws it as SVG, so that the browser sets its text, in any script."""
+"""Computes the geometry of charts. The page draws them as SVG, so that the browser renders text in any script."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from spanloom.units import count
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 250, 54, 424, 12, 208
-_TICKS = 5
+WIDTH, HEIGHT = 440, 250  # of the image, in pixels
+LEFT, RIGHT, TOP, BOTTOM = 54, 424, 12, 208  # the edges of the plot area
+_TARGET_TICKS = 5
+Ticks = list[tuple[float, str]]  # each tick's pixel position and label
+Axis = tuple[Callable[[float], float], Ticks]  # The function maps a value to its pixel position.
 
 
 class Series(NamedTuple):
@@ -16,65 +19,63 @@ class Series(NamedTuple):
     y: Sequence[float]
     low: Sequence[float] = ()
     high: Sequence[float] = ()
-    dots: bool = False  # each with a bar from `low` to `high`; without them, those bound a band
+    has_dots: bool = False  # With dots, `low` and `high` are drawn as error bars; without, as a shaded band.
 
 
 class Chart(NamedTuple):
+    """A chart in pixel coordinates, as the `figure` macro in templates/parts.html draws it."""
+
     title: str
-    label: str
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    x_label: str
+    x_ticks: Ticks
+    y_ticks: Ticks
     series: list[dict[str, Any]]
-    selected: float | None
+    selected_x: float | None  # where to mark the selected checkpoint
 
 
-def chart(
-    title: str, label: str, series: Sequence[Series], selected: float | None = None, may_be_logarithmic: bool = False
+def make_chart(
+    title: str, x_label: str, all_series: Sequence[Series], selected: float | None = None, allow_log_x: bool = False
 ) -> Chart:
-    xs, ys = [x for own in series for x in own.x], [y for own in series for y in (*own.y, *own.low, *own.high)]
-    is_logarithmic = may_be_logarithmic and 0 < 8 * min(xs) <= max(xs)
-    across, x_ticks = (_logarithmic if is_logarithmic else _linear)(min(xs), max(xs), LEFT, RIGHT)
-    up, y_ticks = _linear(min(ys), max(ys), BOTTOM, TOP)
+    all_x = [x for series in all_series for x in series.x]
+    all_y = [y for series in all_series for y in (*series.y, *series.low, *series.high)]
+    make_x_axis = _log_axis if allow_log_x and 0 < 8 * min(all_x) <= max(all_x) else _linear_axis
+    x_pixel, x_ticks = make_x_axis(min(all_x), max(all_x), LEFT, RIGHT)
+    y_pixel, y_ticks = _linear_axis(min(all_y), max(all_y), BOTTOM, TOP)
 
-    def path(xs: Sequence[float], ys: Sequence[float]) -> str:
-        return " ".join(f"{across(x)},{up(y)}" for x, y in zip(xs, ys, strict=True))
+    def svg_points(xs: Sequence[float], ys: Sequence[float]) -> str:
+        return " ".join(f"{x_pixel(x)},{y_pixel(y)}" for x, y in zip(xs, ys, strict=True))
 
-    def drawn(own: Series) -> dict[str, Any]:
-        ends = zip(own.x, own.y, own.low or own.y, own.high or own.y, strict=True) if own.dots else ()
-        return {
-            "name": own.name,
-            "line": path(own.x, own.y),
-            "band": path([*own.x, *own.x[::-1]], [*own.low, *own.high[::-1]]) if own.low and not own.dots else "",
-            "dots": [
-                (across(x), up(y), up(low), up(high), f"{own.name}: {y:.4g} at {count(x)}") for x, y, low, high in ends
-            ],
-        }
-
-    return Chart(
-        title, label, x_ticks, y_ticks, list(map(drawn, series)), None if selected is None else across(selected)
-    )
+    shapes = []
+    for name, xs, ys, lows, highs, has_dots in all_series:
+        band = svg_points([*xs, *xs[::-1]], [*lows, *highs[::-1]]) if lows and not has_dots else ""
+        dots = [
+            (x_pixel(x), y_pixel(y), y_pixel(low), y_pixel(high), f"{name}: {y:.4g} at {count(x)}")
+            for x, y, low, high in zip(xs, ys, lows or ys, highs or ys, strict=True)
+        ]
+        shapes.append({"name": name, "line": svg_points(xs, ys), "band": band, "dots": dots if has_dots else []})
+    return Chart(title, x_label, x_ticks, y_ticks, shapes, None if selected is None else x_pixel(selected))
 
 
-Axis = tuple[Callable[[float], float], list[tuple[float, str]]]
+def _linear_axis(low: float, high: float, start_pixel: float, end_pixel: float) -> Axis:
+    """Pad the range a little, and put ticks at the multiples of 1, 2 or 5 times a power of ten."""
+    span = high - low if high - low > 1e-9 * abs(high) else 0
+    margin = 0.05 * span or 0.1 * abs(high) or 1
+    low, high = low - margin, high + margin
+
+    def to_pixel(value: float) -> float:
+        return round(start_pixel + (end_pixel - start_pixel) * (value - low) / (high - low), 1)
+
+    power = 10 ** math.floor(math.log10((high - low) / _TARGET_TICKS))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= _TARGET_TICKS + 1)
+    ticks = [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    abbreviate = step >= max(500, high / 100)  # Labels such as 60.5M must still tell the ticks apart.
+    return to_pixel, [(to_pixel(tick), count(tick) if abbreviate else f"{tick:,.6g}") for tick in ticks]
 
 
-def _linear(least: float, most: float, start: float, end: float) -> Axis:
-    span = most - least if most - least > 1e-9 * abs(most) else 0
-    margin = 0.05 * span or 0.1 * abs(most) or 1
-    least, most = least - margin, most + margin
-    power = 10 ** math.floor(math.log10((most - least) / _TICKS))
-    step = next(power * size for size in (1, 2, 5, 10) if (most - least) / (power * size) <= _TICKS + 1)
-
-    def place(value: float) -> float:
-        return round(start + (end - start) * (value - least) / (most - least), 1)
-
-    values = [step * number for number in range(math.ceil(least / step), math.floor(most / step) + 1)]
-    return place, [(place(own), count(own) if step >= max(500, most / 100) else f"{own:,.6g}") for own in values]
-
-
-def _logarithmic(least: float, most: float, start: float, end: float) -> Axis:
-    place, _ = _linear(math.log10(least), math.log10(most), start, end)
-    powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
-    values = [size * 10.0**power for power in powers for size in ((1, 2, 5) if len(powers) < 5 else (1,))]
-    ticks = [(place(math.log10(own)), count(own)) for own in values]
-    return lambda value: place(math.log10(value)), [tick for tick in ticks if start <= tick[0] <= end]
+def _log_axis(low: float, high: float, start_pixel: float, end_pixel: float) -> Axis:
+    log_to_pixel, _ = _linear_axis(math.log10(low), math.log10(high), start_pixel, end_pixel)
+    exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    factors = (1, 2, 5) if len(exponents) < 5 else (1,)
+    values = [factor * 10.0**exponent for exponent in exponents for factor in factors]
+    ticks = [(log_to_pixel(math.log10(value)), count(value)) for value in values]
+    return lambda x: log_to_pixel(math.log10(x)), [tick for tick in ticks if start_pixel <= tick[0] <= end_pixel]

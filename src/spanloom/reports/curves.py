@@ -1,4 +1,4 @@
-"""train.jsonl as charts, with a bounded number of points however long the run is."""
+"""Turns a run's training log, train.jsonl, into charts with a bounded number of points."""
 
 import json
 from contextlib import suppress
@@ -9,41 +9,44 @@ import pyarrow
 import pyarrow.json
 from numpy.typing import NDArray
 
-from spanloom.reports.charts import Chart, Series, chart
+from spanloom.reports.charts import Chart, Series, make_chart
 
-POINTS = 400
+MAX_POINTS = 400
 _COLUMNS = ("step", "loss", "learning_rate", "gradient_norm", "tokens", "seconds")
 
 
 def training_charts(path: Path) -> list[Chart]:
-    """A point is the mean of its stretch of steps, and the band holds the extremes, so that no spike is lost."""
-    log = _read(path)
-    if not (size := len(log["step"])):
+    """Plot the mean of each bin of steps, with a band from its minimum to its maximum so that spikes stay visible."""
+    log = _read_log(path)
+    size = len(log["step"])
+    if size == 0:
         return []
-    starts = np.unique(np.linspace(0, size, POINTS, endpoint=False).astype(int))
-    lasts = np.append(starts[1:], size) - 1
-    steps, charts = log["step"][lasts].tolist(), []
+    bin_starts = np.unique(np.linspace(0, size, MAX_POINTS, endpoint=False).astype(int))
+    bin_ends = np.append(bin_starts[1:], size) - 1  # inclusive
+    steps = log["step"][bin_ends].tolist()
+    charts = []
     for name in ("loss", "learning_rate", "gradient_norm"):
-        means = np.add.reduceat(log[name], starts) / (lasts - starts + 1)
-        low, high = (own.reduceat(log[name], starts).tolist() * (size > POINTS) for own in (np.minimum, np.maximum))
-        series = Series(name, steps, means.tolist(), low, high, dots=size == 1)
-        charts.append(chart(name.replace("_", " "), "step", [series]))
-    tokens, seconds = (np.diff(log[name][lasts], prepend=0) for name in ("tokens", "seconds"))
-    speeds = (tokens / np.maximum(seconds, 1e-4)).tolist()
-    return [*charts, chart("tokens a second", "step", [Series("throughput", steps, speeds, dots=size == 1)])]
+        means = np.add.reduceat(log[name], bin_starts) / (bin_ends - bin_starts + 1)
+        lows = np.minimum.reduceat(log[name], bin_starts).tolist() if size > MAX_POINTS else []
+        highs = np.maximum.reduceat(log[name], bin_starts).tolist() if size > MAX_POINTS else []
+        series = Series(name, steps, means.tolist(), lows, highs, has_dots=size == 1)
+        charts.append(make_chart(name.replace("_", " "), "step", [series]))
+    tokens, seconds = (np.diff(log[name][bin_ends], prepend=0) for name in ("tokens", "seconds"))  # logged as totals
+    throughput = Series("throughput", steps, (tokens / np.maximum(seconds, 1e-4)).tolist(), has_dots=size == 1)
+    return [*charts, make_chart("tokens per second", "step", [throughput])]
 
 
-def _read(path: Path) -> dict[str, NDArray[np.float64]]:
+def _read_log(path: Path) -> dict[str, NDArray[np.float64]]:
     content = path.read_bytes() if path.is_file() else b""
     schema = pyarrow.schema([(name, pyarrow.float64()) for name in _COLUMNS])
     options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-    try:  # A live run's last line may be half written.
+    try:  # Drop an unfinished last line, which a run in progress may be writing.
         table = pyarrow.json.read_json(pyarrow.BufferReader(content[: content.rfind(b"\n") + 1]), parse_options=options)
-    except pyarrow.ArrowInvalid:  # It is empty, or a crash has torn a line.
-        lines = []
+    except pyarrow.ArrowInvalid:  # The log is empty, or a crash has truncated a line. Keep the lines that parse.
+        rows = []
         for line in content.splitlines():
             with suppress(ValueError, TypeError):
-                lines.append(dict(json.loads(line)))
-        table = pyarrow.Table.from_pylist(lines, schema)
+                rows.append(dict(json.loads(line)))
+        table = pyarrow.Table.from_pylist(rows, schema)
     table = table.drop_null()
     return {name: table[name].to_numpy() for name in _COLUMNS}

@@ -1,77 +1,82 @@
-"""A comparison in each of its forms, and as files."""
+"""Formats a comparison as Markdown, CSV, LaTeX, JSON or HTML, and writes it to files."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError, suggest
-from spanloom.reports.charts import Chart, Series, chart
+from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.comparison import Comparison
-from spanloom.reports.pages import page
-from spanloom.reports.tables import as_csv, as_latex, as_markdown, readable
+from spanloom.reports.pages import render_page
+from spanloom.reports.tables import comparison_table, to_csv, to_latex, to_markdown
 from spanloom.storage.files import write_lines
 
-_MOST_CHARTED = 12  # scores
+_MAX_CHARTED_METRICS = 12
 
 
-def as_html(comparison: Comparison) -> str:
-    return page("comparison.html", title="Comparison", table=readable(comparison), charts=_charts(comparison))
+def _to_html(comparison: Comparison) -> str:
+    table = comparison_table(comparison)
+    return render_page("comparison.html", title="Comparison", table=table, charts=_score_charts(comparison))
 
 
-FORMATS: dict[str, tuple[str, Callable[[Comparison], str]]] = {
-    "markdown": (".md", lambda comparison: as_markdown(readable(comparison))),
-    "csv": (".csv", as_csv),
-    "latex": (".tex", lambda comparison: as_latex(readable(comparison))),
+_FORMATS: dict[str, tuple[str, Callable[[Comparison], str]]] = {  # each format's file suffix and formatter
+    "markdown": (".md", to_markdown),
+    "csv": (".csv", to_csv),
+    "latex": (".tex", to_latex),
     "json": (".json", lambda comparison: json.dumps(comparison, indent=2, ensure_ascii=False)),
-    "html": (".html", as_html),
+    "html": (".html", _to_html),
 }
 
 
-def formatted(comparison: Comparison, name: str) -> str:
-    if name not in FORMATS:
-        raise InputError(f"There is no format {name!r}. {suggest(name, ['table', *FORMATS])}")
-    return FORMATS[name][1](comparison)
+def format_comparison(comparison: Comparison, format_name: str) -> str:
+    if format_name not in _FORMATS:
+        raise InputError(f"There is no format {format_name!r}. {suggest(format_name, ['table', *_FORMATS])}")
+    _, formatter = _FORMATS[format_name]
+    return formatter(comparison)
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:
-    """A file, in the form that its ending names; or a folder, with every form."""
-    by_suffix = dict(FORMATS.values())
-    if path.suffix.lower() in by_suffix:
-        return write_lines(path, [by_suffix[path.suffix.lower()](comparison)])
+    """Write one file in the format that the suffix of `path` names, or every format if `path` is a folder."""
+    formatters = dict(_FORMATS.values())
+    if formatter := formatters.get(path.suffix.lower()):
+        return write_lines(path, [formatter(comparison)])
     if path.is_file() or (path.suffix[1:].isalpha() and not path.is_dir()):
-        raise InputError(f"--out {path}: name a folder, or a file that ends in {', '.join(by_suffix)}.")
-    for suffix, write in by_suffix.items():
-        write_lines(path / f"comparison{suffix}", [write(comparison)])
+        raise InputError(f"--out {path}: name a folder, or a file that ends in {', '.join(formatters)}.")
+    for suffix, formatter in formatters.items():
+        write_lines(path / f"comparison{suffix}", [formatter(comparison)])
 
 
-def _charts(comparison: Comparison) -> list[Chart]:
-    """For each score, against cost (or time, where there is no price), and against size or fraction if those vary."""
-    runs, charts = {run["name"]: run for run in comparison["runs"]}, []
-    is_priced = all(run["cost"] is not None for run in runs.values())
-    axes: dict[str, Callable[[dict[str, Any]], float | None]] = {
-        "cost" if is_priced else "minutes in all": lambda run: run["cost"] if is_priced else run["wall_seconds"] / 60,
-        "parameters": lambda run: run["parameters"],
-        "fraction of the data": lambda run: _fraction(run["fraction"]),
+def _score_charts(comparison: Comparison) -> list[Chart]:
+    """Plot each metric against cost (or time, if unpriced), and against model size and data fraction if they vary."""
+    runs = comparison["runs"]
+    has_costs = all(run["cost"] is not None for run in runs)
+    main_axis = "cost" if has_costs else "total minutes"
+    x_by_axis = {
+        main_axis: {run["name"]: run["cost"] if has_costs else run["wall_seconds"] / 60 for run in runs},
+        "parameters": {run["name"]: run["parameters"] for run in runs},
+        "fraction of the data": {run["name"]: _parse_fraction(run["fraction"]) for run in runs},
     }
-    keys = dict.fromkeys((own["task"], own["metric"], own["split"]) for own in comparison["scores"])
-    for key in sorted(keys, key=lambda key: key[1] != "average")[:_MOST_CHARTED]:
-        scores = [own for own in comparison["scores"] if (own["task"], own["metric"], own["split"]) == key]
-        for number, (label, place) in enumerate(axes.items()):
-            points = [(x, own) for own in scores if (x := place(runs[own["run"]])) is not None]
-            if not number or len({x for x, _ in points}) > 1:
-                series = [_point(x, own) for x, own in points]
-                charts.append(chart("{}: {} ({})".format(*key), label, series, may_be_logarithmic=True))
+    scores_by_title = defaultdict(list)
+    for score in sorted(comparison["scores"], key=lambda score: score["metric"] != "average"):  # Averages come first.
+        scores_by_title["{task}: {metric} ({split})".format(**score)].append(score)
+    charts = []
+    for title, scores in list(scores_by_title.items())[:_MAX_CHARTED_METRICS]:
+        for axis, x_by_run in x_by_axis.items():
+            dots = [_dot(x_by_run[score["run"]], score) for score in scores if x_by_run[score["run"]] is not None]
+            if axis == main_axis or len({dot.x[0] for dot in dots}) > 1:
+                charts.append(make_chart(title, axis, dots, allow_log_x=True))
     return charts
 
 
-def _point(x: float, score: dict[str, Any]) -> Series:
-    low, high = ([] if score[end] is None else [score[end]] for end in ("low", "high"))
-    return Series(score["run"], [x], [score["value"]], low, high, dots=True)
+def _dot(x: float, score: dict[str, Any]) -> Series:
+    low, high = ([] if score[bound] is None else [score[bound]] for bound in ("low", "high"))
+    return Series(score["run"], [x], [score["value"]], low, high, has_dots=True)
 
 
-def _fraction(text: str | None) -> float | None:
+def _parse_fraction(text: str | None) -> float | None:
     try:
         return float(Fraction(text or ""))
     except (ValueError, ZeroDivisionError):

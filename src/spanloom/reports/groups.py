@@ -1,10 +1,11 @@
-"""Runs that differ in their seed alone, and what can be said of them together and against another such group."""
+"""Groups the runs that differ only in their seed, and computes a group's mean scores and paired differences."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,150 +13,148 @@ from spanloom.errors import InputError
 from spanloom.metrics.catalogue import is_better_low, value_range
 from spanloom.metrics.seeds import Difference, Resampled, difference, mean_over_seeds
 from spanloom.reports.resampling import Predictions
-from spanloom.reports.stored import Stored
+from spanloom.reports.stored import ScoreKey, StoredRun
 from spanloom.runs.scores import ScoreFiles
-
-AVERAGE = "average"
-
-
-class Key(NamedTuple):
-    task: str
-    split: str
-    metric: str
 
 
 @dataclass
-class Group:
+class SeedGroup:
+    """The runs of one experiment, which share a row of a comparison."""
+
     name: str
-    runs: list[Stored]  # by seed
+    runs: list[StoredRun]  # sorted by seed
 
     @property
-    def values(self) -> dict[str, str]:
-        return self.runs[0].values
+    def swept_values(self) -> dict[str, str]:
+        return self.runs[0].swept_values
 
     @property
-    def keys(self) -> list[Key]:
-        return [Key(*key) for key in self.runs[0].lines if all(key in run.lines for run in self.runs)]
+    def score_keys(self) -> list[ScoreKey]:
+        return [key for key in self.runs[0].scores if all(key in run.scores for run in self.runs)]
 
-    def mean(self, key: Key) -> float:
-        return fmean(run.lines[key]["value"] for run in self.runs)
+    def mean(self, key: ScoreKey) -> float:
+        return fmean(run.scores[key]["value"] for run in self.runs)
 
-    def is_better_low(self, key: Key) -> bool:
-        return is_better_low(self._kind(key))
+    def signed_mean(self, key: ScoreKey) -> float:
+        """Return the mean score, negated if necessary so that higher is better."""
+        return -self.mean(key) if self.is_lower_better(key) else self.mean(key)
 
-    def summary(self, key: Key) -> dict[str, Any]:
-        """The score with its interval. Over several seeds that is of their mean, and holds their noise too."""
-        lines = [run.lines[key] for run in self.runs]
-        own: dict[str, Any] = {name: lines[0][name] for name in ("value", "low", "high")} | {"sd": None}
-        if len(lines) > 1:
-            own = {"value": self.mean(key), "low": None, "high": None, "sd": stdev(line["value"] for line in lines)}
-            if resampled := self._resampled(key):
-                # A single run's interval allows for errors that did not happen, as when all its outputs are right.
-                ends = mean_over_seeds(resampled)
-                if ends.low == ends.high:
-                    ends = ends._replace(low=lines[0]["low"], high=lines[0]["high"])
-                bottom, top = value_range(self._kind(key))
-                own |= {"low": max(bottom, ends.low), "high": min(top, ends.high)}
-        return own | {
-            "examples": round(fmean(line["examples"] for line in lines)),
-            "seconds": fmean(line["seconds"] for line in lines),
-            "outputs_not_labels": fmean(line.get("outputs_not_labels", 0) for line in lines),
-            "note": next((line["note"] for line in lines if "note" in line), None),
+    def is_lower_better(self, key: ScoreKey) -> bool:
+        return is_better_low(self._metric_kind(key))
+
+    def summarize(self, key: ScoreKey) -> dict[str, Any]:
+        """Return a score with its 95% interval. With several seeds, that is their mean, and includes their variance."""
+        entries = [run.scores[key] for run in self.runs]
+        first = entries[0]
+        summary = {"value": first["value"], "low": first["low"], "high": first["high"], "sd": None}
+        if len(entries) > 1:
+            summary = {"value": self.mean(key), "low": None, "high": None, "sd": stdev(e["value"] for e in entries)}
+            if resampled := self._resample(key):
+                _, low, high = mean_over_seeds(resampled)
+                if low == high:  # As when all outputs are correct. A single run's interval allows for unseen errors.
+                    low, high = first["low"], first["high"]
+                minimum, maximum = value_range(self._metric_kind(key))
+                summary |= {"low": max(minimum, low), "high": min(maximum, high)}
+        return summary | {
+            "examples": round(fmean(entry["examples"] for entry in entries)),
+            "seconds": fmean(entry["seconds"] for entry in entries),
+            "outputs_not_labels": fmean(entry.get("outputs_not_labels", 0) for entry in entries),
+            "note": next((entry["note"] for entry in entries if "note" in entry), None),
         }
 
-    def against(self, key: Key, baseline: "Group", their_key: Key) -> Difference | None:
-        by_seed = self.pairing(key, baseline, their_key)
-        ours, theirs = self._resampled(key), baseline._resampled(their_key)
-        if not (ours and theirs):
+    def paired_difference(self, key: ScoreKey, baseline: "SeedGroup", baseline_key: ScoreKey) -> Difference | None:
+        """Return this group's score minus the baseline's, or None if a custom metric prevents resampling."""
+        self.require_same_examples(key, baseline, baseline_key)
+        resampled = self._resample(key)
+        baseline_resampled = baseline._resample(baseline_key)
+        if not (resampled and baseline_resampled):
             return None
-        pairs = [
-            (a, b)
-            for at, a in enumerate(self.runs)
-            for other, b in enumerate(baseline.runs)
-            if at == other or not (by_seed or (at and other))
-        ]
-        discordant = {
-            (mine.examples, group)
-            for a, b in pairs
-            for (mine, _, _), (other, _, _) in zip(_parts(a, key), _parts(b, their_key), strict=True)
-            for group in mine.disagreements(other)
-        }
-        return difference(ours, theirs, len(discordant), by_seed)
+        split_follows_seed = len(set(self._example_hashes(key))) > 1
+        disagreements = set()
+        for (i, run), (j, baseline_run) in product(enumerate(self.runs), enumerate(baseline.runs)):
+            # If all seeds share their examples, pairs with either side's first run reveal every disagreement.
+            if i == j or (not split_follows_seed and 0 in (i, j)):
+                part_pairs = zip(_score_parts(run, key), _score_parts(baseline_run, baseline_key), strict=True)
+                for (a, _, _), (b, _, _) in part_pairs:
+                    disagreements |= {(a.examples_hash, group) for group in a.disagreeing_groups(b)}
+        return difference(resampled, baseline_resampled, len(disagreements), split_follows_seed)
 
-    def pairing(self, key: Key, other: "Group", their_key: Key) -> bool:
-        """Whether each seed has examples of its own, which its counterpart shares. Any other mismatch is refused."""
-        ours, theirs = ([_examples(run, own) for run in group.runs] for group, own in ((self, key), (other, their_key)))
-        if len({*ours, *theirs}) > 1 and ours != theirs:
-            counts = [f"{group.runs[0].lines[own]['examples']:,}" for group, own in ((self, key), (other, their_key))]
+    def require_same_examples(self, key: ScoreKey, other: "SeedGroup", other_key: ScoreKey) -> None:
+        """Raise unless all runs were scored on the same examples, or the two groups match seed by seed."""
+        hashes = self._example_hashes(key)
+        other_hashes = other._example_hashes(other_key)
+        if len({*hashes, *other_hashes}) > 1 and hashes != other_hashes:
+            sizes = f"{self.runs[0].scores[key]['examples']:,} and {other.runs[0].scores[other_key]['examples']:,}"
             raise InputError(
                 f"{self.name} and {other.name} were scored on different examples of {key.task}, {key.split} "
-                f"({counts[0]} and {counts[1]} rows), so they can't be paired. Give them the same files, labels, limit "
-                "and split_seed; and the same seeds, if the split follows the seed."
+                f"({sizes} rows), so they can't be paired. Give them the same files, labels, limit and split_seed, "
+                "and the same seeds if the split depends on the seed."
             )
-        return len({*ours}) > 1
 
-    def _kind(self, key: Key) -> str:
-        """Which built-in metric it is, whatever the recipe calls it."""
-        line = self.runs[0].lines[key]
-        score = ScoreFiles(self.runs[0].folder.path).read_score(line["task"], key.split, line["step"])
-        return next(
-            (kind for name, kind, _ in (score.settings["metrics"] if score else ()) if name == key.metric), key.metric
-        )
+    def _example_hashes(self, key: ScoreKey) -> list[tuple[str, ...]]:
+        return [tuple(predictions.examples_hash for predictions, _, _ in _score_parts(run, key)) for run in self.runs]
 
-    def _resampled(self, key: Key) -> list[Resampled]:
-        """Empty if it rests on a metric of the user's own."""
-        result = []
+    def _metric_kind(self, key: ScoreKey) -> str:
+        """Return the name of the built-in metric, which the recipe may have renamed."""
+        entry = self.runs[0].scores[key]
+        score = ScoreFiles(self.runs[0].folder.path).read_score(entry["task"], key.split, entry["step"])
+        metrics = score.settings["metrics"] if score else []
+        return next((kind for name, kind, _ in metrics if name == key.metric), key.metric)
+
+    def _resample(self, key: ScoreKey) -> list[Resampled]:
+        """Return each run's bootstrap scores, or nothing if the score involves a custom metric."""
+        resampled = []
         for run in self.runs:
-            parts = [(own.resampled(metric), weight) for own, metric, weight in _parts(run, key)]
-            if not all(own for own, _ in parts):
-                return []
-            values = np.sum([weight * own.values for own, weight in parts if own], axis=0)
-            result.append(Resampled(run.lines[key]["value"], values))
-        return result
+            weighted_values = []
+            for predictions, metric, weight in _score_parts(run, key):
+                part = predictions.resample(metric)
+                if part is None:
+                    return []
+                weighted_values.append(weight * part.values)
+            resampled.append(Resampled(run.scores[key]["value"], np.sum(weighted_values, axis=0)))
+        return resampled
 
 
-def grouped(runs: Sequence[Stored]) -> list[Group]:
-    """Two runs with one recipe and one seed are no two seeds, and stay apart."""
-    members: list[tuple[str, list[Stored]]] = []
+def group_by_experiment(runs: Sequence[StoredRun]) -> list[SeedGroup]:
+    """Group the runs that differ only in their seed. Two runs with the same recipe and the same seed stay apart."""
+    experiments: list[tuple[str, list[StoredRun]]] = []
     for run in runs:
-        identity = run.identity() if run.settings else run.name
-        for other, group in members:
-            if other == identity and all(own.seed != run.seed and own.is_listed_like(run) for own in group):
+        run_id = run.experiment_id() if run.recipe else run.name
+        for group_id, group in experiments:
+            if group_id == run_id and all(peer.seed != run.seed and peer.has_same_sweep_recipe(run) for peer in group):
                 group.append(run)
                 break
         else:
-            members.append((identity, [run]))
-    groups = [sorted(own, key=lambda run: (len(run.seed), run.seed)) for _, own in members]
-    # A row is known by its name, so a short one is taken only where no other group can have it.
-    names = [("+".join(run.name for run in own), _without_seed(own[0])) for own in groups]
+            experiments.append((run_id, [run]))
+    groups = [sorted(group, key=lambda run: (len(run.seed), run.seed)) for _, group in experiments]
+    # Rows are identified by name, so use the short name only if no other group could have it.
+    names = [("+".join(run.name for run in group), _name_without_seed(group[0])) for group in groups]
     return [
-        Group(short if short and sum(short in pair for pair in names) == 1 else whole, own)
-        for (whole, short), own in zip(names, groups, strict=True)
+        SeedGroup(short_name if short_name and sum(short_name in pair for pair in names) == 1 else full_name, group)
+        for (full_name, short_name), group in zip(names, groups, strict=True)
     ]
 
 
-def _without_seed(run: Stored) -> str | None:
+def _name_without_seed(run: StoredRun) -> str | None:
+    """Shorten a sweep member's name, as from rate-0.01_seed-2 to rate-0.01."""
     if not (run.sweep and run.seed_keys):
         return None
     folder, slash, name = run.name.rpartition("/")
-    labels = "|".join(re.escape(key.rpartition(".")[2]) for key in run.seed_keys)
-    kept = re.sub(rf"(^|_)({labels})-{re.escape(run.seed)}(?=_|$)", "", name).removeprefix("_")
-    return folder + slash + kept if kept else folder or run.folder.path.resolve().parent.name
+    seed_labels = "|".join(re.escape(key.rpartition(".")[2]) for key in run.seed_keys)
+    name = re.sub(rf"(^|_)({seed_labels})-{re.escape(run.seed)}(?=_|$)", "", name).removeprefix("_")
+    return folder + slash + name if name else folder or run.folder.path.resolve().parent.name
 
 
-def _parts(run: Stored, key: Key) -> list[tuple[Predictions, str, float]]:
-    """The predictions and metrics that a score is made of, with their weights. A benchmark's average has many."""
-    line = run.lines[key]
-    if key.metric != AVERAGE or "tasks" not in line["settings"]:
-        return [(run.predictions(line["task"], key.split, line["step"]), key.metric, 1.0)]
-    groups = line["settings"]["tasks"]
-    tasks = [(run.predictions(task, key.split, line["step"]), len(own)) for own in groups for task in own]
-    return [
-        (own, metric, 1 / len(groups) / size / len(own.score.metrics))
-        for own, size in tasks
-        for metric in own.score.metrics
-    ]
-
-
-def _examples(run: Stored, key: Key) -> tuple[str, ...]:
-    return tuple(own.examples for own, _, _ in _parts(run, key))
+def _score_parts(run: StoredRun, key: ScoreKey) -> list[tuple[Predictions, str, float]]:
+    """Return the (predictions, metric, weight) terms that sum to a score. Only a benchmark's average has several."""
+    entry = run.scores[key]
+    if key.metric != "average" or "tasks" not in entry["settings"]:
+        return [(run.predictions(entry["task"], key.split, entry["step"]), key.metric, 1.0)]
+    task_groups = entry["settings"]["tasks"]
+    parts = []
+    for tasks in task_groups:
+        for task in tasks:
+            predictions = run.predictions(task, key.split, entry["step"])
+            metrics = predictions.score.metrics
+            parts += [(predictions, metric, 1 / len(task_groups) / len(tasks) / len(metrics)) for metric in metrics]
+    return parts

@@ -1,4 +1,4 @@
-"""Saved predictions, scored again on resamples that are the same for every run with the same examples."""
+"""Rescores saved predictions on bootstrap resamples, which are the same for every run with the same examples."""
 
 import hashlib
 import json
@@ -9,60 +9,63 @@ import numpy as np
 
 from spanloom.metrics.catalogue import find_metric
 from spanloom.metrics.intervals import resamples
-from spanloom.metrics.outcomes import Statistic, outcomes_of
+from spanloom.metrics.outcomes import outcomes_of
 from spanloom.metrics.ratios import RATIOS
 from spanloom.metrics.seeds import Resampled
 from spanloom.runs.scores import FEATURES, Score
 
-RESAMPLES = 1000
+_RESAMPLES = 1000
 
 
 class Predictions:
-    """Rows are known by their cells and their right answers, so a template, a tokenizer or their order may differ."""
+    """One file of predictions, sorted by content so that two runs' examples line up.
 
-    def __init__(self, score: Score, lines: Iterable[dict[str, Any]]) -> None:
-        self.score, self._is_corpus = score, "objective" in score.settings
-        keyed = sorted(((self._key(line), _without_input(line)) for line in lines), key=lambda pair: pair[0])
-        numbers = dict[int, int]()
-        self._lines = [
-            line | {"group": numbers.setdefault(line.get("group", row), len(numbers))}
-            for row, (_, line) in enumerate(keyed)
-        ]
-        self._groups = np.array([line["group"] for line in self._lines], np.int64)
-        self.examples = hashlib.sha256(b"".join(key for key, _ in keyed) + self._groups.tobytes()).hexdigest()
-        self._resampled: dict[str, Resampled | None] = {}
+    An example is identified by its cells and references, so the runs may differ in template, tokenizer and row order.
+    """
 
-    def resampled(self, metric: str) -> Resampled | None:
-        """None for a metric of the user's own, whose code is not run from here."""
-        if metric not in self._resampled:
-            self._resampled[metric] = None
-            if statistic := self._statistic(metric):
-                values = [statistic(own) for own in resamples(self._groups, RESAMPLES, int(self.examples[:15], 16))]
-                self._resampled[metric] = Resampled(self.score.metrics[metric]["value"], np.array(values))
-        return self._resampled[metric]
+    def __init__(self, score: Score, rows: Iterable[dict[str, Any]]) -> None:
+        self.score = score
+        self._is_corpus = "objective" in score.settings
+        keyed_rows = sorted(((self._example_hash(row), _drop_unscored(row)) for row in rows), key=lambda pair: pair[0])
+        self._rows = [row for _, row in keyed_rows]
+        # Rows of one group, such as the answers to one question, are resampled together. Number the groups in order.
+        group_ids: dict[int, int] = {}
+        for index, row in enumerate(self._rows):
+            row["group"] = group_ids.setdefault(row.get("group", index), len(group_ids))
+        self._groups = np.array([row["group"] for row in self._rows], np.int64)
+        self.examples_hash = hashlib.sha256(b"".join(key for key, _ in keyed_rows) + self._groups.tobytes()).hexdigest()
+        self._cache: dict[str, Resampled] = {}
 
-    def disagreements(self, other: "Predictions") -> set[int]:
-        """The groups in which the two have other outputs."""
-        pairs, keys = zip(self._lines, other._lines, strict=True), ("prediction", "explanations", "loss")
-        return {ours["group"] for ours, theirs in pairs if any(ours.get(key) != theirs.get(key) for key in keys)}
-
-    def _statistic(self, metric: str) -> Statistic | None:
+    def resample(self, metric: str) -> Resampled | None:
+        """Return the metric on each resample, or None for a user's function, which a comparison never runs."""
         settings = self.score.settings
         kind = next(kind for name, kind, _ in settings["metrics"] if name == metric)
-        if self._is_corpus:
-            return RATIOS[kind].statistic(self._lines)
-        if kind == "own":
-            return None
-        return find_metric(kind, settings["labels"], settings["predicts"]).statistic(outcomes_of(self._lines, settings))
+        if kind != "own" and metric not in self._cache:  # "own" is the stored kind of a user's function.
+            if self._is_corpus:
+                statistic = RATIOS[kind].statistic(self._rows)
+            else:
+                definition = find_metric(kind, settings["labels"], settings["predicts"])
+                statistic = definition.statistic(outcomes_of(self._rows, settings))
+            seed = int(self.examples_hash[:15], 16)
+            values = [statistic(resample) for resample in resamples(self._groups, _RESAMPLES, seed)]
+            self._cache[metric] = Resampled(self.score.metrics[metric]["value"], np.array(values))
+        return self._cache.get(metric)
 
-    def _key(self, line: dict[str, Any]) -> bytes:
-        if self._is_corpus:  # Its settings decide the text and the noise.
-            what = [{key: own for key, own in self.score.settings.items() if key != "metrics"}, line["row"]]
+    def disagreeing_groups(self, other: "Predictions") -> set[int]:
+        """Return the groups of rows on which the two runs' outputs differ."""
+        keys = ("prediction", "explanations", "loss")
+        row_pairs = zip(self._rows, other._rows, strict=True)
+        return {a["group"] for a, b in row_pairs if any(a.get(key) != b.get(key) for key in keys)}
+
+    def _example_hash(self, row: dict[str, Any]) -> bytes:
+        if self._is_corpus:  # The settings determine both the text and its masking.
+            identity = [{key: value for key, value in self.score.settings.items() if key != "metrics"}, row["row"]]
         else:
-            cells = sorted(str(own) for key, own in line["input"].items() if key not in FEATURES)
-            what = [cells, line.get("references", [line["target"]])]
-        return hashlib.blake2b(json.dumps(what, sort_keys=True).encode(), digest_size=12).digest()
+            cells = sorted(str(cell) for column, cell in row["input"].items() if column not in FEATURES)
+            identity = [cells, row.get("references", [row["target"]])]
+        return hashlib.blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=12).digest()
 
 
-def _without_input(line: dict[str, Any]) -> dict[str, Any]:
-    return {key: own for key, own in line.items() if key not in ("input", "output", "probabilities")}
+def _drop_unscored(row: dict[str, Any]) -> dict[str, Any]:
+    """Drop the large fields that no metric reads, to save memory."""
+    return {key: value for key, value in row.items() if key not in ("input", "output", "probabilities")}

@@ -1,94 +1,97 @@
-"""report.html of a run or an evaluation, from its folder as it stands. It takes no lock."""
+"""Writes report.html for a run or an evaluation. It takes no lock, so it also works while the run trains."""
 
 from pathlib import Path
 from typing import Any
 
-from spanloom.reports.charts import Chart, Series, chart
+from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
-from spanloom.reports.pages import page
-from spanloom.reports.samples import sample_of
+from spanloom.reports.pages import render_page
+from spanloom.reports.samples import sample_predictions
 from spanloom.reports.tables import Table
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.storage.files import write_lines
 from spanloom.units import count, duration
 
-_ROWS_ON_A_PAGE = 4000  # of all tasks together
+_MAX_PREDICTION_ROWS = 4000  # for all tasks together
 
 
 def write_report(folder: RunFolder, path: Path | None = None) -> None:
-    record, results = folder.read_record() if folder.exists else None, folder.read_results()
-    files = ScoreFiles(folder.path)
-    scores = sorted(files.all(), key=lambda score: (score.task, score.step))
+    record = folder.read_record() if folder.exists else None  # An evaluation has no record.
+    results = folder.read_results()
+    score_files = ScoreFiles(folder.path)
+    scores = sorted(score_files.all(), key=lambda score: (score.task, score.step))
     if results:
-        lines = results["scores"]
-    else:  # It is live, or has stopped.
-        lines = [line for own in scores if record and own.step == record.best_step for line in own.entries()]
-    # Of each task, the predictions of the last split that has any.
-    latest = {line["task"]: (line["task"], line["split"], line["step"]) for line in lines}.values()
-    shown = [own for own in scores if (own.task, own.split, own.step) in latest and "objective" not in own.settings]
-    selected = results["best_step"] if results else record.best_step if record else None
-    document = page(
+        selected_step = results["best_step"]
+        entries = results["scores"]
+    else:  # The run is unfinished, so show its best checkpoint so far.
+        selected_step = record.best_step if record else None
+        entries = [entry for score in scores if score.step == selected_step for entry in score.entries()]
+    # Show each task's predictions on the last split that was scored. A corpus, which has an objective, has none.
+    last_scored = {entry["task"]: (entry["split"], entry["step"]) for entry in entries}
+    task_scores = [score for score in scores if "objective" not in score.settings]
+    shown = [score for score in task_scores if last_scored.get(score.task) == (score.split, score.step)]
+    html = render_page(
         "run.html",
         title=folder.name,
-        facts=_facts(record, results),
-        table=_table(lines),
+        overview=_overview(record, results),
+        table=_score_table(entries),
         training=training_charts(folder.path / "train.jsonl"),
-        validation=_validation_charts(scores, selected),
-        samples=[sample_of(own, files, _ROWS_ON_A_PAGE // max(2, len(shown))) for own in shown],
+        validation=_validation_charts(scores, selected_step),
+        samples=[sample_predictions(score, score_files, _MAX_PREDICTION_ROWS // max(2, len(shown))) for score in shown],
         checks=record.checks if record else [],
         recipe=folder.recipe.read_text(encoding="utf-8") if folder.recipe.is_file() else "",
     )
-    write_lines(path or folder.report, [document])
+    write_lines(path or folder.report, [html])
 
 
-def _facts(record: RunRecord | None, results: dict[str, Any] | None) -> dict[str, str]:
-    facts = dict[str, str]()
+def _overview(record: RunRecord | None, results: dict[str, Any] | None) -> dict[str, str]:
+    """Return the labelled figures at the top of the page."""
+    overview: dict[str, str] = {}
     if record:
-        facts |= {
-            "state": record.state,
-            "step": f"{record.step:,}",
-            "selected": f"{record.best_step or 0:,}" * bool(record.best_step),
-        }
+        overview |= {"state": record.state, "step": f"{record.step:,}"}
+        if record.best_step:
+            overview["selected"] = f"{record.best_step:,}"
     if results:
-        train = results["train"]
-        facts |= {"parameters": count(results["parameters"]), "in all": duration(results["wall_seconds"])}
-        facts |= {"training": duration(train["seconds"]), "tokens": count(train["tokens"])} if train["steps"] else {}
-        facts |= {"cost": "" if results["cost"] is None else f"{results['cost']:,.2f}"}
+        overview |= {"parameters": count(results["parameters"]), "total time": duration(results["wall_seconds"])}
+        if results["train"]["steps"]:
+            overview |= {"training": duration(results["train"]["seconds"]), "tokens": count(results["train"]["tokens"])}
+        if results["cost"] is not None:
+            overview["cost"] = f"{results['cost']:,.2f}"
     if record and record.hardware:
-        facts["hardware"] = "{processes} × {processor}, {precision}".format(**record.hardware)
-    return {name: value for name, value in facts.items() if value}
+        overview["hardware"] = "{processes} × {processor}, {precision}".format(**record.hardware)
+    return overview
 
 
-def _table(lines: list[dict[str, Any]]) -> Table:
+def _score_table(entries: list[dict[str, Any]]) -> Table:
+    header = ["task", "split", "metric", "step", "score", "95% interval", "examples", "time"]
     rows = [
         [
-            own["task"] + " *" * ("note" in own),
-            own["split"],
-            own["metric"],
-            f"{own['step']:,}" * (own["step"] >= 0),
-            f"{own['value']:.2f}",
-            f"{own['low']:.2f} to {own['high']:.2f}",
-            f"{own['examples']:,}",
-            duration(own["seconds"]),
+            f"{entry['task']} *" if "note" in entry else entry["task"],
+            entry["split"],
+            entry["metric"],
+            f"{entry['step']:,}" if entry["step"] >= 0 else "",
+            f"{entry['value']:.2f}",
+            f"{entry['low']:.2f} to {entry['high']:.2f}",
+            f"{entry['examples']:,}",
+            duration(entry["seconds"]),
         ]
-        for own in lines
+        for entry in entries
     ]
-    notes = dict.fromkeys(f"* {own['task']}, {own['split']}: {own['note']}." for own in lines if "note" in own)
-    return Table(
-        ["task", "split", "metric", "step", "score", "95% interval", "examples", "time"], rows, "<<<>>>>>", list(notes)
-    )
+    notes = [f"* {entry['task']}, {entry['split']}: {entry['note']}." for entry in entries if "note" in entry]
+    return Table(header, rows, "<<<>>>>>", list(dict.fromkeys(notes)))
 
 
-def _validation_charts(scores: list[Score], selected: int | None) -> list[Chart]:
-    """Each metric by checkpoint. Scores with other settings than the newest don't compare, and are left out."""
+def _validation_charts(scores: list[Score], selected_step: int | None) -> list[Chart]:
+    """Plot each metric by checkpoint. Scores whose settings differ from the newest are not comparable, so omit them."""
     charts = []
-    validated = [own for own in scores if own.split == "validation" and own.step >= 0]
-    for task, newest in {own.task: own for own in validated}.items():
-        history = [own for own in validated if own.task == task and own.settings == newest.settings]
+    scores = [score for score in scores if score.split == "validation" and score.step >= 0]
+    for task, newest in {score.task: score for score in scores}.items():
+        history = [score for score in scores if score.task == task and score.settings == newest.settings]
+        steps = [score.step for score in history]
+        marked_step = selected_step if selected_step in steps else None
         for metric in newest.metrics:
-            values, low, high = ([own.metrics[metric][key] for own in history] for key in ("value", "low", "high"))
-            series = Series(metric, [own.step for own in history], values, low, high, dots=len(history) <= 50)
-            is_marked = selected in series.x
-            charts.append(chart(f"{task}: {metric}", "step", [series], selected if is_marked else None))
+            values, low, high = ([score.metrics[metric][key] for score in history] for key in ("value", "low", "high"))
+            series = Series(metric, steps, values, low, high, has_dots=len(history) <= 50)
+            charts.append(make_chart(f"{task}: {metric}", "step", [series], marked_step))
     return charts

@@ -1,4 +1,4 @@
-"""What a page shows of one file of predictions: the confusion of its labels, and a bounded number of its rows."""
+"""Summarizes a file of predictions for the report: a confusion matrix, and a bounded sample of the rows."""
 
 import math
 from collections import Counter
@@ -8,67 +8,79 @@ from typing import Any, NamedTuple
 from spanloom.metrics.label_sets import labels_in
 from spanloom.runs.scores import Score, ScoreFiles
 
-_MOST_LABELS = 30
-_LONGEST_TEXT = 1500  # characters
-_OTHER = "(no label)"
+_MAX_LABELS = 30
+_MAX_TEXT_CHARS = 1500
 
 
-class Sample(NamedTuple):
+class PredictionSample(NamedTuple):
     score: Score
     rows: list[dict[str, Any]]
     mistakes: int  # in the whole file
-    columns: list[str]  # of the confusion matrix; none if the task has no labels
-    confusion: dict[str, list[int]]  # by target
-    tolerance: float | None = None  # of a number, past which it is a mistake: the mean error
+    confusion_columns: list[str]  # empty if the task has no labels
+    confusion: dict[str, list[int]]  # each target's count in each column
+    tolerance: float | None  # For a numeric target, the mean error. A larger error counts as a mistake.
 
 
-def sample_of(score: Score, files: ScoreFiles, most: int) -> Sample:
-    """Of more than `most` rows, half are kept for the mistakes, and the first of each kind are taken."""
-    kinds: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
-    pairs, targets, mistakes = Counter[tuple[str, str]](), set[str](), 0
-    predicts, labels = score.settings["predicts"], score.settings["labels"] or score.settings["classes"]
+def sample_predictions(score: Score, files: ScoreFiles, max_rows: int) -> PredictionSample:
+    """Sample the first wrong and the first correct rows. If there are too many, half of `max_rows` go to mistakes."""
+    wrong_rows: list[dict[str, Any]] = []
+    correct_rows: list[dict[str, Any]] = []
+    pair_counts: Counter[tuple[str, str]] = Counter()  # by target and prediction
+    targets: set[str] = set()
+    mistakes = 0
+    predicts = score.settings["predicts"]
     tolerance = None
     if predicts == "number":
-        errors = map(_error, files.read_predictions(score.task, score.split, score.step))
-        tolerance = fmean([own for own in errors if math.isfinite(own)] or [0])
-    for number, line in enumerate(files.read_predictions(score.task, score.split, score.step), 1):
-        target, prediction = line["target"] or "", line["prediction"]
-        is_wrong = bool(target) and prediction not in line.get("references", [target])
+        errors = map(_absolute_error, files.read_predictions(score.task, score.split, score.step))
+        tolerance = fmean([error for error in errors if math.isfinite(error)] or [0])
+    for row_number, row in enumerate(files.read_predictions(score.task, score.split, score.step), 1):
+        target = row["target"] or ""
+        prediction = row["prediction"]
+        is_wrong = bool(target) and prediction not in row.get("references", [target])
         if predicts == "labels":
             is_wrong = set(labels_in(target)) != set(labels_in(prediction))
         elif tolerance is not None:
-            is_wrong = bool(target) and not _error(line) <= tolerance
+            is_wrong = bool(target) and not _absolute_error(row) <= tolerance  # NaN is wrong too.
         mistakes += is_wrong
-        if len(targets) <= _MOST_LABELS and predicts not in ("number", "labels"):
-            own = (
-                list(zip(target.split(), prediction.split(), strict=False))
-                if predicts == "tags"
-                else [(target, prediction)]
-            )
-            pairs.update(own)
-            targets.update(target for target, _ in own)
-        if len(kinds[is_wrong]) < most:
-            texts = [line["input"]["inputs_pretokenized"], target, prediction, " ".join(line.get("explanations", ()))]
-            kinds[is_wrong].append({"number": number, "is_wrong": is_wrong, "texts": list(map(_cut, texts))})
-    wrong = kinds[True][: max(most // 2, most - len(kinds[False]))]
-    rows = sorted([*wrong, *kinds[False][: most - len(wrong)]], key=lambda row: row["number"])
-
-    names = [name for name in dict.fromkeys([*labels, *sorted(targets)]) if name]
-    if not 1 < len(names) <= (_MOST_LABELS if labels else min(_MOST_LABELS, score.examples // 2)) or not any(targets):
-        return Sample(score, rows, mistakes, [], {}, tolerance)
-    counts = {name: [0] * (len(names) + 1) for name in names}
-    for (target, prediction), times in (pair for pair in pairs.items() if pair[0][0]):
-        counts[target][names.index(prediction) if prediction in names else -1] += times
-    columns = names + [_OTHER] * any(own[-1] for own in counts.values())
-    return Sample(score, rows, mistakes, columns, {name: own[: len(columns)] for name, own in counts.items()})
+        if len(targets) <= _MAX_LABELS and predicts not in ("number", "labels"):
+            pairs = [(target, prediction)]
+            if predicts == "tags":
+                pairs = list(zip(target.split(), prediction.split(), strict=False))
+            pair_counts.update(pairs)
+            targets.update(label for label, _ in pairs)
+        kept_rows = wrong_rows if is_wrong else correct_rows
+        if len(kept_rows) < max_rows:
+            texts = [row["input"]["inputs_pretokenized"], target, prediction, " ".join(row.get("explanations", ()))]
+            kept_rows.append({"number": row_number, "is_wrong": is_wrong, "texts": list(map(_truncate, texts))})
+    wrong_rows = wrong_rows[: max(max_rows // 2, max_rows - len(correct_rows))]
+    rows = sorted(wrong_rows + correct_rows[: max_rows - len(wrong_rows)], key=lambda row: row["number"])
+    columns, confusion = _confusion_matrix(score, targets, pair_counts)
+    return PredictionSample(score, rows, mistakes, columns, confusion, tolerance)
 
 
-def _error(line: dict[str, Any]) -> float:
+def _confusion_matrix(
+    score: Score, targets: set[str], pair_counts: Counter[tuple[str, str]]
+) -> tuple[list[str], dict[str, list[int]]]:
+    """Return the column names and each target's counts, or nothing if the targets don't look like a few labels."""
+    declared = score.settings["labels"] or score.settings["classes"]
+    labels = [label for label in dict.fromkeys([*declared, *sorted(targets)]) if label]
+    max_labels = _MAX_LABELS if declared else min(_MAX_LABELS, score.examples // 2)
+    if not 1 < len(labels) <= max_labels or not any(targets):
+        return [], {}
+    counts = {label: [0] * (len(labels) + 1) for label in labels}  # The last column is for any other prediction.
+    for (target, prediction), count in pair_counts.items():
+        if target:
+            counts[target][labels.index(prediction) if prediction in labels else -1] += count
+    columns = [*labels, "(no label)"] if any(row[-1] for row in counts.values()) else labels
+    return columns, {label: row[: len(columns)] for label, row in counts.items()}
+
+
+def _absolute_error(row: dict[str, Any]) -> float:
     try:
-        return abs(float(line["prediction"]) - float(line["target"] or ""))
+        return abs(float(row["prediction"]) - float(row["target"] or ""))
     except ValueError:
         return math.inf
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+def _truncate(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT_CHARS else text[:_MAX_TEXT_CHARS] + "…"

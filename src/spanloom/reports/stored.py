@@ -1,14 +1,14 @@
-"""Finished runs and evaluations, as a comparison reads them. Nothing that they name is loaded or run."""
+"""Reads finished runs and evaluations for a comparison. No model, data or code that they name is loaded or run."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
 from spanloom.recipe.document import read_document
@@ -21,136 +21,153 @@ from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 
 log = logging.getLogger(__name__)
-Line = dict[str, Any]  # of `scores` in results.json
-_HEAVY = re.compile(r"(^|/)(checkpoints|model|tensorboard|trained|rewound)/|(^|/)(lease|writer)\.json$")
-_OF_THE_SAME_RUN = ("seed", "hardware.", "log.", "checkpoints.", "divergence.", "skips.")
+_UNNEEDED_FILES = re.compile(r"(^|/)(checkpoints|model|tensorboard|trained|rewound)/|(^|/)(lease|writer)\.json$")
+# Runs that differ only in these recipe keys and sections are repeats of one experiment.
+_INCIDENTAL_KEYS = ("seed", "hardware.", "log.", "checkpoints.", "divergence.", "skips.")
+
+
+class ScoreKey(NamedTuple):
+    task: str
+    split: str
+    metric: str
 
 
 @dataclass
-class Stored:
+class StoredRun:
     name: str
     folder: RunFolder
     results: dict[str, Any]
-    sweep: str | None = None  # the folder of the one that it is a member of
-    values: dict[str, str] = field(default_factory=dict)  # of the keys that the sweep varies, but for the seed's
-    seed_keys: list[str] = field(default_factory=list)  # `seed`, or the variable that it is set to
-    listed: dict[str, str] = field(default_factory=dict)  # its recipe as the sweep has it, with no default
+    sweep: str | None = None  # the folder of the sweep that the run belongs to
+    swept_values: dict[str, str] = field(default_factory=dict)  # by swept key, except those in `seed_keys`
+    seed_keys: list[str] = field(default_factory=list)  # the swept keys that set the seed: `seed`, or a variable
+    sweep_recipe: dict[str, str] = field(default_factory=dict)  # from sweep.json, which has no defaults filled in
     _predictions: dict[tuple[str, str, int], Predictions] = field(default_factory=dict)
 
     @cached_property
-    def settings(self) -> dict[str, str]:
-        """Its recipe by dotted keys."""
-        return dict(_flattened(read_document(self.folder.recipe).values, "")) if self.folder.recipe.is_file() else {}
+    def recipe(self) -> dict[str, str]:
+        """The resolved recipe, flattened to dotted keys."""
+        return dict(_flatten(read_document(self.folder.recipe).values)) if self.folder.recipe.is_file() else {}
 
     @property
     def seed(self) -> str:
-        return self.settings.get("seed", "")
-
-    def identity(self, without: Sequence[str] = ()) -> str:
-        """The same for runs that differ in their seed alone, or in the keys `without`."""
-        keys = self.values if self.sweep else self.settings
-        free = [*(() if self.sweep else _OF_THE_SAME_RUN), *without]
-        kept = {key: own for key, own in keys.items() if not any(covers(name, key) for name in free)}
-        seeded = {self.unseeded(key): self.unseeded(own) for key, own in kept.items() if not key.endswith("split_seed")}
-        return json.dumps([self.sweep, kept if self.sweep else seeded], sort_keys=True)
-
-    def is_listed_like(self, other: "Stored") -> bool:
-        """Members that came from different commands may differ in more than is swept. A value may follow the seed."""
-        ours, theirs = (
-            {run.unseeded(k): run.settings.get(k, v) for k, v in run.listed.items()} for run in (self, other)
-        )
-        return all(
-            ours.get(key) == theirs.get(key) or self._masked(ours.get(key, "")) == other._masked(theirs.get(key, ""))
-            for key in ours | theirs
-            if not any(covers(name, key) for name in _OF_THE_SAME_RUN)
-        )
-
-    def _masked(self, value: str) -> str:
-        return re.sub(rf"(?<![\d.]){re.escape(self.seed)}(?!\d)", "*", value)
-
-    def unseeded(self, name: str) -> str:
-        """Circa's tasks carry their seed in their names."""
-        return (
-            re.sub(rf"(?<=matched){re.escape(self.seed)}\b|(?<=/){re.escape(self.seed)}\b", "*", name)
-            if "circa" in name
-            else name
-        )
+        return self.recipe.get("seed", "")
 
     @cached_property
-    def lines(self) -> dict[tuple[str, str, str], Line]:
-        """By task, split and metric. Of several steps, which `eval --checkpoint all` leaves, the last."""
-        ordered = sorted(self.results["scores"], key=lambda line: line["step"])
-        return {(self.unseeded(line["task"]), line["split"], line["metric"]): line for line in ordered}
+    def scores(self) -> dict[ScoreKey, dict[str, Any]]:
+        """The score entries of results.json. If there are several steps (`eval --checkpoint all`), the last wins."""
+        entries = sorted(self.results["scores"], key=lambda entry: entry["step"])
+        return {ScoreKey(self.mask_task_seed(e["task"]), e["split"], e["metric"]): e for e in entries}
+
+    def experiment_id(self, ignored_keys: Sequence[str] = ()) -> str:
+        """Return a string that is equal for runs that differ only in their seed or in `ignored_keys`."""
+        if self.sweep:
+            values = {key: value for key, value in self.swept_values.items() if not is_within(key, ignored_keys)}
+        else:
+            values = {
+                self.mask_task_seed(key): self.mask_task_seed(value)
+                for key, value in self.recipe.items()
+                if not is_within(key, [*_INCIDENTAL_KEYS, *ignored_keys]) and not key.endswith("split_seed")
+            }
+        return json.dumps([self.sweep, values], sort_keys=True)
+
+    def has_same_sweep_recipe(self, other: "StoredRun") -> bool:
+        """Compare recipes apart from the seed. Members added by different commands may differ in unswept keys."""
+        a = self._sweep_settings()
+        b = other._sweep_settings()
+        return all(
+            a.get(key) == b.get(key) or self._mask_seed(a.get(key, "")) == other._mask_seed(b.get(key, ""))
+            for key in a | b
+            if not is_within(key, _INCIDENTAL_KEYS)
+        )
+
+    def _sweep_settings(self) -> dict[str, str]:
+        return {self.mask_task_seed(key): self.recipe.get(key, value) for key, value in self.sweep_recipe.items()}
+
+    def _mask_seed(self, value: str) -> str:
+        """Replace the seed with `*` in a value that may be derived from it, such as a file name."""
+        return re.sub(rf"(?<![\d.]){re.escape(self.seed)}(?!\d)", "*", value)
+
+    def mask_task_seed(self, text: str) -> str:
+        """Replace the seed with `*` in the name of a Circa task, as in circa/unmatched/948."""
+        seed = re.escape(self.seed)
+        return re.sub(rf"(?<=matched){seed}\b|(?<=/){seed}\b", "*", text) if "circa" in text else text
 
     def predictions(self, task: str, split: str, step: int) -> Predictions:
         if (task, split, step) not in self._predictions:
             files = ScoreFiles(self.folder.path)
-            if not (score := files.read_score(task, split, step)):
-                raise InputError(f"{self.folder.address} lacks its predictions for {task}, {split}, which this needs.")
+            score = files.read_score(task, split, step)
+            if not score:
+                raise InputError(f"{self.folder.address} lacks the predictions for {task}, {split}, which are needed.")
             self._predictions[task, split, step] = Predictions(score, files.read_predictions(task, split, step))
         return self._predictions[task, split, step]
 
 
-def covers(name: str, key: str) -> bool:
-    return key == name or key.startswith(name.removesuffix(".") + ".")
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    """Return whether a dotted recipe key is one of `sections`, or is nested in one."""
+    return any(key == section or key.startswith(section.removesuffix(".") + ".") for section in sections)
 
 
 def light_copy(address: str | os.PathLike[str]) -> RunFolder:
-    """Of a URL, all but the weights is fetched, and apart, so that a model's copy stays whole for offline use."""
+    """Open a run, downloading all but its weights if it is at a URL."""
     if not is_url(address):
         return RunFolder(expand_user(address))
-    return RunFolder(local_copy(str(address), lambda name: not _HEAVY.search(name), "#scores"), str(address))
+    # The download gets a separate cache entry, so that a cached copy of the model stays complete for offline use.
+    return RunFolder(local_copy(str(address), lambda name: not _UNNEEDED_FILES.search(name), "#scores"), str(address))
 
 
-def find_stored(addresses: Sequence[str | os.PathLike[str]]) -> list[Stored]:
-    """A sweep stands for its members. Those that have not finished are left out, with a warning."""
-    found: dict[Path, Stored] = {}
+def find_runs(addresses: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
+    """Read the runs at `addresses`, expanding a sweep to its members. Unfinished runs are skipped with a warning."""
+    runs: dict[Path, StoredRun] = {}
     for address in addresses:
-        folder = light_copy(address)
-        if len(addresses) > 1 and folder.path.is_file() and (folder.path.parent / SWEEP).is_file():
-            continue  # A shell's glob over a sweep matches its own files too.
-        if members := SweepFolder(folder.path).members():
-            folders = [RunFolder(folder.path / own["name"]) for own in members]
-        elif folder.path.is_dir() and (folder.exists or folder.read_results()):
-            folders = [folder]
+        root = light_copy(address)
+        if len(addresses) > 1 and root.path.is_file() and (root.path.parent / SWEEP).is_file():
+            continue  # A shell glob over a sweep's folder also matches files such as sweep.json.
+        if members := SweepFolder(root.path).members():
+            folders = [RunFolder(root.path / member["name"]) for member in members]
+        elif root.path.is_dir() and (root.exists or root.read_results()):
+            folders = [root]
         else:
             raise InputError(f"{address} is not the folder of a run, an evaluation or a sweep.")
-        if unfinished := [own.name for own in folders if not own.read_results()]:
-            log.warning("Left out, as not finished: %s.", ", ".join(unfinished))
-        found |= {own.path.resolve(): _stored(own, results) for own in folders if (results := own.read_results())}
-    if not found:
-        raise InputError("None of these has finished, so there is nothing to compare.")
-    places = [
-        PurePosixPath(own.folder.address if is_url(own.folder.address) else path).parts for path, own in found.items()
-    ]
-    for own, place in zip(found.values(), places, strict=True):
-        depth = next((n for n in range(1, len(place)) if sum(other[-n:] == place[-n:] for other in places) == 1), 0)
-        own.name = str(PurePosixPath(*place[-depth:]))
-    return list(found.values())
+        if unfinished := [folder.name for folder in folders if not folder.read_results()]:
+            log.warning("Skipped these unfinished runs: %s.", ", ".join(unfinished))
+        for folder in folders:
+            if results := folder.read_results():
+                runs[folder.path.resolve()] = _read_run(folder, results)
+    if not runs:
+        raise InputError("None of these runs has finished, so there is nothing to compare.")
+    # Name each run by the shortest end of its path that no other run shares, or else by its whole path.
+    paths = [PurePosixPath(run.folder.address if is_url(run.folder.address) else p).parts for p, run in runs.items()]
+    for run, parts in zip(runs.values(), paths, strict=True):
+        depth = next((n for n in range(1, len(parts)) if sum(other[-n:] == parts[-n:] for other in paths) == 1), 0)
+        run.name = str(PurePosixPath(*parts[-depth:]))
+    return list(runs.values())
 
 
-def _stored(folder: RunFolder, results: dict[str, Any]) -> Stored:
-    if len(steps := {line["step"] for line in results["scores"]}) > 1:
-        log.warning("%s has the scores of %d checkpoints. The last is taken.", folder.address, len(steps))
+def _read_run(folder: RunFolder, results: dict[str, Any]) -> StoredRun:
+    steps = {entry["step"] for entry in results["scores"]}
+    if len(steps) > 1:
+        log.warning("%s has scores for %d checkpoints. The last is used.", folder.address, len(steps))
     parent = folder.path.resolve().parent
     members = SweepFolder(parent).members()
-    for member in (own for own in members if own["name"] == folder.name):
-        seeds = [key for key in member["values"] if _is_seed(key, members)]
-        values = {key: own for key, own in member["values"].items() if key not in seeds}
-        return Stored(folder.name, folder, results, str(parent), values, seeds, dict(_flattened(member["recipe"], "")))
-    return Stored(folder.name, folder, results)
+    member = next((member for member in members if member["name"] == folder.name), None)
+    if member is None:
+        return StoredRun(folder.name, folder, results)
+    seed_keys = [key for key in member["values"] if _is_seed_key(key, members)]
+    values = {key: value for key, value in member["values"].items() if key not in seed_keys}
+    return StoredRun(folder.name, folder, results, str(parent), values, seed_keys, dict(_flatten(member["recipe"])))
 
 
-def _is_seed(key: str, members: list[Listed]) -> bool:
-    is_the_seed = all(own["values"].get(key) == str(own["recipe"].get("seed")) for own in members)
-    return key == "seed" or (key.startswith("vars.") and is_the_seed)
+def _is_seed_key(key: str, members: list[Listed]) -> bool:
+    always_equals_seed = all(member["values"].get(key) == str(member["recipe"].get("seed")) for member in members)
+    return key == "seed" or (key.startswith("vars.") and always_equals_seed)
 
 
-def _flattened(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, list) and any(isinstance(own, dict) for own in value):
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the dotted key and the text of each leaf of a recipe."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict):
-        for name, inner in value.items():
-            yield from _flattened(inner, f"{key}.{name}" if key else str(name))
+        for name, child in value.items():
+            yield from _flatten(child, f"{key}.{name}" if key else str(name))
     else:
         yield key, ", ".join(map(str, value)) if isinstance(value, list) else str(value)

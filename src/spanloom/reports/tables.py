@@ -1,118 +1,126 @@
-"""A comparison as a table. In every form, users' text stays text."""
+"""Lays out a comparison as a table. Every format escapes users' text, so that it can't act as markup or a formula."""
 
 import csv
 import io
 import re
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 from spanloom.reports.comparison import Comparison
 from spanloom.units import count, duration
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
-_LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
-_LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"}
+_SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#!@:]|(?<=www)\.")
+_LATEX_ESCAPES = str.maketrans(
+    {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\textasciigrave{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {character: f"\\{character}" for character in "&%$#_{}"}
+)
 
 
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
-    sides: str  # `<` or `>` for each column
+    alignments: str  # `<` (left) or `>` (right) for each column
     notes: list[str]
 
 
-def readable(comparison: Comparison) -> Table:
-    """Rounded, and without the columns that are empty."""
-    runs, rows = {run["name"]: run for run in comparison["runs"]}, []
+def comparison_table(comparison: Comparison) -> Table:
+    """Return the table for people to read: numbers are rounded, and empty columns are dropped."""
+    runs = {run["name"]: run for run in comparison["runs"]}
+    has_several_seeds = any(run["seeds"] > 1 for run in runs.values())
+    rows = []
     for score in comparison["scores"]:
-        run, difference = runs[score["run"]], score["difference"]
-        is_base = run["name"] in comparison["baselines"]
-        rows.append(
-            {
-                "task": score["task"] + " *" * bool(score["note"]),
-                "split": score["split"],
-                "metric": score["metric"],
-                "run": run["name"],
-                "seeds": str(run["seeds"]) * any(own["seeds"] > 1 for own in runs.values()),
-                "score": f"{score['value']:.2f}",
-                "95% interval": "" if score["low"] is None else f"{score['low']:.2f} to {score['high']:.2f}",
-                "sd": "" if score["sd"] is None else f"{score['sd']:.2f}",
-                "difference": "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
-                if difference
-                else "baseline" * is_base,
-                "p": "" if not difference else "<0.001" if difference["p"] < 0.001 else f"{difference['p']:.3f}",
-                "parameters": count(run["parameters"]),
-                "training": duration(run["train_seconds"]) if run["train_seconds"] else "",
-                "evaluation": duration(score["seconds"]),
-                "run's cost": "" if run["cost"] is None else f"{run['cost']:,.2f}",
-            }
-        )
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
-    return Table(
-        header, [[row[name] for name in header] for row in rows], "<<<<".ljust(len(header), ">"), _notes(comparison)
-    )
+        run = runs[score["run"]]
+        row = {
+            "task": f"{score['task']} *" if score["note"] else score["task"],
+            "split": score["split"],
+            "metric": score["metric"],
+            "run": run["name"],
+            "seeds": str(run["seeds"]) if has_several_seeds else "",
+            "score": f"{score['value']:.2f}",
+            "95% interval": "" if score["low"] is None else f"{score['low']:.2f} to {score['high']:.2f}",
+            "sd": "" if score["sd"] is None else f"{score['sd']:.2f}",
+            "difference": "baseline" if run["name"] in comparison["baselines"] else "",
+            "p": "",
+            "parameters": count(run["parameters"]),
+            "training": duration(run["train_seconds"]) if run["train_seconds"] else "",
+            "evaluation": duration(score["seconds"]),
+            "run's cost": "" if run["cost"] is None else f"{run['cost']:,.2f}",
+        }
+        if difference := score["difference"]:
+            row["difference"] = "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
+            row["p"] = "<0.001" if difference["p"] < 0.001 else f"{difference['p']:.3f}"
+        rows.append(row)
+    header = [column for column in rows[0] if any(row[column] for row in rows)]
+    cells = [[row[column] for column in header] for row in rows]
+    return Table(header, cells, "<<<<".ljust(len(header), ">"), _footnotes(comparison))
 
 
-def _notes(comparison: Comparison) -> list[str]:
+def _footnotes(comparison: Comparison) -> list[str]:
     scores = comparison["scores"]
-    notes = [f"* {own['task']}, {own['split']}: {own['note']}." for own in scores if own["note"]]
-    for own in (own for own in scores if own["low"] is None or (own["baseline"] and not own["difference"])):
-        notes.append(f"{own['metric']} is a function of your own, which is not run from here, so it is not resampled.")
-    for task in dict.fromkeys((own["task"], own["split"]) for own in scores):
-        if len(sizes := sorted({own["examples"] for own in scores if (own["task"], own["split"]) == task})) > 1:
-            notes.append(
-                f"{', '.join(task)}: the runs were scored on {sizes[0]:,} to {sizes[-1]:,} examples, not the same."
-            )
-    unversed: dict[str, dict[str, None]] = {}
-    for own in (own for own in scores if own["outputs_not_labels"] > own["examples"] / 2):
-        unversed.setdefault(own["run"], {})[own["task"]] = None
-    notes += [f"{run}: most outputs are none of the labels, in {', '.join(own)}." for run, own in unversed.items()]
+    notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if score["note"]]
+    sizes_by_split = defaultdict(set)
+    off_label_tasks = defaultdict(list)  # by run
+    for score in scores:
+        if score["low"] is None or (score["baseline"] and not score["difference"]):
+            notes.append(f"{score['metric']} is a custom metric, whose code is not run here, so it is not resampled.")
+        sizes_by_split[f"{score['task']}, {score['split']}"].add(score["examples"])
+        if score["outputs_not_labels"] > score["examples"] / 2:
+            off_label_tasks[score["run"]].append(score["task"])
+    for split, sizes in sizes_by_split.items():
+        if len(sizes) > 1:
+            notes.append(f"{split}: the runs were scored on different examples, from {min(sizes):,} to {max(sizes):,}.")
+    for run, tasks in off_label_tasks.items():
+        notes.append(f"{run}: most outputs are not valid labels, in {', '.join(dict.fromkeys(tasks))}.")
     for choice in comparison["choices"]:
-        listed = ", ".join(f"{name} {value:.2f}" for name, value in choice["validation"].items())
-        notes.append(f"{choice['chosen']} is the best on validation, by {choice['by']}: {listed}.")
+        candidates = ", ".join(f"{name} {value:.2f}" for name, value in choice["validation"].items())
+        notes.append(f"{choice['chosen']} is the best on validation, by {choice['by']}: {candidates}.")
     return list(dict.fromkeys(notes))
 
 
-def as_markdown(table: Table) -> str:
-    def text(cell: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$#!@:]|(?<=www)\.", r"\\\g<0>", " ".join(cell.split()))
-
-    rule = ["---" if side == "<" else "---:" for side in table.sides]
-    lines = [
-        f"| {' | '.join(row)} |" for row in (map(text, table.header), rule, *(map(text, row) for row in table.rows))
-    ]
-    return "\n".join([*lines, *(f"\n{text(note)}" for note in table.notes)])
+def to_markdown(comparison: Comparison) -> str:
+    table = _escape_table(comparison_table(comparison), lambda text: _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text))
+    rule = ["---" if alignment == "<" else "---:" for alignment in table.alignments]
+    lines = [f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows)]
+    return "\n\n".join(["\n".join(lines), *table.notes])
 
 
-def as_latex(table: Table) -> str:
-    """It needs the package booktabs."""
-
-    def text(cell: str) -> str:
-        return "".join(_LATEX.get(mark, mark) for mark in " ".join(cell.split()))
-
-    header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.header, *table.rows))
-    begin = rf"\begin{{tabular}}{{{table.sides.replace('<', 'l').replace('>', 'r')}}}"
-    notes = [rf"\par {text(note)}" for note in table.notes]
+def to_latex(comparison: Comparison) -> str:
+    """Return a `tabular` environment that needs the booktabs package."""
+    table = _escape_table(comparison_table(comparison), lambda text: text.translate(_LATEX_ESCAPES))
+    header, *rows = (" & ".join(row) + r" \\" for row in (table.header, *table.rows))
+    begin = rf"\begin{{tabular}}{{{table.alignments.replace('<', 'l').replace('>', 'r')}}}"
+    notes = [rf"\par {note}" for note in table.notes]
     return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", *notes])
 
 
-def as_csv(comparison: Comparison) -> str:
-    """Unrounded, with a column for each swept key."""
-    runs, rows = {run["name"]: run for run in comparison["runs"]}, list[dict[str, Any]]()
-    swept = dict.fromkeys(key for run in runs.values() for key in run["values"])
+def _escape_table(table: Table, escape: Callable[[str], str]) -> Table:
+    """Escape each cell and note, and collapse its whitespace so that it fits on one line."""
+    all_rows = [table.header, *table.rows, table.notes]
+    header, *rows, notes = ([escape(" ".join(cell.split())) for cell in row] for row in all_rows)
+    return Table(header, rows, table.alignments, notes)
+
+
+def to_csv(comparison: Comparison) -> str:
+    """Return the unrounded numbers, with a column for each swept key."""
+    runs = {run["name"]: run for run in comparison["runs"]}
+    swept_columns = dict.fromkeys(key for run in runs.values() for key in run["values"])
+    score_columns = ("task", "split", "metric", "value", "low", "high", "sd", "examples", "baseline")
+    difference_columns = {"difference": "value", "difference_low": "low", "difference_high": "high", "p": "p"}
+    rows = []
     for score in comparison["scores"]:
-        run, difference = runs[score["run"]], score["difference"] or {}
-        row = {"run": run["name"]} | swept | run["values"] | {"seeds": run["seeds"]}
-        row |= {
-            key: score[key] for key in ("task", "split", "metric", "value", "low", "high", "sd", "examples", "baseline")
-        }
-        row |= {f"difference_{key}".removesuffix("_value"): difference.get(key) for key in ("value", "low", "high")}
-        row |= {"p": difference.get("p"), "parameters": run["parameters"], "train_seconds": run["train_seconds"]}
+        run = runs[score["run"]]
+        row = {"run": run["name"]} | swept_columns | run["values"] | {"seeds": run["seeds"]}
+        row |= {column: score[column] for column in score_columns}
+        row |= {column: (score["difference"] or {}).get(key) for column, key in difference_columns.items()}
+        row |= {"parameters": run["parameters"], "train_seconds": run["train_seconds"]}
         rows.append(row | {"evaluation_seconds": score["seconds"], "run_cost": run["cost"], "note": score["note"]})
     file = io.StringIO()
-    # A spreadsheet takes a cell that begins with an apostrophe for text. Numbers need none.
+    # A leading apostrophe makes a spreadsheet read a cell as text. Numbers need none.
     csv.writer(file, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
-        for row in (rows[0], *(row.values() for row in rows))
+        [f"'{cell}" if isinstance(cell, str) and _SPREADSHEET_FORMULA.match(cell) else cell for cell in row]
+        for row in (rows[0].keys(), *(row.values() for row in rows))
     )
     return file.getvalue().rstrip("\n")

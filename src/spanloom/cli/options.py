@@ -1,0 +1,17 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the job file without submitting it.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The input's encoding, e.g. cp1252. Default: detected.")]
+Only = Annotated[list[str] | None, Option(metavar="PATTERN", help="Select sweep members by name (glob). Repeatable.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Recipe overrides, e.g. train.steps=50.")]
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A YAML file, or a name from `spanloom recipes`.")]
+
+
+def api_keywords(context: Context, *excluded: str) -> dict[str, Any]:
+    """Return a command's parameters as keywords for the Python function behind it, which uses the same names."""
+    return {name: value for name, value in context.params.items() if name not in ("as_json", *excluded)}
