@@ -205,16 +205,16 @@ def write_tiny_bert(folder, family="bert"):
     return folder
 
 
-def stop_at(monkeypatch, step, number=signal.SIGTERM):
-    """Send this process a signal when the step is logged."""
+def stop_at(monkeypatch, step, signal_number=signal.SIGTERM):
+    """Send this process a signal right after training logs `step`."""
     log_step = stages._log_step
 
-    def spy(logs, result, speed):
+    def log_and_signal(logs, result, speed):
         log_step(logs, result, speed)
         if result.position.step == step:
-            signal.raise_signal(number)
+            signal.raise_signal(signal_number)
 
-    monkeypatch.setattr(stages, "_log_step", spy)
+    monkeypatch.setattr(stages, "_log_step", log_and_signal)
 
 
 @contextmanager

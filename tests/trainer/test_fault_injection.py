@@ -1,3 +1,5 @@
+"""Runs a short version of benchmarks/faults.py."""
+
 import json
 import subprocess
 import sys
@@ -7,9 +9,9 @@ import pytest
 
 
 @pytest.mark.slow
-def test_a_short_fault_campaign(s3):
+def test_runs_survive_kills_a_full_disk_and_a_storage_outage(s3):
     command = [sys.executable, "-m", "benchmarks.faults", "--local", "8", "--s3", "2", "--others", "1"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    counts = json.loads(done.stdout)
+    process = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    counts = json.loads(process.stdout)
     assert (counts["kills"], counts["full disks"], counts["outages"]) == (10, 1, 1)

@@ -1,4 +1,4 @@
-"""Changes to a run, and uses of it, that could end in a wrong score or in lost work."""
+"""Guards against changes to a run, and uses of it, that could give a wrong score or lose work."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ def notes(results):
     return [score.get("note", "") for score in results["scores"]]
 
 
-def test_rows_that_were_trained_on_never_pass_for_held_out(run, tmp_path):
+def test_a_score_on_rows_that_were_trained_on_carries_a_note(run, tmp_path):
     assert notes(spanloom.evaluate(run, split="test", overrides=["tasks.kinds.input=other words: {text}"])) == [""]
     (note,) = notes(spanloom.evaluate(run, split="test", overrides=["tasks.kinds.split_seed=1"]))
     assert note.startswith("the run's training data holds") and int(note.split()[5]) > 5
@@ -30,15 +30,17 @@ def test_rows_that_were_trained_on_never_pass_for_held_out(run, tmp_path):
     assert notes(changed)[-1] == note and note in (run / "model/README.md").read_text()
 
 
-def test_two_prompts_on_one_file_share_their_splits_and_other_fields_are_noticed(recipe, tmp_path, said):
+def test_two_prompts_on_one_file_share_their_splits_and_a_leak_through_another_field_is_reported(
+    recipe, tmp_path, said
+):
     write_csv(tmp_path / "rows.csv", ["text", "kind", "id"], [(*row, f"n {n}") for n, row in enumerate(sentences(100))])
     for template, leaks in (("explain: {text}", False), ("{id}", True)):
-        keys = {"tasks.second": {"like": "kinds", "input": template}, "mixtures.both.tasks": ["kinds", "second"]}
-        spanloom.run(recipe, keys | {"train.steps": 1}, out=tmp_path / str(leaks))
+        overrides = {"tasks.second": {"like": "kinds", "input": template}, "mixtures.both.tasks": ["kinds", "second"]}
+        spanloom.run(recipe, overrides | {"train.steps": 1}, out=tmp_path / str(leaks))
         assert ("occur in the train split of" in said()) == leaks
 
 
-def test_an_allowed_key_lets_no_other_rows_through(run, tmp_path):
+def test_allowing_a_key_does_not_allow_different_rows(run, tmp_path):
     write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(80))
     with pytest.raises(InputError, match=r"tasks\.kinds\.train holds other rows"):
         spanloom.run(run, ["tasks.kinds.input_length=99", "train.steps=13"], allow_change="tasks.kinds.input_length")
@@ -53,13 +55,13 @@ def test_a_change_needs_a_step_to_act_on_and_the_advice_for_fewer_steps_works(ru
     assert spanloom.run(recipe, ["train.steps=14"], out=run)["train"]["steps"] == 14
 
 
-def test_a_step_that_was_selected_and_the_user_s_files_outlive_a_new_export(recipe, tmp_path, said):
+def test_a_selected_checkpoint_and_user_files_survive_a_new_export(recipe, tmp_path, said):
     run = tmp_path / "run"
     (tmp_path / "mine.py").write_text(
         "import itertools\ncalls = itertools.count()\ndef falls(t, p): return -next(calls)\n"
     )
-    keys = [f"tasks.kinds.metrics={tmp_path}/mine.py:falls", "checkpoints.keep.last=1"]
-    assert spanloom.run(recipe, keys, out=run)["best_step"] == 4
+    overrides = [f"tasks.kinds.metrics={tmp_path}/mine.py:falls", "checkpoints.keep.last=1"]
+    assert spanloom.run(recipe, overrides, out=run)["best_step"] == 4
     (run / "model/.git").mkdir()
     (run / "model/.git/HEAD").write_text("mine")
     assert spanloom.run(run, ["evaluate.select=last"])["best_step"] == 12
@@ -70,13 +72,16 @@ def test_a_step_that_was_selected_and_the_user_s_files_outlive_a_new_export(reci
 
 
 @pytest.mark.parametrize("name", ["model/model.safetensors", "results.json"])
-def test_a_finished_run_mends_its_export_and_results(run, name):
-    (run / name).write_text("{}") if name == "results.json" else (run / name).unlink()
+def test_a_finished_run_repairs_its_export_and_results(run, name):
+    if name == "results.json":
+        (run / name).write_text("{}")
+    else:
+        (run / name).unlink()
     assert spanloom.run(run)["scores"] == json.loads((run / "results.json").read_text())["scores"]
     assert spanloom.load(run / "model").predict("old fox") is not None and (run / name).stat().st_size > 100
 
 
-def test_a_finished_run_notices_other_test_rows_and_does_without_its_data(recipe, tmp_path, said):
+def test_a_finished_run_rescores_changed_test_rows_and_tolerates_missing_data(recipe, tmp_path, said):
     test = write_csv(tmp_path / "test.csv", ["text", "kind"], sentences(9, seed=5))
     spanloom.run(recipe, [f"tasks.kinds.test={test}"], out=tmp_path / "run")
     write_csv(test, ["text", "kind"], sentences(4, seed=5))
@@ -102,17 +107,19 @@ def test_eval_ignores_no_override_and_overwrites_no_other_model(recipe, tiny_mod
 
 
 def test_overrides_keep_what_they_do_not_name():
-    def model(given):
-        return load_recipe({"model": given}, ["model=other/name"])[0].as_written()["model"]
+    def overridden_model(section):
+        return load_recipe({"model": section}, ["model=other/name"])[0].as_written()["model"]
 
-    assert model({"from": "a/b", "dropout_rate": 0.3}) == {"from": "other/name", "dropout_rate": 0.3}
-    assert model({"preset": "t5-small", "d_ff": 8, "dropout_rate": 0}) == {"from": "other/name", "dropout_rate": 0}
-    mixture = load_recipe({"mixtures": {"m": {"rates": {"squad": 1, "dpr": 2}}}}, ["mixtures.m.rates=equal"])[
-        0
-    ].mixtures["m"]
+    assert overridden_model({"from": "a/b", "dropout_rate": 0.3}) == {"from": "other/name", "dropout_rate": 0.3}
+    assert overridden_model({"preset": "t5-small", "d_ff": 8, "dropout_rate": 0}) == {
+        "from": "other/name",
+        "dropout_rate": 0,
+    }
+    recipe, _ = load_recipe({"mixtures": {"m": {"rates": {"squad": 1, "dpr": 2}}}}, ["mixtures.m.rates=equal"])
+    mixture = recipe.mixtures["m"]
     assert (mixture.tasks, mixture.rates) == (["squad", "dpr"], "equal")
 
 
-def test_a_table_on_standard_input_is_a_table(run, tmp_path):
+def test_a_table_on_standard_input_is_read_as_a_table(run, tmp_path):
     lines = spanloom.load(run).predict_file(TextFile(tmp_path / "standard input", content=b"id,text\n1,old fox\n"))[1]
     assert next(lines) == "id,text,prediction"

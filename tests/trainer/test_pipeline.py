@@ -1,3 +1,5 @@
+"""A whole run, from its checks to its export."""
+
 import json
 import shutil
 
@@ -50,8 +52,9 @@ def test_a_run_learns_selects_the_best_checkpoint_and_tests_it_once(recipe, tmp_
     assert list(lines[0]) == ["input", "target", "output", "prediction", "group"]
     assert lines[0]["input"]["inputs_pretokenized"] == f"kind: {lines[0]['input']['text']}"
 
-    exported, chosen = named_tensors(ours(run / "model")), named_tensors(ours(run / "checkpoints" / str(best)))
-    assert all(torch.equal(exported[name], chosen[name]) for name in chosen)
+    exported = named_tensors(ours(run / "model"))
+    selected = named_tensors(ours(run / "checkpoints" / str(best)))
+    assert all(torch.equal(exported[name], selected[name]) for name in selected)
 
     log = json_lines(run / "train.jsonl")
     assert [line["step"] for line in log] == list(range(10, 201, 10))
@@ -78,7 +81,7 @@ def test_an_earlier_checkpoint_that_wins_is_kept_tested_and_exported(recipe, tmp
     assert not torch.equal(ours(run / "model").embedding, ours(run / "checkpoints/16").embedding)
 
 
-def test_the_run_s_own_recipe_runs_again_to_the_same_weights(recipe, tmp_path):
+def test_the_stored_recipe_reproduces_the_weights(recipe, tmp_path):
     spanloom.run(recipe, {"train.epochs": 1.5, "train.learning_rate.schedule": "cosine"}, out=tmp_path / "first")
     spanloom.run(tmp_path / "first" / "recipe.yaml", out=tmp_path / "second")
     assert weights_bytes(tmp_path / "first", 14) == weights_bytes(tmp_path / "second", 14)
@@ -90,7 +93,7 @@ def test_a_finished_run_only_repeats_its_result(recipe, tmp_path):
     shutil.rmtree(run / "checkpoints")
     before = snapshot(run)
     assert spanloom.run(recipe, out=run) == results
-    with pytest.raises(InputError, match="no checkpoint to go on from"):
+    with pytest.raises(InputError, match="no checkpoint to resume"):
         spanloom.run(run, ["train.steps=20"])
     (tmp_path / "rows.csv").unlink()
     assert spanloom.run(run) == results
@@ -98,7 +101,7 @@ def test_a_finished_run_only_repeats_its_result(recipe, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_long_target_is_learnt_whole_and_the_export_generates_it(recipe, tmp_path):
+def test_a_long_target_is_learnt_in_full_and_the_export_generates_it(recipe, tmp_path):
     rows = [(text, " ".join(other for other, _ in sentences(9, seed))) for seed, (text, _) in enumerate(sentences(4))]
     write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)
     overrides = ["tasks.kinds.validation=null", f"tasks.kinds.test={tmp_path / 'rows.csv'}", "model.dropout_rate=0"]
@@ -120,10 +123,10 @@ def test_a_long_target_is_learnt_whole_and_the_export_generates_it(recipe, tmp_p
     assert tokenizer.batch_decode(outputs, skip_special_tokens=True) == [target for _, target in rows]
 
     # References are the original strings, so an output that is cut short is wrong.
-    cut = spanloom.evaluate(
+    truncated = spanloom.evaluate(
         tmp_path / "run", "kinds", ["tasks.kinds.target_length=8"], split="test", out=tmp_path / "cut"
     )
-    assert cut["scores"][0]["value"] == 0
+    assert truncated["scores"][0]["value"] == 0
     assert json.loads((tmp_path / "cut/eval/test/kinds-000250.json").read_text())["counts"]["outputs_at_limit"] == 4
 
 
@@ -132,9 +135,9 @@ def test_a_preset_starts_from_fresh_weights(recipe, tmp_path, tiny_model):
     results = spanloom.run(
         recipe, {"model": {"preset": "t5-1.1-small", "tokenizer": tiny_model} | sizes}, out=tmp_path / "run"
     )
-    oracle = theirs(tmp_path / "run" / "model")
-    assert results["parameters"] == oracle.num_parameters()
-    assert (oracle.config.vocab_size, oracle.config.feed_forward_proj) == (128, "gated-gelu")
+    reference = theirs(tmp_path / "run" / "model")
+    assert results["parameters"] == reference.num_parameters()
+    assert (reference.config.vocab_size, reference.config.feed_forward_proj) == (128, "gated-gelu")
 
 
 def test_a_test_file_without_labels_gives_predictions_and_no_score(recipe, tmp_path):
@@ -144,29 +147,33 @@ def test_a_test_file_without_labels_gives_predictions_and_no_score(recipe, tmp_p
     assert [line["target"] for line in json_lines(next((tmp_path / "run/eval/test").glob("*.jsonl")))] == [None, None]
 
 
-def test_a_failing_metric_shows_before_step_1_and_later_loses_nothing(recipe, tmp_path, monkeypatch):
+def test_a_failing_metric_is_caught_before_step_1_and_a_later_failure_loses_no_work(recipe, tmp_path, monkeypatch):
     accuracy = METRICS["accuracy"].statistic
     monkeypatch.setitem(METRICS, "accuracy", Metric(lambda outcomes: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         spanloom.run(recipe, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
-    monkeypatch.setitem(METRICS, "accuracy", Metric(lambda o: accuracy(o) if len(o.targets) <= 2 else 1 / 0))
+    def fail_after_the_trial(outcomes):
+        return accuracy(outcomes) if len(outcomes.targets) <= 2 else 1 / 0
+
+    monkeypatch.setitem(METRICS, "accuracy", Metric(fail_after_the_trial))
     with pytest.raises(ZeroDivisionError):
         spanloom.run(recipe, out=tmp_path / "run")
     assert steps_kept(tmp_path / "run") == [4]
     assert len(json_lines(tmp_path / "run/eval/validation/kinds-000004.jsonl")) == 15
 
 
-def test_a_diverging_run_stops_and_goes_on_from_its_checkpoint(recipe, tmp_path):
-    run, stages = tmp_path / "run", "train.learning_rate=[{peak: 1e-3, steps: 5}, {peak: 1e30}]"
+def test_a_diverging_run_stops_and_resumes_from_its_checkpoint(recipe, tmp_path):
+    run = tmp_path / "run"
+    schedule = "train.learning_rate=[{peak: 1e-3, steps: 5}, {peak: 1e30}]"
     with pytest.raises(SpanloomError, match=r"Step 7 has a loss of .* Checkpoint 4 is intact"):
-        spanloom.run(recipe, [stages], out=run)
+        spanloom.run(recipe, [schedule], out=run)
     assert json.loads((run / "run.json").read_text())["state"] == "failed"
     assert spanloom.run(run, ["train.learning_rate=1e-4"], allow_change=["train.learning_rate"])["train"]["steps"] == 12
 
 
-def test_a_folder_in_use_or_of_other_files_is_left_alone(recipe, tmp_path):
+def test_a_folder_that_is_in_use_or_holds_other_files_is_left_alone(recipe, tmp_path):
     before = snapshot(tmp_path)
     with pytest.raises(InputError, match="already holds other files"):
         spanloom.run(recipe, out=tmp_path)

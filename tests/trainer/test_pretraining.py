@@ -1,3 +1,5 @@
+"""Pre-training T5 on a corpus with span corruption."""
+
 import json
 import math
 import shutil
@@ -31,7 +33,7 @@ def pretraining(corpus):
     }
 
 
-def values(results):
+def metric_values(results):
     return {score["metric"]: score["value"] for score in results["scores"]}
 
 
@@ -39,45 +41,40 @@ def values(results):
 def test_a_fresh_model_starts_near_chance_learns_and_is_scored_as_transformers_would(
     pretraining, corpus, tmp_path, said
 ):
-    run, keys = (
-        tmp_path / "run",
-        ["train.steps=300", "train.batch_size=32", "log.every=1", "train.optimizer=adamw_scaled"],
-    )
-    results = spanloom.run(
-        pretraining, [*keys, "train.learning_rate={schedule: linear, peak: 3e-2, warmup: 20}"], out=run
-    )
+    run = tmp_path / "run"
+    overrides = ["train.steps=300", "train.batch_size=32", "log.every=1", "train.optimizer=adamw_scaled"]
+    overrides.append("train.learning_rate={schedule: linear, peak: 3e-2, warmup: 20}")
+    results = spanloom.run(pretraining, overrides, out=run)
     assert json_lines(run / "train.jsonl")[0]["loss"] == pytest.approx(math.log(128), abs=1)
     assert "passes over the corpus of text" in said() and "by heart" in said()
 
     data = SpanCorruptionExamples(Corpus(corpus), "validation", SpanSettings(corpus="", input_length=24))
     examples = [data.example(row, 0) for row in range(len(data))]
-    batch, counts = padded(examples), np.unique(np.concatenate([e.target for e in examples]), return_counts=True)[1]
+    batch = padded(examples)
     with torch.no_grad():
         output = theirs(run / "model")(**batch)
-    right = (output.logits.argmax(2) == batch["labels"])[batch["labels"] >= 0].float().mean()
+    accuracy = (output.logits.argmax(2) == batch["labels"])[batch["labels"] >= 0].float().mean()
     expected = {
         "loss": output.loss.item(),
         "perplexity": output.loss.exp().item(),
-        "token_accuracy": 100 * right.item(),
+        "token_accuracy": 100 * accuracy.item(),
     }
-    assert values(results) == pytest.approx(expected, rel=1e-4) and values(spanloom.evaluate(run)) == values(results)
-    assert expected["loss"] < 0.7 * -(counts / counts.sum() * np.log(counts / counts.sum())).sum()
+    assert metric_values(results) == pytest.approx(expected, rel=1e-4)
+    assert metric_values(spanloom.evaluate(run)) == metric_values(results)
+    _, counts = np.unique(np.concatenate([example.target for example in examples]), return_counts=True)
+    unigram_entropy = -(counts / counts.sum() * np.log(counts / counts.sum())).sum()
+    assert expected["loss"] < 0.7 * unigram_entropy
     assert spanloom.load(run).predict("the a <extra_id_0>").startswith("<extra_id_0>")
 
 
-def test_the_defaults_are_those_of_pre_training_and_not_of_the_fine_tune_after_it(pretraining, recipe, tmp_path):
+def test_pretraining_has_its_own_defaults_which_a_later_fine_tune_does_not_inherit(pretraining, recipe, tmp_path):
     spanloom.run(pretraining, out=tmp_path / "first")
     spanloom.run(recipe, {"model": tmp_path / "first", "train.steps": 1}, out=tmp_path / "second")
     first, second = (load_recipe(tmp_path / name)[0].as_written() for name in ("first", "second"))
-    assert (first["model"]["dropout_rate"], second["model"]["dropout_rate"], first["evaluate"]["select"]) == (
-        0,
-        0.1,
-        "last",
-    )
-    assert (first["train"]["optimizer"]["scale_parameter"], second["train"]["optimizer"]["scale_parameter"]) == (
-        True,
-        False,
-    )
+    assert (first["model"]["dropout_rate"], second["model"]["dropout_rate"]) == (0, 0.1)
+    assert first["evaluate"]["select"] == "last"
+    assert first["train"]["optimizer"]["scale_parameter"] is True
+    assert second["train"]["optimizer"]["scale_parameter"] is False
     assert first["train"]["learning_rate"] == {
         "schedule": "inverse_sqrt",
         "peak": 0.01,
@@ -89,28 +86,32 @@ def test_the_defaults_are_those_of_pre_training_and_not_of_the_fine_tune_after_i
 
 
 @pytest.mark.parametrize("documents", ["joined", "apart"])
-def test_a_resume_is_exact_and_knows_its_corpus_by_content(pretraining, corpus, tiny_model, tmp_path, documents):
-    keys = [f"tasks.text.documents={documents}", "train.batch_tokens=200"]
-    spanloom.run(pretraining, keys, out=tmp_path / "whole")
-    spanloom.run(pretraining, [*keys, "train.steps=3"], out=tmp_path / "cut")
+def test_a_resume_is_exact_and_identifies_its_corpus_by_content(pretraining, corpus, tiny_model, tmp_path, documents):
+    overrides = [f"tasks.text.documents={documents}", "train.batch_tokens=200"]
+    spanloom.run(pretraining, overrides, out=tmp_path / "uninterrupted")
+    spanloom.run(pretraining, [*overrides, "train.steps=3"], out=tmp_path / "resumed")
     write_files(tmp_path, {"other.txt": "\n".join(prose(99, seed=1))})
     spanloom.build_corpus(tmp_path / "other.txt", tokenizer=corpus, out=tmp_path / "other")
     with pytest.raises(InputError, match="holds other rows"):
-        spanloom.run(tmp_path / "cut", ["train.steps=6", f"tasks.text.corpus={tmp_path}/other"])
+        spanloom.run(tmp_path / "resumed", ["train.steps=6", f"tasks.text.corpus={tmp_path}/other"])
     spanloom.run(
-        tmp_path / "cut", ["train.steps=6", f"tasks.text.corpus={shutil.copytree(corpus, tmp_path / 'moved')}"]
+        tmp_path / "resumed", ["train.steps=6", f"tasks.text.corpus={shutil.copytree(corpus, tmp_path / 'moved')}"]
     )
-    assert weights_bytes(tmp_path / "cut", 6) == weights_bytes(tmp_path / "whole", 6)
+    assert weights_bytes(tmp_path / "resumed", 6) == weights_bytes(tmp_path / "uninterrupted", 6)
 
 
-def test_a_model_goes_on_with_a_corpus_beside_a_labelled_task_and_the_lowest_loss_selects(recipe, corpus, tmp_path):
-    keys = {"tasks.text": {"corpus": corpus, "input_length": 24}, "tokenizer.add": "é", "evaluate.select": "text/loss"}
+def test_a_corpus_mixes_with_a_labelled_task_and_the_lowest_loss_is_selected(recipe, corpus, tmp_path):
+    overrides = {
+        "tasks.text": {"corpus": corpus, "input_length": 24},
+        "tokenizer.add": "é",
+        "evaluate.select": "text/loss",
+    }
     results = spanloom.run(
-        recipe, keys | {"mixtures.both": {"tasks": ["kinds", "text"], "rates": "equal"}}, out=tmp_path / "run"
+        recipe, overrides | {"mixtures.both": {"tasks": ["kinds", "text"], "rates": "equal"}}, out=tmp_path / "run"
     )
     losses = {line["step"]: line["loss"] for line in json_lines(tmp_path / "run/eval/validation/text-metrics.jsonl")}
     assert results["best_step"] == min(losses, key=losses.get) != max(losses, key=losses.get)
-    assert {(s["task"], s["split"]) for s in results["scores"]} == {
+    assert {(score["task"], score["split"]) for score in results["scores"]} == {
         ("kinds", "validation"),
         ("kinds", "test"),
         ("text", "validation"),
@@ -118,18 +119,20 @@ def test_a_model_goes_on_with_a_corpus_beside_a_labelled_task_and_the_lowest_los
 
 
 def test_layer_norm_trains_and_its_export_says_that_transformers_cannot_load_it(pretraining, tmp_path, said):
-    keys = ["model.norm=layer", "model.feed_forward_proj=gelu", "model.tie_word_embeddings=true"]
-    spanloom.run(pretraining, keys, out=tmp_path / "run")
-    folder, batch = tmp_path / "run/model", ragged_batch(mixed_examples(3))
+    overrides = ["model.norm=layer", "model.feed_forward_proj=gelu", "model.tie_word_embeddings=true"]
+    spanloom.run(pretraining, overrides, out=tmp_path / "run")
+    folder = tmp_path / "run/model"
+    batch = ragged_batch(mixed_examples(3))
     assert "can't represent" in said() and "can't represent" in (folder / "README.md").read_text()
     with pytest.raises(ValueError, match="spanloom-t5-layer-norm"):
         transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
     model = ours(folder)
     assert torch.equal(model.states(batch), ours(tmp_path / "run/checkpoints/6").states(batch))
-    norms, x = [module for module in model.modules() if isinstance(module, Norm)], torch.randn(5, 32) + 1
+    norms = [module for module in model.modules() if isinstance(module, Norm)]
+    x = torch.randn(5, 32) + 1
     assert all(norm.bias.abs().max() > 0 for norm in norms)
-    plain = (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-6).sqrt()
-    torch.testing.assert_close(norms[0](x), plain * norms[0].weight + norms[0].bias)
+    normalized = (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-6).sqrt()
+    torch.testing.assert_close(norms[0](x), normalized * norms[0].weight + norms[0].bias)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,7 @@ def test_layer_norm_trains_and_its_export_says_that_transformers_cannot_load_it(
         ("train.steps=null", "how long to pre-train"),
     ],
 )
-def test_what_cannot_work_is_refused_before_step_1(pretraining, tmp_path, override, message):
+def test_invalid_settings_are_refused_before_step_1(pretraining, tmp_path, override, message):
     with pytest.raises(InputError, match=message):
         spanloom.run(pretraining, [override], out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -154,11 +157,12 @@ def test_what_cannot_work_is_refused_before_step_1(pretraining, tmp_path, overri
 @pytest.mark.parametrize("name", ["c4-small", "c4-base"])
 def test_the_c4_recipes_have_the_released_settings(name):
     recipe = load_recipe(name, ["tasks.c4.corpus=somewhere"])[0]
-    task, (train,) = recipe.tasks["c4"], recipe.train
+    task = recipe.tasks["c4"]
+    (train,) = recipe.train
     assert train.batch_size * task.spans.lengths(task.spans.raw_length(task.input_length))[1] == 233_472
 
 
-def test_going_on_from_a_model_with_its_own_corpus_and_seed_warns(tiny_model, corpus, tmp_path, said):
+def test_training_a_model_again_on_the_same_corpus_and_seed_warns(tiny_model, corpus, tmp_path, said):
     recipe = {
         "tasks": {"text": {"corpus": corpus, "input_length": 16}},
         "train": {"steps": 1},

@@ -1,9 +1,10 @@
-"""`run`: tells a sweep, an evaluation and a training run apart, and hands each to its own code."""
+"""`spanloom.run`, which tells a sweep, an evaluation and a training run apart and calls the code for each."""
 
 import math
 import os
 import time
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from spanloom.devices.ranks import ranks_from_launcher
 from spanloom.distributed.job import as_one_job
@@ -20,6 +21,7 @@ from spanloom.storage.files import expand_user
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.sweeps.members import find_members
 from spanloom.sweeps.runner import run_sweep
+from spanloom.trainer.options import RunOptions
 
 
 def run(
@@ -33,60 +35,68 @@ def run(
     only: Collection[str] = (),
     progress: Progress = SILENT,
 ) -> Results:
-    """Train, validate, select, test and export as `recipe` says, in the folder `out`; or resume what is there.
+    """Train, validate, select, test and export a model, or resume doing so. Return the content of results.json.
 
-    `recipe` is a YAML file, a shipped recipe's name, a run folder or a dictionary. `overrides` are `KEY=VALUE`
-    strings, or a dictionary by dotted key. `out` may be a URL. Returns the content of results.json.
-
-    Of a sweep, `parallel` members run at a time, and `only` those whose names match one of these patterns.
+    Args:
+        recipe: A YAML file, a shipped recipe's name, a dictionary, or the folder or URL of a run to resume.
+        overrides: Changes to the recipe, as `KEY=VALUE` strings or as a dictionary by dotted key.
+        out: The run's folder or URL. A run that is already there is resumed. Optional if `recipe` names a run.
+        allow_change: Keys or sections that affect the weights, and may differ from those of the resumed run.
+        stop_after: A duration such as "23h", after which the run saves a checkpoint and raises `Stopped`.
+        parallel: How many members of a sweep run at a time.
+        only: Patterns. Only the members of a sweep whose names match one of them are run.
+        progress: Draws progress bars. By default there are none.
     """
-    if out is None and not is_stored(recipe):
-        raise InputError(
-            "Say where the run goes, with --out DIR. To resume one, name its folder in place of the recipe."
-        )
+    if out is None and not _is_output_folder(recipe):
+        raise InputError("Give the run a folder with --out DIR. To resume one, name its folder in place of the recipe.")
     try:
         stop = StopRequest(time.monotonic() + seconds_in(stop_after) if stop_after else math.inf)
     except ValueError as error:
         raise InputError(f"--stop-after: {error}") from None
     if parallel < 1:
         raise InputError("--parallel must be 1 or more.")
-    allowed = [allow_change] if isinstance(allow_change, str) else list(allow_change)
+    allowed_changes = [allow_change] if isinstance(allow_change, str) else list(allow_change)
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
-
-    def run_one(recipe: RecipeSource, overrides: Overrides, out: str | os.PathLike[str] | None) -> Results:
-        from spanloom.api.evaluation_recipe import run_evaluation
-        from spanloom.trainer.pipeline import run_training
-
-        # A mistake in a recipe need not wait for a store. A run's own recipe is read once the run is locked.
-        given = load_recipe(recipe, overrides) if out is not None or _is_evaluation(recipe) else None
-        place = str(recipe) if out is None else out
-        if given and not given[0].trains:
-            return run_evaluation(*given, place, progress)
-        return run_training(given, overrides, place, is_stored(recipe), allowed, stop, progress)
+    options = RunOptions(allowed_changes, stop, progress)
 
     with as_one_job(str(recipe if out is None else out)):
-        if (members := find_members(recipe, overrides, only)) is None:
-            if parallel > 1:
-                raise InputError(
-                    "--parallel is for a sweep. To train one run on several devices, set hardware.devices."
-                )
-            return run_one(recipe, overrides, out)
+        members = find_members(recipe, overrides, only)
+        if members is None and parallel > 1:
+            raise InputError("--parallel is for a sweep. To train one run on several devices, set hardware.devices.")
+        if members is None:
+            return _train_or_evaluate(options, overrides, recipe, out)
         if parallel > 1 and ranks_from_launcher():
             raise InputError("Under torchrun or srun all processes work on one member at a time. Leave --parallel out.")
         folder = SweepFolder(recipe if out is None else out)
-        return run_sweep(members, folder, lambda own, place: run_one(own, (), place), parallel, allowed, stop)
+        return run_sweep(members, folder, partial(_train_or_evaluate, options, ()), parallel, allowed_changes, stop)
 
 
-def is_stored(recipe: RecipeSource) -> bool:
-    """Whether this names a run, an evaluation or a sweep, and no mere recipe."""
+def _train_or_evaluate(
+    options: RunOptions, overrides: Overrides, recipe: RecipeSource, out: str | os.PathLike[str] | None
+) -> Results:
+    from spanloom.api.evaluation_recipe import run_evaluation  # These two import torch, which is slow.
+    from spanloom.trainer.pipeline import run_training
+
+    # Report a mistake in the recipe before waiting for remote storage. A stored run's recipe is read once it is open.
+    loaded = load_recipe(recipe, overrides) if out is not None or _is_evaluation_folder(recipe) else None
+    location = str(recipe) if out is None else out
+    if loaded and not loaded[0].trains:
+        return run_evaluation(*loaded, location, options.progress)
+    return run_training(loaded, overrides, location, options, is_resume=_is_output_folder(recipe))
+
+
+def _is_output_folder(recipe: RecipeSource) -> bool:
+    """Return whether `recipe` names the folder or URL of a run, an evaluation or a sweep."""
     if is_url(recipe):
         return not str(recipe).endswith((".yaml", ".yml"))
     if not isinstance(recipe, str | os.PathLike):
         return False
-    return (own := RunFolder(expand_user(recipe))).exists or own.is_evaluation or bool(SweepFolder(recipe).members())
+    folder = RunFolder(expand_user(recipe))
+    return folder.exists or folder.is_evaluation or bool(SweepFolder(recipe).members())
 
 
-def _is_evaluation(stored: RecipeSource) -> bool:
-    if not is_url(stored):
-        return RunFolder(expand_user(str(stored))).is_evaluation
-    return bool((store := Bucket(str(stored))).read("results.json")) and not store.read("run.json")
+def _is_evaluation_folder(location: RecipeSource) -> bool:
+    if not is_url(location):
+        return RunFolder(expand_user(str(location))).is_evaluation
+    bucket = Bucket(str(location))
+    return bool(bucket.read("results.json")) and not bucket.read("run.json")

@@ -1,4 +1,4 @@
-"""The life of every rank but the leader: it does what it is told, until its watchman hears the leader's last word."""
+"""The main loop of every rank except rank 0, the leader."""
 
 import logging
 import signal
@@ -13,6 +13,7 @@ from spanloom.devices.group import joined
 from spanloom.devices.heartbeat import NO_MEMORY, STOP
 from spanloom.devices.ranks import Ranks, ranks_from_launcher
 from spanloom.distributed.worker import Worker
+from spanloom.errors import Stopped
 from spanloom.processes import end_with
 from spanloom.signals import SIGNALS
 from spanloom.training.loop import NonFiniteError
@@ -20,30 +21,32 @@ from spanloom.training.loop import NonFiniteError
 log = logging.getLogger(__name__)
 
 
-def follow(ranks: Ranks, purpose: str | None = None) -> NoReturn:
-    logging.getLogger("spanloom").setLevel(logging.ERROR)  # The leader says it all once.
+def follow(ranks: Ranks, job_name: str | None = None) -> NoReturn:
+    """Execute the `Worker` calls that rank 0 broadcasts. The heartbeat thread ends the process when rank 0 is done."""
+    logging.getLogger("spanloom").setLevel(logging.ERROR)  # Rank 0 logs everything else.
     with joined(ranks) as group:
-        watchman, worker = group.heartbeat, None
-        assert watchman is not None
-        for number in SIGNALS:
-            signal.signal(number, lambda *_: watchman.say(STOP))
+        heartbeat = group.heartbeat
+        assert heartbeat is not None
+        for signal_number in SIGNALS:
+            signal.signal(signal_number, lambda *_: heartbeat.say(STOP))
         try:
-            if purpose is not None:
-                group.all_gather(purpose)
+            if job_name is not None:
+                group.all_gather(job_name)  # Rank 0 checks that all ranks name the same job.
+            worker = None
             while True:
                 method, arguments = cast(Any, group.broadcast(None))
-                if method is Worker:
+                if method is Worker:  # Each new WorkerGroup starts with this message.
                     worker = Worker(group, arguments[0])
                     continue
-                with suppress(NonFiniteError):  # The leader has it too, and decides.
+                with suppress(NonFiniteError):  # Rank 0 gets the same error, and handles it.
                     method(worker, *arguments)
         except torch.OutOfMemoryError:
-            watchman.say(NO_MEMORY)
+            heartbeat.say(NO_MEMORY)
             time.sleep(1)
-            sys.exit(75)
+            sys.exit(Stopped.exit_code)
         except Exception as error:
-            time.sleep(3)  # If the leader has failed first, it has the better message, and ends this process.
-            log.error("Rank %d has failed: %s", ranks.rank, watchman.loss or f"{type(error).__name__}: {error}")
+            time.sleep(3)  # If rank 0 failed first, it has the better message and will end this process.
+            log.error("Rank %d has failed: %s", ranks.rank, heartbeat.loss or f"{type(error).__name__}: {error}")
             sys.exit(1)
 
 

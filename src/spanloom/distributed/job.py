@@ -1,4 +1,4 @@
-"""Parts the processes that torchrun or srun has started into a leader and its followers."""
+"""Splits the processes that torchrun or srun started into the leader (rank 0) and its followers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,15 +7,15 @@ from spanloom.devices.ranks import ranks_from_launcher
 
 
 @contextmanager
-def as_one_job(purpose: str) -> Iterator[None]:
-    """Only the leader enters the block. The others serve it, and their processes end when it leaves."""
+def as_one_job(job_name: str) -> Iterator[None]:
+    """Run the block on rank 0 only. The other ranks execute its calls, and exit when it leaves the block."""
     if not (ranks := ranks_from_launcher()):
         yield
         return
-    from spanloom.distributed.follower import follow
-    from spanloom.distributed.worker_group import leading
+    from spanloom.distributed.follower import follow  # These two import torch, which is slow.
+    from spanloom.distributed.worker_group import lead
 
     if ranks.rank:
-        follow(ranks, purpose)
-    with leading(ranks, purpose):
+        follow(ranks, job_name)
+    with lead(ranks, job_name):
         yield

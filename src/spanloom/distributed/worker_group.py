@@ -1,9 +1,9 @@
-"""The leader's hold on all ranks. A call of a worker's method is made on each of them, so the stages know of none."""
+"""Calls a Worker method on every rank, so that callers need no distributed code. Only rank 0 uses this module."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -26,130 +26,134 @@ from spanloom.storage.manifest import MANIFEST
 from spanloom.training.loop import NonFiniteError
 
 log = logging.getLogger(__name__)
-R = TypeVar("R")
-_launched: list[Group] = []  # the group that torchrun or srun has started, while this process leads it
+Result = TypeVar("Result")
+_launched_group: Group | None = None  # the group that torchrun or srun started, while this process leads it
 
 
 @contextmanager
-def leading(ranks: Ranks, purpose: str) -> Iterator[None]:
-    """For the whole of a command, so that the other ranks end with it, whatever becomes of it."""
+def lead(ranks: Ranks, job_name: str) -> Iterator[None]:
+    """Join the launcher's process group as rank 0. The other ranks exit when the block ends, however it ends."""
+    global _launched_group
     with joined(ranks) as group:
-        if len(purposes := set(group.all_gather(purpose))) > 1:
+        names = sorted(set(group.all_gather(job_name)))
+        if len(names) > 1:
             raise InputError(
                 f"The {ranks.size} processes that were launched together make one job, but they name "
-                f"{' and '.join(sorted(purposes)[:2])}. For independent runs, use a sweep."
+                f"{names[0]} and {names[1]}. For independent runs, use a sweep."
             )
-        _launched.append(group)
+        _launched_group = group
         try:
             yield
         finally:
-            _launched.clear()
+            _launched_group = None
 
 
-def is_leading() -> bool:
-    return bool(_launched)
+def is_externally_launched() -> bool:
+    """Return whether this process leads ranks that torchrun or srun started."""
+    return _launched_group is not None
 
 
 @contextmanager
 def worker_group_for(settings: HardwareSettings) -> Iterator["WorkerGroup"]:
-    with ExitStack() as stack:
-        group = _launched[0] if _launched else SINGLE_PROCESS
-        if _launched and settings.devices not in (1, group.size):
-            log.warning("hardware.devices is %d, but %d processes were launched.", settings.devices, group.size)
-        elif not _launched and settings.devices > 1:
-            kind = device_kind(settings)
-            if kind != "cpu" and (count := torch.accelerator.device_count()) < settings.devices:
-                raise SettingError(
-                    "hardware.devices",
-                    f"this process sees {count} {kind.upper()} devices. For TPUs or several machines, use "
-                    "`spanloom submit` or torchrun.",
-                )
-            group = stack.enter_context(spawned(settings.devices, "spanloom.distributed.follower"))
-        yield WorkerGroup(group, settings)
+    """Use the launcher's processes if there are any. Otherwise start one for each device after the first."""
+    if _launched_group is not None:
+        if settings.devices not in (1, _launched_group.size):
+            log.warning("hardware.devices is %d, but %d ranks were launched.", settings.devices, _launched_group.size)
+        yield WorkerGroup(_launched_group, settings)
+    elif settings.devices == 1:
+        yield WorkerGroup(SINGLE_PROCESS, settings)
+    else:
+        kind = device_kind(settings)
+        if kind != "cpu" and torch.accelerator.device_count() < settings.devices:
+            problem = f"this process sees {torch.accelerator.device_count()} {kind.upper()} devices."
+            advice = "For TPUs or several machines, use `spanloom submit` or torchrun."
+            raise SettingError("hardware.devices", f"{problem} {advice}")
+        with spawned(settings.devices, "spanloom.distributed.follower") as group:
+            yield WorkerGroup(group, settings)
 
 
 class WorkerGroup:
+    """One `Worker` on each rank. The attribute `worker` is the one in this process."""
+
     def __init__(self, group: Group, settings: HardwareSettings) -> None:
-        self._group, self.worker = group, Worker(group, settings)
+        self._group = group
+        self.worker = Worker(group, settings)
         self.hardware = hardware = self.worker.hardware
-        # The others take what the leader has chosen, since machines may differ.
-        chosen = {"device": hardware.device.type, "precision": hardware.precision, "compile": hardware.compile}
-        with self._in_step():
-            group.broadcast((Worker, (settings.model_copy(update=chosen),)))
+        # Machines may differ, so the other ranks take the choices that rank 0 made.
+        choices = {"device": hardware.device.type, "precision": hardware.precision, "compile": hardware.compile}
+        with self._collective():
+            group.broadcast((Worker, (settings.model_copy(update=choices),)))
 
-    def call(self, method: Callable[..., R], *arguments: Any, **own: Any) -> R:
-        with self._in_step():
-            self._group.broadcast((method, arguments))
-            return method(self.worker, *arguments, **own)
+    def call(self, method: Callable[..., Result], *args: Any, **rank_0_kwargs: Any) -> Result:
+        """Call a `Worker` method on every rank, and return rank 0's result. Keyword arguments are not sent."""
+        with self._collective():
+            self._group.broadcast((method, args))
+            return method(self.worker, *args, **rank_0_kwargs)
 
-    def load_model(self, which: str, model: InitialModel, shard: bool, seed: int = 0) -> None:
-        source, stored = model.source, None
-        # A checkpoint that has every tensor as it is needed can be read by each rank for itself.
-        if (
-            shard
-            and source
-            and source.is_checkpoint
-            and not model.before_added_tokens
-            and source.config.changed(**_rates(model)) == model.config
-        ):
-            stored = (
-                manifest_of(source.folder)
-                if open_weights(source.folder).keys() == meta_tensors(model.config).keys()
-                else None
-            )
-        self.call(Worker.load_model, which, model.config, model.tokenizer, shard, stored, values=model.tensors(seed))
+    def load_model(self, slot: str, model: InitialModel, shard: bool, seed: int = 0) -> None:
+        """Load `model` into each worker's `slot`, which is TRAINED or SCORED."""
+        manifest = _manifest_if_directly_loadable(model) if shard else None
+        self.call(Worker.load_model, slot, model.config, model.tokenizer, shard, manifest, values=model.tensors(seed))
 
-    def runner(self, which: str, model: InitialModel) -> Runner:
-        deal = partial(self._deal, which) if self._group.size > 1 else None
-        return make_runner(self.worker.models[which], model.tokenizer, self.hardware, deal)
+    def runner(self, slot: str, model: InitialModel) -> Runner:
+        """Return a runner that evaluates the model in `slot`, with its batches spread over the ranks."""
+        distribute = partial(self._distribute, slot) if self._group.size > 1 else None
+        return make_runner(self.worker.models[slot], model.tokenizer, self.hardware, distribute)
 
     def scoring(self, model: InitialModel, shard: bool, seed: int = 0) -> Runner:
+        """Load a model for evaluation, beside any that is being trained, and return its runner."""
         self.load_model(SCORED, model, shard, seed)
         return self.runner(SCORED, model)
 
     @property
-    def is_asked_to_stop(self) -> bool:
-        """Whether a signal has reached any other rank."""
+    def has_stop_signal(self) -> bool:
+        """Whether one of the other ranks has received a signal to stop."""
         return self._group.heartbeat is not None and STOP in self._group.heartbeat.heard
 
-    def _deal(self, which: str, work: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
+    def _distribute(self, slot: str, function: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
+        """Yield `function(runner, batch)` for each batch in order, with one batch on each rank at a time."""
         remaining = iter(batches)
-        while hand := list(islice(remaining, self._group.size)):
-            for result in self.call(Worker.evaluate, which, work, hand):
+        while one_per_rank := list(islice(remaining, self._group.size)):
+            for result in self.call(Worker.evaluate, slot, function, one_per_rank):
                 if isinstance(result, SpanloomError):
                     raise result
                 yield result
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """After a failure that not all ranks share, they no longer wait for the same thing."""
-        watchman = self._group.heartbeat
-        if watchman and watchman.is_out_of_step:
-            raise SpanloomError("The ranks are out of step since an earlier failure. Launch the command again.")
+    def _collective(self) -> Iterator[None]:
+        """Guard a call that all ranks make. If it fails on only some, they are out of sync and no more may follow."""
+        heartbeat = self._group.heartbeat
+        if heartbeat and heartbeat.is_out_of_step:
+            raise SpanloomError("The ranks are out of sync after an earlier failure. Launch the command again.")
         try:
             yield
-        except NonFiniteError:
-            raise
         except BaseException as error:
-            if watchman is None:
+            if heartbeat is None or isinstance(error, NonFiniteError):  # All ranks raise NonFiniteError together.
                 raise
-            watchman.is_out_of_step = True
+            heartbeat.is_out_of_step = True
             if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
                 raise
-            time.sleep(1)  # for the watchman to learn the cause
-            if NO_MEMORY in watchman.heard:
+            time.sleep(1)  # Give the heartbeat thread time to learn the cause.
+            if NO_MEMORY in heartbeat.heard:
                 raise torch.OutOfMemoryError("Another rank has run out of memory.") from None
-            if watchman.loss or any(word in str(error).lower() for word in ("gloo", "nccl", "connection")):
-                cause = watchman.loss or "the connection to a rank is lost"
-                raise SpanloomError(
-                    f"The job ends, since {cause}. The same command goes on from the last checkpoint."
-                ) from None
+            if heartbeat.loss or any(word in str(error).lower() for word in ("gloo", "nccl", "connection")):
+                cause = heartbeat.loss or "the connection to a rank is lost"
+                raise SpanloomError(f"The job failed: {cause}. Run it again to resume from its checkpoint.") from None
             raise
 
 
-def manifest_of(checkpoint: Path) -> Stored:
+def read_manifest(checkpoint: Path) -> Stored:
+    """Return the path and content of a checkpoint's manifest."""
     return (checkpoint / MANIFEST).absolute(), (checkpoint / MANIFEST).read_bytes()
 
 
-def _rates(model: InitialModel) -> dict[str, Any]:
-    return {key: value for key, value in model.config.model_dump().items() if "dropout" in key}
+def _manifest_if_directly_loadable(model: InitialModel) -> Stored | None:
+    """Each rank can read its own shards, provided that the source is a checkpoint with exactly the model's tensors."""
+    source = model.source
+    if not source or not source.is_checkpoint or model.before_added_tokens:
+        return None
+    dropout_rates = {key: value for key, value in model.config.model_dump().items() if "dropout" in key}
+    if source.config.changed(**dropout_rates) != model.config:
+        return None
+    has_same_tensors = open_weights(source.folder).keys() == meta_tensors(model.config).keys()
+    return read_manifest(source.folder) if has_same_tensors else None

@@ -1,1 +1,1 @@
-"""Takes one training run through its stages, and resumes it."""
+"""Takes one training run through its stages, or resumes it. Start reading at pipeline.py."""

@@ -1,11 +1,10 @@
-"""What becomes of a run's checkpoints while it trains: they are saved, archived, pruned and uploaded."""
+"""Saves, archives and prunes a run's checkpoints while it trains."""
 
 import errno
 import logging
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import Self
+from threading import Event
 
 from spanloom.planning.plan import Plan
 from spanloom.planning.run_checks import free_bytes
@@ -19,53 +18,67 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._settings, self._folder = plan.recipe.checkpoints, folder
-        self._checkpoints, self._archive = Checkpoints(folder.checkpoints), Archive(folder)
-        self._ends, self._saved_at = [extent.last for extent in plan.phase_ranges], time.monotonic()
-        self._is_closed = False
+    """Applies the recipe's `checkpoints` section. Inside a `with` block, a background thread does the archiving."""
 
-    def __enter__(self) -> Self:
-        self._archiving = None
-        if rule := self._settings.archive:
-            work = partial(self._archive.catch_up, rule, lambda: self._is_closed)
-            self._archiving = Background(f"Archiving to {rule.to}", work)
-        return self
+    def __init__(self, plan: Plan, folder: RunFolder, trainer: Trainer) -> None:
+        self._settings = plan.recipe.checkpoints
+        self._folder = folder
+        self._trainer = trainer
+        self._checkpoints = Checkpoints(folder.checkpoints)
+        self._archive = Archive(folder)
+        self._archiver: Background | None = None
+        self._closed = Event()
+        self._last_save_time = time.monotonic()
+
+    def __enter__(self) -> None:
+        if archive := self._settings.archive:
+            work = partial(self._archive.catch_up, archive, self._closed.is_set)
+            self._archiver = Background(f"Archiving to {archive.to}", work)
 
     def __exit__(self, *_: object) -> None:
-        self._is_closed = True
-        if self._archiving:
-            self._archiving.close()
+        self._closed.set()
+        if self._archiver:
+            self._archiver.close()
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self) -> bool:
+        """Return whether the current step should be saved."""
         settings = self._settings
-        # By time, steps are where they happen to fall. Those that a rule names must exist all the same.
-        rules = (settings.keep.every, settings.archive and settings.archive.every > 1 and settings.archive.every)
-        if any(every and step % every == 0 for every in (rules if settings.seconds else [settings.steps])):
+        # Saving by time hits arbitrary steps, so the steps that are to be kept or archived are saved as well.
+        archive_every = settings.archive.every if settings.archive and settings.archive.every > 1 else None
+        intervals = [settings.keep.every, archive_every] if settings.seconds else [settings.steps]
+        if any(every and self._trainer.step % every == 0 for every in intervals):
             return True
-        return settings.seconds is not None and time.monotonic() - self._saved_at >= settings.seconds
+        return settings.seconds is not None and time.monotonic() - self._last_save_time >= settings.seconds
 
-    def save(self, trainer: Trainer, validate: bool) -> None:
-        if (need := sum(trainer.sizes)) > (free := free_bytes(self._folder.path)):
-            raise OSError(errno.ENOSPC, f"a checkpoint needs {need / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free")
-        trainer.save(self._checkpoints, validate)
-        self._saved_at = time.monotonic()
+    def save(self, needs_validation: bool) -> None:
+        needed = sum(self._trainer.state_bytes)
+        free = free_bytes(self._folder.path)
+        if needed > free:
+            raise OSError(errno.ENOSPC, f"a checkpoint needs {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free")
+        self._trainer.save(self._checkpoints, needs_validation)
+        self._last_save_time = time.monotonic()
 
-    def tidy(self, ranking: list[int], selected: list[int]) -> None:
-        """Call this only when every checkpoint that is due has been validated."""
-        rule, keep = self._settings.archive, self._settings.keep
-        waiting = [own.step for own in self._archive.due(rule)] if rule else []
-        lasting = [own.step for own in self._checkpoints.all() if keep.every and own.step % keep.every == 0]
-        lasting = [step for step in lasting if not (rule and rule.move and step % rule.every == 0)]
-        self._checkpoints.prune(keep, ranking, [*selected, *lasting], [*self._ends, *waiting])
-        if waiting and self._archiving:
-            self._archiving.wake()
+    def prune(self, ranking: list[int], selected_steps: list[int]) -> None:
+        """Delete unwanted checkpoints and wake the archiver. Call this only when no validation is outstanding."""
+        archive = self._settings.archive
+        keep = self._settings.keep
+        to_archive = [checkpoint.step for checkpoint in self._archive.due(archive)] if archive else []
+        to_keep = [saved.step for saved in self._checkpoints.all() if keep.every and saved.step % keep.every == 0]
+        if archive and archive.move:
+            to_keep = [step for step in to_keep if step % archive.every != 0]
+        self._checkpoints.prune(keep, ranking, selected_steps + to_keep, self._trainer.phase_ends + to_archive)
+        if to_archive and self._archiver:
+            self._archiver.wake()
 
-    def way_to_make_room(self) -> str:
-        if self._settings.archive and len(waiting := self._archive.due(self._settings.archive)) > 1:
-            return f"{len(waiting)} checkpoints wait for the archive: mend it, or set checkpoints.archive=null"
-        return "Make room, or keep fewer with checkpoints.keep.last=1"
+    def finish(self, ranking: list[int], selected_steps: list[int]) -> None:
+        """Wait for the archive to catch up, and delete the checkpoints that were only kept for it."""
+        self.prune(ranking, selected_steps)
+        if self._archiver and not self._archiver.finish(2, self._trainer.should_stop):
+            log.warning("Archiving is incomplete. Run: spanloom checkpoints archive %s", self._folder.address)
+        self.prune(ranking, selected_steps)
 
-    def catch_up(self, gives_up: Callable[[], bool]) -> None:
-        if self._archiving and not self._archiving.finish(2, gives_up):
-            log.warning("Not all is archived. Catch up with: spanloom checkpoints archive %s", self._folder.address)
+    def full_disk_advice(self) -> str:
+        waiting = len(self._archive.due(self._settings.archive)) if self._settings.archive else 0
+        if waiting > 1:
+            return f"{waiting} checkpoints are waiting for the archive: fix it, or set checkpoints.archive=null"
+        return "Free some space, or keep fewer with checkpoints.keep.last=1"

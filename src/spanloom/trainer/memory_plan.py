@@ -1,6 +1,4 @@
-"""How a run lays its model over the devices: as before, if they are the same; and with less after running out."""
-
-import logging
+"""Chooses a run's micro-batch size, sharding and activation checkpointing, and shrinks them when memory runs out."""
 
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryPlan
@@ -8,42 +6,39 @@ from spanloom.errors import InputError, SpanloomError
 from spanloom.planning.plan import Plan
 from spanloom.runs.folder import RunRecord
 
-log = logging.getLogger(__name__)
 
-
-def fit_for(plan: Plan, hardware: Hardware, record: RunRecord, has_begun: bool) -> MemoryPlan:
-    settings, room = plan.recipe.hardware, DeviceCapacity.of(hardware)
-    is_alike = (record.hardware.get("device"), record.hardware.get("processes")) == (room.kind, room.devices)
-    if is_alike and record.micro_batch_tokens and (has_begun or record.ran_out_of_memory):
-        earlier = {"micro_batch_tokens": record.micro_batch_tokens, "shard": record.shard}
-        earlier |= {"activation_checkpointing": record.activation_checkpointing}
-        asked = {key: own for key in earlier if (own := getattr(settings, key)) is not None}
+def choose_memory_plan(plan: Plan, hardware: Hardware, record: RunRecord, has_begun: bool) -> MemoryPlan:
+    """Return a plan that fits the devices. On the same devices, a resumed run keeps whatever the recipe leaves open."""
+    settings = plan.recipe.hardware
+    capacity = DeviceCapacity.of(hardware)
+    recorded_devices = record.hardware.get("device"), record.hardware.get("processes")
+    has_recorded_plan = has_begun or record.ran_out_of_memory
+    if has_recorded_plan and record.micro_batch_tokens and recorded_devices == (capacity.kind, capacity.devices):
+        kept = {key: getattr(record, key) for key in MemoryPlan._fields if getattr(settings, key) is None}
         if record.ran_out_of_memory and record.hardware["processor"] == hardware.describe()["processor"]:
-            asked["micro_batch_tokens"] = min(asked.get("micro_batch_tokens", 2**48), record.micro_batch_tokens)
-        settings = settings.model_copy(update=earlier | asked)
-    fit = plan.memory_estimator.plan_memory(room, settings)
-    if (need := plan.memory_estimator.minimum_bytes(room, fit)) > room.memory:
-        raise InputError(
-            f"Training needs {need / 2**30:.1f} GiB, and the device has {room.memory / 2**30:.1f} GiB. "
-            + plan.memory_estimator.advice(room)
-        )
-    return fit
+            kept["micro_batch_tokens"] = min(settings.micro_batch_tokens or 2**48, record.micro_batch_tokens)
+        settings = settings.model_copy(update=kept)
+    memory = plan.memory_estimator.plan_memory(capacity, settings)
+    needed = plan.memory_estimator.minimum_bytes(capacity, memory)
+    if needed > capacity.memory:
+        sizes = f"Training needs {needed / 2**30:.1f} GiB, and the device has {capacity.memory / 2**30:.1f} GiB."
+        raise InputError(f"{sizes} {plan.memory_estimator.advice(capacity)}")
+    return memory
 
 
-def note_smaller(plan: Plan, fit: MemoryPlan, record: RunRecord) -> str:
-    """Half the micro-batch; and once that is one example, activation checkpointing. Returns what has changed."""
-    longest = plan.memory_estimator.longest
-    # A micro-batch that no batch fills is halved from the size that it really has.
-    used = min(
-        fit.micro_batch_tokens,
-        max(plan.step_workload(phase, 128)[0] for phase in plan.recipe.train) / record.hardware["processes"],
-    )
-    if fit.micro_batch_tokens > longest:
-        record.micro_batch_tokens = max(longest, int(used) // 2)
-        change = f"micro-batches of {record.micro_batch_tokens:,} tokens"
-    elif not fit.activation_checkpointing and plan.recipe.hardware.activation_checkpointing is None:
-        record.activation_checkpointing, change = True, "activation checkpointing"
+def shrink_memory_plan(plan: Plan, memory: MemoryPlan, record: RunRecord) -> str:
+    """Halve the micro-batch in `record` or, if it is one example, turn on activation checkpointing. Describe which."""
+    longest_example = plan.memory_estimator.longest
+    if memory.micro_batch_tokens > longest_example:
+        # If no batch fills the micro-batch, halve the size that it really has.
+        batch_tokens = max(plan.step_workload(phase, 128)[0] for phase in plan.recipe.train)
+        used_tokens = min(memory.micro_batch_tokens, batch_tokens / record.hardware["processes"])
+        record.micro_batch_tokens = max(longest_example, int(used_tokens) // 2)
+        description = f"micro-batches of {record.micro_batch_tokens:,} tokens"
+    elif not memory.activation_checkpointing and plan.recipe.hardware.activation_checkpointing is None:
+        record.activation_checkpointing = True
+        description = "activation checkpointing"
     else:
         raise SpanloomError("Not even one example fits in memory. Use more devices, shorter inputs or a smaller model.")
     record.ran_out_of_memory = True
-    return change
+    return description

@@ -1,9 +1,9 @@
-"""What may differ between a run and the recipe that resumes it."""
+"""Decides which differences between a stored run and the recipe that resumes it are accepted."""
 
 import json
 import logging
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from spanloom.errors import InputError, suggest
 from spanloom.models.configs import DROPOUT_KEYS
@@ -13,21 +13,34 @@ from spanloom.runs.folder import RunRecord
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.mixtures import members
-from spanloom.tasks.settings import SPLITS
+from spanloom.tasks.settings import SPLITS, TaskSettings
 from spanloom.training.settings import ALTERNATIVES
 
 log = logging.getLogger(__name__)
 
-# Keys of a task that don't decide the weights, or only through the rows, which have their fingerprint.
+# These keys of a task affect the weights either not at all, or only through the rows, which are fingerprinted.
 _FREE_IN_A_TASK = ("metrics", "allow_unknown", "format", "scoring", "explains", "references", "splits", "corpus")
-_WHOLE_VALUES = ("labels", "where", "rates")  # mappings of the user's own keys
+_WHOLE_VALUES = ("labels", "where", "rates")  # These map the user's own keys, so each is compared as one value.
 _DROPOUT = [f"model.{key}" for key in DROPOUT_KEYS]
-_SAME_KEY = {a: b for pair in ALTERNATIVES for a, b in (pair, pair[::-1])}
+_ALTERNATIVE_KEY = {key: alternative for pair in ALTERNATIVES for key, alternative in (pair, pair[::-1])}
+
+
+class _Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+    is_data: bool = False  # The values are fingerprints of a task's training rows.
+
+    def __str__(self) -> str:
+        if self.is_data:
+            return f"{self.key} holds other rows"
+        return f"{self.key} was {_format_value(self.old)} and is now {_format_value(self.new)}"
 
 
 def deciding_settings(plan: Plan) -> dict[str, Any]:
-    """The dotted keys that decide the weights, with their values."""
-    recipe, written = plan.recipe, plan.recipe.as_written()
+    """Return the settings that determine the trained weights, by dotted key."""
+    recipe = plan.recipe
+    written = recipe.as_written()
     used = [member for phase in recipe.train for member in members(phase.task or "", recipe.mixtures)]
     tasks = {
         name: {
@@ -42,113 +55,136 @@ def deciding_settings(plan: Plan) -> dict[str, Any]:
         for name in used
         if name in recipe.mixtures
     }
-    sections = {
-        "model": written["model"],
-        "tokenizer": written.get("tokenizer", {}),
-        "seed": recipe.seed,
-        "tasks": tasks,
-        "mixtures": mixtures,
-    }
-    return dict(_flattened(sections | {"train": written["train"]}, ()))
-
-
-def check_allowed_keys(allowed: Collection[str], plan: Plan, record: RunRecord) -> None:
-    """A misspelt --allow-change is a mistake, not a permission."""
-    known = [*deciding_settings(plan), *record.settings, *plan.fingerprints]
-    for given in allowed:
-        if not any(_covers(given, key) for key in known):
-            raise InputError(f"--allow-change {given}: no such key decides this run's weights. {suggest(given, known)}")
+    sections = {"model": written["model"], "tokenizer": written.get("tokenizer", {}), "seed": recipe.seed}
+    return dict(_flatten(sections | {"tasks": tasks, "mixtures": mixtures, "train": written["train"]}, ()))
 
 
 def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection[str]) -> list[dict[str, Any]]:
-    """The changes that take effect after `step`, for the record. Any that is neither free nor allowed is refused."""
-    before, after = in_todays_terms(record.settings, len(plan.phase_ranges)), deciding_settings(plan)
-    changed = {
-        key: (before.get(key), after.get(key))
-        for key in dict.fromkeys([*after, *before])
-        if before.get(key) != after.get(key) and _in_both(key, before, after) and not _only_moved(key, after, record)
+    """Return the changes that take effect after `step`, for run.json. Refuse any that needs a missing permission."""
+    before = in_todays_terms(record.settings, len(plan.phase_ranges))
+    after = deciding_settings(plan)
+    known = [*after, *record.settings, *plan.fingerprints]
+    for name in allowed:
+        if not any(_covers(name, key) for key in known):  # It is probably misspelled.
+            raise InputError(f"--allow-change {name}: no such key affects this run's weights. {suggest(name, known)}")
+
+    changes = _find_changes(plan, record, before, after)
+    model_changes = [change for change in changes if change.key.startswith(("model.", "tokenizer."))]
+    if fixed := [change for change in model_changes if change.key not in _DROPOUT]:
+        raise InputError(f"This run's model can't be exchanged: {_join(fixed)}. Start another run with a new --out.")
+    current_phase = _check_phases(plan, step, changes, before, after)
+    # Two kinds of change need no permission: any change to a phase that has not begun, and more steps.
+    immediate = [change for change in changes if (phase_of(change.key) or 0) <= current_phase]
+    step_keys = [f"{phase.key}.steps" for phase in plan.phase_ranges]
+    restricted = [change for change in immediate if not (change.key in step_keys and change.new > change.old)]
+    if refused := [change for change in restricted if not any(_covers(name, change.key) for name in allowed)]:
+        flags = " ".join(f"--allow-change {change.key}" for change in refused)
+        raise InputError(
+            f"This run has other settings: {_join(refused)}. Change that back, start another run with a new "
+            f"--out, or resume from step {step} with {flags}.{_encoding_hint(plan, record, refused)}"
+        )
+    if plan.steps == step and (too_late := [change for change in immediate if change.key != step_keys[-1]]):
+        raise InputError(f"No step is left for this to act on: {_join(too_late)}. Raise {step_keys[-1]} as well.")
+    if immediate:
+        log.info("From step %d on: %s.", step, _join(immediate))
+    if len(immediate) < len(changes):
+        log.info("The phases that are still to come have changed.")
+    return [{"step": step, "key": change.key, "from": change.old, "to": change.new} for change in changes]
+
+
+def _find_changes(plan: Plan, record: RunRecord, before: dict[str, Any], after: dict[str, Any]) -> list[_Change]:
+    """Return the settings that differ, and the tasks whose training rows differ."""
+    changes = {
+        key: _Change(key, before.get(key), after.get(key))
+        for key in after | before
+        if before.get(key) != after.get(key)
+        and _is_comparable(key, before, after)
+        and not _was_moved(key, after, record)
     }
     for key, fingerprint in plan.fingerprints.items():
         if record.fingerprints.get(key, fingerprint) != fingerprint:
             task, _, split = key.rpartition(".")
             if split != "train":
-                log.warning("%s: the data is not what it was, so it is scored anew.", key)
-            # Another template or filter gives other examples by itself, and has been named already.
-            elif _has_other_files(task, plan, record) or not any(other.startswith(f"{task}.") for other in changed):
-                changed[key] = (record.fingerprints[key], fingerprint)
+                log.warning("%s: the data has changed, so it is scored again.", key)
+            # A changed template or filter gives other examples from the same files, and is already listed.
+            elif _has_other_files(task, plan, record) or not any(other.startswith(f"{task}.") for other in changes):
+                changes[key] = _Change(key, record.fingerprints[key], fingerprint, is_data=True)
+    return list(changes.values())
 
-    def listed(keys: list[str]) -> str:
-        return "; ".join(
-            f"{key} holds other rows"
-            if key in plan.fingerprints and isinstance(changed[key][0], str)
-            else f"{key} was {_shown(changed[key][0])} and is now {_shown(changed[key][1])}"
-            for key in keys
-        )
 
-    if fixed := [key for key in changed if key.startswith(("model.", "tokenizer.")) and key not in _DROPOUT]:
-        raise InputError(f"This run's model can't be exchanged: {listed(fixed)}. Start another run with a new --out.")
-    # The steps that have been taken stay in their phases. A phase that has not begun decides no weights yet.
-    ends, grown = phase_ends(before), list[str]()
-    current = sum(end < step for end in ends[1:])
-    for index, extent in enumerate(plan.phase_ranges[: current + 1]):
-        key, is_past = f"{extent.key}.steps", index < current
-        if extent.last != ends[index + 1] if is_past else extent.last < step:
+def _check_phases(plan: Plan, step: int, changes: list[_Change], before: dict[str, Any], after: dict[str, Any]) -> int:
+    """Refuse changes to a finished phase, and any that move `step` to another phase. Return the phase of `step`."""
+    old_ends = phase_ends(before)[1:]
+    current_phase = sum(end < step for end in old_ends)
+    for index, phase in enumerate(plan.phase_ranges[: current_phase + 1]):
+        key = f"{phase.key}.steps"
+        is_over = index < current_phase
+        conflicts = phase.last != old_ends[index] if is_over else phase.last < step
+        if conflicts:
             raise InputError(
                 f"{key} is {after[key]}, but the run has already reached step {step}. Set {key}={before[key]}, or "
                 "name the run's folder in place of the recipe and leave the key out."
             )
-        grown += [key] * (after[key] > before[key])
-        if is_past and (idle := [own for own in changed if phase_of(own) == index]):
-            raise InputError(f"That phase is over, so no step is left for this to act on: {listed(idle)}.")
+        if is_over and (too_late := [change for change in changes if phase_of(change.key) == index]):
+            raise InputError(f"That phase is over, so no step is left for this to act on: {_join(too_late)}.")
     if plan.steps < step:
         raise InputError(f"The recipe ends at step {plan.steps}, but the run has already reached step {step}.")
-    ahead = [key for key in changed if (phase_of(key) or 0) > current]
-    grown += ahead
-    if refused := [key for key in changed if key not in grown and not any(_covers(name, key) for name in allowed)]:
-        flags = " ".join(f"--allow-change {key}" for key in refused)
-        raise InputError(
-            f"This run has other settings: {listed(refused)}. Change that back, start another run with a new "
-            f"--out, or go on from step {step} with {flags}."
-        )
-    length = f"{plan.phase_ranges[-1].key}.steps"
-    if plan.steps == step and (idle := [key for key in changed if key not in (length, *ahead)]):
-        raise InputError(f"No step is left for this to act on: {listed(idle)}. Raise {length} as well.")
-    if now := [key for key in changed if key not in ahead]:
-        log.info("From step %d on: %s.", step, listed(now))
-    if ahead:
-        log.info("The phases that are still to come have changed.")
-    return [{"step": step, "key": key, "from": old, "to": new} for key, (old, new) in changed.items()]
+    return current_phase
+
+
+def _encoding_hint(plan: Plan, record: RunRecord, refused: list[_Change]) -> str:
+    """Version 0.1.0 read files that are not UTF-8 as Windows-1252. Later versions detect the encoding."""
+    tables = [f"tasks.{name}.train" for name, task in plan.recipe.tasks.items() if isinstance(task, TaskSettings)]
+    if record.versions.get("spanloom") != "0.1.0" or not any(change.key in tables for change in refused):
+        return ""
+    return (
+        " A file that is not UTF-8 may now be decoded differently than when the run began. "
+        "To read it as Spanloom 0.1.0 did, set `format: {encoding: cp1252}` in its task."
+    )
+
+
+def _format_value(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _join(changes: list[_Change]) -> str:
+    return "; ".join(map(str, changes))
 
 
 def _has_other_files(task: str, plan: Plan, record: RunRecord) -> bool:
-    return any(record.fingerprints.get(key) != own for key, own in plan.contents.items() if key == f"files of {task}")
+    key = f"files of {task}"
+    return key in plan.contents and record.fingerprints.get(key) != plan.contents[key]
 
 
-def _flattened(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = {str(index): item for index, item in enumerate(value)}
     if isinstance(value, dict) and not (len(keys) == 3 and keys[2] in _WHOLE_VALUES):
         for key, inner in value.items():
-            yield from _flattened(inner, (*keys, key))
+            yield from _flatten(inner, (*keys, key))
     else:
         yield ".".join(keys), value
 
 
-def _covers(given: str, key: str) -> bool:
-    section, _, last = given.rpartition(".")
-    names = [given, f"{section}.{_SAME_KEY[last]}"] if section.startswith("train") and last in _SAME_KEY else [given]
+def _covers(allowed: str, key: str) -> bool:
+    """Return whether `--allow-change ALLOWED` names `key`, its section, or its alternative (as epochs is to steps)."""
+    names = [allowed]
+    section, _, leaf = allowed.rpartition(".")
+    if section.startswith("train") and leaf in _ALTERNATIVE_KEY:
+        names.append(f"{section}.{_ALTERNATIVE_KEY[leaf]}")
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
-def _in_both(key: str, before: dict[str, Any], after: dict[str, Any]) -> bool:
-    """False for the keys of a task or mixture that came or went, since the key that names it has changed too."""
+def _is_comparable(key: str, before: dict[str, Any], after: dict[str, Any]) -> bool:
+    """Return False for the keys of an added or removed task or mixture. The key that refers to it is listed instead."""
     if not key.startswith(("tasks.", "mixtures.")):
         return True
-    owner = ".".join(key.split(".")[:2]) + "."
-    return all(any(other.startswith(owner) for other in settings) for settings in (before, after))
+    prefix = ".".join(key.split(".")[:2]) + "."
+    return all(any(other.startswith(prefix) for other in settings) for settings in (before, after))
 
 
-def _only_moved(key: str, after: dict[str, Any], record: RunRecord) -> bool:
+def _was_moved(key: str, after: dict[str, Any], record: RunRecord) -> bool:
+    """Return whether `key` names the same model or tokenizer as before, at another path."""
     if key not in ("model.from", "model.tokenizer") or key not in after:
         return False
     try:
@@ -156,7 +192,3 @@ def _only_moved(key: str, after: dict[str, Any], record: RunRecord) -> bool:
         return found.fingerprint == record.fingerprints.get(key)
     except InputError:
         return False
-
-
-def _shown(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

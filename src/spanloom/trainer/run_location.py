@@ -1,7 +1,7 @@
-"""Opens a run for work, whether it lies in a folder or under a URL."""
+"""Opens a run for writing, whether it is in a local folder or under a URL."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from spanloom.runs.folder import RunFolder
@@ -11,10 +11,10 @@ from spanloom.storage.stores import is_url
 
 
 @contextmanager
-def opened(out: str | os.PathLike[str]) -> Iterator[tuple[RunFolder, Callable[[], None]]]:
-    """The folder to work in, and what has it uploaded as it stands. The block's end waits for a last upload."""
-    if is_url(out):
-        with Mirror(str(out)) as mirror:
-            yield mirror.folder, mirror.sync
+def opened(location: str | os.PathLike[str]) -> Iterator[tuple[RunFolder, Mirror | None]]:
+    """Yield the local folder to work in and, for a URL, the mirror that uploads it. Exiting waits for the upload."""
+    if is_url(location):
+        with Mirror(str(location)) as mirror:
+            yield mirror.folder, mirror
     else:
-        yield RunFolder(expand_user(out)), lambda: None
+        yield RunFolder(expand_user(location)), None

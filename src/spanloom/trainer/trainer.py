@@ -1,16 +1,17 @@
-"""Training as the leader sees it, on one device or on many."""
+"""Rank 0's interface to the model that is being trained, on one device or on many."""
 
 import logging
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from spanloom.devices.memory import MemoryPlan
 from spanloom.distributed.worker import TRAINED, TrainingJob, Worker
-from spanloom.distributed.worker_group import WorkerGroup, manifest_of
-from spanloom.errors import InputError, SpanloomError
+from spanloom.distributed.worker_group import WorkerGroup, read_manifest
+from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.planning.plan import Plan
@@ -18,6 +19,7 @@ from spanloom.runs.checkpoints import Checkpoint, Checkpoints, State
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.position import Position
 from spanloom.runs.scores import ScoreFiles
+from spanloom.signals import StopRequest
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.model_source import ModelSource
 from spanloom.training.loop import NonFiniteError, StepResult
@@ -26,82 +28,96 @@ log = logging.getLogger(__name__)
 
 
 class OutOfMemory(SpanloomError):
-    """In a training step, where a smaller micro-batch helps."""
+    """A training step ran out of memory, so a smaller micro-batch may help."""
 
 
 class Trainer:
-    def __init__(self, plan: Plan, crew: WorkerGroup, resumed: Checkpoint | None, fit: MemoryPlan) -> None:
-        self._plan, self.crew, self.fit = plan, crew, fit
-        self.position = resumed.state.position if resumed else Position()
-        self.watch = resumed.state.watch if resumed else DivergenceDetector()
-        crew.load_model(TRAINED, plan.initial_model, fit.shard, plan.recipe.seed)
+    """Loads the model and optimizer on every rank, and then takes steps and saves checkpoints."""
+
+    def __init__(
+        self, plan: Plan, workers: WorkerGroup, resume_from: Checkpoint | None, memory: MemoryPlan, stop: StopRequest
+    ) -> None:
+        self._plan = plan
+        self._stop = stop
+        self.workers = workers
+        self.memory = memory
+        self.phase_ends = [phase.last for phase in plan.phase_ranges]
+        self.position = resume_from.state.position if resume_from else Position()
+        self.detector = resume_from.state.watch if resume_from else DivergenceDetector()
+
+        workers.load_model(TRAINED, plan.initial_model, memory.shard, plan.recipe.seed)
         shares = [plan.shares(phase) for phase in plan.recipe.train]
         fingerprints = {name: plan.tasks[name].fingerprints["train"] for name in plan.sizes}
-        if faults := crew.call(
-            Worker.begin, TrainingJob(plan.recipe, shares, fingerprints, self.position, fit), tasks=plan.tasks
-        ):
-            raise InputError(faults[0])
-        name = crew.worker.optimizer.settings.name
-        if resumed and resumed.state.optimizer == name:
-            values = resumed.optimizer_values()  # A head that a later phase has brought has none yet.
-            if values.keys() - crew.worker.optimizer.tensors().keys():
-                raise SpanloomError(f"{resumed.path}: the optimizer's state does not fit the model.")
-            crew.call(Worker.restore_optimizer, list(values), manifest_of(resumed.path), values=values)
-        elif resumed:
-            log.info("The optimizer is now %s, and starts with fresh state.", name)
+        job = TrainingJob(plan.recipe, shares, fingerprints, self.position, memory)
+        if errors := workers.call(Worker.begin, job, tasks=plan.tasks):
+            raise InputError(errors[0])
+        optimizer = workers.worker.optimizer
+        if resume_from and resume_from.state.optimizer == optimizer.settings.name:
+            values = resume_from.optimizer_values()  # These lack any head that a later phase has added.
+            if values.keys() - optimizer.tensors().keys():
+                raise SpanloomError(f"{resume_from.path}: the optimizer's state does not fit the model.")
+            workers.call(Worker.restore_optimizer, list(values), read_manifest(resume_from.path), values=values)
+        elif resume_from:
+            log.info("The optimizer is now %s, and starts with fresh state.", optimizer.settings.name)
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        """The bytes of the weights, and of the optimizer's state, over all ranks."""
-        worker = self.crew.worker
-        weights, state = (
-            sum(own.numel() * own.element_size() for own in tensors)
-            for tensors in (worker.models[TRAINED].parameters(), worker.optimizer.tensors().values())
-        )
-        return weights, state
+    def step(self) -> int:
+        return self.position.step
 
     @property
-    def runner(self) -> Runner:
-        return self.crew.runner(TRAINED, self._plan.initial_model)
+    def state_bytes(self) -> tuple[int, int]:
+        """The size of the weights, and the size of the optimizer's state, over all ranks."""
+        worker = self.workers.worker
+        weights = sum(tensor.numel() * tensor.element_size() for tensor in worker.models[TRAINED].parameters())
+        return weights, sum(tensor.numel() * tensor.element_size() for tensor in worker.optimizer.tensors().values())
 
-    def stored(self, checkpoint: Checkpoint) -> InitialModel:
-        """With today's config: it may lack a head that a phase added since has brought."""
-        return InitialModel(
-            ModelSource(checkpoint.path), self._plan.initial_model.config, self._plan.initial_model.tokenizer
-        )
+    def should_stop(self) -> bool:
+        """Return whether the time limit has passed, or any rank has received a signal."""
+        return self._stop.is_set or self.workers.has_stop_signal
 
-    def runner_of(self, checkpoint: Checkpoint) -> Runner:
-        if checkpoint.step == self.position.step:
-            return self.runner
-        return self.crew.scoring(self.stored(checkpoint), self.fit.shard, self._plan.recipe.seed)
+    def raise_if_stopped(self) -> None:
+        """Call this only when the current step has been saved."""
+        if self.should_stop():
+            raise Stopped(f"Stopped at step {self.step}. The same command resumes from there.")
+
+    def model_at(self, checkpoint: Checkpoint) -> InitialModel:
+        """Pair a checkpoint's weights with the current config, which may have a head that was added since."""
+        model = self._plan.initial_model
+        return InitialModel(ModelSource(checkpoint.path), model.config, model.tokenizer)
+
+    def runner_for(self, checkpoint: Checkpoint) -> Runner:
+        """Return a runner that evaluates the checkpoint. Its weights are loaded unless they are the current ones."""
+        if checkpoint.step == self.step:
+            return self.workers.runner(TRAINED, self._plan.initial_model)
+        return self.workers.scoring(self.model_at(checkpoint), self.memory.shard, self._plan.recipe.seed)
 
     def try_evaluation(self) -> None:
-        """Take two rows of each split through the whole evaluation, so that it can't fail only hours from now."""
+        """Evaluate two rows of each split, so that a broken evaluation fails now and not hours into training."""
         with tempfile.TemporaryDirectory() as scratch:
             for evaluation in self._plan.all_evaluations:
-                try:
-                    evaluation.trial().run(self.runner, 0, "", ScoreFiles(Path(scratch)))
-                except UndefinedScore:
-                    continue  # On two rows a sound metric may well have no value.
+                runner = self.workers.runner(TRAINED, self._plan.initial_model)
+                with suppress(UndefinedScore):  # Even a correct metric may be undefined on two rows.
+                    evaluation.trial().run(runner, 0, "", ScoreFiles(Path(scratch)))
 
     def steps(self) -> Iterator[StepResult]:
-        firsts = [extent.first for extent in self._plan.phase_ranges]
+        """Take the remaining steps, and yield after each."""
         try:
-            while result := self.crew.call(Worker.step):
-                # Each phase has its own level of loss.
-                self.watch = (DivergenceDetector() if self.position.step in firsts else self.watch).after(result.loss)
+            while result := self.workers.call(Worker.step):
+                if self.step in (0, *self.phase_ends):  # The loss settles at a different level in each phase.
+                    self.detector = DivergenceDetector()
+                self.detector = self.detector.after(result.loss)
                 self.position = result.position
                 yield result
         except torch.OutOfMemoryError:
-            raise OutOfMemory(f"Step {self.position.step + 1} ran out of memory.") from None
+            raise OutOfMemory(f"Step {self.step + 1} ran out of memory.") from None
 
-    def save(self, checkpoints: Checkpoints, validate: bool) -> None:
-        # The loop checks the loss and the gradient. An absurd rate can still make the update itself overflow.
-        if not self.crew.call(Worker.is_finite):
-            raise NonFiniteError(f"Step {self.position.step} makes the weights overflow.")
-        state = State(self.position, self.crew.worker.optimizer.settings.name, validate, self.watch)
-        start, provenance = self._plan.initial_model, self._plan.provenance_at(self.position.step)
-        checkpoints.save(state, start.config, self._write, start.tokenizer, provenance)
+    def save(self, checkpoints: Checkpoints, needs_validation: bool) -> None:
+        # The training loop checks the loss and the gradient, but a huge learning rate can overflow the update itself.
+        if not self.workers.call(Worker.is_finite):
+            raise NonFiniteError(f"Step {self.step} makes the weights overflow.")
+        state = State(self.position, self.workers.worker.optimizer.settings.name, needs_validation, self.detector)
+        model = self._plan.initial_model
+        checkpoints.save(state, model.config, self._write_tensors, model.tokenizer, self._plan.provenance_at(self.step))
 
-    def _write(self, folder: Path) -> None:
-        self.crew.call(Worker.save, folder.absolute())
+    def _write_tensors(self, folder: Path) -> None:
+        self.workers.call(Worker.save, folder.absolute())

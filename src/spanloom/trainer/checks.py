@@ -1,0 +1,78 @@
+"""The check stage: try everything that could fail before step 1, without writing to the run folder."""
+
+import logging
+
+from spanloom.distributed.worker import Worker
+from spanloom.distributed.worker_group import worker_group_for
+from spanloom.models.weights import parameter_count
+from spanloom.planning.findings import recorded
+from spanloom.planning.plan import Plan
+from spanloom.planning.run_checks import check_disk, disk_need
+from spanloom.recipe.loading import to_yaml
+from spanloom.runs.checkpoints import Checkpoints
+from spanloom.runs.divergence_detector import DivergenceDetector
+from spanloom.runs.folder import RunRecord
+from spanloom.runs.tracker import check_tracker
+from spanloom.storage.stores import open_store
+from spanloom.trainer.memory_plan import choose_memory_plan
+from spanloom.trainer.resolving import Attempt, ResolvedRun
+from spanloom.trainer.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
+    """Check the data, services, memory, disk and metrics. That needs the model, so return the loaded trainer."""
+    plan = run.plan
+    with recorded() as run.record.checks:
+        plan.check()
+    check_tracker(plan.recipe.log.wandb)
+    if plan.recipe.checkpoints.archive:
+        open_store(plan.recipe.checkpoints.archive.to)  # This fails on a missing client library, but not on an outage.
+
+    workers = attempt.resources.enter_context(worker_group_for(plan.recipe.hardware))
+    memory_plan = choose_memory_plan(plan, workers.hardware, run.record, run.has_begun)
+    trainer = Trainer(plan, workers, run.checkpoint, memory_plan, attempt.options.stop)
+    if any(change["step"] == trainer.step and not change["key"].endswith("steps") for change in run.record.changes):
+        trainer.detector = DivergenceDetector()  # With other settings, the loss settles at another level.
+    saved = len(Checkpoints(attempt.folder.checkpoints).all())
+    check_disk(disk_need(plan.recipe, *trainer.state_bytes, saved, plan.steps - trainer.step), attempt.folder.path)
+    trainer.try_evaluation()
+
+    log_settings(plan, trainer)
+    if run.checkpoint:
+        log.info("Resuming from step %d of %d.", trainer.step, plan.steps)
+        _warn_if_hardware_changed(trainer, run.record)
+    return trainer
+
+
+def log_settings(plan: Plan, trainer: Trainer) -> None:
+    """Log the recipe with its defaults, the hardware, and how the model is laid out on it."""
+    for section, values in plan.recipe.as_written().items():
+        if section in ("tasks", "mixtures"):
+            for name in values:
+                log.info("%s.%s: %s", section, name, to_yaml(values[name], one_line=True))
+        else:
+            log.info("%s: %s", section, to_yaml(values, one_line=True))
+    hardware = trainer.workers.hardware
+    description = hardware.describe()
+    devices = f"{hardware.group.size} × " if hardware.group.size > 1 else ""
+    devices += str(description["processor"])
+    if hardware.device.type == "cpu":
+        devices += f", {description['threads']} threads"
+    model = f"{parameter_count(plan.initial_model.config):,} parameters in {hardware.precision}"
+    log.info("%s on %s, in micro-batches of up to %s tokens.", model, devices, f"{trainer.memory.micro_batch_tokens:,}")
+    if hardware.group.size > 1:
+        strategy = "Sharded" if trainer.memory.shard else "Data parallel"
+        percent = 100 * max(trainer.workers.call(Worker.held_bytes)) / sum(trainer.state_bytes)
+        log.info("%s: a rank holds %.3g%% of the weights and optimizer state.", strategy, percent)
+    if trainer.memory.activation_checkpointing:
+        log.info("Activations are recomputed in the backward pass, to save memory.")
+
+
+def _warn_if_hardware_changed(trainer: Trainer, record: RunRecord) -> None:
+    old = record.hardware | {"micro_batch_tokens": record.micro_batch_tokens, "shard": record.shard}
+    new = trainer.workers.hardware.describe()
+    new |= {"micro_batch_tokens": trainer.memory.micro_batch_tokens, "shard": trainer.memory.shard}
+    if differences := [f"{key} was {old.get(key)}, now {new[key]}" for key in new if old.get(key) != new[key]]:
+        log.warning("The run continues, but not bit for bit as it would have: %s.", "; ".join(differences))
