@@ -14,9 +14,9 @@ from spanloom.devices.engines import engine_for
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
-from spanloom.models.bert_config import Heads
+from spanloom.models.architectures import PRESETS
+from spanloom.models.config import Heads
 from spanloom.models.huggingface import load_model
-from spanloom.models.t5_config import PRESETS
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
 from spanloom.sources.model_source import find_model

@@ -17,10 +17,10 @@ from spanloom.batching.order import DataOrder, shuffled_rows
 from spanloom.devices.engines import engine_for
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
-from spanloom.models.huggingface import save_model
-from spanloom.models.weights import fresh_model, named_tensors
+from spanloom.models.bert.config import BertConfig
+from spanloom.models.config import ModelConfig
+from spanloom.models.huggingface import save_pretrained
+from spanloom.models.weights import fresh_model, initial_tensors, named_tensors
 from spanloom.runs.position import Position
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings
 from spanloom.tasks.examples import MASKED_LM, Example
@@ -49,7 +49,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Trial:
-    config: Config
+    config: ModelConfig
     task: CorpusSettings
     method: Method
     rate: float
@@ -146,7 +146,7 @@ def _their_model(trial: Trial) -> nn.Module:
     from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
     with tempfile.TemporaryDirectory() as folder:
-        save_model(fresh_model(trial.config, trial.seed, CPU), Path(folder))
+        save_pretrained(trial.config, initial_tensors(trial.config, trial.seed), Path(folder))
         family = AutoModelForMaskedLM if isinstance(trial.config, BertConfig) else AutoModelForSeq2SeqLM
         return family.from_pretrained(folder, use_cache=False, attn_implementation="sdpa")
 

@@ -14,8 +14,8 @@ from benchmarks.contenders import Job
 from benchmarks.racing import chosen_hardware, race
 from benchmarks.starting import starts
 from benchmarks.workloads import BERT, T5
-from spanloom.models.bert_config import Heads
-from spanloom.models.configs import PRESETS
+from spanloom.models.architectures import PRESETS
+from spanloom.models.config import Heads
 from spanloom.planning.flops import training_flops
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
@@ -59,7 +59,7 @@ def train(row: str, options: argparse.Namespace, folder: Path) -> None:
     config, examples = PRESETS.get(job.model) or find_model(job.model).config, [e for own in job.grouped for e in own]
     tokens, flops = (
         sum(len(e.input) + len(e.target) for e in examples),
-        sum(training_flops(config, e) for e in examples),
+        sum(training_flops(config.shape, e) for e in examples),
     )
     for name, own in results.items():
         seconds, is_ours = median(own.seconds), name == "Spanloom"

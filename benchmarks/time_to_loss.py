@@ -14,8 +14,8 @@ import spanloom
 from benchmarks.learners import TURNS, Curve, Method, Trial, in_turns, with_spanloom, with_transformers
 from benchmarks.racing import chosen_hardware, race
 from benchmarks.speed import show
-from spanloom.models.bert_config import Heads
-from spanloom.models.configs import PRESETS, Config
+from spanloom.models.architectures import PRESETS
+from spanloom.models.config import Heads, ModelConfig
 from spanloom.tasks.benchmarks.fetching import data_folder
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings, SpanSettings
 
@@ -39,7 +39,7 @@ CANDIDATES = {
 Entry = tuple[str, float]  # a method's name, and a rate
 
 
-def prepared(family: str, folder: Path) -> tuple[Config, CorpusSettings]:
+def prepared(family: str, folder: Path) -> tuple[ModelConfig, CorpusSettings]:
     files, kind = [data_folder() / "wikipedia_en", data_folder() / "c4"], "unigram" if family == "t5" else "wordpiece"
     spanloom.train_tokenizer(files, kind=kind, size=VOCABULARY, out=folder / "vocabulary")
     spanloom.build_corpus(files, tokenizer=folder / "vocabulary", out=folder / "corpus")

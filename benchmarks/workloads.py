@@ -6,7 +6,7 @@ import numpy as np
 
 import spanloom
 from spanloom.batching.order import DataOrder
-from spanloom.models.bert_config import PRESETS
+from spanloom.models.architectures import PRESETS
 from spanloom.recipe.families import for_family
 from spanloom.recipe.loading import load_recipe
 from spanloom.sources.lookup import find_tokenizer

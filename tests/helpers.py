@@ -19,9 +19,10 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.devices.hardware import Hardware
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.huggingface import load_model, read_config, save_model
-from spanloom.models.t5_config import T5Config
+from spanloom.models.bert.config import BertConfig
+from spanloom.models.huggingface import load_model, read_config, save_pretrained
+from spanloom.models.loss import DEFAULT_LOSS
+from spanloom.models.t5.config import T5Config
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.examples import Example, Examples, Sequences
@@ -65,12 +66,12 @@ def padded(examples, device=CPU):
     return {"input_ids": inputs, "attention_mask": inputs != 0, "labels": labels}
 
 
-def loss_and_gradients(model, batches, keys=None, options=None):
+def loss_and_gradients(model, batches, keys=None, loss_fn=DEFAULT_LOSS):
     """The summed loss over `batches`, and its gradient by Hugging Face name."""
     model.zero_grad()
     total = 0.0
     for batch in batches:
-        loss = sum(model(batch, keys, options).values())
+        loss = sum(model(batch, keys, loss_fn).values())
         loss.backward()
         total += loss.item()
     return total, {
@@ -84,6 +85,16 @@ def assert_near(actual, expected, tolerance):
     for name in expected:
         error = (actual[name].cpu() - expected[name].cpu()).norm() / expected[name].cpu().norm().clamp(min=1e-12)
         assert error <= tolerance, f"{name} is off by {error:.2e}"
+
+
+def text_logits(model, batch):
+    """An encoder-decoder's logits [T, V] for the batch's targets."""
+    return model.head("text")(model.features(batch)["text"])
+
+
+def save_model(model, folder, **options):
+    tensors = {name: tensor.detach for name, tensor in named_tensors(model).items()}
+    save_pretrained(model.config, tensors, folder, **options)
 
 
 def ours(folder):

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from spanloom.models.configs import BERT_KEYS, T5_KEYS
+from spanloom.models.architectures import CONFIG_KEYS
 from spanloom.recipe.json_schema import json_schema
 from spanloom.recipe.loading import shipped_recipes
 from tests.surface import KEYS, PROMISED, described, keys_page, recipe_keys, surface
@@ -17,7 +17,7 @@ def test_nothing_that_was_offered_is_lost():
 
 
 def test_every_key_is_described_and_the_page_is_current():
-    of_configs = {f"model.{key}" for key in (*T5_KEYS, *BERT_KEYS)}
+    of_configs = {f"model.{key}" for key in CONFIG_KEYS}
     assert set(described()) | of_configs == set(dict(recipe_keys()))
     assert KEYS.read_text() == keys_page(), "Run `make docs`."
 

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from spanloom.errors import suggest
@@ -27,6 +27,12 @@ class Settings(BaseModel):
 def invalid(key: str, problem: str) -> PydanticCustomError:
     """For a section's validator to raise when the fault lies with one of its keys."""
     return PydanticCustomError("invalid_key", "{problem}", {"key": key, "problem": problem})
+
+
+def first_validation_error(error: ValidationError) -> str:
+    """Return the first problem that pydantic found, as "key: problem."."""
+    first = error.errors()[0]
+    return f"{first['loc'][0] if first['loc'] else first['ctx']['key']}: {first['msg'].rstrip('.')}."
 
 
 def _whole(value: Any) -> Any:

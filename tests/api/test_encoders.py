@@ -225,8 +225,8 @@ def test_keys_and_objectives_of_the_other_family_are_refused(
     for model, task, message in [
         ({"from": str(tiny_bert), "d_model": 8}, tasks["label"], "BERT has no such key"),
         ({"from": str(tiny_model), "hidden_size": 8}, tasks["label"], "T5 has no such key"),
-        (str(tiny_model), {"corpus": str(corpus), "objective": "masked_lm"}, "masked_lm is for BERT"),
-        (str(tiny_bert), {"corpus": str(bert_corpus), "objective": "span_corruption"}, "is for T5"),
+        (str(tiny_model), {"corpus": str(corpus), "objective": "masked_lm"}, "masked_lm is for encoders"),
+        (str(tiny_bert), {"corpus": str(bert_corpus), "objective": "span_corruption"}, "needs a decoder"),
         ({"preset": "bert-tiny"}, {"corpus": str(corpus)}, "--kind wordpiece"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -308,7 +308,7 @@ def test_released_tokenizers_give_their_own_ids_here_and_after_an_export(name, t
     for source in (name, tmp_path):
         expected = transformers.AutoTokenizer.from_pretrained(source)(*pair.values())
         assert framed.ids == expected.input_ids
-        assert sum(expected.get("token_type_ids", [])) == framed.second * (tokenizer.kind == "bert")
+        assert sum(expected.get("token_type_ids", [])) == framed.second * (tokenizer.spec.token_types)
     pieces = torch.tensor(tokenizer.begins_word)[tokenizer.encode([" an unbelievablish thing, yes"])[0].ids]
     assert pieces.sum() == 5 < len(pieces)
 
@@ -342,7 +342,7 @@ def test_a_row_says_nothing_of_another_tasks_labels(tasks, tiny_bert, tmp_path):
     phases = [TRAIN | {"task": name, "steps": 2} for name in two]
     spanloom.run({"model": str(tiny_bert), "tasks": two, "train": phases}, out=tmp_path / "run")
     classifier = ours(tmp_path / "run/checkpoints/2")
-    biases = zip(classifier.config.heads.classifier.labels, classifier.classifier.bias, strict=True)
+    biases = zip(classifier.config.heads.classifier.labels, classifier.head("classifier").output.bias, strict=True)
     assert [label for label, bias in biases if bias != 0] == ["new", "old"]
 
 

@@ -17,7 +17,7 @@ from spanloom.readers.files import TextFile
 from spanloom.runs.provenance import Provenance
 from spanloom.tasks.examples import Example
 from tests.conftest import RECIPE
-from tests.helpers import TINY, json_lines, ours, padded, sentences, snapshot, theirs, write_csv
+from tests.helpers import TINY, json_lines, ours, padded, sentences, snapshot, text_logits, theirs, write_csv
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_an_export_of_a_released_model_has_the_same_ids_and_logits_in_transforme
     ids = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
     assert ids == [[*encoding.ids, 1] for encoding in source.tokenizer.encode(texts)]
     examples, model = [Example(*(torch.tensor(own).numpy() for own in ids))], ours(released)
-    expected = model.states(ragged_batch(examples)) @ model.head.T
+    expected = text_logits(model, ragged_batch(examples))
     torch.testing.assert_close(theirs(folder)(**padded(examples)).logits[0], expected, atol=2e-4, rtol=1e-5)
     assert expected.shape[1] == 32128
 
@@ -149,7 +149,7 @@ def test_export_into_the_current_folder(run, tmp_path, monkeypatch):
 def test_export_takes_any_checkpoint_but_no_damaged_one(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     folder = spanloom.export(copy, out=tmp_path / "early", checkpoint="50")
-    assert torch.equal(ours(folder).embedding, ours(copy / "checkpoints/50").embedding)
+    assert torch.equal(ours(folder).embedding.weight, ours(copy / "checkpoints/50").embedding.weight)
     (copy / "checkpoints/100/config.json").write_text((copy / "checkpoints/100/config.json").read_text() + " ")
     with pytest.raises(InputError, match="is damaged"):
         spanloom.export(copy, out=tmp_path / "other", checkpoint=100)

@@ -65,9 +65,19 @@ def released_runs(tmp_path_factory):
     return folder, json.loads(printed)
 
 
-def model_files(folder):
-    """The bytes of each file that `transformers` reads."""
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "README.md"}
+def exported_files(folder):
+    """The content of each file. The order of a JSON object's keys means nothing."""
+    return {
+        file.name: json.loads(file.read_text()) if file.suffix == ".json" else file.read_bytes()
+        for file in folder.iterdir()
+        if file.name != "README.md"
+    }
+
+
+def assert_same(actual, expected):
+    """Bit for bit, but for probabilities: the release took their float64 softmax in torch, and not in NumPy."""
+    for key, value in actual.items():
+        assert value == (pytest.approx(expected[key], rel=1e-12) if key == "numbers" else expected[key]), key
 
 
 @pytest.mark.slow
@@ -80,12 +90,14 @@ def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(rel
             expected = outcomes[f"{name} {path}"]
             results = json.loads((runs / "finished/results.json").read_text())
             assert spanloom.run(runs / "finished") == results
-            assert predictions(name, runs / "finished").items() <= expected.items()
-            assert model_files(spanloom.export(runs / "finished", out=runs / "again")) == model_files(runs / "export")
+            assert_same(predictions(name, runs / "finished"), expected)
+            assert exported_files(spanloom.export(runs / "finished", out=runs / "again")) == exported_files(
+                runs / "export"
+            )
 
             assert json_lines(runs / "halfway/train.jsonl")[-1]["step"] == HALFWAY
             spanloom.run(runs / "halfway")
-            assert outcome(name, runs / "halfway") == expected
+            assert_same(outcome(name, runs / "halfway"), expected)
             for part in ("weights", "optimizer"):
                 file = f"checkpoints/{STEPS}/{part}/rank-0.safetensors"
                 assert (runs / "halfway" / file).read_bytes() == (runs / "finished" / file).read_bytes(), name

@@ -77,7 +77,7 @@ def test_the_packed_forward_pass_is_one_graph_for_every_batch(graphs):
     compiled, packed = torch.compile(model, fullgraph=True, dynamic=False), Packed(4, 64, 24)
     for step in range(200):
         for batch in packed(mixed_examples(1 + step % 20, seed=step)):
-            compiled(batch, dropout_keys(step, model.dropout_sites))["targets"].backward()
+            compiled(batch, dropout_keys(step, model.dropout_sites))["text"].backward()
     assert len(graphs) == 1
 
 
@@ -121,7 +121,9 @@ def test_gpu_decoding_equals_the_cpu():
     inputs, outputs = [example.input for example in mixed_examples(20)], []
     for device in (CPU, CUDA):
         model, banned = fresh_model(TINY_1_1, 0, device), torch.arange(12, 128, device=device)
-        outputs.append((greedy(model, inputs, 12, banned), beam_search(model, inputs, 12, banned, 3)))
+        outputs.append(
+            (greedy(model.make_decoder(), inputs, 12, banned), beam_search(model.make_decoder(), inputs, 12, banned, 3))
+        )
     assert outputs[0] == outputs[1]
 
 

@@ -15,7 +15,6 @@ from spanloom.devices.hardware import Hardware
 from spanloom.evaluation.generation import Generator
 from spanloom.models import attention
 from spanloom.models.dropout import dropout_keys
-from spanloom.models.t5_fixed_decoder import FixedDecoder
 from spanloom.models.weights import fresh_model
 from spanloom.tasks.examples import Example, HeadTargets
 from tests.helpers import CPU, PLAIN, TINY_1_1, TINY_BERT, assert_near, loss_and_gradients, mixed_examples
@@ -61,7 +60,7 @@ def test_activation_checkpointing_keeps_less_and_changes_no_gradient_with_dropou
 def test_decoding_with_a_fixed_cache_gives_the_same_outputs(tokenizer):
     model, inputs = fresh_model(TINY_1_1, 3, CPU), [example.input for example in mixed_examples(11)]
     with torch.no_grad():
-        model.output[1] *= 3  # so that outputs end at different steps
+        model.head("text").output.weight[1] *= 3  # so that outputs end at different steps
     plain, fixed = (Generator(model, tokenizer, replace(PLAIN, is_static=own)) for own in (False, True))
     for beams in (1, 3):
         assert (outputs := fixed.generate(inputs, 12, beams)) == plain.generate(inputs, 12, beams)
@@ -82,7 +81,9 @@ def test_no_product_of_a_decoding_step_ever_has_another_shape():
 
     model, seen = fresh_model(TINY_1_1, 0, CPU), []
     for count in (9, 14):
-        decoder = FixedDecoder(model, [example.input for example in mixed_examples(count, count, (60, 1))], 6)
+        decoder = model.make_decoder(static_shapes=True).start(
+            [example.input for example in mixed_examples(count, count, (60, 1))], 6
+        )
         for rows in range(count, count - 6, -1):
             decoder.keep(list(range(rows)))
             seen.append([])

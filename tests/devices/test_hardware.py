@@ -6,7 +6,7 @@ from spanloom.devices import hardware as module
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
-from spanloom.models.t5_config import PRESETS
+from spanloom.models.architectures import PRESETS
 
 
 @pytest.mark.parametrize(

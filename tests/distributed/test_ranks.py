@@ -18,7 +18,7 @@ import spanloom
 from spanloom import SpanloomError, Stopped
 from spanloom.batching.order import DataOrder
 from spanloom.devices.ranks import Ranks, ranks_from_launcher
-from spanloom.models.t5 import T5
+from spanloom.models.t5.model import T5
 from spanloom.models.tensor_files import open_weights
 from spanloom.recipe.loading import to_yaml
 from spanloom.trainer import stages
@@ -245,7 +245,7 @@ def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(
     token_counts = []
 
     def fail_on_large_batches(self, batch, *rest):
-        token_counts.append(len(batch.inputs) + len(batch.targets))
+        token_counts.append(len(batch.inputs.ids) + len(batch.decoder.ids))
         if len(token_counts) > 5 and token_counts[-1] > 45:
             raise torch.OutOfMemoryError
         return forward(self, batch, *rest)

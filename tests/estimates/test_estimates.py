@@ -11,7 +11,7 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.estimates import speeds, timing
 from spanloom.estimates.accelerators import chips, find_machine
-from spanloom.models.configs import PRESETS
+from spanloom.models.architectures import PRESETS
 from spanloom.models.weights import fresh_model
 from spanloom.planning.flops import training_flops
 from spanloom.tasks.examples import Example, HeadTargets
@@ -34,7 +34,7 @@ def test_flops_are_those_that_torch_counts(config, monkeypatch):
     )
     with FlopCounterMode(display=False) as counter:
         sum(model(Ragged(100)([example])[0]).values()).backward()
-    assert training_flops(config, example) == counter.get_total_flops()
+    assert training_flops(config.shape, example) == counter.get_total_flops()
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_the_table_and_the_share_of_the_peak_can_be_overridden(recipe, tmp_path)
 )
 def test_the_table_is_within_a_third_of_nanot5_s_and_t5x_s_runs(preset, on, batch, published):
     config, machine = PRESETS[f"t5-1.1-{preset}"], find_machine(on, chips())
-    work = speeds.Work(batch * (512 + 114), batch * training_flops(config, random_examples([(512, 114)])[0]))
+    work = speeds.Work(batch * (512 + 114), batch * training_flops(config.shape, random_examples([(512, 114)])[0]))
     room = DeviceCapacity("cuda", 80 * 2**30, machine.devices, "bf16", True)
     (seconds,) = speeds.stated(config, [work], machine, room, MemoryPlan(0), None, {}).steps
     print(f"{preset} on {on}: {seconds:.3f} s a step, and {published:.3f} was published")

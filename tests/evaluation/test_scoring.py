@@ -14,7 +14,7 @@ from spanloom.tasks.examples import Example
 from spanloom.tasks.explanations import names_candidate
 from spanloom.tasks.loading import load_splits
 from spanloom.tokenization.tokenizer import Tokenizer
-from tests.helpers import CPU, PLAIN, TINY_1_1, mixed_examples, write_files
+from tests.helpers import CPU, PLAIN, TINY, TINY_1_1, mixed_examples, write_files
 
 
 class Saying:
@@ -32,7 +32,7 @@ def scored(tmp_path, t5_small):
         write_files(tmp_path, {"rows.jsonl": rows})
         settings = load_recipe({"tasks": {"t": {"validation": tmp_path / "rows.jsonl"} | keys}})[0].tasks["t"]
         tokenizer, files = Tokenizer.load(t5_small), ScoreFiles(tmp_path)
-        data = TaskData.encode("t", settings, load_splits("t", settings), tokenizer)
+        data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
         score = data.evaluation("validation", None, 1).run(Saying(tokenizer, outputs), 0, "", files)
         values = {name: own["value"] for name, own in score.metrics.items()}
         return values, score.counts, list(files.read_predictions("t", "validation", 0))
@@ -137,13 +137,13 @@ def test_averages_equal_the_published_ones(name, values, expected):
 @pytest.mark.parametrize("explains", [False, True])
 @torch.no_grad()
 def test_probabilities_equal_those_of_the_training_loss(tokenizer, explains, monkeypatch):
-    monkeypatch.setattr("spanloom.evaluation.generation._ROWS", 12)
+    monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 12)
     model, labels = fresh_model(TINY_1_1, 0, CPU), ["a", "a fox", "is"]
     inputs = [example.input for example in mixed_examples(9)]
 
     def chance(ids, text, end):
         target = torch.tensor([*tokenizer.encode([text])[0].ids, *end]).numpy()
-        return (-model(ragged_batch([Example(ids, target)]))["targets"]).double().exp()
+        return (-model(ragged_batch([Example(ids, target)]))["text"]).double().exp()
 
     found = Generator(model, tokenizer, PLAIN).probabilities(inputs, labels, explains)
     for ids, own in zip(inputs, found, strict=True):

@@ -6,12 +6,11 @@ from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import SpanloomError
 from spanloom.evaluation.generation import Generator, banned_ids
 from spanloom.evaluation.search import beam_search, greedy
-from spanloom.models.huggingface import save_model
-from spanloom.models.t5_decoder import T5Decoder
+from spanloom.models.t5.decoder import DynamicState
 from spanloom.models.weights import fresh_model
 from spanloom.tasks.examples import Example
 from spanloom.tokenization.tokenizer import Tokenizer
-from tests.helpers import CPU, PLAIN, TINY_1_1, mixed_examples, ours, padded, theirs
+from tests.helpers import CPU, PLAIN, TINY_1_1, mixed_examples, ours, padded, save_model, text_logits, theirs
 
 PROMPTS = [
     "translate English to German: The weather was cold, so we stayed at home and read.",
@@ -59,22 +58,22 @@ def test_greedy_equals_generate_for_released_models(released):
 @pytest.mark.parametrize("seed", range(3))
 def test_greedy_equals_generate_for_random_models(tmp_path, seed):
     save_model(model := fresh_model(TINY_1_1, seed, CPU), tmp_path)
-    assert_equals_generate(greedy(model, INPUTS, 25, FEW), theirs(tmp_path), INPUTS, 25, FEW.tolist())
+    assert_equals_generate(greedy(model.make_decoder(), INPUTS, 25, FEW), theirs(tmp_path), INPUTS, 25, FEW.tolist())
 
 
 def test_finished_rows_leave_the_batch(monkeypatch):
-    rows, step = [], T5Decoder.step
+    rows, step = [], DynamicState.step
 
     def ever_keener_to_end(self, tokens):
         rows.append(len(tokens))
         return step(self, tokens) + (torch.arange(128) == 1) * (0.2 * self._length - 3)
 
-    monkeypatch.setattr(T5Decoder, "step", ever_keener_to_end)
+    monkeypatch.setattr(DynamicState, "step", ever_keener_to_end)
     model = fresh_model(TINY_1_1, 0, CPU)
-    outputs = greedy(model, INPUTS, 25, FEW)
+    outputs = greedy(model.make_decoder(), INPUTS, 25, FEW)
     assert len(set(map(len, outputs))) > 4
     assert sum(rows) == sum(map(len, outputs))
-    assert outputs == [greedy(model, [ids], 25, FEW)[0] for ids in INPUTS]
+    assert outputs == [greedy(model.make_decoder(), [ids], 25, FEW)[0] for ids in INPUTS]
 
 
 def plain_beam_search(model, ids, limit, beams):
@@ -83,9 +82,7 @@ def plain_beam_search(model, ids, limit, beams):
     for length in range(1, limit + 1):
         candidates = []
         for total, path in live:
-            chances = (model.states(ragged_batch([Example(ids, np.array([*path, 0]))]))[-1] @ model.head.T).log_softmax(
-                0
-            )
+            chances = text_logits(model, ragged_batch([Example(ids, np.array([*path, 0]))]))[-1].log_softmax(0)
             candidates += [(total + chances[token].item(), [*path, token]) for token in range(8)]
         candidates = sorted(candidates, reverse=True)[: 2 * beams]
         finished += [(total / ((5 + length) / 6) ** 0.6, path) for total, path in candidates if path[-1] == 1]
@@ -96,18 +93,18 @@ def plain_beam_search(model, ids, limit, beams):
 @pytest.mark.parametrize(("seed", "beams"), [(0, 2), (1, 3), (2, 4)])
 def test_beam_search_equals_the_plain_one(seed, beams):
     model = fresh_model(TINY_1_1, seed, CPU)
-    model.output *= 6  # A confident model, whose best outputs are not all empty.
-    model.output[8:] = 0
-    outputs = beam_search(model, INPUTS[:10], 7, FEW, beams)
+    model.head("text").output.weight.mul_(6)  # A confident model, whose best outputs are not all empty.
+    model.head("text").output.weight[8:] = 0
+    outputs = beam_search(model.make_decoder(), INPUTS[:10], 7, FEW, beams)
     assert outputs == [plain_beam_search(model, ids, 7, beams) for ids in INPUTS[:10]]
     assert len(set(map(len, outputs))) > 1
 
 
 @pytest.mark.parametrize("beams", [1, 2])
 def test_spare_rows_are_never_written_and_sentinels_only_into_gaps(tokenizer, monkeypatch, beams):
-    sentinel, step = tokenizer.sentinel_ids[-1], T5Decoder.step
+    sentinel, step = tokenizer.sentinel_ids[-1], DynamicState.step
     favour = torch.zeros(128).index_put_((torch.tensor([127, sentinel]),), torch.tensor([200.0, 100.0]))
-    monkeypatch.setattr(T5Decoder, "step", lambda self, tokens: step(self, tokens) + favour)
+    monkeypatch.setattr(DynamicState, "step", lambda self, tokens: step(self, tokens) + favour)
     generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
     plain, gapped = generator.generate([np.array([5, 6, 1]), np.array([5, sentinel, 1])], 1, beams)
     assert max(plain) < min(tokenizer.sentinel_ids) < tokenizer.size < 127
@@ -117,7 +114,7 @@ def test_spare_rows_are_never_written_and_sentinels_only_into_gaps(tokenizer, mo
 def test_outputs_keep_the_order_of_inputs_across_batches(tokenizer, monkeypatch):
     generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
     alone = [generator.generate([ids], 5)[0] for ids in INPUTS]
-    monkeypatch.setattr("spanloom.evaluation.generation._ROWS", 5)
+    monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 5)
     assert generator.generate(INPUTS, 5) == alone
     assert generator.generate([], 5) == []
 
@@ -126,4 +123,4 @@ def test_broken_weights_give_an_error_and_no_output():
     model = fresh_model(TINY_1_1, 0, CPU)
     model.decoder.norm.weight[0] = torch.nan
     with pytest.raises(SpanloomError, match="not finite"):
-        greedy(model, INPUTS, 5, FEW)
+        greedy(model.make_decoder(), INPUTS, 5, FEW)

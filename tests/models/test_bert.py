@@ -9,16 +9,18 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.batching.packed import Packed
-from spanloom.batching.ragged import Ragged, ragged_encoder_batch
+from spanloom.batching.ragged import Ragged, ragged_batch
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import EncoderRunner
-from spanloom.models.bert_config import PRESETS, Heads
+from spanloom.models.architectures import PRESETS
+from spanloom.models.config import Heads
 from spanloom.models.dropout import dropout_keys
-from spanloom.models.huggingface import load_model, read_config, save_model
+from spanloom.models.huggingface import load_model, read_config
+from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import Example, HeadTargets
-from tests.helpers import CPU, PLAIN, TINY_BERT, assert_near, loss_and_gradients, ours
+from tests.helpers import CPU, PLAIN, TINY_BERT, assert_near, loss_and_gradients, ours, save_model
 
 HEADS = {
     "masked_lm": Heads(masked_lm=True),
@@ -64,7 +66,7 @@ def padded(examples, config):
             [[0] * (len(e.input) - e.second_length) + [1] * e.second_length for e in examples], 0
         )
     for head in examples[0].head_targets:
-        if head == "masked_lm" or (head == "classifier" and not config.heads.pools):
+        if head == "masked_lm" or (head == "classifier" and config.heads.classifier.kind == "tags"):
             given["labels"] = rows([by_token(e, head) for e in examples], -100)
         else:
             answers = torch.from_numpy(np.concatenate([e.head_targets[head].labels for e in examples]))
@@ -80,10 +82,10 @@ def oracle_of(folder, **keys):
 
 
 def assert_equals_oracle(model, oracle, examples, tolerance):
-    given, counts = padded(examples, model.config), model.loss_counts(examples)
+    given, counts = padded(examples, model.config), DEFAULT_LOSS.counts(examples)
     expected = oracle(**given)
     expected.loss.backward()
-    loss = sum(total / counts[head] for head, total in model(ragged_encoder_batch(examples)).items())
+    loss = sum(total / counts[head] for head, total in model(ragged_batch(examples)).items())
     loss.backward()
     assert loss.item() == pytest.approx(expected.loss.item(), rel=tolerance)
 
@@ -160,9 +162,9 @@ def test_every_layout_gives_the_gradients_of_one_ragged_batch(layout):
     )
     model, examples = stirred(config), examples_for("pretraining", range(2, 50, 3)) + examples_for("labels", [7, 30])
     batches = {
-        "alone": [ragged_encoder_batch([example]) for example in examples],
+        "alone": [ragged_batch([example]) for example in examples],
         "micro-batches": Ragged(100)(examples),
-        "packed": Packed.fitting([examples], (50, 17), 300, [examples[0], examples[-1]])(examples),
+        "packed": Packed.best_for([examples], (50, 17), 300, [examples[0], examples[-1]])(examples),
     }[layout]
     assert len(batches) > 1
     (loss, gradients), expected = loss_and_gradients(model, batches), loss_and_gradients(model, Ragged(10**6)(examples))
@@ -170,14 +172,14 @@ def test_every_layout_gives_the_gradients_of_one_ragged_batch(layout):
     assert_near(*({k: v for k, v in own.items() if "key.bias" not in k} for own in (gradients, expected[1])), 1e-4)
     if layout == "packed":
         assert (
-            len({str([(own.tokens.shape, own.answers.shape) for own in batch.picks.values()]) for batch in batches})
+            len({str([(own.positions.shape, own.labels.shape) for own in batch.targets.values()]) for batch in batches})
             == 1
         )
 
 
 def test_dropout_follows_its_keys():
     model = stirred(TINY_BERT.changed(vocab_size=100, heads=HEADS["label"], dropout_rate=0.2))
-    batch = ragged_encoder_batch(examples_for("label", [8, 20]))
+    batch = ragged_batch(examples_for("label", [8, 20]))
     losses = [model(batch, dropout_keys(seed, model.dropout_sites))["classifier"].item() for seed in (1, 1, 2)]
     assert losses[0] == losses[1] != losses[2] != model(batch)["classifier"].item()
 
@@ -218,7 +220,7 @@ def test_a_bare_model_loads_and_gets_the_head_that_is_asked_for(tiny_bert, tmp_p
         (lambda own: own.update({"cls.predictions.decoder.weight": torch.ones(3)}), {}, "can't be one tensor"),
         (lambda own: None, {"position_embedding_type": "relative_key"}, "relative_key"),
         (lambda own: None, {"num_attention_heads": 5}, "does not divide"),
-        (lambda own: None, {"model_type": "distilbert"}, "'distilbert' is not supported"),
+        (lambda own: None, {"model_type": "gpt2"}, "'gpt2' is not supported"),
     ],
 )
 def test_files_that_would_compute_something_else_are_refused(tiny_bert, tmp_path, change, keys, message):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from spanloom.models.dropout import _hashed_words, dropout, dropout_keys
+from spanloom.models.dropout import _hashed_bits, dropout, dropout_keys
 
 KEYS = dropout_keys(0, 4)
 SHAPE = torch.Size([999, 501])
@@ -12,7 +12,7 @@ def drawn(key, part=0):
 
 
 def hashed(key, part=0):
-    return _hashed_words(SHAPE, key, part) >= 2**15
+    return _hashed_bits(SHAPE, key, part) >= 2**15
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
@@ -20,7 +20,7 @@ def test_the_rate_is_met_and_the_mean_is_kept(rate):
     result = dropout(torch.ones(SHAPE), rate, KEYS[0])
     assert (result == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
     assert result.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
-    assert (_hashed_words(SHAPE, KEYS[0], 0) < rate * 2**16).float().mean().item() == pytest.approx(rate, abs=0.003)
+    assert (_hashed_bits(SHAPE, KEYS[0], 0) < rate * 2**16).float().mean().item() == pytest.approx(rate, abs=0.003)
 
 
 @pytest.mark.parametrize("mask", [drawn, hashed])

@@ -7,15 +7,15 @@ from safetensors.torch import load_file, save_file
 
 from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import InputError
-from spanloom.models.huggingface import load_model, read_config, save_model
+from spanloom.models.huggingface import load_model, read_config
 from spanloom.models.weights import fresh_model
-from tests.helpers import CPU, TINY, TINY_1_1, mixed_examples, ours, padded, theirs
+from tests.helpers import CPU, TINY, TINY_1_1, mixed_examples, ours, padded, save_model, text_logits, theirs
 
 EXAMPLES = mixed_examples(4)
 
 
 def logits(model):
-    return model.states(ragged_batch(EXAMPLES)) @ model.head.T
+    return text_logits(model, ragged_batch(EXAMPLES))
 
 
 def their_logits(model):
@@ -66,7 +66,7 @@ def test_an_old_bin_file_with_every_alias_is_one_tied_tensor(tmp_path):
     torch.save(theirs(tmp_path).state_dict(), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     assert "lm_head.weight" in torch.load(tmp_path / "pytorch_model.bin")
-    assert ours(tmp_path).output is None
+    assert ours(tmp_path).head("text").output is None
     assert torch.equal(logits(ours(tmp_path)), logits(model))
 
 
@@ -119,7 +119,7 @@ def test_a_file_cut_short_is_refused(untied):
 def test_untying_a_model_keeps_its_logits(tmp_path):
     save_model(fresh_model(TINY, 0, CPU), tmp_path)
     model = load_model(tmp_path, read_config(tmp_path).changed(tie_word_embeddings=False), CPU)
-    assert model.output is not None and torch.equal(logits(model), logits(ours(tmp_path)))
+    assert model.head("text").output is not None and torch.equal(logits(model), logits(ours(tmp_path)))
 
 
 def test_another_family_is_refused_by_name(untied):

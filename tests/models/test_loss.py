@@ -1,8 +1,13 @@
 import pytest
 import torch
 
-from spanloom.models import loss as module
-from spanloom.models.loss import LossOptions, OutputLoss
+from spanloom.batching.batch import HeadBatch
+from spanloom.models import cross_entropy as module
+from spanloom.models.cross_entropy import LossOptions, SlicedCrossEntropy
+
+
+def sliced_loss(states, head, targets, weights, options):
+    return SlicedCrossEntropy()(states, head, None, HeadBatch(None, targets, weights), options)
 
 
 def plain_loss(states, head, targets, weights, options):
@@ -23,9 +28,9 @@ def case(tokens=50, vocabulary=37):
 @pytest.mark.parametrize("rows", [7, 256])
 def test_sliced_loss_equals_the_plain_one(monkeypatch, options, rows):
     monkeypatch.setattr(module, "_LOGITS_ON_CPU", 1)
-    monkeypatch.setattr(module, "_FEWEST_ROWS", rows)
+    monkeypatch.setattr(module, "_MIN_ROWS", rows)
     arguments, results = case(), []
-    for function in (OutputLoss(), plain_loss):
+    for function in (sliced_loss, plain_loss):
         loss = function(*arguments, options) / 3
         results.append([loss, *torch.autograd.grad(loss, arguments[:2])])
     torch.testing.assert_close(*results)
@@ -34,5 +39,15 @@ def test_sliced_loss_equals_the_plain_one(monkeypatch, options, rows):
 def test_a_large_batch_never_has_all_its_logits_at_once():
     states, head, targets, weights = (x.float() if x.is_floating_point() else x for x in case(2000, 32128))
     with torch.profiler.profile(profile_memory=True) as profile:
-        OutputLoss()(states, head, targets, weights, LossOptions()).backward()
+        sliced_loss(states, head, targets, weights, LossOptions()).backward()
     assert 2**24 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 2**24 < 2000 * 32128 * 4 / 3
+
+
+def test_a_frozen_output_layer_costs_no_gradient(monkeypatch):
+    states, head, targets, weights = case()
+    (expected,) = torch.autograd.grad(sliced_loss(states, head, targets, weights, LossOptions()), states)
+    shapes = []
+    monkeypatch.setattr(module, "matmul", lambda a, b: shapes.append((len(a), b.shape[1])) or a @ b)
+    sliced_loss(states, head.detach(), targets, weights, LossOptions()).backward()
+    assert shapes == [(50, 37), (50, 8)]  # the logits, and the gradient of the states
+    assert torch.equal(states.grad, expected)

@@ -6,8 +6,9 @@ import transformers
 
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged, ragged_batch
+from spanloom.models.architectures import ARCHITECTURES
 from spanloom.models.dropout import dropout_keys
-from spanloom.models.t5_config import PRESETS
+from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.tasks.examples import Example
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ from tests.helpers import (
     ours,
     padded,
     random_examples,
+    text_logits,
     theirs,
 )
 
@@ -41,7 +43,7 @@ def assert_equals_transformers(model, oracle, examples, tolerance):
     batch = ragged_batch(examples)
     loss, gradients = loss_and_gradients(model, [batch])
 
-    logits = model.states(batch) @ model.head.T
+    logits = text_logits(model, batch)
     assert_near({"logits": logits}, {"logits": reference.logits[padded(examples)["labels"] != -100]}, tolerance / 10)
     assert loss / count == pytest.approx(reference.loss.item(), rel=1e-5)
     expected = {name: tensor.grad * count for name, tensor in oracle.named_parameters()}
@@ -101,7 +103,7 @@ def test_a_batch_equals_its_examples_run_alone(config, layout):
 
 def test_linear_layers_see_real_tokens_only(monkeypatch):
     examples, rows, linear = mixed_examples(20), set(), torch.nn.functional.linear
-    monkeypatch.setattr("spanloom.models.t5.linear", lambda x, w: rows.add(x.shape[:-1].numel()) or linear(x, w))
+    monkeypatch.setattr("spanloom.models.layers.linear", lambda x, w, b: rows.add(x.shape[:-1].numel()) or linear(x, w))
     fresh_model(TINY, 0, CPU)(ragged_batch(examples))
     assert rows == {sum(len(e.input) for e in examples), sum(len(e.target) for e in examples)}
 
@@ -122,12 +124,12 @@ def test_dropout_is_applied_where_transformers_applies_it(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_, **__: theirs_sizes.append(x.numel()) or x)
     oracle.train()(**padded(example))
 
-    def spy(shape, key, part, dropped, real=dropout._drawn_mask):
+    def spy(shape, key, part, dropped, real=dropout._random_mask):
         our_sizes.append(shape.numel())
         keys.add((key, part))
         return real(shape, key, part, dropped)
 
-    monkeypatch.setattr(dropout, "_drawn_mask", spy)
+    monkeypatch.setattr(dropout, "_random_mask", spy)
     monkeypatch.setenv("SPANLOOM_KERNELS", "0")
     model = fresh_model(config, 0, CPU)
     model(ragged_batch(example), dropout_keys(0, model.dropout_sites))
@@ -157,7 +159,7 @@ def test_bf16_autocast_stays_close_to_fp32():
     expected_loss, expected = loss_and_gradients(model, batches)
     model.zero_grad()
     with torch.autocast("cpu", torch.bfloat16):
-        loss = model(batches[0])["targets"]
+        loss = model(batches[0])["text"]
     loss.backward()
     assert loss.dtype == torch.float32 and loss.item() != expected_loss
     assert loss.item() == pytest.approx(expected_loss, rel=5e-3)
@@ -165,7 +167,7 @@ def test_bf16_autocast_stays_close_to_fp32():
 
 
 def test_presets_have_the_published_parameter_counts():
-    assert {name: parameter_count(config) for name, config in PRESETS.items()} == {
+    assert {name: parameter_count(config) for name, config in ARCHITECTURES["t5"].presets.items()} == {
         "t5-small": 60_506_624,
         "t5-base": 222_903_552,
         "t5-large": 737_668_096,
@@ -183,7 +185,7 @@ def test_presets_have_the_published_parameter_counts():
 def test_a_fresh_untied_model_starts_near_the_uniform_loss(width):
     examples = mixed_examples(16)
     model = fresh_model(TINY_1_1.changed(d_model=width, vocab_size=4096), 0, CPU)
-    loss = model(ragged_batch(examples))["targets"] / model.loss_counts(examples)["targets"]
+    loss = model(ragged_batch(examples))["text"] / DEFAULT_LOSS.counts(examples)["text"]
     assert abs(loss.item() - math.log(4096)) < 1
 
 

@@ -20,7 +20,7 @@ def check(tmp_path, t5_small):
     def check(rows, **keys):
         path, tokenizer = write_csv(tmp_path / "rows.csv", ["text", "gold"], rows), Tokenizer.load(t5_small)
         settings = TaskSettings(train=str(path), input="{text}", target="{gold}", **keys)
-        data = TaskData.encode("t", settings, load_splits("t", settings), tokenizer)
+        data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
         check_task("t", data.settings, data.splits, tokenizer)
         check_overlap(
             {"t": data.splits["train"].split}, {("t", s): d.split for s, d in data.splits.items() if s != "train"}
@@ -61,7 +61,7 @@ def test_a_cut_spares_the_question_and_counts_the_answers_that_it_takes(tmp_path
     path, tokenizer = write_csv(tmp_path / "qa.csv", ["passage", "question", "gold"], rows), Tokenizer.load(t5_small)
     keys = {"input": "{passage} question: {question}", "truncate": "passage", "input_length": 32}
     settings = TaskSettings(train=str(path), target="{gold}", **keys)
-    data = TaskData.encode("t", settings, load_splits("t", settings), tokenizer)
+    data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
     check_task("t", data.settings, data.splits, tokenizer)
     assert tokenizer.decode([data.splits["train"].examples[0].input])[0].endswith("cat question: where")
     assert "2 of 3 inputs (66.7%) are cut" in said() and "1 of 3 inputs (33.3%) lose their answer" in said()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from spanloom.errors import InputError
-from spanloom.models.bert_config import BertConfig
+from spanloom.models.architectures import PRESETS
 from spanloom.recipe.defaults import with_data_defaults, with_plain_defaults
 from spanloom.recipe.loading import SHIPPED, errors_located_in, load_recipe, to_yaml
 
@@ -29,7 +29,7 @@ def load(tmp_path):
         (tmp_path / "r.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
         recipe, document = load_recipe(tmp_path / "r.yaml", overrides)
         with errors_located_in(document):
-            return with_plain_defaults(recipe)
+            return with_plain_defaults(recipe, PRESETS["t5-small"])
 
     return load
 
@@ -211,7 +211,9 @@ def test_no_edit_of_a_recipe_gives_anything_but_a_recipe_or_a_clear_error(load):
 )
 def test_shipped_recipes_load_by_name(path):
     corpora = [f"tasks.{name}.corpus=corpus" for name in re.findall(r"(\w+): \{corpus: null", path.read_text())]
-    recipe = with_plain_defaults(load_recipe(path.stem, corpora)[0], BertConfig() if "bert" in path.stem else None)
+    recipe = with_plain_defaults(
+        load_recipe(path.stem, corpora)[0], PRESETS["bert-base" if "bert" in path.stem else "t5-small"]
+    )
     assert all(corpora or task.dataset or Path(task.train).is_file() for task in recipe.tasks.values())
 
 

@@ -15,7 +15,7 @@ from spanloom.planning.task_data import TaskData
 from spanloom.storage import cache
 from spanloom.tasks import encoding, loading
 from spanloom.tasks.settings import TaskSettings
-from tests.helpers import sentences, write_csv
+from tests.helpers import TINY, sentences, write_csv
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def data_passes(tmp_path, monkeypatch):
 
 def load_and_encode(path, tokenizer, **kwargs):
     settings = TaskSettings(**{"train": str(path), "input": "kind: {text}", "target": "{kind}"} | kwargs)
-    return TaskData.encode("t", settings, loading.load_splits("t", settings), tokenizer)
+    return TaskData.encode("t", settings, loading.load_splits("t", settings), TINY, tokenizer)
 
 
 def test_the_cache_key_has_the_content_template_and_tokenizer_but_not_the_path(tmp_path, tokenizer, data_passes):

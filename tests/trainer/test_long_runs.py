@@ -19,7 +19,7 @@ from spanloom.api import checkpoints as checkpoints_api
 from spanloom.cli.app import app
 from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.models import tensor_files
-from spanloom.models.t5 import T5
+from spanloom.models.t5.model import T5
 from spanloom.runs import rewinding
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.logs import TrainLog

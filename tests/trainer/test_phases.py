@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import spanloom
 from spanloom.errors import InputError
-from spanloom.models.bert_config import PRESETS
+from spanloom.models.architectures import PRESETS
 from spanloom.recipe.defaults import with_data_defaults, with_plain_defaults
 from spanloom.recipe.loading import load_recipe
 from spanloom.training.phases import phase_ranges

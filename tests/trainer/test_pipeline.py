@@ -77,8 +77,8 @@ def test_an_earlier_checkpoint_that_wins_is_kept_tested_and_exported(recipe, tmp
     results = spanloom.run(recipe, ["train.steps=16", "checkpoints.keep.last=1"], out=run)
     assert (results["best_step"], [score["value"] for score in results["scores"]]) == (8, [80, 77])
     assert steps_kept(run) == [8, 16]
-    assert torch.equal(ours(run / "model").embedding, ours(run / "checkpoints/8").embedding)
-    assert not torch.equal(ours(run / "model").embedding, ours(run / "checkpoints/16").embedding)
+    assert torch.equal(ours(run / "model").embedding.weight, ours(run / "checkpoints/8").embedding.weight)
+    assert not torch.equal(ours(run / "model").embedding.weight, ours(run / "checkpoints/16").embedding.weight)
 
 
 def test_the_stored_recipe_reproduces_the_weights(recipe, tmp_path):

@@ -13,7 +13,7 @@ import spanloom
 from spanloom.batching.ragged import ragged_batch
 from spanloom.corpus.folder import Corpus
 from spanloom.errors import InputError
-from spanloom.models.t5 import Norm
+from spanloom.models.layers import LayerNorm
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.corpus_settings import SpanSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
@@ -127,8 +127,8 @@ def test_layer_norm_trains_and_its_export_says_that_transformers_cannot_load_it(
     with pytest.raises(ValueError, match="spanloom-t5-layer-norm"):
         transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
     model = ours(folder)
-    assert torch.equal(model.states(batch), ours(tmp_path / "run/checkpoints/6").states(batch))
-    norms = [module for module in model.modules() if isinstance(module, Norm)]
+    assert torch.equal(model.features(batch)["text"], ours(tmp_path / "run/checkpoints/6").features(batch)["text"])
+    norms = [module for module in model.modules() if isinstance(module, LayerNorm)]
     x = torch.randn(5, 32) + 1
     assert all(norm.bias.abs().max() > 0 for norm in norms)
     normalized = (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-6).sqrt()

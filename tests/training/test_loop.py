@@ -5,14 +5,24 @@ import transformers
 from spanloom.batching.order import DataOrder
 from spanloom.batching.ragged import Ragged
 from spanloom.devices.engines import Engine
-from spanloom.models.huggingface import save_model
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
 from spanloom.training.batches import Phase
 from spanloom.training.loop import NonFiniteError, train
 from spanloom.training.optimizers import new_optimizer
 from spanloom.training.settings import TrainSettings
-from tests.helpers import CPU, PLAIN, TINY, as_examples, assert_near, mixed_examples, padded, random_examples, theirs
+from tests.helpers import (
+    CPU,
+    PLAIN,
+    TINY,
+    as_examples,
+    assert_near,
+    mixed_examples,
+    padded,
+    random_examples,
+    save_model,
+    theirs,
+)
 
 
 def loop(model, examples, micro=10**6, seed=0, **keys):
@@ -74,7 +84,7 @@ def test_dropout_differs_by_step_and_by_seed():
 
 def test_a_batch_of_65536_tokens_runs_in_micro_batches():
     model, sizes = fresh_model(TINY, 0, CPU), []
-    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0].inputs)))
+    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0].inputs.ids)))
     next(loop(model, mixed_examples(50), 2048, batch_size=None, batch_tokens=65_536)[2])
     assert 65_536 - 40 < sum(sizes) <= 65_536 and max(sizes) <= 2048
 
@@ -86,7 +96,7 @@ def test_a_non_finite_step_never_reaches_the_weights(where):
     next(steps), next(steps)
     before = {name: tensor.clone() for name, tensor in (named_tensors(model) | optimizer.tensors()).items()}
     if where == "loss":
-        model.register_forward_hook(lambda _, __, losses: {"targets": losses["targets"] + torch.inf})
+        model.register_forward_hook(lambda _, __, losses: {"text": losses["text"] + torch.inf})
     else:
         model.encoder.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(NonFiniteError, match="Step 3"):

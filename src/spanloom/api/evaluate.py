@@ -18,7 +18,8 @@ from spanloom.errors import InputError, suggest
 from spanloom.evaluation.averages import entries
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.evaluation.settings import check_beams
-from spanloom.models.bert_config import BertConfig
+from spanloom.models.architectures import architecture_of
+from spanloom.models.config import ModelConfig
 from spanloom.models.released import has_seen_no_task, hub_name
 from spanloom.models.weights import parameter_count
 from spanloom.processes import machine_share
@@ -35,9 +36,9 @@ from spanloom.runs.position import Position
 from spanloom.runs.results import ResourceUsage, Results, results
 from spanloom.runs.scores import ScoreFiles
 from spanloom.runs.trained import TrainedRows, noted
-from spanloom.sources.initial_model import InitialModel, encoder_of
+from spanloom.sources.initial_model import InitialModel, recipe_config
 from spanloom.sources.lookup import ModelName, local_model
-from spanloom.sources.model_source import ModelSource, check_vocabulary, find_encoder, find_model
+from spanloom.sources.model_source import ModelSource, check_vocabulary, find_config, find_model
 from spanloom.storage.cache import cache_place
 from spanloom.storage.copies import written_to
 from spanloom.storage.files import expand_user, write_json, write_lines
@@ -110,17 +111,17 @@ def carry_out(
     settings, document = load_recipe(recipe or (run.path if run else {}), overrides, also=names)
 
     with errors_located_in(document), ExitStack() as stack:
-        names, encoder = names or settings.evaluate.task or list(settings.tasks), _encoder(source, run)
+        names, config = names or settings.evaluate.task or list(settings.tasks), _config(source, run)
         tasks = [task for name in names for task in tasks_in(name, settings.mixtures) if task in settings.tasks]
         beams = beams or settings.evaluate.beams
-        asked, settings = settings, for_family(settings, tasks, encoder)
+        asked, settings = settings, for_family(settings, tasks, config)
         splits = {split: loaded_splits(names, settings, split, progress) for split in limits}
         scored = list(dict.fromkeys(name for own in splits.values() for name in own))
         _check_overrides([key.partition("=")[0].strip() for key in overrides], scored)
         for split in (split for split in splits if run and split != "train"):
             assert run is not None
             splits[split] = {name: own and noted(own, [TrainedRows(run.path)]) for name, own in splits[split].items()}
-        if likelihood and not encoder:  # An encoder knows no other way.
+        if likelihood and architecture_of(config).generates:  # An encoder knows no other way.
             asked = settings = _by_likelihood(settings, scored)
         if out is not None:
             folder = _usable(stack.enter_context(written_to(out)))
@@ -186,12 +187,14 @@ def _as_recipe(
     return {"model": str(path.absolute() if path.exists() else model)} | sections | {"evaluate": evaluate}
 
 
-def _encoder(source: ModelSource | None, run: RunFolder | None) -> BertConfig | None:
+def _config(source: ModelSource | None, run: RunFolder | None) -> ModelConfig:
     if source:
-        return find_encoder(source.folder)
+        return find_config(source.folder)
     assert run is not None
     return (
-        find_encoder(run.path) if Checkpoints(run.checkpoints).all() else encoder_of(model_of(load_recipe(run.path)[0]))
+        find_config(run.path)
+        if Checkpoints(run.checkpoints).all()
+        else recipe_config(model_of(load_recipe(run.path)[0]))
     )
 
 

@@ -5,7 +5,7 @@ import os
 
 from spanloom.api.evaluate import Request, carry_out, loaded_splits
 from spanloom.errors import InputError, SettingError
-from spanloom.models.configs import DROPOUT_KEYS
+from spanloom.models.architectures import DROPOUT_KEYS
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.plan import Plan
 from spanloom.planning.task_data import TaskData
@@ -17,7 +17,7 @@ from spanloom.recipe.loading import errors_located_in, load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.results import Results
 from spanloom.sources.initial_model import InitialModel
-from spanloom.sources.model_source import find_encoder, find_model
+from spanloom.sources.model_source import find_config, find_model
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
@@ -56,14 +56,14 @@ def evaluation_plan(recipe: Recipe, progress: Progress) -> Plan:
     model, names, request = _evaluation_in(recipe)
     source = find_model(model)
     tasks = [task for name in names for task in tasks_in(name, recipe.mixtures)]
-    recipe, data = for_family(recipe, tasks, find_encoder(source.folder)), dict[str, TaskData | CorpusData]()
+    recipe, data = for_family(recipe, tasks, find_config(source.folder)), dict[str, TaskData | CorpusData]()
     loaded = {split: loaded_splits(names, recipe, split, progress) for split in request.limits if split != "train"}
     for name in dict.fromkeys(name for own in loaded.values() for name in own):
         if isinstance(settings := recipe.tasks[name], CorpusSettings):
             data[name] = CorpusData.open(name, settings, list(loaded), source.tokenizer)
         else:
             splits = {split: rows for split, own in loaded.items() if (rows := own.get(name))}
-            data[name] = TaskData.encode(name, settings, splits, source.tokenizer, progress)
+            data[name] = TaskData.encode(name, settings, splits, source.config, source.tokenizer, progress)
     if not data:
         raise SettingError("evaluate.split", "a plan covers the validation and the test split.")
     return Plan(recipe.model_copy(update={"train": []}), InitialModel(source, source.config, source.tokenizer), data)

@@ -1,9 +1,9 @@
-"""`export`: a plain Hugging Face folder that needs nothing of Spanloom."""
+"""`export`: save a model in a format that other tools load."""
 
 import os
 from pathlib import Path
 
-from spanloom.exporters.huggingface import write_export
+from spanloom.exporters.formats import Export, check_format
 from spanloom.models.tensor_files import SHARD_BYTES
 from spanloom.recipe.document import read_document
 from spanloom.runs.folder import require_unused
@@ -21,16 +21,26 @@ def export(
     out: str | os.PathLike[str],
     checkpoint: str | int | None = None,
     shard_gb: float = SHARD_BYTES / 1e9,
+    format: str = "hf",
 ) -> Path | str:
-    """Write a run's selected checkpoint, or the one named `last` or by its step, to the new folder `out`."""
+    """Save a model to a new folder, and return that folder's path or URL.
+
+    Args:
+        model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
+        out: Where to write. A folder must not exist yet, or be empty.
+        checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
+        shard_gb: The largest size of one weight file, in gigabytes.
+        format: "hf" writes a plain Hugging Face folder.
+    """
+    check_format(format)
     source = find_model(model, checkpoint)
-    scores = results["scores"] if (results := source.run and source.run.read_results()) else []
-    scores = [score for score in scores if score["step"] == source.provenance.step]
     check_vocabulary(source.config, source.tokenizer, str(source.folder))
+    results = source.run and source.run.read_results()
+    scores = [score for score in results["scores"] if score["step"] == source.provenance.step] if results else []
     recipe = read_document(source.run.recipe).values if source.run and source.run.recipe.is_file() else {}
+    weights = InitialModel(source, source.config, source.tokenizer)
     with written_to(out) as path:
         require_unused(path)
         with filled_folder(path) as folder:
-            start = InitialModel(source, source.config, source.tokenizer)
-            write_export(folder, start, source.provenance, scores, recipe, int(shard_gb * 1e9))
+            Export(weights, source.provenance, scores, recipe, int(shard_gb * 1e9)).write(folder, format)
     return str(out) if is_url(out) else path

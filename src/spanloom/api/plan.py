@@ -17,7 +17,7 @@ from spanloom.estimates import speeds
 from spanloom.estimates.accelerators import Chip, Machine, chip_of, chips, find_machine
 from spanloom.estimates.speeds import EXTRAPOLATED, MEASURED, Speeds, Work
 from spanloom.estimates.workload import workload
-from spanloom.models.configs import Config
+from spanloom.models.config import ModelConfig
 from spanloom.models.weights import meta_tensors, parameter_count
 from spanloom.planning.plan import Plan, make_plan
 from spanloom.planning.run_checks import disk_need
@@ -200,7 +200,7 @@ def _kept(plan: Plan, index: int, step: Work, room: DeviceCapacity, fit: MemoryP
     return in_halves * tokens * plan.memory_estimator.bytes_per_token(fit, row, targets / (inputs + targets))
 
 
-def _factored_bytes(config: Config) -> int:
+def _factored_bytes(config: ModelConfig) -> int:
     return 4 * sum(
         sum(own.shape) if own.ndim == 2 and min(own.shape) >= 128 else own.numel()
         for own in meta_tensors(config).values()

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from spanloom.errors import InputError
-from spanloom.evaluation.encoder_runner import Runner, classes_of
+from spanloom.evaluation.encoder_runner import Runner, label_classes
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, report
-from spanloom.models.bert_config import BertConfig
+from spanloom.models.architectures import architecture_of
 from spanloom.models.weights import parameter_count
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
@@ -71,7 +71,7 @@ class Scorer:
     def _evaluation(self, name: str, source: ModelSource) -> Evaluation | CorpusEvaluation:
         settings, split = self.recipe.tasks[name], self.splits[name]
         if isinstance(settings, CorpusSettings):
-            if isinstance(settings, MaskedSettings) and isinstance(source.config, BertConfig):
+            if isinstance(settings, MaskedSettings):
                 if not source.config.heads.masked_lm:
                     raise InputError(f"{name} needs a masked-LM head, which this model lacks.")
                 if settings.next_sentence and not source.config.heads.next_sentence:
@@ -87,21 +87,21 @@ class Scorer:
         settings = settings.model_copy(update={"allow_unknown": True})
         if settings.target_length is None and (trained := source.provenance.tasks.get(name)):
             settings = settings.model_copy(update={"target_length": trained.prompt.target_length})
-        data = TaskData.encode(name, settings, {self.split: split}, source.tokenizer, self.progress)
+        data = TaskData.encode(name, settings, {self.split: split}, source.config, source.tokenizer, self.progress)
         data.check(source.tokenizer)
-        if isinstance(source.config, BertConfig):
+        if not architecture_of(source.config).generates:
             data = replace(data, classes=_classes(data, source))
         return data.evaluation(self.split, self.limit, self.beams)
 
 
 def _classes(data: TaskData, source: ModelSource) -> tuple[str, ...]:
     """Those that an encoder chooses among: the task's own, or else those that it was trained with."""
-    classifier = source.config.heads.classifier if isinstance(source.config, BertConfig) else None
+    classifier = source.config.heads.classifier
     trained = source.provenance.tasks.get(data.name)
     classes = data.classes or tuple(trained.labels if trained else ())
-    if classifier is None or classifier.kind != data.settings.predicts or classifier.kind == "number":
+    if classifier is None or classifier.kind != data.settings.predicts or data.settings.output.fixed_outputs:
         return classes
-    numbered = classes_of(classifier, classes)
+    numbered = label_classes(classifier, classes)
     if classifier.is_unnamed and classes:
         log.warning(
             "%s: the model's labels have no names, and are taken to be, in order: %s.", data.name, ", ".join(classes)

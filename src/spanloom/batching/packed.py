@@ -1,4 +1,4 @@
-"""The packed layout: several examples to a row and one shape for every micro-batch, as compilers need."""
+"""The packed layout: several examples in a row, and the same shape for every micro-batch, as compilers need."""
 
 import math
 from collections.abc import Sequence
@@ -7,153 +7,118 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from spanloom.batching.batch import (
-    AnyBatch,
-    Batch,
-    EncoderBatch,
-    HeadBatch,
-    Layout,
-    picked,
-    places_and_types,
-    slots_from,
-)
+from spanloom.batching.batch import Batch, Layout, Tokens, decoder_batch, head_batches, token_columns
 from spanloom.tasks.examples import Example, Ids
 
-_ALIGNMENT = 8  # Half-precision matrix kernels read 16 bytes at a time.
-_EXAMPLES_TO_A_ROW = 4  # Fewer leave gaps at the ends of rows; more spend attention on masked pairs.
+_ALIGNMENT = 8  # Half-precision matmul kernels read 16 bytes at a time.
+_EXAMPLES_PER_ROW = 4  # Fewer leave gaps at the ends of rows; more spend attention on masked pairs.
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Cuts a batch into micro-batches of `rows` rows. Slots left over hold filler of weight zero."""
+    """Splits a batch into micro-batches of `rows` rows. The slots left over hold padding of weight zero."""
 
     rows: int
     input_length: int
-    target_length: int  # for an encoder, the picks of one head in a row
-    heads: tuple[Example, ...] = ()  # for an encoder: examples that show every head, since each micro-batch has all
+    target_length: int  # for an encoder, the targets of one head in a row
+    head_examples: tuple[Example, ...] = ()  # for an encoder: together they have every head, as each micro-batch must
 
     @classmethod
-    def fitting(
+    def best_for(
         cls, batches: Sequence[Sequence[Example]], longest: tuple[int, int], tokens: int, heads: Sequence[Example] = ()
     ) -> "Packed":
-        """The shape of at most `tokens` slots that wastes least on batches like these.
+        """Return the shape of at most `tokens` slots that wastes least on batches like these.
 
-        `longest` is the length of the longest input and of the longest target that will ever come.
+        `longest` holds the lengths of the longest input and the longest target in all of the data.
         """
-        inputs = np.mean([len(example.input) for batch in batches for example in batch])
-        targets = np.mean([example.output_length for batch in batches for example in batch])
+        mean_input = np.mean([len(example.input) for batch in batches for example in batch])
+        mean_target = np.mean([example.output_length for batch in batches for example in batch])
         # Rows are as long as the longest example on either side needs, and in the ratio of the data.
-        to_a_row = max(_EXAMPLES_TO_A_ROW, longest[0] / inputs, longest[1] / targets)
-        to_a_row = min(to_a_row, max(1, 512 / inputs), max(map(len, batches)))
-        shapes = []
-        for extra in (0, _ALIGNMENT):
-            input_length = _aligned(max(longest[0], to_a_row * inputs))
-            target_length = _aligned(max(longest[1], input_length * targets / inputs)) + extra
-            needs = [int(_place(*_lengths(batch), input_length, target_length)[0].max()) + 1 for batch in batches]
+        per_row = max(_EXAMPLES_PER_ROW, longest[0] / mean_input, longest[1] / mean_target)
+        per_row = min(per_row, max(1, 512 / mean_input), max(map(len, batches)))
+        input_length = _align(max(longest[0], per_row * mean_input))
+        shortest_target = _align(max(longest[1], input_length * mean_target / mean_input))
+        total_slots = {}
+        for target_length in (shortest_target, shortest_target + _ALIGNMENT):
+            used = [int(_assign_rows(batch, input_length, target_length)[0].max()) + 1 for batch in batches]
             # A batch a little larger than any seen must not spill into a micro-batch of its own.
-            need = max(max(needs), math.ceil(np.mean(needs) + 2.5 * np.std(needs)))
-            parts = math.ceil(need / max(1, tokens // (input_length + target_length)))
-            shape = cls(math.ceil(need / parts), input_length, target_length, tuple(heads))
-            shapes.append((parts * shape.rows * (input_length + target_length), shape))
-        return min(shapes, key=lambda pair: pair[0])[1]
+            rows = max(max(used), math.ceil(np.mean(used) + 2.5 * np.std(used)))
+            parts = math.ceil(rows / max(1, tokens // (input_length + target_length)))
+            rows = math.ceil(rows / parts)
+            total_slots[rows, target_length] = parts * rows * (input_length + target_length)
+        rows, target_length = min(total_slots, key=total_slots.__getitem__)
+        return cls(rows, input_length, target_length, tuple(heads))
 
-    def __call__(self, examples: Sequence[Example]) -> Sequence[AnyBatch]:
-        return self.laid_out(examples, *_place(*_lengths(examples), self.input_length, self.target_length))
+    def __call__(self, examples: Sequence[Example]) -> list[Batch]:
+        placement = _assign_rows(examples, self.input_length, self.target_length)
+        part_of_example = placement[0] // self.rows
+        parts = [np.flatnonzero(part_of_example == part) for part in np.unique(part_of_example)]
+        return [self.pack([examples[i] for i in members.tolist()], *placement[:, members]) for members in parts]
 
-    def laid_out(
-        self, examples: Sequence[Example], rows: Ids, input_columns: Ids, target_columns: Ids
-    ) -> Sequence[AnyBatch]:
-        input_lengths, target_lengths = _lengths(examples)
-        parts = int(rows.max()) // self.rows + 1
-        if examples[0].head_targets:
-            firsts = rows % self.rows * self.input_length + input_columns
-            members = (np.flatnonzero(rows // self.rows == part) for part in range(parts))
-            return [
-                self._encoder_batch([examples[at] for at in own.tolist()], firsts[own]) for own in members if len(own)
-            ]
-
-        def lay_out(sequences: list[Ids], lengths: Ids, columns: Ids, length: int) -> list[torch.Tensor]:
-            size, first_slots = parts * self.rows * length, rows * length + columns
-            slots = slots_from(first_slots, lengths)
-            ids, segments, starts = np.zeros(size, np.int64), np.zeros(size, np.int32), np.zeros(size, bool)
-            ids[slots] = np.concatenate(sequences)
-            segments[slots] = np.repeat(np.arange(1, len(lengths) + 1), lengths)
-            starts[first_slots] = True
-            return [torch.from_numpy(array).view(parts, -1) for array in (ids, segments, starts)]
-
-        inputs, input_segments, _ = lay_out(
-            [example.input for example in examples], input_lengths, input_columns, self.input_length
-        )
-        targets, target_segments, starts = lay_out(
-            [example.target for example in examples], target_lengths, target_columns, self.target_length
-        )
-        weights = torch.from_numpy((target_segments.numpy() > 0).astype(np.float32))
-        return [
-            Batch(
-                inputs[part],
-                targets[part],
-                starts[part],
-                weights[part],
-                Layout(((self.rows, self.input_length),), input_segments[part]),
-                Layout(((self.rows, self.target_length),), target_segments[part]),
-            )
-            for part in range(parts)
-        ]
-
-    def _encoder_batch(self, examples: Sequence[Example], first_slots: Ids) -> EncoderBatch:
-        lengths, ids = _lengths(examples)[0], np.concatenate([example.input for example in examples])
-        columns = np.zeros((4, self.rows * self.input_length), np.int64)
-        numbers = np.repeat(np.arange(1, len(examples) + 1), lengths)
-        columns[:, slots_from(first_slots, lengths)] = ids, *places_and_types(examples), numbers
-        inputs, places, types, segments = map(torch.from_numpy, columns)
-        real, picks = picked(examples, first_slots), {}
-        for head, like in picked(self.heads, np.zeros(len(self.heads), np.int64)).items():
-            picks[head] = HeadBatch(*(own.new_zeros(self.rows * self.target_length, *own.shape[1:]) for own in like))
-            for whole, part in zip(picks[head], real.get(head, ()), strict=False):
-                whole[: len(part)] = part
-        return EncoderBatch(inputs, places, types, Layout(((self.rows, self.input_length),), segments.int()), picks)
+    def pack(self, examples: Sequence[Example], rows: Ids, input_columns: Ids, target_columns: Ids) -> Batch:
+        """Return one micro-batch, with each example at its given row and columns."""
+        input_slots = rows % self.rows * self.input_length + input_columns
+        columns = token_columns([e.input for e in examples], [e.second_length for e in examples])
+        inputs = _scatter(columns, input_slots, self.rows, self.input_length)
+        if len(examples[0].target):
+            target_slots = rows % self.rows * self.target_length + target_columns
+            decoder = _scatter(token_columns([e.target for e in examples]), target_slots, self.rows, self.target_length)
+            return decoder_batch(inputs, decoder, (decoder.layout.segments > 0).float())
+        forms = head_batches(self.head_examples, np.zeros(len(self.head_examples), np.int64))
+        targets = {name: form.padding(self.rows * self.target_length) for name, form in forms.items()}
+        for name, real in head_batches(examples, input_slots).items():
+            for padded, values in zip(targets[name], real, strict=True):
+                padded[: len(values)] = values
+        return Batch(inputs, None, targets)
 
 
-def fixed_batch(examples: Sequence[Example]) -> AnyBatch:
-    """An example to a row, in their order, with every size a power of two. Few shapes arise, and fewer recur."""
-    sizes = len(examples), *(int(own.max()) for own in _lengths(examples))
-    rows, inputs, outputs = (max(_ALIGNMENT, 1 << (size - 1).bit_length()) for size in sizes)
-    starts = np.zeros(len(examples), np.int64)
-    return Packed(rows, inputs, outputs, tuple(examples[:1])).laid_out(
-        examples, np.arange(len(examples)), starts, starts
-    )[0]
+def fixed_batch(examples: Sequence[Example]) -> Batch:
+    """Return a batch with one example in each row, in order, and every size a power of two, so that shapes recur."""
+    sizes = len(examples), max(len(e.input) for e in examples), max(e.output_length for e in examples)
+    rows, input_length, target_length = (max(_ALIGNMENT, 1 << (size - 1).bit_length()) for size in sizes)
+    columns = np.zeros(len(examples), np.int64)
+    layout = Packed(rows, input_length, target_length, tuple(examples[:1]))
+    return layout.pack(examples, np.arange(len(examples)), columns, columns)
 
 
-def _aligned(length: float) -> int:
+def _scatter(columns: Ids, first_slots: Ids, rows: int, length: int) -> Tokens:
+    """Spread the `token_columns` of some examples over a rectangle, each example from its first slot on."""
+    token_positions = columns[1]
+    segments = np.cumsum(token_positions == 0)
+    slots = np.zeros((4, rows * length), np.int64)
+    slots[:, first_slots[segments - 1] + token_positions] = *columns, segments
+    ids, position_ids, types, slot_segments = map(torch.from_numpy, slots)
+    return Tokens(ids, position_ids, types, Layout(((rows, length),), slot_segments.int()))
+
+
+def _align(length: float) -> int:
     return math.ceil(length / _ALIGNMENT) * _ALIGNMENT
 
 
-def _lengths(examples: Sequence[Example]) -> tuple[Ids, Ids]:
-    return np.array([len(e.input) for e in examples]), np.array([e.output_length for e in examples])
+def _assign_rows(examples: Sequence[Example], input_length: int, target_length: int) -> Ids:
+    """Return [3, examples]: each example's row, and its first column on the input and on the target side.
 
-
-def _place(inputs: Ids, targets: Ids, input_length: int, target_length: int) -> tuple[Ids, Ids, Ids]:
-    """Each example's row, and its first column on the input and on the target side.
-
-    The largest examples go first, each to the row that it leaves emptiest on its fuller side. That deals long
-    targets and long inputs evenly among the rows, where first fit would fill one side of a row and waste the other.
+    The largest examples go first, each to the row that it leaves emptiest on its fuller side. That spreads long
+    targets and long inputs evenly over the rows, where first fit would fill one side of a row and waste the other.
     """
+    inputs = np.array([len(example.input) for example in examples])
+    targets = np.array([example.output_length for example in examples])
     if inputs.max() > input_length or targets.max() > target_length:
         raise ValueError("an example is longer than a packed row")
-    shares = np.stack([inputs / input_length, targets / target_length])
-    opened = math.ceil(shares.sum(axis=1).max() - 1e-9)
-    used_input, used_target = np.zeros(len(inputs), np.int64), np.zeros(len(inputs), np.int64)
-    placed = np.empty((3, len(inputs)), np.int64)
-    capacity = input_length * target_length
-    for example in np.argsort(-shares.max(axis=0), kind="stable").tolist():
+    fractions = np.stack([inputs / input_length, targets / target_length])
+    open_rows = math.ceil(fractions.sum(axis=1).max() - 1e-9)
+    used_input, used_target = np.zeros((2, len(inputs)), np.int64)
+    placement = np.empty((3, len(inputs)), np.int64)
+    for example in np.argsort(-fractions.max(axis=0), kind="stable").tolist():
         fullness = np.maximum(
-            (used_input[:opened] + inputs[example]) * target_length,
-            (used_target[:opened] + targets[example]) * input_length,
+            (used_input[:open_rows] + inputs[example]) * target_length,
+            (used_target[:open_rows] + targets[example]) * input_length,
         )
         row = int(fullness.argmin())
-        if fullness[row] > capacity:
-            row, opened = opened, opened + 1
-        placed[:, example] = row, used_input[row], used_target[row]
+        if fullness[row] > input_length * target_length:
+            row = open_rows
+            open_rows += 1
+        placement[:, example] = row, used_input[row], used_target[row]
         used_input[row] += inputs[example]
         used_target[row] += targets[example]
-    return placed[0], placed[1], placed[2]
+    return placement

@@ -143,12 +143,13 @@ def export(
     out: Annotated[str, Option(metavar="DIR", help="A new folder for the model.")],
     checkpoint: Checkpoint = None,
     shard_gb: Annotated[float, Option(metavar="GB", min=1e-6, help="Split the weights into files of this size.")] = 10,
+    format: Annotated[str, Option(metavar="NAME", help="The format. hf is a plain Hugging Face folder.")] = "hf",
     as_json: AsJson = False,
 ) -> None:
     """Save a checkpoint as a Hugging Face model folder."""
     from spanloom.api.export import export
 
-    folder = str(export(run, out=out, checkpoint=checkpoint, shard_gb=shard_gb))
+    folder = str(export(run, out=out, checkpoint=checkpoint, shard_gb=shard_gb, format=format))
     print_json_or_text(as_json, {"folder": folder}, folder)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from spanloom.compat.cerebras_params import Params, interval_sections, model_section, task_section, train_section
 from spanloom.compat.job import ALWAYS_RESUMES, TASK, ImportedJob, absolute_path, check_recipe, format_command
 from spanloom.errors import InputError, suggest
+from spanloom.models.architectures import ARCHITECTURES
 from spanloom.progress import Progress
-from spanloom.recipe.defaults import PRESET_TOKENIZER
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.results import Results
 from spanloom.storage.files import expand_user
@@ -149,7 +149,9 @@ def _choose_tokenizer(params: Params) -> tuple[str, str]:
             if len(pieces - set(Tokenizer.load(model).pieces)) <= _MAX_ADDED_PIECES:
                 return str(model), f"it has the pieces of {vocab.name}" if lines else f"there is no {vocab}"
     if not lines:  # Cerebras's guide uses T5's tokenizer, and its script writes no vocabulary file.
-        return PRESET_TOKENIZER, f"there is no {vocab}. If the pieces are not T5's, give --tokenizer"
+        return ARCHITECTURES[
+            "t5"
+        ].defaults.tokenizer, f"there is no {vocab}. If the pieces are not T5's, give --tokenizer"
     if 32_000 <= len(lines) <= 32_000 + _MAX_ADDED_PIECES and "▁Internațional" in pieces:  # This identifies T5's.
-        return PRESET_TOKENIZER, f"{vocab.name} lists its pieces"
+        return ARCHITECTURES["t5"].defaults.tokenizer, f"{vocab.name} lists its pieces"
     return str(vocab), "its folder has no SentencePiece model with the same pieces"

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from spanloom.batching.batch import AnyBatch, to_device
+from spanloom.batching.batch import Batch, to_device
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.sharding import is_sharded, sharding_units
-from spanloom.models.weights import Model
+from spanloom.devices.sharding import is_sharded
+from spanloom.models.model import Model
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,7 +31,7 @@ class Engine:
 
     def prepared(self, model: Model) -> nn.Module:
         """What the loop calls in place of the model. Across ranks it averages the gradients."""
-        regions, blocks = model.regions(), sharding_units(model) if self._recompute else []
+        regions, blocks = model.compile_regions(), model.sharding_units() if self._recompute else []
         for module in dict.fromkeys([*regions, *blocks]):
             forward = type(module).forward.__get__(module)  # not an earlier phase's
             forward = self.compiled(forward) if module in regions else forward
@@ -63,7 +63,7 @@ class Engine:
 
         def call(*arguments: Any) -> R:
             # Keys and scalars stay on the host, where reading them costs no wait.
-            placed = [x.to(self.hardware.device) if isinstance(x, AnyBatch) else x for x in arguments]
+            placed = [x.to(self.hardware.device) if isinstance(x, Batch) else x for x in arguments]
             return cast(Callable[..., R], function)(*placed)
 
         return cast(Callable[P, R], call)

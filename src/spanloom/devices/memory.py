@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config, block_count
+from spanloom.models.config import ModelConfig
 from spanloom.models.weights import meta_tensors
 
 # Past these sizes matrix products get no faster, so more would only cost memory.
@@ -35,7 +34,7 @@ class MemoryPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryEstimator:
-    config: Config
+    config: ModelConfig
     longest: int  # example, in tokens
     state_copies: int  # the optimizer's tensors of each parameter's size
 
@@ -78,7 +77,11 @@ class MemoryEstimator:
     def fixed_bytes(self, room: DeviceCapacity, fit: MemoryPlan) -> float:
         """The bytes of weights, gradients and optimizer state, and of the copies that are in use."""
         sizes = [tensor.numel() for tensor in meta_tensors(self.config).values()]
-        total, largest, layers = sum(sizes), max(sizes), block_count(self.config)
+        total, largest, layers = (
+            sum(sizes),
+            max(sizes),
+            self.config.shape.encoder_layers + self.config.shape.decoder_layers,
+        )
         own = 4 * total * (2 + self.state_copies) / (room.devices if fit.shard else 1)
         whole = 8 * (2 * largest + 2 * total / layers) * fit.shard  # the embeddings, and two blocks
         casts = 2 * (total / layers + largest if fit.activation_checkpointing else total) * (room.precision == "bf16")
@@ -89,12 +92,9 @@ class MemoryEstimator:
 
         A decoder's block is the dearer, so by default all tokens count as its own.
         """
-        config = self.config
-        if isinstance(config, BertConfig):
-            values = 14 * config.hidden_size + 2 * config.intermediate_size + 2.5 * config.num_attention_heads * row
-            width, layers = config.hidden_size, config.num_hidden_layers
-        else:
-            inner, feed_forward = config.num_heads * config.d_kv, config.d_ff * (4 if config.gated else 2.25)
-            values = (7 + 3 * of_targets) * (config.d_model + inner) + feed_forward + 2.5 * config.num_heads * row
-            width, layers = config.d_model, max(config.num_layers, config.decoder_layers)
-        return 4 * (values + layers * width if fit.activation_checkpointing else layers * values)
+        shape = self.config.shape
+        cross_attention = 3 * of_targets if shape.decoder_layers else 0
+        feed_forward = shape.feed_forward * (4 if shape.gated else 2 + shape.feed_forward_dropout / 4)
+        values = (7 + cross_attention) * (shape.width + shape.attention_width) + feed_forward + 2.5 * shape.heads * row
+        layers = max(shape.encoder_layers, shape.decoder_layers)
+        return 4 * (values + layers * shape.width if fit.activation_checkpointing else layers * values)

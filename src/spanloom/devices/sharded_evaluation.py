@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from spanloom.devices.group import Group
-from spanloom.devices.sharding import full_tensor, sharding_units
+from spanloom.devices.sharding import full_tensor
 from spanloom.errors import SpanloomError
-from spanloom.models.weights import Model, build_on_meta
+from spanloom.models.model import Model
+from spanloom.models.weights import build_on_meta
 
 
 @contextmanager
@@ -19,10 +20,10 @@ def gathered_by_block(sharded: Model, group: Group) -> Iterator[Model]:
     A rank that is through stays at the block's end, and lends its slices until the others are through too.
     """
     model = build_on_meta(sharded.config)
-    turns = _Turns(sharding_units(sharded), group)
-    inside = {id(tensor) for block in sharding_units(sharded) for tensor in block.parameters()}
+    turns = _Turns(sharded.sharding_units(), group)
+    inside = {id(tensor) for block in sharded.sharding_units() for tensor in block.parameters()}
     _give(model, {name: full_tensor(own) for name, own in sharded.named_parameters() if id(own) not in inside})
-    numbers = {block: number for number, block in enumerate(sharding_units(model))}
+    numbers = {block: number for number, block in enumerate(model.sharding_units())}
     for name, blocks in [pair for pair in model.named_modules() if isinstance(pair[1], nn.ModuleList)]:
         model.set_submodule(name, _InTurn({block: numbers[block] for block in blocks.children()}, turns))
     try:

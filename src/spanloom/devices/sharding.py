@@ -8,18 +8,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import SpanloomError
-from spanloom.models.configs import Config
+from spanloom.models.config import ModelConfig
+from spanloom.models.model import Model
 from spanloom.models.tensor_files import LazyTensors, save_tensors
-from spanloom.models.weights import Model, allocate_empty, build_on_meta
+from spanloom.models.weights import allocate_empty, build_on_meta
 
 _GATHERED_BYTES = 2 * 10**9  # of one file, when the leader writes for all
 
 
-def allocate_model(config: Config, hardware: Hardware, shard: bool) -> Model:
+def allocate_model(config: ModelConfig, hardware: Hardware, shard: bool) -> Model:
     """With memory for this rank's part, and no values yet."""
     if not shard:
         return allocate_empty(config, hardware.device)
@@ -27,13 +28,9 @@ def allocate_model(config: Config, hardware: Hardware, shard: bool) -> Model:
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = build_on_meta(config), init_device_mesh(hardware.device.type, (hardware.group.size,))
-    for module in (*sharding_units(model), model):
+    for module in (*model.sharding_units(), model):
         fully_shard(module, mesh=mesh)
     return model.to_empty(device=hardware.device)
-
-
-def sharding_units(model: Model) -> list[nn.Module]:
-    return [block for own in model.modules() if isinstance(own, nn.ModuleList) for block in own.children()]
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -16,11 +16,11 @@ from spanloom.devices.memory import MemoryPlan
 from spanloom.devices.settings import HardwareSettings
 from spanloom.devices.sharded_evaluation import gathered_by_block
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.encoder_runner import make_runner
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
+from spanloom.evaluation.encoder_runner import Runner, make_runner
+from spanloom.models.config import ModelConfig
+from spanloom.models.model import Model
 from spanloom.models.tensor_files import LazyTensors
-from spanloom.models.weights import Model, named_tensors
+from spanloom.models.weights import named_tensors
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
 from spanloom.recipe.schema import Recipe
@@ -55,17 +55,19 @@ class Worker:
     def __init__(self, group: Group, settings: HardwareSettings) -> None:
         self.hardware = Hardware.choose(settings, group)
         self.models: dict[str, Model] = {}
+        self._runners: dict[str, Runner] = {}  # kept between batches, and dropped whenever weights change
 
     def load_model(
         self,
         which: str,
-        config: Config,
+        config: ModelConfig,
         tokenizer: Tokenizer,
         shard: bool,
         stored: Stored | None,
         *,
         values: LazyTensors | None = None,
     ) -> None:
+        self._runners.clear()
         self.models.pop(which, None)
         self._tokenizer, self.models[which] = tokenizer, sharding.allocate_model(config, self.hardware, shard)
         self._fill(named_tensors(self.models[which]), stored, "weights", values)
@@ -77,7 +79,10 @@ class Worker:
         try:
             with gathered_by_block(model, group) if is_sharded else nullcontext(model) as plain:
                 if group.rank < len(batches):
-                    result = work(make_runner(plain, self._tokenizer, self.hardware), batches[group.rank])
+                    runner = make_runner(plain, self._tokenizer, self.hardware)
+                    result = work(
+                        runner if is_sharded else self._runners.setdefault(which, runner), batches[group.rank]
+                    )
         except SpanloomError as error:
             result = error
         return group.all_gather(result)[: len(batches)]
@@ -105,6 +110,7 @@ class Worker:
         self._fill({name: state[name] for name in names}, stored, "optimizer", values)
 
     def step(self) -> StepResult | None:
+        self._runners.clear()
         self.models.pop(SCORED, None)
         return next(self._steps, None)
 
@@ -133,8 +139,8 @@ class Worker:
         settings, config = self._orders.recipe.tasks[name], self.models[TRAINED].config
         if isinstance(settings, CorpusSettings):
             return CorpusData.open(name, settings, ["train"], self._tokenizer)
-        data = TaskData.encode(name, settings, load_splits(name, settings, ["train"]), self._tokenizer)
-        classifier = config.heads.classifier if isinstance(config, BertConfig) else None
+        data = TaskData.encode(name, settings, load_splits(name, settings, ["train"]), config, self._tokenizer)
+        classifier = config.heads.classifier
         return data.for_head(classifier.labels) if classifier else data
 
     def _all_steps(self) -> Iterator[StepResult]:

@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple
 from pydantic import ValidationError
 
 from spanloom.errors import InputError, suggest
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config, first_validation_error
+from spanloom.models.config import ModelConfig
 from spanloom.recipe.document import read_document
-from spanloom.settings import Count, NonNegative, Positive, Settings
+from spanloom.settings import Count, NonNegative, Positive, Settings, first_validation_error
 from spanloom.storage.files import expand_user
 
 _TABLE = Path(__file__).with_suffix(".yaml")
@@ -92,7 +91,6 @@ def chip_of(processor: str, table: dict[str, Chip]) -> Chip | None:
     return next((chip for name, chip in table.items() if {*name.casefold().split("-")} <= words), None)
 
 
-def usual_utilization(config: Config, tokens: float) -> float:
+def usual_utilization(config: ModelConfig, tokens: float) -> float:
     """For a step that gives each device so many `tokens`."""
-    width = config.hidden_size if isinstance(config, BertConfig) else config.d_model
-    return min(_BEST, width / _WIDTH_FOR_ALL) * tokens / (tokens + _TOKENS_FOR_HALF)
+    return min(_BEST, config.shape.width / _WIDTH_FOR_ALL) * tokens / (tokens + _TOKENS_FOR_HALF)

@@ -16,7 +16,7 @@ from spanloom.estimates.accelerators import Chip, Machine, chip_of, usual_utiliz
 from spanloom.estimates.timing import Rates
 from spanloom.evaluation.encoder_runner import make_runner
 from spanloom.metrics.custom import UndefinedScore
-from spanloom.models.configs import Config
+from spanloom.models.config import ModelConfig
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
 from spanloom.planning.plan import Plan
 from spanloom.reports.stored import light_copy
@@ -102,7 +102,7 @@ def measured(plan: Plan, work: list[Work], hardware: Hardware, room: DeviceCapac
 
 
 def stated(
-    config: Config,
+    config: ModelConfig,
     work: list[Work],
     machine: Machine | None,
     room: DeviceCapacity,
@@ -127,7 +127,7 @@ def stated(
         raise InputError(
             "The peak rate of this machine is not in the table. Let it be measured, or name one with --on."
         )
-    layers = getattr(config, "decoder_layers", 0)
+    layers = config.shape.decoder_layers
     slower = 0.5 if room.kind == "cpu" else _DECODING_SHARE
     rates = Rates(1 / speeds[0], 1 / speeds[0] / slower, _SECONDS_A_LAYER * layers / room.devices)
     steps = [step.flops / speed for step, speed in zip(work, speeds, strict=False)]

@@ -14,20 +14,18 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 import torch
 
-from spanloom.batching.batch import AnyBatch
-from spanloom.batching.ragged import ragged_encoder_batch
+from spanloom.batching.batch import Batch
+from spanloom.batching.ragged import ragged_batch
 from spanloom.devices.engines import Engine, engine_for
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import MemoryPlan
-from spanloom.models.bert import Bert
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
-from spanloom.models.t5_decoder import T5Decoder
-from spanloom.models.weights import Model, named_tensors, parameter_count
+from spanloom.models.config import ModelConfig
+from spanloom.models.model import Model
+from spanloom.models.weights import named_tensors, parameter_count
 from spanloom.planning.flops import decoder_flops, encoder_flops, training_flops
 from spanloom.planning.plan import Plan
 from spanloom.runs.position import Position
-from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets
+from spanloom.tasks.examples import Example, HeadTargets
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
@@ -55,11 +53,10 @@ class Rates(NamedTuple):
     per_pass: float
 
 
-def with_one_layer(config: Config) -> Config:
-    """BERT's last layer does less than the others, so it gets two."""
-    if isinstance(config, BertConfig):
-        return config.changed(num_hidden_layers=min(2, config.num_hidden_layers))
-    return config.changed(num_layers=1, num_decoder_layers=1)
+def with_one_layer(config: ModelConfig) -> ModelConfig:
+    """Without a decoder, the last layer does less work than the others, so such a model gets two."""
+    layers = 1 if config.shape.decoder_layers else min(2, config.shape.encoder_layers)
+    return config.changed(**dict.fromkeys(config.layer_keys, layers))
 
 
 def time_step(
@@ -75,13 +72,13 @@ def time_step(
     )
     work: list[tuple[float, int]] = []  # of each batch: the FLOPs and the number of the micro-batches that are run
 
-    def a_few(examples: Sequence[Example]) -> Sequence[AnyBatch]:
+    def a_few(examples: Sequence[Example]) -> Sequence[Batch]:
         batches = phase.micro_batches(examples)
         taken = min(len(batches), _MOST_MICRO_BATCHES if is_whole else 1)
         places = ((np.arange(taken) + len(work) * _GOLDEN % 1) * len(batches) / taken).astype(int)
         clock.pause(
             lambda: work.append(
-                (sum(training_flops(model.config, own) for own in examples) * taken / len(batches), taken)
+                (sum(training_flops(model.config.shape, own) for own in examples) * taken / len(batches), taken)
             )
         )
         return [batches[place] for place in places]
@@ -133,7 +130,7 @@ class _Clock:
 
 
 @torch.no_grad()
-def time_evaluation(model: Model, config: Config, hardware: Hardware, length: int) -> Rates:
+def time_evaluation(model: Model, config: ModelConfig, hardware: Hardware, length: int) -> Rates:
     """On inputs of `length` tokens. A pass through the decoder is timed with few rows and with many."""
     inputs = [np.arange(length) % (model.config.vocab_size - 5) + 5] * max(2, min(64, 2048 // length))
 
@@ -142,23 +139,23 @@ def time_evaluation(model: Model, config: Config, hardware: Hardware, length: in
         hardware.synchronize()
         return time.perf_counter() - began, result
 
-    flops = len(inputs) * encoder_flops(model.config, length)
+    flops = len(inputs) * encoder_flops(model.config.shape, length)
     with hardware.autocast(decoding=True):
-        if isinstance(model, Bert):
-            head = CLASSIFIER if model.classifier else "masked_lm"
-            batch = ragged_encoder_batch(
+        if not config.shape.decoder_layers:
+            head = list(model.heads)[-1]
+            batch = ragged_batch(
                 [Example(ids, head_targets={head: HeadTargets(ids[:1] * 0, ids[:1])}) for ids in inputs]
             )
-            return Rates(timed(lambda: model.states(batch.to(hardware.device)))[0] / flops, 0.0, 0.0)
-        encoding, decoder = timed(lambda: T5Decoder(model, inputs, 8))
+            return Rates(timed(lambda: model.features(batch.to(hardware.device)))[0] / flops, 0.0, 0.0)
+        start = model.make_decoder().start
+        encoding, decoder = timed(lambda: start(inputs, 8))
         tokens = torch.zeros(len(inputs), dtype=torch.int64, device=hardware.device)
         many = min(timed(lambda: decoder.step(tokens).max(1))[0] for _ in range(3))
         decoder.keep([0])
         one = min(timed(lambda: decoder.step(tokens[:1]).max(1))[0] for _ in range(3))
-    assert not isinstance(config, BertConfig)
-    of_a_row = decoder_flops(model.config, length, 1)
+    of_a_row = decoder_flops(model.config.shape, length, 1)
     per_flop = max(encoding / flops, (many - one) / (len(inputs) - 1) / of_a_row)
-    return Rates(encoding / flops, per_flop, one * decoder_flops(config, length, 1) / of_a_row)
+    return Rates(encoding / flops, per_flop, one * decoder_flops(config.shape, length, 1) / of_a_row)
 
 
 def forget_peak(hardware: Hardware) -> None:

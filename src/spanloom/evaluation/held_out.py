@@ -11,20 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spanloom.batching.batch import Batch
 from spanloom.batching.order import shuffled_rows
-from spanloom.batching.packed import fixed_batch
-from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.batch_runner import BatchRunner
+from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.intervals import estimates
 from spanloom.metrics.outcomes import Outcomes, Statistic
 from spanloom.metrics.ratios import RATIOS
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example
+from spanloom.tasks.examples import NEXT_SENTENCE, Example
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 
@@ -33,7 +30,8 @@ _TOKENS_AT_ONCE = 4096
 _LOGITS_AT_ONCE = 2**24
 
 
-_COLUMNS = {MASKED_LM: ("tokens", "loss", "right"), NEXT_SENTENCE: ("pairs", "pair_loss", "pair_right")}
+_TOKEN_COLUMNS = ("tokens", "loss", "right")
+_PAIR_COLUMNS = ("pairs", "pair_loss", "pair_right")
 
 
 @dataclass(frozen=True)
@@ -71,11 +69,7 @@ class CorpusEvaluation:
         size = max(1, _TOKENS_AT_ONCE // sum(self.data.longest))
         batches = [self.rows[start : start + size] for start in range(0, len(self.rows), size)]
         examples = ([self.data.example(row, noise=0) for row in rows] for rows in batches)
-        judged = (
-            generator.map_batches(_of_encoder, examples)
-            if isinstance(generator, EncoderRunner)
-            else generator.map_batches(_of_t5, examples)
-        )
+        judged = generator.map_batches(_score_batch, examples)
         for rows, sums in zip(batches, judged, strict=True):
             lines += [{"row": row} | own for row, own in zip(rows, sums, strict=True)]
             on_progress(len(lines))
@@ -99,26 +93,19 @@ def _statistic(name: str, lines: Sequence[dict[str, Any]], _: Outcomes) -> Stati
 
 
 @torch.no_grad()
-def _of_t5(generator: Generator, examples: list[Example]) -> list[dict[str, Any]]:
-    laid_out = (fixed_batch if generator.hardware.is_static else ragged_batch)(examples)
-    assert isinstance(laid_out, Batch)
-    model, batch = generator.model, laid_out.to(generator.hardware.device)
-    with generator.hardware.autocast(decoding=True):
-        size = max(1, _LOGITS_AT_ONCE // len(model.head))
-        slices = zip(model.states(batch).split(size), batch.targets.split(size), strict=True)
-        judged = torch.cat([_judged((states @ model.head.T).float(), targets) for states, targets in slices])
-    return _summed(
-        judged.cpu()[laid_out.weights > 0], [len(example.target) for example in examples], _COLUMNS[MASKED_LM]
-    )
-
-
-def _of_encoder(labeller: EncoderRunner, examples: list[Example]) -> list[dict[str, Any]]:
+def _score_batch(runner: BatchRunner, examples: list[Example]) -> list[dict[str, Any]]:
+    """Return, for each example and head, the number of targets, their summed loss, and how many are predicted right."""
+    batch, all_features = runner.features(examples)
     lines: list[dict[str, Any]] = [{} for _ in examples]
-    for head, logits in labeller.logits(examples).items():
-        answers = [example.head_targets[head].labels for example in examples]
-        judged = _judged(logits, torch.from_numpy(np.concatenate(answers)))
-        for line, own in zip(lines, _summed(judged, [len(own) for own in answers], _COLUMNS[head]), strict=True):
-            line |= own
+    for name, features in all_features.items():
+        head = runner.model.head(name)
+        size = max(1, _LOGITS_AT_ONCE // runner.model.config.vocab_size)
+        slices = zip(features.split(size), batch.targets[name].labels.to(features.device).split(size), strict=True)
+        judged = torch.cat([_judged(head(rows), labels) for rows, labels in slices]).cpu()
+        counts = [example.target_counts[name] for example in examples]
+        columns = _PAIR_COLUMNS if name == NEXT_SENTENCE else _TOKEN_COLUMNS
+        for line, sums in zip(lines, _summed(judged[batch.targets[name].weights > 0], counts, columns), strict=True):
+            line |= sums
     return lines
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
-from spanloom.evaluation.generation import likeliest
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.correlation import as_number
 from spanloom.metrics.intervals import estimates
@@ -21,6 +20,7 @@ from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import label_and_explanations, names_candidate
+from spanloom.tasks.outputs.base import Prediction, most_probable
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.splits import sample
 
@@ -85,7 +85,7 @@ class Evaluation:
         outcomes = outcomes_of(files.read_predictions(self.task, self.split, step), self.settings)
         metrics, mean_error = estimates(self.metrics, outcomes)
         counts = {"outputs_at_limit": at_limit}
-        if task.labels and task.predicts not in ("labels", "tags"):
+        if task.labels and task.output.single_answer:
             counts["outputs_not_labels"] = sum(text not in outcomes.labels for text in outcomes.predictions)
         if any(metric.needs == "numbers" for metric in self.metrics.values()):
             counts["outputs_not_numbers"] = sum(as_number(text) is None for text in outcomes.predictions)
@@ -108,27 +108,26 @@ class Evaluation:
         files.write_summary(self.task, self.split, self.settings)
         return score
 
-    def _outputs(self, generator: Runner, on_progress: Callable[[int], None]) -> tuple[list[dict[str, Any]], int]:
+    def _outputs(self, generator: Runner, on_progress: Callable[[int], None]) -> tuple[list[Prediction], int]:
         """What the model says for each row, and how often it was cut short."""
         task = self.task_settings
         if isinstance(generator, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
-            answers = generator.answers(texts, task, self.classes, on_progress)
-            return [{key: value for key, value in own.items() if key != "cut"} for own in answers], 0
+            return generator.classify(texts, task, self.classes, on_progress)[0], 0
         inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
         if task.scoring == "likelihood":
             shares = generator.probabilities(inputs, task.label_names, task.explains, on_progress)
-            return [{"output": likeliest(own), "probabilities": own} for own in shares], 0
+            return [Prediction(most_probable(own), own) for own in shares], 0
         assert task.target_length is not None
         ids = generator.generate(inputs, task.target_length, self.beams, on_progress)
         at_limit = sum(own[-1] != generator.tokenizer.end_id for own in ids)
-        return [{"output": text} for text in generator.tokenizer.decode(ids)], at_limit
+        return [Prediction(text) for text in generator.tokenizer.decode(ids)], at_limit
 
-    def _lines(self, outputs: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def _lines(self, outputs: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
         task = self.task_settings
         groups = np.unique(self.data.split.groups()[self.rows], return_inverse=True)[1].tolist()
         for row, group, output in zip(self.rows.tolist(), groups, outputs, strict=True):
-            record, prediction = self.data.split[row], clean(output["output"])
+            record, prediction = self.data.split[row], clean(output.output)
             cells = {f"{name}_column" if name in FEATURES else name: own for name, own in record.cells.items()}
             features = cells | {
                 "inputs_pretokenized": record.input.string,
@@ -148,7 +147,8 @@ class Evaluation:
                 named = names_candidate(prediction, record.target)
                 prediction = "" if named is None else task.label_names[named]
             target = next(iter(record.references), None)
-            yield {"input": features, "target": target} | output | {"prediction": prediction, "group": group} | more
+            raw = {key: value for key, value in output._asdict().items() if value is not None}
+            yield {"input": features, "target": target} | raw | {"prediction": prediction, "group": group} | more
 
 
 def report(score: Score) -> None:

@@ -1,4 +1,4 @@
-"""Greedy and beam search, which let finished inputs leave the batch, and the likelihood of given outputs."""
+"""Greedy and beam search, in which finished inputs leave the batch, and the likelihood of given outputs."""
 
 import math
 from collections.abc import Sequence
@@ -8,125 +8,116 @@ import torch
 from torch import Tensor
 
 from spanloom.errors import SpanloomError
-from spanloom.models.t5 import T5
-from spanloom.models.t5_decoder import T5Decoder
-from spanloom.models.t5_fixed_decoder import FixedDecoder
-from spanloom.models.t5_native_decoder import NativeDecoder
+from spanloom.models.model import Decoder
 from spanloom.tasks.examples import Ids
 
-Decoder = type[T5Decoder] | type[FixedDecoder] | type[NativeDecoder]
-_BLOCK = 128
-LENGTH_PENALTY = 0.6  # The exponent with which Raffel et al. (2020) decoded WMT and CNN/DailyMail.
+_TOP_K_BLOCK = 128
+LENGTH_PENALTY = 0.6  # the exponent with which Raffel et al. (2020) decoded WMT and CNN/DailyMail
 
 
-def greedy(model: T5, inputs: Sequence[Ids], limit: int, banned: Tensor, kind: Decoder = T5Decoder) -> list[list[int]]:
-    """For each input, at most `limit` ids, the end token included. None of them is among `banned` [N]."""
-    decoder = kind(model, inputs, limit)
-    banned = banned.to(device := decoder.device)
+def greedy(decoder: Decoder, inputs: Sequence[Ids], limit: int, banned: Tensor) -> list[list[int]]:
+    """Return at most `limit` ids for each input, the end token included. None of them is among `banned` [N]."""
+    state = decoder.start(inputs, limit)
+    banned = banned.to(state.device)
     outputs: list[list[int]] = [[] for _ in inputs]
-    owners = list(range(len(inputs)))  # the input that each row in play belongs to
-    tokens = torch.full((len(inputs),), model.config.decoder_start_token_id, device=device)
+    active = list(range(len(inputs)))  # the input that each row of the state belongs to
+    tokens = torch.full((len(inputs),), decoder.start_id, device=state.device)
     for _ in range(limit):
-        best, tokens = (own[:, 0] for own in largest(decoder.step(tokens).index_fill_(1, banned, -torch.inf), 1))
-        _check_finite(best)
-        for owner, token in zip(owners, tokens.tolist(), strict=True):
-            outputs[owner].append(token)
-        order = _close_ranks([outputs[owner][-1] != model.config.eos_token_id for owner in owners])
-        if not order:
+        logits, ids = top_k(state.step(tokens).index_fill_(1, banned, -torch.inf), 1)
+        _check_finite(logits)
+        tokens = ids[:, 0]
+        for index, token in zip(active, tokens.tolist(), strict=True):
+            outputs[index].append(token)
+        rows = _compact([outputs[index][-1] != decoder.end_id for index in active])
+        if not rows:
             break
-        if len(order) < len(owners):
-            decoder.keep(order)
-            owners, tokens = [owners[row] for row in order], tokens[order]
+        if len(rows) < len(active):
+            state.keep(rows)
+            active = [active[row] for row in rows]
+            tokens = tokens[rows]
     return outputs
 
 
-def beam_search(
-    model: T5, inputs: Sequence[Ids], limit: int, banned: Tensor, beams: int, kind: Decoder = T5Decoder
-) -> list[list[int]]:
-    """As t5x does it: an output scores its log-probability over ((5 + length) / 6) ** 0.6.
+def beam_search(decoder: Decoder, inputs: Sequence[Ids], limit: int, banned: Tensor, beams: int) -> list[list[int]]:
+    """Search as t5x does: an output's score is its log-probability over ((5 + length) / 6) ** 0.6.
 
     An input is done when no live beam could beat its best finished output. If none finishes, the likeliest live
     beam is the output.
     """
-    decoder, end = kind(model, inputs, limit, beams), model.config.eos_token_id
-    banned = banned.to(device := decoder.device)
+    state = decoder.start(inputs, limit, beams)
+    banned = banned.to(state.device)
     outputs: list[list[int]] = [[] for _ in inputs]
-    owners = list(range(len(inputs)))
-    paths = torch.full((len(inputs), beams, 1), model.config.decoder_start_token_id, device=device)
-    totals = torch.full((len(inputs), beams), -torch.inf, device=device)
+    active = list(range(len(inputs)))  # the input that each row of the state belongs to
+    sequences = torch.full((len(inputs), beams, 1), decoder.start_id, device=state.device)
+    totals = torch.full((len(inputs), beams), -torch.inf, device=state.device)  # each beam's log-probability
     totals[:, 0] = 0  # The beams start alike, so only one of them may branch.
-    finished = torch.full((len(inputs),), -torch.inf, device=device)
+    best_finished = torch.full((len(inputs),), -torch.inf, device=state.device)
     for length in range(1, limit + 1):
-        chances = decoder.step(paths[:, :, -1].flatten()).log_softmax(1)
-        _check_finite(chances[:, 0])
-        chances, ids = largest(chances.index_fill_(1, banned, -torch.inf), 2 * beams)
-        chances = chances.unflatten(0, totals.shape)
-        # Of twice as many candidates as beams, at least half go on, since each beam can end only once.
-        totals, picks = (totals[:, :, None] + chances).flatten(1).topk(2 * beams)
-        parents, tokens = picks // chances.shape[2], ids.reshape(len(picks), -1).gather(1, picks)
-        paths = torch.cat([paths.take_along_dim(parents[:, :, None], 1), tokens[:, :, None]], 2)
+        log_probs = state.step(sequences[:, :, -1].flatten()).log_softmax(1)
+        _check_finite(log_probs[:, 0])
+        log_probs, ids = top_k(log_probs.index_fill_(1, banned, -torch.inf), 2 * beams)
+        log_probs = log_probs.unflatten(0, totals.shape)
+        # Of twice as many candidates as beams, at least half continue, since each beam can end only once.
+        totals, candidates = (totals[:, :, None] + log_probs).flatten(1).topk(2 * beams)
+        parents = candidates // log_probs.shape[2]
+        tokens = ids.reshape(len(candidates), -1).gather(1, candidates)
+        sequences = torch.cat([sequences.take_along_dim(parents[:, :, None], 1), tokens[:, :, None]], 2)
 
-        ended, which = totals.masked_fill(tokens != end, -torch.inf).div(_penalty(length)).max(1)
-        for row in (ended > finished).nonzero()[:, 0].tolist():
-            outputs[owners[row]] = paths[row, which[row], 1:].tolist()
-        finished = torch.maximum(finished, ended)
+        scores, winners = totals.masked_fill(tokens != decoder.end_id, -torch.inf).div(_penalty(length)).max(1)
+        for row in (scores > best_finished).nonzero()[:, 0].tolist():
+            outputs[active[row]] = sequences[row, winners[row], 1:].tolist()
+        best_finished = torch.maximum(best_finished, scores)
 
-        totals, live = totals.masked_fill(tokens == end, -torch.inf).topk(beams)
-        paths = paths.take_along_dim(live[:, :, None], 1)
-        decoder.reorder_beams(parents.gather(1, live))
-        order = _close_ranks((totals[:, 0] / _penalty(limit) > finished).tolist())
-        if len(order) < len(owners):
-            decoder.keep(order)
-            owners, paths, totals, finished = (
-                [owners[row] for row in order],
-                paths[order],
-                totals[order],
-                finished[order],
-            )
-        if not owners:
+        totals, live = totals.masked_fill(tokens == decoder.end_id, -torch.inf).topk(beams)
+        sequences = sequences.take_along_dim(live[:, :, None], 1)
+        state.reorder_beams(parents.gather(1, live))
+        rows = _compact((totals[:, 0] / _penalty(limit) > best_finished).tolist())
+        if len(rows) < len(active):
+            state.keep(rows)
+            active = [active[row] for row in rows]
+            sequences, totals, best_finished = (tensor[rows] for tensor in (sequences, totals, best_finished))
+        if not active:
             break
-    for owner, path in zip(owners, paths[:, 0, 1:].tolist(), strict=True):
-        outputs[owner] = outputs[owner] or path
+    for index, sequence in zip(active, sequences[:, 0, 1:].tolist(), strict=True):
+        outputs[index] = outputs[index] or sequence
     return outputs
 
 
-def likelihoods(
-    model: T5, inputs: Sequence[Ids], continuations: Sequence[Sequence[int]], kind: Decoder = T5Decoder
-) -> Tensor:
-    """The log-probability [R, C] that each input's output begins with each of `continuations`."""
+def log_likelihoods(decoder: Decoder, inputs: Sequence[Ids], continuations: Sequence[Sequence[int]]) -> Tensor:
+    """Return the log-probability [R, C] that each input's output begins with each of `continuations`."""
     longest = max(map(len, continuations))
-    device = (decoder := kind(model, inputs, longest, len(continuations))).device
-    padded = [[model.config.decoder_start_token_id, *ids, *[-1] * (longest - len(ids))] for ids in continuations]
-    paths = torch.tensor(padded, device=device).repeat(len(inputs), 1)
-    totals = torch.zeros(len(paths), device=device)
-    for given, following in pairwise(paths.T):
-        chances = decoder.step(given.clamp(min=0)).log_softmax(1).gather(1, following.clamp(min=0)[:, None])[:, 0]
-        totals += chances * (following >= 0)
+    state = decoder.start(inputs, longest, len(continuations))
+    padded = [[decoder.start_id, *ids, *[-1] * (longest - len(ids))] for ids in continuations]
+    sequences = torch.tensor(padded, device=state.device).repeat(len(inputs), 1)
+    totals = torch.zeros(len(sequences), device=state.device)
+    for tokens, next_tokens in pairwise(sequences.T):
+        log_probs = state.step(tokens.clamp(min=0)).log_softmax(1)
+        totals += log_probs.gather(1, next_tokens.clamp(min=0)[:, None])[:, 0] * (next_tokens >= 0)
     _check_finite(totals)
     return totals.view(len(inputs), -1).cpu()
 
 
-def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk` on [N, V]. That takes one score at a time on a CPU, so the best blocks are found first."""
-    block = math.gcd(scores.shape[1], _BLOCK)
+def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `scores.topk(count)` on [N, V]. That is not vectorized on a CPU, so the best blocks are found first."""
+    block = math.gcd(scores.shape[1], _TOP_K_BLOCK)
     if not scores.is_cpu or block == 1 or count * block >= scores.shape[1]:
         values, ids = scores.topk(min(count, scores.shape[1]))
         return values, ids
     blocks = scores.unflatten(1, (-1, block))
-    chosen = blocks.amax(2).topk(count).indices
-    values, places = blocks.take_along_dim(chosen[:, :, None], 1).flatten(1).topk(count)
-    return values, chosen.gather(1, places // block) * block + places % block
+    best_blocks = blocks.amax(2).topk(count).indices
+    values, indices = blocks.take_along_dim(best_blocks[:, :, None], 1).flatten(1).topk(count)
+    return values, best_blocks.gather(1, indices // block) * block + indices % block
 
 
 def _penalty(length: int) -> float:
     return float(((5 + length) / 6) ** LENGTH_PENALTY)
 
 
-def _close_ranks(going_on: list[bool]) -> list[int]:
-    """The rows that go on, ordered so that as few as possible move: the last ones fill the gaps."""
-    count = sum(going_on)
-    from_behind = (row for row in range(count, len(going_on)) if going_on[row])
-    return [row if going_on[row] else next(from_behind) for row in range(count)]
+def _compact(continues: list[bool]) -> list[int]:
+    """Return the rows that continue, ordered so that as few as possible move: the last ones fill the gaps."""
+    count = sum(continues)
+    last_rows = (row for row in range(count, len(continues)) if continues[row])
+    return [row if continues[row] else next(last_rows) for row in range(count)]
 
 
 def _check_finite(scores: Tensor) -> None:

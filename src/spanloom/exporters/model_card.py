@@ -5,41 +5,33 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
+from spanloom.models.architectures import architecture_of
+from spanloom.models.config import ModelConfig
+from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.recipe.loading import to_yaml
 from spanloom.runs.provenance import Provenance
 from spanloom.storage.stores import is_url
+from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.template import Template, Text
 
-ONLY_HERE = (
-    "This model has LayerNorm, which the T5 of transformers can't represent. Only Spanloom loads its export: "
-    "T5ForConditionalGeneration would drop the norms' biases, and compute something else."
-)
 _DECIDING = ("model", "tokenizer", "seed", "tasks", "mixtures", "train", "skips")
 _PLACES = ("from", "tokenizer", "corpus", "train", "validation", "test", "metrics")
-_PIPELINES = {
-    "label": "text-classification",
-    "labels": "text-classification",
-    "number": "text-classification",
-    "tags": "token-classification",
-}
-_OPTIONS = {"labels": ", top_k=None", "number": ', function_to_apply="none"', "tags": ", ignore_labels=[]"}
-
-
-def in_transformers(config: Config) -> bool:
-    return isinstance(config, BertConfig) or config.norm == "rms"
 
 
 def model_card(
-    provenance: Provenance, scores: list[dict[str, Any]], config: Config, mask: str, recipe: dict[str, Any]
+    provenance: Provenance, scores: list[dict[str, Any]], config: ModelConfig, mask: str, recipe: dict[str, Any]
 ) -> Iterator[str]:
-    family = {"bert": "BERT", "roberta": "RoBERTa", "xlm-roberta": "XLM-R"}.get(config.model_type, "T5")
-    library = "transformers" if in_transformers(config) else "spanloom"
+    family = architecture_of(config)
+    library = "spanloom" if config.export_warning else "transformers"
     yield from ["---", f"library_name: {library}", f"tags: [{config.model_type}, spanloom]"]
     if provenance.base_model and "/" in provenance.base_model:
         yield f"base_model: {json.dumps(provenance.base_model.partition('@')[0])}"
-    yield from ["---", "", f"# {family}{' for ' if provenance.tasks else ''}{_text(', '.join(provenance.tasks))}", ""]
+    yield from [
+        "---",
+        "",
+        f"# {family.name}{' for ' if provenance.tasks else ''}{_text(', '.join(provenance.tasks))}",
+        "",
+    ]
     if provenance.step >= 0:
         start = _text(provenance.base_model) if provenance.base_model else "fresh weights"
         yield from [f"Trained with Spanloom from {start}, for {provenance.step:,} steps.", ""]
@@ -59,11 +51,13 @@ def model_card(
     for note in dict.fromkeys(f"{s['task']}, {s['split']}: {s['note']}." for s in scores if "note" in s):
         yield from ["", _text(note)]
     yield from _of_training(recipe)
-    if not in_transformers(config):
-        yield from ["", ONLY_HERE]
+    if config.export_warning:
+        yield from ["", config.export_warning]
         return
     code = (
-        _of_encoder(config, text, mask) if isinstance(config, BertConfig) else _of_t5(example, bool(provenance.tasks))
+        _generation_snippet(example, bool(provenance.tasks))
+        if family.generates
+        else _pipeline_snippet(config, text, mask)
     )
     yield from ["", "## Use", "", "```python", *code, "```"]
     if provenance.tasks:
@@ -91,7 +85,7 @@ def _shareable(value: Any, is_place: bool = False) -> Any:
     return value.rstrip("/").rpartition("/")[2] if is_private and not value.startswith("hf://") else value
 
 
-def _of_t5(example: str, has_tasks: bool) -> list[str]:
+def _generation_snippet(example: str, has_tasks: bool) -> list[str]:
     return [
         "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer",
         "",
@@ -103,16 +97,19 @@ def _of_t5(example: str, has_tasks: bool) -> list[str]:
     ]
 
 
-def _of_encoder(config: BertConfig, text: Text, mask: str) -> list[str]:
-    kind = config.heads.classifier.kind if config.heads.classifier else ""
-    example: object = f"The sky is {mask}." if not kind else "<words>" if kind == "tags" else text.string
-    if kind and text.second_start:
-        example = {"text": text.string[: text.second_start - 1], "text_pair": text.string[text.second_start :]}
+def _pipeline_snippet(config: ModelConfig, text: Text, mask: str) -> list[str]:
+    call = f'pipeline("fill-mask", folder)({f"The sky is {mask}."!r})'
+    if classifier := config.heads.classifier:
+        head = CLASSIFIER_HEADS[classifier.kind]
+        example: object = "<words>" if OUTPUT_TYPES[classifier.kind].per_word else text.string
+        if text.second_start:
+            example = {"text": text.string[: text.second_start - 1], "text_pair": text.string[text.second_start :]}
+        call = f'pipeline("{head.pipeline}", folder)({example!r}{head.pipeline_arguments})'
     return [
         "from transformers import pipeline",
         "",
         'folder = "."  # where this file lies',
-        f'print(pipeline("{_PIPELINES.get(kind, "fill-mask")}", folder)({example!r}{_OPTIONS.get(kind, "")}))',
+        f"print({call})",
     ]
 
 

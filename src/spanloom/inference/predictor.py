@@ -11,7 +11,6 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError, quote
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
-from spanloom.evaluation.generation import likeliest
 from spanloom.evaluation.settings import check_beams
 from spanloom.inference.prompts import Prompting
 from spanloom.progress import SILENT, Progress
@@ -21,6 +20,7 @@ from spanloom.readers.rows import TableFormat, Wanted, clean, joined_words, matc
 from spanloom.readers.tables import is_table, read_table, with_columns
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.encoding import encode_inputs
+from spanloom.tasks.outputs.base import most_probable
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
 
@@ -105,13 +105,13 @@ class Predictor:
         labels = self._asking.labels(labels, prompt) if asked or self._asking.compares_labels(prompt) else []
         classifier = self._asking.classifier
         tags = classifier.labels if classifier else self._asking.own_labels
-        may_be_conll = prompt.predicts == "tags" and (file.suffix == ".tsv" or not is_table(file))
+        may_be_conll = prompt.output.per_word and (file.suffix == ".tsv" or not is_table(file))
         is_conll = may_be_conll and conll.holds_a_word_to_a_line(file, tags)
         if not (is_conll or is_table(file)) and len(fields) == 1 and not _has_header(file, fields[0]):
             answers = self._answers([{fields[0]: clean(line)} for line in file.lines()], prompt, beams, labels)
             return answers, answers.lines(asked)
         try:
-            wanted = Wanted(fields, words=fields if prompt.predicts == "tags" else ())
+            wanted = Wanted(fields, words=fields if prompt.output.per_word else ())
             table = read_table(file, wanted, TableFormat(conll=is_conll if may_be_conll else None))
             rows = list(table.rows)
         except InputError as error:
@@ -155,23 +155,23 @@ class Predictor:
         ):
             if count:
                 log.warning("%s of %s %s.", f"{count:,}", f"{len(filled):,}", what)
-        outputs = list(map(likeliest, shares)) if labels else tokenizer.decode(ids)
+        outputs = list(map(most_probable, shares)) if labels else tokenizer.decode(ids)
         return _spread(Answers(outputs, shares), filled, len(rows))
 
     def _labelled(self, labeller: EncoderRunner, texts: list[Text], prompt: Prompt, labels: list[str]) -> Answers:
         with self._progress.bar("predict", len(texts)) as bar:
-            if prompt.predicts == "tags":
+            if prompt.output.per_word:
                 _warn_of_punctuation(texts)
             elif prompt.predicts and prompt.input == "{input}":  # With no template, a tab parts a pair.
                 texts = [own._replace(second_start=own.string.find("\t") + 1) for own in texts]
             if prompt.predicts:
-                answers = labeller.answers(texts, prompt, labels or self._asking.own_labels, bar)
+                predictions, cut = labeller.classify(texts, prompt, labels or self._asking.own_labels, bar)
             else:
-                answers = labeller.fills([text.string for text in texts], prompt, bar)
-        if cut := sum(own["cut"] for own in answers):
+                predictions, cut = labeller.fill_masks([text.string for text in texts], prompt, bar)
+        if cut:
             log.warning("%s of %s inputs were cut to %d tokens.", f"{cut:,}", f"{len(texts):,}", prompt.input_length)
-        shares = [own["probabilities"] for own in answers if "probabilities" in own]
-        return Answers([own["output"] for own in answers], shares)
+        shares = [probabilities for _, probabilities in predictions if probabilities is not None]
+        return Answers([prediction.output for prediction in predictions], shares)
 
 
 def _warn_of_punctuation(texts: list[Text]) -> None:

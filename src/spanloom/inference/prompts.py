@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from spanloom.errors import InputError, suggest
 from spanloom.exporters.huggingface import DEFAULT_OUTPUT_TOKENS
-from spanloom.models.bert_config import BertConfig, Classifier
+from spanloom.models.architectures import architecture_of
+from spanloom.models.config import Classifier
 from spanloom.readers.rows import clean
 from spanloom.runs.provenance import TrainedTask
 from spanloom.sources.model_source import ModelSource
+from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import LONGEST, Prompt
 
 
@@ -27,7 +29,7 @@ class Prompting:
         """A checkpoint from before the phase that trains it has one too, but that knows nothing."""
         config, provenance = self.source.config, self.source.provenance
         is_untrained = provenance.step >= 0 and not provenance.tasks
-        return config.heads.classifier if isinstance(config, BertConfig) and not is_untrained else None
+        return None if is_untrained else config.heads.classifier
 
     @property
     def own_labels(self) -> list[str]:
@@ -39,12 +41,16 @@ class Prompting:
         config, prompts = self.source.config, [task.prompt for task in self._tasks]
         longest = max((prompt.target_length or 0 for prompt in prompts), default=DEFAULT_OUTPUT_TOKENS)
         if raw or not prompts:
-            usual = config.longest_input if isinstance(config, BertConfig) else 512
+            usual = config.shape.longest_input or 512
             length, kind = (
                 max((own.input_length for own in prompts), default=usual),
-                self.classifier and self.classifier.kind,
+                self.classifier.kind if self.classifier else None,
             )
-            prompts = [Prompt(input="{words}" if kind == "tags" else "{input}", input_length=length, predicts=kind)]
+            prompts = [
+                Prompt(
+                    input="{words}" if OUTPUT_TYPES[kind].per_word else "{input}", input_length=length, predicts=kind
+                )
+            ]
         has_other_labels = (
             self.classifier and not raw and any({*own.labels} != {*self.own_labels} for own in self._tasks)
         )
@@ -55,13 +61,13 @@ class Prompting:
 
     def compares_labels(self, prompt: Prompt) -> bool:
         """Even if it is not asked to."""
-        if isinstance(self.source.config, BertConfig):
-            return prompt.predicts in ("label", "labels")
+        if not architecture_of(self.source.config).generates:
+            return prompt.output.has_probabilities
         return prompt.scoring == "likelihood"
 
     def labels(self, given: Sequence[str] | None, prompt: Prompt) -> list[str]:
         labels = list(dict.fromkeys(map(clean, given or self.own_labels)))
-        if not isinstance(self.source.config, BertConfig):
+        if architecture_of(self.source.config).generates:
             if len(labels) < 2 or not all(labels):
                 raise InputError("Probabilities need two or more labels. Name them, as in --label yes --label no.")
             return labels

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spanloom.errors import suggest
 from spanloom.metrics import classification, correlation, explanations, label_sets, overlap, tagging
@@ -75,17 +75,33 @@ def _by_word(metric: Metric) -> Metric:
     return Metric(partial(tagging.by_word, metric.statistic), f"by word; {metric.method}", extremes=metric.extremes)
 
 
-# What the names mean for a task whose target holds several things.
-_BY_KIND = {
-    "tags": {name: _by_word(METRICS[name]) for name in ("accuracy", *_AVERAGED)}
-    | {"exact_match": METRICS["exact_match"]}
-    | ENTITY_METRICS,
-    "labels": dict.fromkeys(
-        ("accuracy", "exact_match"), Metric(label_sets.same_labels, "all labels of a row are right", is_proportion=True)
-    )
-    | {
-        name: Metric(partial(label_sets.from_counts, getattr(Counts, name)), METRICS[name].method) for name in _AVERAGED
-    },
+class _Variant(NamedTuple):
+    """What the metrics' names mean for a task whose target holds several labels."""
+
+    metrics: dict[str, Metric]
+    from_counts: Callable[[Callable[..., Any], str], Metric]  # makes a metric from a function of the confusion counts
+
+
+def _from_counts(value: Callable[..., Any], method: str) -> Metric:
+    return Metric(partial(from_counts, value), method)
+
+
+def _from_label_sets(value: Callable[..., Any], method: str) -> Metric:
+    return Metric(partial(label_sets.from_counts, value), method)
+
+
+_SAME_LABELS = Metric(label_sets.same_labels, "all labels of a row are right", is_proportion=True)
+_VARIANTS = {  # by the task's `predicts`
+    "tags": _Variant(
+        {name: _by_word(METRICS[name]) for name in ("accuracy", *_AVERAGED)}
+        | {"exact_match": METRICS["exact_match"], **ENTITY_METRICS},
+        lambda value, method: _by_word(_from_counts(value, method)),
+    ),
+    "labels": _Variant(
+        {"accuracy": _SAME_LABELS, "exact_match": _SAME_LABELS}
+        | {name: _from_label_sets(getattr(Counts, name), METRICS[name].method) for name in _AVERAGED},
+        _from_label_sets,
+    ),
 }
 
 
@@ -113,6 +129,7 @@ def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Me
     if is_custom_metric(name):
         own = CustomMetric(name)
         return Metric(own, own.method, extremes=(), resamples=_OWN_RESAMPLES)
+    metrics, make_metric = _VARIANTS.get(kind or "", _Variant(METRICS, _from_counts))
     measure, colon, label = name.partition(":")
     if colon and measure in _PER_CLASS:
         classes = [label] if label in labels else label.split("+")
@@ -120,9 +137,7 @@ def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Me
             raise ValueError(f"{one!r} is not among the task's `labels`. {suggest(one, labels) or 'List them.'}")
         value = partial(Counts.of_classes, measure=measure, classes=[list(labels).index(one) for one in classes])
         method = "of that label against all others" if len(classes) == 1 else "the plain mean over those labels"
-        metric = Metric(partial(label_sets.from_counts if kind == "labels" else from_counts, value), method)
-        return _by_word(metric) if kind == "tags" else metric
-    metrics = _BY_KIND.get(kind or "", METRICS)
+        return make_metric(value, method)
     if name not in metrics:
         known = [*metrics, *(f"{measure}:LABEL" for measure in _PER_CLASS), "MODULE:FUNCTION"]
         if name in METRICS or name in ENTITY_METRICS:

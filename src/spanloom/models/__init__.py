@@ -1,1 +1,1 @@
-"""T5 on flat tokens, and its Hugging Face files."""
+"""Models on flat tokens, and their Hugging Face files. Each family is a folder and a row of `architectures.py`."""

@@ -1,4 +1,4 @@
-"""Dropout whose mask is a pure function of a key, so that it is the same when recomputed or resumed."""
+"""Dropout whose mask is a pure function of a key, so that it is the same when recomputed or after a resume."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spanloom.kernels.library import kernels_support
 from spanloom.kernels.pointwise import activate
+from spanloom.models.layers import TensorModule
 
-_LEVELS = 2**16  # A mask takes 16 random bits an element, so rates are multiples of 1/65,536.
+_LEVELS = 2**16  # An element is dropped if its 16 random bits are below a threshold.
 
 
 def dropout_keys(seed: int, sites: int) -> Tensor:
-    """A key [sites] for each place where one micro-batch meets dropout."""
+    """Return a key [sites] for each place where one micro-batch meets dropout."""
     return torch.from_numpy((np.random.SeedSequence(seed).generate_state(sites) >> 1).astype(np.int32))
 
 
@@ -23,35 +24,36 @@ def key_at(keys: Tensor | None, site: int) -> Tensor | None:
     return None if keys is None else keys[site]
 
 
-def for_kernels(rate: float, key: Tensor | None) -> tuple[int, int]:
-    """The key, and how many of the 65,536 levels are dropped."""
-    return (0, 0) if key is None else (int(key), _dropped(rate))
+def kernel_arguments(rate: float, key: Tensor | None) -> tuple[int, int]:
+    """Return the key and the threshold, as the C kernels take them."""
+    return (0, 0) if key is None else (int(key), _threshold(rate))
 
 
 def residual(x: Tensor, branch: Tensor, rate: float, key: Tensor | None) -> Tensor:
-    """`x` + dropout(`branch`), both [T, D]."""
-    if key is not None and _dropped(rate) and kernels_support(x) and kernels_support(branch, allow_bf16=True):
-        return activate(branch, None, x, "identity", *for_kernels(rate, key))
+    """Return x + dropout(branch). Both are [T, D]."""
+    if key is not None and _threshold(rate) and kernels_support(x) and kernels_support(branch, allow_bf16=True):
+        return activate(branch, None, x, "identity", *kernel_arguments(rate, key))
     return x + dropout(branch, rate, key)
 
 
 def dropout(x: Tensor, rate: float, key: Tensor | None, part: int = 0) -> Tensor:
-    """Drop elements of `x` by the mask of `key` [] and `part`. Without a key, as in evaluation, drop nothing."""
-    if key is None or not (dropped := _dropped(rate)):
+    """Apply the mask of `key` []. Tensors that share a key differ in `part`. Without a key, drop nothing."""
+    threshold = _threshold(rate)
+    if key is None or not threshold:
         return x
     if not part and kernels_support(x, allow_bf16=True):
-        return activate(x, None, None, "identity", *for_kernels(rate, key))
-    scale = _LEVELS / (_LEVELS - dropped)
+        return activate(x, None, None, "identity", *kernel_arguments(rate, key))
+    scale = _LEVELS / (_LEVELS - threshold)
     if torch.compiler.is_compiling() or not key.is_cpu:
-        return torch.where(_hashed_words(x.shape, key, part) >= dropped, x * scale, 0)
+        return torch.where(_hashed_bits(x.shape, key, part) >= threshold, x * scale, 0)
     if x.is_cpu:
-        return _masked(x, _drawn_mask(x.shape, int(key), part, dropped), scale)
+        return _apply_mask(x, _random_mask(x.shape, int(key), part, threshold), scale)
     generator = torch.Generator(x.device).manual_seed(int(key) + (part << 32))
-    kept = torch.rand(x.shape, generator=generator, device=x.device) >= dropped / _LEVELS
+    kept = torch.rand(x.shape, generator=generator, device=x.device) >= threshold / _LEVELS
     return torch.where(kept, x * scale, 0)
 
 
-class Dropout(nn.Module):
+class Dropout(TensorModule):
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
@@ -60,21 +62,21 @@ class Dropout(nn.Module):
         return dropout(x, self.rate, key)
 
 
-def _dropped(rate: float) -> int:
+def _threshold(rate: float) -> int:
     return min(round(rate * _LEVELS), _LEVELS - 1)
 
 
-def _drawn_mask(shape: torch.Size, key: int, part: int, dropped: int) -> Tensor:
-    """1 where kept, as bytes. Raw words from SFC64 cost a small fraction of torch's Bernoulli draws on the CPU."""
+def _random_mask(shape: torch.Size, key: int, part: int, threshold: int) -> Tensor:
+    """Return bytes that are 1 where an element is kept. On a CPU, SFC64 is far faster than torch's Bernoulli draws."""
     size = math.prod(shape)
-    words = np.random.SFC64([key, part]).random_raw((size + 3) // 4).view(np.uint16)[:size]
-    return torch.from_numpy((words >= dropped).view(np.uint8)).view(shape)
+    bits = np.random.SFC64([key, part]).random_raw((size + 3) // 4).view(np.uint16)[:size]
+    return torch.from_numpy((bits >= threshold).view(np.uint8)).view(shape)
 
 
-def _hashed_words(shape: torch.Size, key: Tensor, part: int) -> Tensor:
-    """A 16-bit word for each element, hashed from its index, which a compiler fuses into the neighbouring kernel.
+def _hashed_bits(shape: torch.Size, key: Tensor, part: int) -> Tensor:
+    """Return 16 bits for each element, hashed from its index. A compiler fuses this into the neighbouring kernel.
 
-    The mixer is Wellons' lowbias32. The key enters twice, or two masks would be rearrangements of each other.
+    The hash is Wellons' lowbias32. The key enters twice, or two masks would be permutations of each other.
     """
     key = key ^ (part * 0x9E3779B1 & 0x7FFFFFFF)
     x = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).view(shape) ^ key
@@ -83,23 +85,23 @@ def _hashed_words(shape: torch.Size, key: Tensor, part: int) -> Tensor:
     return (x ^ (x >> 16)) & 0xFFFF
 
 
-class _Masked(torch.autograd.Function):
-    """`x * mask * scale`, keeping a byte an element for the backward pass."""
+class _ApplyMask(torch.autograd.Function):
+    """Computes x * mask * scale, and keeps only a byte per element for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(mask)
         ctx.scale = scale
-        return _Masked.product(x, mask, scale)
+        return _multiply(x, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Masked.product(gradient, ctx.saved_tensors[0], ctx.scale), None, None
-
-    @staticmethod
-    def product(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-        result = mask.to(x.dtype)
-        return torch.addcmul(x.new_zeros(()), result, x, value=scale, out=result)
+        return _multiply(gradient, ctx.saved_tensors[0], ctx.scale), None, None
 
 
-_masked: Callable[..., Tensor] = _Masked.apply
+def _multiply(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    result = mask.to(x.dtype)
+    return torch.addcmul(x.new_zeros(()), result, x, value=scale, out=result)
+
+
+_apply_mask: Callable[..., Tensor] = _ApplyMask.apply

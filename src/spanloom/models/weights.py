@@ -1,4 +1,4 @@
-"""Models of either family: their tensors under Hugging Face's names, and their first values."""
+"""Creates a model of any family, and gives its parameters their values."""
 
 from functools import partial
 
@@ -6,64 +6,71 @@ import torch
 from torch import Tensor, nn
 
 from spanloom.batching.order import derive_seed
-from spanloom.models import bert_weights, t5_weights
-from spanloom.models.bert import Bert
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
-from spanloom.models.t5 import T5
+from spanloom.models.builder import builder_for
+from spanloom.models.config import ModelConfig
+from spanloom.models.model import Model
 from spanloom.models.tensor_files import LazyTensors
 
-Model = T5 | Bert
+_NEW_TOKEN_SPREAD = 0.5  # times the known tokens' deviation: enough to tell new tokens apart from the first step
+
+
+def build_on_meta(config: ModelConfig) -> Model:
+    return builder_for(config).build()
 
 
 def named_tensors(model: Model) -> dict[str, nn.Parameter]:
-    """Every parameter by its Hugging Face name. Checkpoints use these names, for optimizer state too."""
-    if isinstance(model, Bert):
-        return {bert_weights.public_name(name, model.config): own for name, own in model.named_parameters()}
-    return {t5_weights.public_name(name, model.config): own for name, own in model.named_parameters()}
+    """Return every parameter by its Hugging Face name. Checkpoints use these names, for optimizer state too."""
+    return builder_for(model.config).named_tensors(model)
 
 
-def meta_tensors(config: Config) -> dict[str, nn.Parameter]:
-    """Its tensors, with no memory behind them."""
+def meta_tensors(config: ModelConfig) -> dict[str, nn.Parameter]:
+    """Return the model's parameters by name, with shapes but no memory."""
     return named_tensors(build_on_meta(config))
 
 
-def parameter_count(config: Config) -> int:
+def parameter_count(config: ModelConfig) -> int:
     return sum(tensor.numel() for tensor in build_on_meta(config).parameters())
 
 
-def allocate_empty(config: Config, device: torch.device) -> Model:
-    """A model whose tensors have memory, but no values yet."""
+def allocate_empty(config: ModelConfig, device: torch.device) -> Model:
+    """Return a model whose parameters have memory but no values yet."""
     model = build_on_meta(config)
     empty = {name: torch.empty(tensor.shape, device=device) for name, tensor in model.named_parameters()}
     model.load_state_dict(empty, assign=True)
     return model
 
 
-def model_from_tensors(config: Config, values: LazyTensors, device: torch.device) -> Model:
+@torch.no_grad()
+def model_from_tensors(config: ModelConfig, tensors: LazyTensors, device: torch.device) -> Model:
     model = allocate_empty(config, device)
-    with torch.no_grad():
-        for name, tensor in named_tensors(model).items():
-            tensor.copy_(values[name]())
+    for name, tensor in named_tensors(model).items():
+        tensor.copy_(tensors[name]())
     return model
 
 
-def fresh_model(config: Config, seed: int, device: torch.device) -> Model:
+def initial_tensors(config: ModelConfig, seed: int) -> LazyTensors:
+    draw = builder_for(config).initial_weights
+    return {name: partial(draw, name, tensor.shape, seed) for name, tensor in meta_tensors(config).items()}
+
+
+def fresh_model(config: ModelConfig, seed: int, device: torch.device) -> Model:
     return model_from_tensors(config, initial_tensors(config, seed), device)
 
 
-def initial_tensors(config: Config, seed: int) -> LazyTensors:
-    return {name: partial(initial_weights, name, own.shape, config, seed) for name, own in meta_tensors(config).items()}
+def with_added_tokens(tensors: LazyTensors, config: ModelConfig, added: range, seed: int) -> LazyTensors:
+    """Grow the embeddings to the config's size, and initialize the rows of the `added` token ids.
 
+    They start near the mean of the known rows, so that no new token is likely before it is trained (Hewitt, 2021).
+    """
 
-def initial_weights(name: str, shape: torch.Size, config: Config, seed: int) -> Tensor:
-    """They depend on the seed and the tensor's name alone."""
-    generator = torch.Generator().manual_seed(derive_seed(seed, name))
-    if isinstance(config, BertConfig):
-        return bert_weights.draw(name, shape, config, generator)
-    return t5_weights.draw(name, shape, config, generator)
+    def extend(name: str, seed_string: str) -> Tensor:
+        old = tensors[name]()
+        known = old[: added.start]
+        generator = torch.Generator().manual_seed(derive_seed(seed, seed_string))
+        noise = torch.randn(len(added), old.shape[1], generator=generator)
+        new = torch.cat([old, known.mean(0).expand(config.vocab_size - len(old), -1)])
+        new[added.start : added.stop] = known.mean(0) + _NEW_TOKEN_SPREAD * known.std(0) * noise
+        return new
 
-
-def build_on_meta(config: Config) -> Model:
-    """On the meta device."""
-    return Bert(config) if isinstance(config, BertConfig) else T5(config)
+    names = builder_for(config).vocabulary_tensors
+    return tensors | {name: partial(extend, name, names[name]) for name in names if name in tensors}

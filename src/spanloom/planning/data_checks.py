@@ -67,7 +67,7 @@ def _check_lengths(where: str, name: str, settings: TaskSettings, data: Tokenize
         ("target", data.statistics.targets, settings.target_length),
     ):
         if lengths.cut.count:
-            is_parted = isinstance(data, EncoderSplit) and settings.predicts == "tags"
+            is_parted = isinstance(data, EncoderSplit) and settings.output.per_word
             fault = f"are tagged in parts of {limit} tokens" if is_parted else f"are cut to {limit} tokens"
             cut = _found(lengths.cut, data.split, f"{side}s", fault)
             log.warning(
@@ -149,7 +149,9 @@ def _check_labels(name: str, split: str, settings: TaskSettings, data: Tokenized
 def _labels_found(settings: TaskSettings, data: Tokenized) -> list[str]:
     if isinstance(data, EncoderSplit):
         return data.examples.names
-    return list(dict.fromkeys(label for answer in data.statistics.answers for label in settings.labels_in(answer)))
+    return list(
+        dict.fromkeys(label for answer in data.statistics.answers for label in settings.output.labels_in(answer))
+    )
 
 
 def _check_numbers(name: str, settings: TaskSettings, data: Tokenized) -> None:

@@ -1,45 +1,36 @@
-"""The arithmetic of a model on real tokens: its matrix products alone, at two FLOPs for each multiplication."""
+"""Counts a model's FLOPs on real tokens: its matmuls alone, at two FLOPs for each multiplication."""
 
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config
-from spanloom.models.t5_config import T5Config
+from spanloom.models.config import Shape
 from spanloom.tasks.examples import MASKED_LM, Example
 
 
-def training_flops(config: Config, example: Example) -> int:
-    """The backward pass costs twice what the forward pass does."""
-    return 3 * forward_flops(config, example)
+def training_flops(shape: Shape, example: Example) -> int:
+    """The backward pass costs twice as much as the forward pass."""
+    return 3 * forward_flops(shape, example)
 
 
-def forward_flops(config: Config, example: Example) -> int:
+def forward_flops(shape: Shape, example: Example) -> int:
     inputs = len(example.input)
-    if isinstance(config, BertConfig):
-        picks = {head: len(own.positions) for head, own in example.head_targets.items()}
-        return encoder_flops(config, inputs, sum(picks.values())) + _masked_flops(config, picks.get(MASKED_LM, 0))
-    return encoder_flops(config, inputs) + decoder_flops(config, inputs, len(example.target))
+    counts = example.target_counts
+    masked_lm = 2 * counts.get(MASKED_LM, 0) * shape.width * (shape.width + shape.vocabulary)
+    decoder = decoder_flops(shape, inputs, len(example.target))
+    return encoder_flops(shape, inputs, sum(counts.values())) + decoder + masked_lm
 
 
-def encoder_flops(config: Config, inputs: int, picks: int = 1) -> int:
-    """For T5, with the keys and values that its decoder reads. Past its attention, BERT's last layer has `picks`."""
-    if isinstance(config, BertConfig):
-        width = config.hidden_size
-        before, after = width * (3 * width + 2 * inputs), width * (width + 2 * config.intermediate_size)
-        return 2 * (config.num_hidden_layers * inputs * (before + after) - (inputs - picks) * after)
-    inner, projection, feed_forward = _sizes(config)
-    layer = 4 * projection + feed_forward + 2 * inputs * inner
-    return 2 * inputs * (config.num_layers * layer + config.decoder_layers * 2 * projection)
+def encoder_flops(shape: Shape, inputs: int, predictions: int = 1) -> int:
+    """This includes a decoder's keys and values. With no decoder, the last layer outputs only `predictions` tokens."""
+    projection, feed_forward = _matrix_sizes(shape)
+    layer = 4 * projection + feed_forward + 2 * inputs * shape.attention_width
+    skipped = 0 if shape.decoder_layers else (inputs - predictions) * (projection + feed_forward)
+    return 2 * (inputs * (shape.encoder_layers * layer + shape.decoder_layers * 2 * projection) - skipped)
 
 
-def decoder_flops(config: T5Config, inputs: int, targets: int) -> int:
-    inner, projection, feed_forward = _sizes(config)
-    layer = 6 * projection + feed_forward + 2 * (targets + inputs) * inner
-    return 2 * targets * (config.decoder_layers * layer + config.d_model * config.vocab_size)
+def decoder_flops(shape: Shape, inputs: int, targets: int) -> int:
+    projection, feed_forward = _matrix_sizes(shape)
+    layer = 6 * projection + feed_forward + 2 * (targets + inputs) * shape.attention_width
+    return 2 * targets * (shape.decoder_layers * layer + shape.width * shape.vocabulary)
 
 
-def _masked_flops(config: BertConfig, picks: int) -> int:
-    return 2 * picks * config.hidden_size * (config.hidden_size + config.vocab_size)
-
-
-def _sizes(config: T5Config) -> tuple[int, int, int]:
-    inner = config.num_heads * config.d_kv
-    return inner, config.d_model * inner, config.d_model * config.d_ff * (3 if config.gated else 2)
+def _matrix_sizes(shape: Shape) -> tuple[int, int]:
+    """Return the parameters of one attention projection, and of a whole feed-forward layer."""
+    return shape.width * shape.attention_width, shape.width * shape.feed_forward * (3 if shape.gated else 2)

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Mapping
 
 from spanloom.errors import SettingError, quote
-from spanloom.models.bert_config import Classifier, Heads
+from spanloom.models.config import Classifier, Heads
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
 from spanloom.tasks.corpus_settings import MaskedSettings
 from spanloom.tasks.encoder_examples import EncoderSplit
+from spanloom.tasks.outputs.table import OUTPUT_TYPES
 
 log = logging.getLogger(__name__)
 _FEWEST_FOR_FREE_TEXT = 20
@@ -29,7 +30,8 @@ def heads_for(tasks: Mapping[str, TaskData | CorpusData], stored: Heads, is_resu
         classifier=kept.classifier or classifier,
     )
     if heads.classifier:
-        what = "a number" if heads.classifier.kind == "number" else f"{len(heads.classifier.labels):,} labels"
+        fixed = OUTPUT_TYPES[heads.classifier.kind].fixed_outputs
+        what = f"a {heads.classifier.kind}" if fixed else f"{len(heads.classifier.labels):,} labels"
         origin = "is the model's own" if heads.classifier == stored.classifier else "starts from fresh weights"
         log.info("The classifier, for %s, %s.", what, origin)
     return heads
@@ -45,15 +47,16 @@ def _classifier(tasks: Mapping[str, TaskData], stored: Classifier | None) -> Cla
         if task.settings.predicts != kind:
             raise SettingError(
                 f"tasks.{name}.predicts",
-                f"a BERT has one classifier, and {first} predicts {kind} where {name} predicts "
+                f"an encoder has one classifier, and {first} predicts {kind} where {name} predicts "
                 f"{task.settings.predicts}. Give each a run of its own.",
             )
         labels |= dict.fromkeys(task.classes or _found(name, task))
-    if kind == "number":
-        return stored if stored and stored.kind == kind else Classifier(kind=kind, labels=("number",))
+    output = OUTPUT_TYPES[kind]
+    if output.fixed_outputs:
+        return stored if stored and stored.kind == kind else Classifier(kind=kind, labels=output.fixed_outputs)
     if stored and stored.kind == kind and (labels.keys() == {*stored.labels} or not labels):
         return stored
-    if len(labels) < (1 if kind == "labels" else 2):
+    if len(labels) < output.min_labels:
         raise SettingError(
             f"tasks.{first}.target", f"a classifier needs two labels, and the training rows have {list(labels)}."
         )
@@ -66,14 +69,18 @@ def _found(name: str, task: TaskData) -> list[str]:
     if "train" not in splits:
         return []
     found, train = sorted(splits["train"].examples.names), splits["train"]
-    if task.settings.predicts == "label" and len(found) > max(_FEWEST_FOR_FREE_TEXT, len(train.split) / 2):
-        advice = "Set `predicts: number`" if train.statistics.first_not_a_number is None else "For free text use a T5"
+    if task.settings.output.single_answer and len(found) > max(_FEWEST_FOR_FREE_TEXT, len(train.split) / 2):
+        advice = (
+            "Set `predicts: number`"
+            if train.statistics.first_not_a_number is None
+            else "For free text use an encoder-decoder"
+        )
         raise SettingError(
             f"tasks.{name}.target",
-            f"{len(train.split):,} rows have {len(found):,} different targets, and BERT chooses among labels. "
+            f"{len(train.split):,} rows have {len(found):,} different targets, and an encoder chooses among labels. "
             f"{advice}; for several to a row set `predicts: labels`, or `tags`; or list them all as `labels`.",
         )
-    if task.settings.predicts == "label" and train.statistics.first_not_a_number is None and len(found) > 10:
+    if task.settings.output.single_answer and train.statistics.first_not_a_number is None and len(found) > 10:
         log.warning("%s: its %d numbers are taken as labels. For regression, set `predicts: number`.", name, len(found))
     for split, own in splits.items():
         if unseen := sorted({*own.examples.names} - {*found}):

@@ -11,7 +11,7 @@ from spanloom.devices.memory import MemoryEstimator
 from spanloom.errors import SettingError
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
-from spanloom.models.bert_config import BertConfig
+from spanloom.models.architectures import architecture_of
 from spanloom.planning.corpus_data import CorpusData, open_corpus
 from spanloom.planning.data_checks import Tokenized, check_overlap
 from spanloom.planning.flops import training_flops
@@ -24,7 +24,7 @@ from spanloom.recipe.defaults import is_pretraining, model_of, with_data_default
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.trained import TrainedRows, noted
-from spanloom.sources.initial_model import InitialModel, encoder_of, extended, find_initial_model
+from spanloom.sources.initial_model import InitialModel, extended, find_initial_model, recipe_config
 from spanloom.sources.model_source import ModelSource
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
@@ -85,7 +85,7 @@ class Plan:
         examples = self.order(phase).examples(0, sample)
         inputs = sum(len(own.input) for own in examples)
         share = (phase.batch_size or max(1, (phase.batch_tokens or 0) * sample / inputs - 0.5)) / sample
-        flops = sum(training_flops(self.initial_model.config, own) for own in examples)
+        flops = sum(training_flops(self.initial_model.config.shape, own) for own in examples)
         return share * (inputs + sum(len(own.target) for own in examples)), share * flops
 
     @cached_property
@@ -186,7 +186,7 @@ class Plan:
         for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True):
             mix = self.shares(phase)
             check_schedule(
-                phase, extent, is_pretraining(phase, self.recipe), isinstance(self.initial_model.config, BertConfig)
+                phase, extent, is_pretraining(phase, self.recipe), architecture_of(self.initial_model.config)
             )
             batch = phase.batch_size or (phase.batch_tokens or 0) / self.order(phase).mean_input_length()
             passes = {task: batch * (phase.steps or 0) * share / self.sizes[task] for task, share in mix.items()}
@@ -216,7 +216,7 @@ def make_plan(
     progress: Progress,
 ) -> Plan:
     """`resumed` is the checkpoint to go on from, and `earlier` the settings with which the run began."""
-    recipe = with_plain_defaults(recipe, encoder_of(model_of(recipe), resumed))
+    recipe = with_plain_defaults(recipe, recipe_config(model_of(recipe), resumed))
     assert recipe.model is not None
     wanted: dict[str, list[str]] = {}
     for phase in recipe.train:  # A task with a rate of 0 is there to be scored, and its training files are not needed.
@@ -253,10 +253,15 @@ def make_plan(
         settings = tables[name]
         length = settings.target_length or earlier.get(f"tasks.{name}.target_length")
         tasks[name] = TaskData.encode(
-            name, settings.model_copy(update={"target_length": length}), splits_read, start.tokenizer, progress
+            name,
+            settings.model_copy(update={"target_length": length}),
+            splits_read,
+            start.config,
+            start.tokenizer,
+            progress,
         )
     recipe = recipe.model_copy(update={"tasks": recipe.tasks | {name: task.settings for name, task in tasks.items()}})
-    if isinstance(start.config, BertConfig):
+    if not architecture_of(start.config).generates:
         heads = heads_for(tasks, start.config.heads, resumed is not None)
         start = replace(start, config=start.config.changed(heads=heads))
         labels = heads.classifier.labels if heads.classifier else ()

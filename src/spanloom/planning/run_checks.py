@@ -8,6 +8,7 @@ from itertools import combinations
 from pathlib import Path
 
 from spanloom.errors import SettingError
+from spanloom.models.config import Architecture
 from spanloom.recipe.defaults import usual_rate
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings
@@ -18,21 +19,20 @@ from spanloom.training.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 
-def check_schedule(phase: TrainSettings, extent: PhaseRange, pretraining: bool, is_encoder: bool) -> None:
-    stages, key, usual = phase.learning_rate, f"{extent.key}.learning_rate", usual_rate(phase, pretraining, is_encoder)
+def check_schedule(phase: TrainSettings, extent: PhaseRange, pretraining: bool, family: Architecture) -> None:
+    defaults = family.defaults.for_phase(pretraining)
+    stages, key, usual = phase.learning_rate, f"{extent.key}.learning_rate", usual_rate(phase, pretraining, defaults)
     highest, is_scaled = max(max(stage.peak or 0, stage.end) for stage in stages), phase.optimizer.scale_parameter
     if highest == 0:
         raise SettingError(key, "the rate is 0 throughout, so nothing would be learnt.")
-    if pretraining and not is_encoder and not is_scaled and highest > 2e-3:
-        log.warning("Without `scale_parameter`, T5's pre-training tends to diverge at this rate. Try adamw_scaled.")
-    # Small encoders take far higher rates than bert-base does.
-    if not usual / 30 <= highest <= usual * (100 if is_scaled and not pretraining else 20 if is_encoder else 10):
-        family = "BERT" if is_encoder else "T5"
+    if not is_scaled and highest > defaults.unstable_rate:
+        log.warning("Without `scale_parameter`, %s tends to diverge at this rate. Try adamw_scaled.", family.name)
+    if not usual / 30 <= highest <= usual * (100 if is_scaled and not pretraining else defaults.rate_tolerance):
         log.warning(
             "A learning rate of %g is far from the %g that is usual for %s with %s.",
             highest,
             usual,
-            family,
+            family.name,
             phase.optimizer.name,
         )
     if extent.last < extent.schedule_last:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from spanloom.evaluation.scoring import Evaluation
+from spanloom.models.architectures import architecture_of
+from spanloom.models.config import ModelConfig
 from spanloom.planning.data_checks import Tokenized, check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
@@ -31,10 +33,11 @@ class TaskData:
         name: str,
         settings: TaskSettings,
         splits: Mapping[str, Split],
+        config: ModelConfig,
         tokenizer: Tokenizer,
         progress: Progress = SILENT,
     ) -> "TaskData":
-        if not tokenizer.is_t5:
+        if not architecture_of(config).generates:
             labelled = {
                 split: encode_encoder_split(own, settings, tokenizer, progress) for split, own in splits.items()
             }
@@ -78,7 +81,7 @@ class TaskData:
         labels = [] if self.settings.candidate else list(self.classes) or self.settings.label_names
         if (
             not (labels or self.settings.labels)
-            and self.settings.predicts in (None, "label")
+            and self.settings.output.single_answer
             and (train := self.splits.get("train"))
         ):
             # A few targets that keep recurring are labels, even though the recipe doesn't list them.

@@ -7,7 +7,8 @@ from typing import Any
 
 from spanloom.errors import SettingError, suggest
 from spanloom.evaluation.averages import AVERAGE
-from spanloom.models.bert_config import BertConfig
+from spanloom.models.architectures import architecture_of
+from spanloom.models.config import ModelConfig, PhaseDefaults, TrainingDefaults
 from spanloom.recipe.families import for_family
 from spanloom.recipe.schema import ModelSettings, Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings
@@ -17,11 +18,7 @@ from spanloom.training.settings import OptimizerSettings, Stage, TrainSettings
 
 BATCH_SIZE = 32
 EPOCHS = 3
-DROPOUT = 0.1
-PRESET_TOKENIZER = "google-t5/t5-small"
-BERT_TOKENIZER = "google-bert/bert-base-uncased"
 _CHECKPOINTS = 10
-_FLAT_STEPS = 10_000  # of T5's pre-training, before its rate falls
 
 
 def model_of(recipe: Recipe) -> ModelSettings:
@@ -30,12 +27,13 @@ def model_of(recipe: Recipe) -> ModelSettings:
     return recipe.model
 
 
-def with_plain_defaults(recipe: Recipe, encoder: BertConfig | None = None) -> Recipe:
-    """The defaults that need no look at the data, for that `encoder` or else for a T5."""
+def with_plain_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
+    """Fill in the defaults of the model's family, and all others that need no look at the data."""
+    defaults = architecture_of(config).defaults
     given_model = model_of(recipe)
     phases: list[TrainSettings] = []
     for index, given in enumerate(recipe.train):
-        phase = _phase_defaults(given, phase_key(index, len(recipe.train)), recipe, encoder is not None)
+        phase = _phase_defaults(given, phase_key(index, len(recipe.train)), recipe, defaults)
         phases.append(_after(phases[-1], phase, phase_key(index, len(recipe.train))) if phases else phase)
     # A corpus that an earlier phase trains on is validated too, or that phase would go unwatched.
     last, corpora = phases[-1].task or "", [name for phase in phases for name in _corpora(phase, recipe)]
@@ -44,12 +42,12 @@ def with_plain_defaults(recipe: Recipe, encoder: BertConfig | None = None) -> Re
     )
     scored = [task for name in names for task in tasks_in(name, recipe.mixtures)]
     trained = [task for phase in phases for task in tasks_in(phase.task or "", recipe.mixtures)]
-    recipe = for_family(recipe, dict.fromkeys([*trained, *scored]), encoder)
+    recipe = for_family(recipe, dict.fromkeys([*trained, *scored]), config)
 
-    has_dropout = encoder or not all(is_pretraining(phase, recipe) for phase in phases)
-    model: dict[str, object] = {"dropout_rate": DROPOUT if has_dropout else 0.0}
+    only_pretrains = all(is_pretraining(phase, recipe) for phase in phases)
+    model: dict[str, object] = {"dropout_rate": defaults.for_phase(only_pretrains).dropout}
     if given_model.preset and not corpora:
-        model["tokenizer"] = BERT_TOKENIZER if encoder else PRESET_TOKENIZER
+        model["tokenizer"] = defaults.tokenizer
     model |= given_model.model_dump(by_alias=True, exclude_none=True)
 
     validated = [task for task in dict.fromkeys(scored) if "validation" in recipe.tasks[task].available_splits]
@@ -105,13 +103,11 @@ def is_pretraining(phase: TrainSettings, recipe: Recipe) -> bool:
     return bool(_corpora(phase, recipe))
 
 
-def usual_rate(phase: TrainSettings, pretraining: bool, is_encoder: bool = False) -> float:
-    """T5 was pre-trained at 1e-2 with parameter scaling, and fine-tuned at 1e-3. Adam's absolute steps need less."""
-    if pretraining and phase.optimizer.scale_parameter:
-        return 1e-2
-    if is_encoder and not phase.optimizer.scale_parameter:
-        return 1e-4 if pretraining else 3e-5
-    return 1e-3 if phase.optimizer.name == "adafactor" or phase.optimizer.scale_parameter else 3e-4
+def usual_rate(phase: TrainSettings, pretraining: bool, defaults: PhaseDefaults) -> float:
+    """With parameter scaling the rate is relative to the weights, and so the same for every family."""
+    if phase.optimizer.scale_parameter:
+        return 1e-2 if pretraining else 1e-3
+    return defaults.adafactor_rate if phase.optimizer.name == "adafactor" else defaults.adam_rate
 
 
 def _corpora(phase: TrainSettings, recipe: Recipe) -> list[str]:
@@ -147,7 +143,7 @@ def _after(before: TrainSettings, phase: TrainSettings, key: str) -> TrainSettin
     return phase
 
 
-def _phase_defaults(phase: TrainSettings, key: str, recipe: Recipe, is_encoder: bool) -> TrainSettings:
+def _phase_defaults(phase: TrainSettings, key: str, recipe: Recipe, family: TrainingDefaults) -> TrainSettings:
     choices = list(recipe.mixtures or recipe.tasks)
     if phase.task is None and len(choices) != 1:
         advice = f"Choose from: {', '.join(choices)}." if choices else "Declare one under `tasks`, or name a built-in."
@@ -157,39 +153,29 @@ def _phase_defaults(phase: TrainSettings, key: str, recipe: Recipe, is_encoder: 
         raise SettingError(f"{key}.{'epochs' if phase.epochs else 'steps'}", "a mixture has no epochs; give `steps`.")
     if not any("train" in recipe.tasks[name].available_splits for name in tasks_in(task, recipe.mixtures)):
         raise SettingError(f"{key}.task", f"{task} has no `train` file.")
-    given, phase = phase.model_fields_set, phase.model_copy(update={"task": task})
+    phase = phase.model_copy(update={"task": task})
     pretraining = is_pretraining(phase, recipe)
     if pretraining and phase.steps is None and phase.epochs is None:
         raise SettingError(f"{key}.steps", "say how long to pre-train, in `steps` or `epochs`.")
-    if is_encoder:
-        usual = _of_bert(recipe.train[0].steps, pretraining)
-        phase = phase.model_copy(update={name: value for name, value in usual.items() if name not in given})
-        phase = phase.model_copy(update={"clip_norm": phase.clip_norm or 0.0})  # so that `null` is pinned too
-    elif pretraining:
-        if phase.optimizer.name == "adafactor" and "scale_parameter" not in phase.optimizer.model_fields_set:
-            phase = phase.model_copy(update={"optimizer": OptimizerSettings(scale_parameter=True)})
-        if "learning_rate" not in given:
-            peak = usual_rate(phase, pretraining)
-            start = peak if phase.optimizer.name == "adafactor" else 0.0  # Adafactor clips its own first steps.
-            phase = phase.model_copy(
-                update={"learning_rate": [Stage(schedule="inverse_sqrt", start=start, peak=peak, warmup=_FLAT_STEPS)]}
-            )
-    stages: list[Stage] = [
-        stage.model_copy(update={"peak": usual_rate(phase, pretraining, is_encoder)}) if stage.peak is None else stage
-        for stage in phase.learning_rate
-    ]
+    defaults = family.for_phase(pretraining)
+    usual = {"optimizer": OptimizerSettings(name=defaults.optimizer), "clip_norm": defaults.clip_norm}
+    phase = phase.model_copy(update={name: usual[name] for name in usual.keys() - phase.model_fields_set})
+    if defaults.clip_norm:  # So that `null` is recorded too.
+        phase = phase.model_copy(update={"clip_norm": phase.clip_norm or 0.0})
+    is_adafactor = phase.optimizer.name == "adafactor"
+    if is_adafactor and defaults.scale_parameter and "scale_parameter" not in phase.optimizer.model_fields_set:
+        phase = phase.model_copy(update={"optimizer": OptimizerSettings(scale_parameter=True)})
+
+    peak = usual_rate(phase, pretraining, defaults)
+    stages = [stage.model_copy(update={"peak": peak}) if stage.peak is None else stage for stage in phase.learning_rate]
+    if "learning_rate" not in phase.model_fields_set:
+        is_long = defaults.warmup * (recipe.train[0].steps or 0) >= defaults.max_warmup
+        warmup = defaults.max_warmup if is_long else defaults.warmup
+        # Adafactor clips its own first steps, so its rate is flat until it starts to fall.
+        start = peak if is_adafactor and defaults.schedule == "inverse_sqrt" else 0.0
+        stages = [Stage(schedule=defaults.schedule, start=start, peak=peak, warmup=warmup)]
     batch_size = None if phase.batch_tokens else phase.batch_size or BATCH_SIZE
     return phase.model_copy(update={"learning_rate": stages, "batch_size": batch_size})
-
-
-def _of_bert(steps: int | None, pretraining: bool) -> dict[str, Any]:
-    """Google's settings. Its warm-up is a tenth of a fine-tuning, and 10,000 steps of a pre-training that long."""
-    warmup = _FLAT_STEPS if pretraining and (steps or 0) >= 10 * _FLAT_STEPS else 0.1
-    return {
-        "optimizer": OptimizerSettings(name="bert_adam" if pretraining else "adamw"),
-        "learning_rate": [Stage(schedule="bert" if pretraining else "linear", warmup=warmup)],
-        "clip_norm": 1.0,
-    }
 
 
 def _selection(select: str | None, validated: list[str], recipe: Recipe) -> str:

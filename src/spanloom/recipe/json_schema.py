@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import BERT_KEYS, PRESETS, T5_KEYS
-from spanloom.models.t5_config import T5Config
+from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, PRESETS
 from spanloom.recipe.document import read_document
 from spanloom.recipe.schema import Recipe
 
@@ -22,10 +20,10 @@ _AS_TEXT = r"\$\{|^auto$|^[-+.\d]"  # a variable, or a number that YAML takes fo
 
 
 def json_schema() -> Schema:
-    whole, t5, bert = Recipe.model_json_schema(), T5Config.model_json_schema(), BertConfig.model_json_schema()
-    own = whole["$defs"]["ModelSettings"]["properties"]
-    for key in dict.fromkeys([*T5_KEYS, *BERT_KEYS]):
-        own[key] = {"anyOf": [family["properties"][key] for family in (t5, bert) if key in family["properties"]]}
+    whole = Recipe.model_json_schema()
+    families = [config.model_json_schema()["properties"] for config in CONFIG_CLASSES]
+    for key in CONFIG_KEYS:
+        whole["$defs"]["ModelSettings"]["properties"][key] = {"anyOf": [keys[key] for keys in families if key in keys]}
     words = read_document(Path(__file__).with_name("keys.yaml")).values
     (section,) = _Writer(whole["$defs"], words).forms(whole, "")
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A Spanloom recipe"} | section

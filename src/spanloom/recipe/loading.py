@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from spanloom.errors import InputError, SettingError, quote, suggest
-from spanloom.models.configs import DROPOUT_KEYS, encoder_config
+from spanloom.models.architectures import DROPOUT_KEYS, PRESETS, architecture_of, parse_config
 from spanloom.recipe.builtins import add_builtins
 from spanloom.recipe.document import Document, Keys, from_mapping, read_document
 from spanloom.recipe.overrides import Overrides, apply_overrides
@@ -159,13 +159,16 @@ def _add_config_file(model: Any) -> None:
     """`config: FILE` is short for a preset with that file's keys. The vocabulary's size stays the tokenizer's."""
     if isinstance(model, dict) and (file := model.pop("config", None)):
         try:
-            config = encoder_config(read_json(Path(str(file))), file)
+            config = parse_config(read_json(Path(str(file))), file)
         except (InputError, OSError) as error:
             raise SettingError("model.config", str(error)) from None
-        if config is None or model.get("from") or model.get("preset"):
-            raise SettingError("model.config", "this gives fresh weights to a BERT, in place of `from` or `preset`.")
-        left_out = {"heads", "vocab_size", "pad_token_id", *(DROPOUT_KEYS if "dropout_rate" in model else ())}
-        model |= {"preset": "bert-base"} | config.model_dump(exclude=left_out, exclude_none=True) | model
+        if architecture_of(config).generates or model.get("from") or model.get("preset"):
+            raise SettingError(
+                "model.config", "this gives fresh weights to an encoder, in place of `from` or `preset`."
+            )
+        left_out = {"vocab_size", "pad_token_id", *(DROPOUT_KEYS if "dropout_rate" in model else ())}
+        preset = next(name for name, size in PRESETS.items() if size == type(config).model_validate({}))
+        model |= {"preset": preset} | config.model_dump(exclude=left_out, exclude_none=True) | model
 
 
 def _check_references(recipe: Recipe) -> None:

@@ -17,9 +17,7 @@ from pydantic import (
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import suggest
 from spanloom.evaluation.settings import EvaluateSettings
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import BERT_KEYS, PRESETS, T5_KEYS
-from spanloom.models.t5_config import T5Config
+from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, PRESETS
 from spanloom.runs.scores import file_stem
 from spanloom.runs.settings import CheckpointSettings, DivergenceSettings, LogSettings
 from spanloom.settings import Count, Natural, Settings, invalid
@@ -34,14 +32,15 @@ _SOURCE_KEYS = ("from", "preset", "tokenizer")
 
 
 def _typed(key: str, value: Any) -> Any:
-    """Whether the key suits the model's family is known only later."""
-    family = T5Config if key in T5_KEYS and (key != "model_type" or "t5" in str(value)) else BertConfig
-    field = family.model_fields[key]
-    try:
-        type_: Any = Annotated[field.annotation, field]
-        return TypeAdapter(type_, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
-    except ValidationError as error:
-        raise invalid(key, f"{error.errors()[0]['msg']}; this is {value!r}.") from None
+    """Parse a key of config.json as any family would. Whether it suits the model's family is checked later."""
+    errors = []
+    for field in (config.model_fields[key] for config in CONFIG_CLASSES if key in config.model_fields):
+        try:
+            type_: Any = Annotated[field.annotation, field]
+            return TypeAdapter(type_, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+        except ValidationError as error:
+            errors.append(error.errors()[0]["msg"].removeprefix("Input should be "))
+    raise invalid(key, f"it should be {', or '.join(dict.fromkeys(errors))}; this is {value!r}.")
 
 
 class ModelSettings(Settings):
@@ -51,7 +50,7 @@ class ModelSettings(Settings):
 
     source: str | None = Field(None, alias="from")
     preset: str | None = None
-    tokenizer: str | None = None  # None: the model's own, or T5's for a preset
+    tokenizer: str | None = None  # None: the model's own, or the family's usual one for a preset
 
     @model_validator(mode="before")
     @classmethod
@@ -59,7 +58,7 @@ class ModelSettings(Settings):
         if not isinstance(given, dict):
             return {"from": given} if isinstance(given, str) else given
         config = {key: value for key, value in given.items() if key not in _SOURCE_KEYS and value is not None}
-        known = dict.fromkeys([*_SOURCE_KEYS, "config", *T5_KEYS, *BERT_KEYS])
+        known = dict.fromkeys([*_SOURCE_KEYS, "config", *CONFIG_KEYS])
         for key in (key for key in config if key not in known):
             raise invalid(key, f"unknown key. {suggest(key, known)}")
         return {key: given.get(key) for key in _SOURCE_KEYS} | {key: _typed(key, own) for key, own in config.items()}

@@ -5,8 +5,8 @@ from collections import Counter
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from spanloom.metrics.label_sets import labels_in
 from spanloom.runs.scores import Score, ScoreFiles
+from spanloom.tasks.outputs.table import OUTPUT_TYPES
 
 _MAX_LABELS = 30
 _MAX_TEXT_CHARS = 1500
@@ -28,24 +28,22 @@ def sample_predictions(score: Score, files: ScoreFiles, max_rows: int) -> Predic
     pair_counts: Counter[tuple[str, str]] = Counter()  # by target and prediction
     targets: set[str] = set()
     mistakes = 0
-    predicts = score.settings["predicts"]
+    output = OUTPUT_TYPES[score.settings["predicts"]]
+
+    def error_of(row: dict[str, Any]) -> float:
+        return output.error(row.get("references") or [row["target"] or ""], row["prediction"])
+
     tolerance = None
-    if predicts == "number":
-        errors = map(_absolute_error, files.read_predictions(score.task, score.split, score.step))
+    if output.fixed_outputs:
+        errors = map(error_of, files.read_predictions(score.task, score.split, score.step))
         tolerance = fmean([error for error in errors if math.isfinite(error)] or [0])
     for row_number, row in enumerate(files.read_predictions(score.task, score.split, score.step), 1):
         target = row["target"] or ""
         prediction = row["prediction"]
-        is_wrong = bool(target) and prediction not in row.get("references", [target])
-        if predicts == "labels":
-            is_wrong = set(labels_in(target)) != set(labels_in(prediction))
-        elif tolerance is not None:
-            is_wrong = bool(target) and not _absolute_error(row) <= tolerance  # NaN is wrong too.
+        is_wrong = bool(target) and not error_of(row) <= (tolerance or 0)  # NaN is wrong too.
         mistakes += is_wrong
-        if len(targets) <= _MAX_LABELS and predicts not in ("number", "labels"):
-            pairs = [(target, prediction)]
-            if predicts == "tags":
-                pairs = list(zip(target.split(), prediction.split(), strict=False))
+        if len(targets) <= _MAX_LABELS:
+            pairs = output.confusion_pairs(target, prediction)
             pair_counts.update(pairs)
             targets.update(label for label, _ in pairs)
         kept_rows = wrong_rows if is_wrong else correct_rows
@@ -73,13 +71,6 @@ def _confusion_matrix(
             counts[target][labels.index(prediction) if prediction in labels else -1] += count
     columns = [*labels, "(no label)"] if any(row[-1] for row in counts.values()) else labels
     return columns, {label: row[: len(columns)] for label, row in counts.items()}
-
-
-def _absolute_error(row: dict[str, Any]) -> float:
-    try:
-        return abs(float(row["prediction"]) - float(row["target"] or ""))
-    except ValueError:
-        return math.inf
 
 
 def _truncate(text: str) -> str:

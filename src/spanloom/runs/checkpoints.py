@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from spanloom.errors import InputError
-from spanloom.models.configs import Config
+from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import save_config
 from spanloom.models.tensor_files import LazyTensors, open_tensor_files
 from spanloom.runs.divergence_detector import DivergenceDetector
@@ -100,7 +100,12 @@ class Checkpoints:
         return None
 
     def save(
-        self, state: State, config: Config, write: Callable[[Path], None], tokenizer: Tokenizer, provenance: Provenance
+        self,
+        state: State,
+        config: ModelConfig,
+        write: Callable[[Path], None],
+        tokenizer: Tokenizer,
+        provenance: Provenance,
     ) -> None:
         """Save a checkpoint. `write` must put `weights/` and `optimizer/` into the folder that it is passed."""
         with new_folder(self.folder / str(state.position.step)) as folder:

@@ -1,61 +1,56 @@
 """The model and the tokenizer that training begins with."""
 
 import logging
-import math
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import ValidationError
 
 from spanloom.errors import InputError, SettingError, quote, suggest
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import BERT_KEYS, PRESETS, T5_KEYS, Config, first_validation_error
+from spanloom.models.architectures import PRESETS, architecture_of
+from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import stored_tensors
-from spanloom.models.t5_config import T5Config
-from spanloom.models.t5_weights import with_more_tokens
 from spanloom.models.tensor_files import LazyTensors
-from spanloom.models.weights import initial_tensors
-from spanloom.recipe.defaults import PRESET_TOKENIZER
+from spanloom.models.weights import initial_tensors, with_added_tokens
 from spanloom.recipe.schema import ModelSettings
+from spanloom.settings import first_validation_error
 from spanloom.sources.lookup import find_tokenizer
-from spanloom.sources.model_source import ModelSource, check_vocabulary, find_encoder, find_model
+from spanloom.sources.model_source import ModelSource, check_vocabulary, find_config, find_model
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-_VOCABULARY_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
 class InitialModel:
     source: ModelSource | None  # None: fresh weights
-    config: Config
+    config: ModelConfig
     tokenizer: Tokenizer
     before_added_tokens: "InitialModel | None" = None  # the same before `tokenizer.add`, if that adds anything
 
     def tensors(self, seed: int) -> LazyTensors:
         if self.before_added_tokens and self.source:
-            sizes = self.before_added_tokens.tokenizer.size, self.tokenizer.size, self.config.vocab_size
-            return with_more_tokens(self.before_added_tokens.tensors(seed), *sizes, seed)
+            added = range(self.before_added_tokens.tokenizer.size, self.tokenizer.size)
+            return with_added_tokens(self.before_added_tokens.tensors(seed), self.config, added, seed)
         return (
             stored_tensors(self.source.folder, self.config, seed) if self.source else initial_tensors(self.config, seed)
         )
 
 
-def encoder_of(settings: ModelSettings, resumed: ModelSource | None = None) -> BertConfig | None:
-    """The config of the recipe's model, if that is an encoder. The family decides what tasks and defaults mean."""
+def recipe_config(settings: ModelSettings, resumed: ModelSource | None = None) -> ModelConfig:
+    """Return the config of the recipe's model, with the recipe's keys applied. No weights are read."""
     try:
         name = resumed.folder if resumed else settings.source
-        config = find_encoder(name) if name else PRESETS[settings.preset or ""]
+        config = find_config(name) if name else PRESETS[settings.preset or ""]
     except InputError as error:
         raise SettingError("model", str(error)) from None
-    family, known = ("BERT", BERT_KEYS) if isinstance(config, BertConfig) else ("T5", T5_KEYS)
-    for key in (key for key in settings.config_keys if key not in known):
-        raise SettingError(f"model.{key}", f"{family} has no such key. {suggest(key, known)}")
+    known = config.recipe_keys()
+    for key in settings.config_keys:
+        if key not in known:
+            raise SettingError(f"model.{key}", f"{architecture_of(config).name} has no such key. {suggest(key, known)}")
     try:
-        changed = (config or T5Config()).changed(**settings.config_keys)
+        return config.changed(**settings.config_keys)
     except ValidationError as error:
         raise SettingError("model", first_validation_error(error)) from None
-    return changed if isinstance(changed, BertConfig) else None
 
 
 def find_initial_model(
@@ -68,29 +63,17 @@ def find_initial_model(
         return InitialModel(resumed, resumed.config.changed(**keys | grown), resumed.tokenizer)
     try:
         source = find_model(settings.source) if settings.source else None
+        config = source.config if source else PRESETS[settings.preset or ""]
         own = None if settings.tokenizer else source.tokenizer if source else of_corpus
-        tokenizer = own or find_tokenizer(settings.tokenizer or PRESET_TOKENIZER)
+        tokenizer = own or find_tokenizer(settings.tokenizer or architecture_of(config).defaults.tokenizer)
         if of_corpus and (rules := [rule for rule in of_corpus.rules if rule not in tokenizer.rules]):
             log.info("The model's tokenizer takes over the corpus's steps: %s.", ", ".join(rules))
             tokenizer = tokenizer.with_rules(rules)
-        config = source.config.changed(**keys) if source else _fresh(PRESETS[settings.preset or ""], keys, tokenizer)
+        config = config.changed(**keys) if source else config.for_tokenizer(tokenizer, keys)
         check_vocabulary(config, tokenizer, settings.source or settings.preset or "")
     except InputError as error:
         raise SettingError("model", str(error)) from None
     return InitialModel(source, config, tokenizer)
-
-
-def _fresh(preset: Config, keys: dict[str, Any], tokenizer: Tokenizer) -> Config:
-    if isinstance(preset, BertConfig):
-        return preset.changed(**{"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id} | keys)
-    ids = {
-        "eos_token_id": tokenizer.end_id,
-        "pad_token_id": tokenizer.pad_id,
-        "decoder_start_token_id": tokenizer.pad_id,
-    }
-    # A fresh tied model needs the scale, and an untied one must not have it.
-    scale = {"scale_decoder_outputs": keys["tie_word_embeddings"]} if "tie_word_embeddings" in keys else {}
-    return preset.changed(**({"vocab_size": _rows_for(tokenizer)} | ids | scale | keys))
 
 
 def extended(start: InitialModel, characters: str) -> InitialModel:
@@ -103,9 +86,5 @@ def extended(start: InitialModel, characters: str) -> InitialModel:
     except InputError as error:
         raise SettingError("tokenizer.add", str(error)) from None
     log.info("The vocabulary gains %s characters: %s.", f"{len(lacking):,}", quote("".join(lacking), 200))
-    rows = start.config.vocab_size if tokenizer.size <= start.config.vocab_size else _rows_for(tokenizer)
+    rows = start.config.vocab_size if tokenizer.size <= start.config.vocab_size else tokenizer.padded_size
     return InitialModel(start.source, start.config.changed(vocab_size=rows), tokenizer, start)
-
-
-def _rows_for(tokenizer: Tokenizer) -> int:
-    return math.ceil(tokenizer.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE

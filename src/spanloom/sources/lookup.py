@@ -6,10 +6,11 @@ from pathlib import Path
 
 from spanloom.corpus.folder import PLAN, TOKENIZER
 from spanloom.errors import InputError, suggest
+from spanloom.models.architectures import ARCHITECTURES, config_file
 from spanloom.models.released import hub_name
 from spanloom.runs.folder import RunFolder
 from spanloom.storage.copies import local_copy
-from spanloom.storage.files import expand_user
+from spanloom.storage.files import expand_user, read_json
 from spanloom.storage.hub import HubModel
 from spanloom.storage.remote_files import remote_file, remote_files
 from spanloom.storage.stores import is_url
@@ -27,13 +28,20 @@ def find_tokenizer(name: ModelName) -> Tokenizer:
         return Tokenizer.load(remote_file(*next(iter(remote_files(str(name)).items()))))
     path = local_model(hub_name(name) if isinstance(name, str) else name)
     if (run := RunFolder(path)).exists:
-        return Tokenizer.load(next(iter(sorted(run.checkpoints.glob("[0-9]*"))), run.model))
+        return load_tokenizer(next(iter(sorted(run.checkpoints.glob("[0-9]*"))), run.model))
     if path.exists():
-        return Tokenizer.load(path / TOKENIZER if (path / PLAN).is_file() else path)
+        return load_tokenizer(path / TOKENIZER if (path / PLAN).is_file() else path)
     hub = on_hub(hub_name(name) if isinstance(name, str) else name)
     for file in TOKENIZER_FILES:
         hub.fetch(file)
-    return Tokenizer.load(hub.folder)
+    return load_tokenizer(hub.folder)
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """In a model's folder, the tokenizer is of the kind that the model's family states."""
+    file = config_file(path)
+    architecture = ARCHITECTURES.get(str(read_json(file).get("model_type"))) if file else None
+    return Tokenizer.load(path, architecture.tokenizers if architecture else ())
 
 
 def local_model(name: ModelName, *parts: str) -> Path:

@@ -7,15 +7,15 @@ from pathlib import Path
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner, make_runner
-from spanloom.models.bert_config import BertConfig
-from spanloom.models.configs import Config, config_file, encoder_config
+from spanloom.models.architectures import architecture_of, config_file, parse_config
+from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import load_model, read_config
 from spanloom.models.released import hub_name, refuse_other_formats
 from spanloom.models.tensor_files import weights_fingerprint
 from spanloom.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.provenance import PROVENANCE, Provenance
-from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, local_model, on_hub
+from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, load_tokenizer, local_model, on_hub
 from spanloom.storage.files import read_json
 from spanloom.storage.manifest import MANIFEST, find_damage
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -28,12 +28,12 @@ class ModelSource:
     folder: Path
 
     @cached_property
-    def config(self) -> Config:
+    def config(self) -> ModelConfig:
         return read_config(self.folder)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder)
+        return load_tokenizer(self.folder)
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -77,52 +77,36 @@ def find_model(name: ModelName, checkpoint: str | int | None = None) -> ModelSou
         source = ModelSource(path)
     else:
         source = ModelSource(_download(name))
-    _encoder_in(source.folder, name)
+    _config_in(source.folder, name)
     if source.is_checkpoint and (damage := find_damage(source.folder)):
         raise InputError(f"The checkpoint {source.folder} is damaged: {damage}. Choose another with --checkpoint.")
     return source
 
 
-def check_vocabulary(config: Config, tokenizer: Tokenizer, model: str) -> None:
-    """A model may have more rows than its tokenizer has ids, as all released T5s do, but not fewer."""
-    if tokenizer.is_t5 == isinstance(config, BertConfig):
-        has, needs = (
-            ("T5's", "BERT needs one made with --kind wordpiece")
-            if tokenizer.is_t5
-            else ("BERT's", "T5 needs one made with --kind unigram")
-        )
-        raise InputError(f"{model}: the tokenizer is of {has} kind. {needs}.")
-    if tokenizer.size > config.vocab_size:
-        raise InputError(
-            f"{model}: the tokenizer has {tokenizer.size:,} ids, but the model's embedding has only "
-            f"{config.vocab_size:,} rows. Use the tokenizer that the model was trained with."
-        )
-    if isinstance(config, BertConfig):
-        return
-    if tokenizer.end_id != config.eos_token_id:
-        raise InputError(
-            f"{model}: the tokenizer ends a text with id {tokenizer.end_id}, but the model with {config.eos_token_id}. "
-            "Use the tokenizer that the model was trained with."
-        )
-    for key in (key for key in ("decoder_start_token_id", "pad_token_id") if getattr(config, key) >= config.vocab_size):
-        raise InputError(f"{model}: {key} is past the end of the vocabulary.")
+def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer, model: str) -> None:
+    """Raise InputError unless the model can use the tokenizer."""
+    architecture_of(config).tokenizer_spec(tokenizer, model)
+    try:
+        config.check_tokenizer(tokenizer)
+    except ValueError as error:
+        raise InputError(f"{model}: {error}") from None
 
 
-def find_encoder(name: ModelName) -> BertConfig | None:
-    """The config, with no heads, of a model that is an encoder; None for a T5. No weights are fetched or read."""
+def find_config(name: ModelName) -> ModelConfig:
+    """Return what a model's config.json says, without its heads. No weights are fetched or read."""
     name = hub_name(name) if isinstance(name, str) else name
     path = local_model(name)
     if (run := RunFolder(path)).exists:
-        return _encoder_in(_in_run(run, "best"), name)
+        return _config_in(_in_run(run, "best"), name)
     if not (path / "config.json").is_file():
         refuse_other_formats(path)
     if path.is_dir():
-        return _encoder_in(path if config_file(path) else find_model(name).folder, name)
-    return _encoder_in(on_hub(name).folder, name)
+        return _config_in(path if config_file(path) else find_model(name).folder, name)
+    return _config_in(on_hub(name).folder, name)
 
 
-def _encoder_in(folder: Path, name: ModelName) -> BertConfig | None:
-    return encoder_config(read_json(config_file(folder) or folder / "config.json"), name)
+def _config_in(folder: Path, name: ModelName) -> ModelConfig:
+    return parse_config(read_json(config_file(folder) or folder / "config.json"), name)
 
 
 def _in_run(run: RunFolder, which: str) -> Path:
@@ -143,7 +127,7 @@ def _in_run(run: RunFolder, which: str) -> Path:
 
 def _download(name: ModelName) -> Path:
     hub = on_hub(name)
-    _encoder_in(hub.folder, name)  # before gigabytes are fetched
+    _config_in(hub.folder, name)  # before gigabytes are fetched
     for file in (*TOKENIZER_FILES, PROVENANCE):
         hub.fetch(file)
     for file in ("model.safetensors", "pytorch_model.bin"):

@@ -22,7 +22,7 @@ class EncoderInput(NamedTuple):
 
 def frame(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
     """One for each text. Words that are to be tagged can't be cut away, so too many of them give several."""
-    if prompt.predicts == "tags":
+    if prompt.output.per_word:
         # Words of the template's own would have no tags, and are left out.
         strings = [text.string[text.spans[0].start : text.spans[0].end] for text in texts]
         pairs = zip(strings, tokenizer.encode(strings), strict=True)

@@ -13,26 +13,31 @@ from spanloom.storage.arrays import append, mapped
 Ids = NDArray[np.int64]
 
 
-MASKED_LM, NEXT_SENTENCE, CLASSIFIER = "masked_lm", "next_sentence", "classifier"  # an encoder's heads
+# The names of heads: a decoder's, and an encoder's three.
+TEXT, MASKED_LM, NEXT_SENTENCE, CLASSIFIER = "text", "masked_lm", "next_sentence", "classifier"
 
 
 class HeadTargets(NamedTuple):
-    """The tokens that one head of an encoder looks at. For a whole text that is the first."""
+    """What one head of an encoder should predict for one example."""
 
-    positions: Ids  # [N]
-    labels: NDArray[Any]  # [N] ids or classes; or [N, classes] numbers
+    positions: Ids  # [N] the tokens whose hidden states it reads; for a whole text, the first
+    labels: NDArray[Any]  # [N] token ids or classes; or [N, classes] numbers
 
 
 class Example(NamedTuple):
-    input: Ids  # ends with the end-of-sequence id
-    target: Ids = np.zeros(0, np.int64)  # likewise. An encoder has none, but has these:
-    head_targets: Mapping[str, HeadTargets] = {}  # by head; never changed
-    second_length: int = 0  # how many of the input's tokens belong to its second text
+    input: Ids  # with its special tokens
+    target: Ids = np.zeros(0, np.int64)  # for a decoder; it ends with the end-of-sequence id
+    head_targets: Mapping[str, HeadTargets] = {}  # for an encoder, by head
+    second_length: int = 0  # how many of the input's tokens belong to the second text of a pair
+
+    @property
+    def target_counts(self) -> dict[str, int]:
+        """The number of predictions of each head."""
+        return {head: len(targets.positions) for head, targets in self.head_targets.items()} or {TEXT: len(self.target)}
 
     @property
     def output_length(self) -> int:
-        """The length of the target, or the most picks of any head."""
-        return max([len(self.target), *(len(own.positions) for own in self.head_targets.values())])
+        return max(self.target_counts.values())
 
 
 class ExampleSource(Protocol):

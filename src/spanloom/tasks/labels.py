@@ -5,7 +5,6 @@ import re
 from spanloom.errors import InputError, quote, suggest
 from spanloom.metrics.label_sets import labels_in, listed
 from spanloom.readers.rows import Row, clean
-from spanloom.tasks.settings import TaskSettings
 
 _NO_LABEL = ("", "-", "-1")  # How benchmarks mark a hidden label, or a row on which people disagreed.
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
@@ -15,11 +14,10 @@ _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})(\.0+)?")
 class Labels:
     """Maps a rendered target to its label."""
 
-    def __init__(self, settings: TaskSettings) -> None:
-        given = settings.labels or []
+    def __init__(self, given: list[str] | dict[str, str]) -> None:
         pairs = given.items() if isinstance(given, dict) else [(name, name) for name in given]
         self._declared = {clean(value): clean(label) for value, label in pairs}
-        self._exact, self._in_order = dict(self._declared), settings.label_names if isinstance(given, list) else []
+        self._exact, self._in_order = dict(self._declared), list(self._declared) if isinstance(given, list) else []
         if isinstance(given, list) and not any(_WHOLE_NUMBER.fullmatch(name) for name in given):
             self._exact |= {str(index): clean(name) for index, name in enumerate(given)}
         loose: dict[str, set[str]] = {}

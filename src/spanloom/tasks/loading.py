@@ -86,7 +86,7 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
         """Write the indices of each split's records, and count the records that were dropped."""
         flags = store.columns.flags
         rows = np.flatnonzero(flags & LABELLED)
-        if settings.predicts == "labels" and not summary["has_labels"]:
+        if settings.output.target_is_list and not summary["has_labels"]:
             rows = rows[:0]  # One row may have no labels, but a file with none at all is unlabelled.
         is_labelled = len(rows) > 0 or not labels_optional
         if not is_labelled:

@@ -1,14 +1,13 @@
 """From a table's rows to inputs, targets and references as text."""
 
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from spanloom.errors import InputError, quote, suggest
-from spanloom.metrics.label_sets import labels_in
-from spanloom.readers.rows import Row, Wanted, clean, missing_column, word_spans
+from spanloom.errors import quote, suggest
+from spanloom.readers.rows import Row, Wanted, clean, missing_column
 from spanloom.tasks.explanations import with_explanation
 from spanloom.tasks.labels import Labels
+from spanloom.tasks.outputs.base import render_all
 from spanloom.tasks.settings import TaskSettings, Templates
 from spanloom.tasks.template import Template, Text
 
@@ -31,7 +30,7 @@ class RecordMaker:
     """Applies a task's filter, templates and labels."""
 
     def __init__(self, settings: TaskSettings) -> None:
-        self._settings, self._labels = settings, Labels(settings)
+        self._settings, self._labels = settings, Labels(settings.labels or [])
         self._input, self._target = Template(settings.input), Template(settings.target)
         self._candidate = Template(settings.candidate) if settings.candidate else None
         self._references, self._explanations = _templates(settings.references), _templates(settings.explanation)
@@ -45,8 +44,8 @@ class RecordMaker:
         columns = [*self._input.fields, *self._where, *filter(None, [self._settings.group_by])]
         columns += self._candidate.fields if self._candidate else []
         answers, lists = [*self._target.fields, *self._lists], self._lists
-        lists = [*lists, *self._target.fields] if self._settings.predicts == "labels" else lists
-        words = [*self._input.fields, *self._target.fields] if self._settings.predicts == "tags" else []
+        lists = [*lists, *self._target.fields] if self._settings.output.target_is_list else lists
+        words = [*self._input.fields, *self._target.fields] if self._settings.output.per_word else []
         required, optional = (columns, answers) if may_be_unlabelled else (columns + answers, [])
         return Wanted(required, optional, lists, words)
 
@@ -73,12 +72,12 @@ class RecordMaker:
 
     def records(self, row: Row) -> Iterator[Record]:
         """The row's record; and one more for each further reference, if those are trained on."""
-        target = self._target_of(row)
+        target = self._settings.output.read_target(row, self._input, self._target, self._labels)
         for name in (name for name in self._lists if target and name not in row.fields):
             raise missing_column(row.place, name, row.cells)  # Only a row without its label may lack these too.
-        others = (self._labels.target(text, row) for text in _rendered(self._references, row))
+        others = (self._labels.target(text, row) for text in render_all(self._references, row))
         references = list(dict.fromkeys(filter(None, [target, *others]))) if target else []
-        explanations = list(_rendered(self._explanations, row))
+        explanations = list(render_all(self._explanations, row))
         group = row.fields[self._settings.group_by] or None if self._settings.group_by else None
         record = Record(self._input.render(row.fields), "", references, explanations, group, row.cells, row.place)
         if self._candidate:
@@ -91,38 +90,6 @@ class RecordMaker:
         if not references:
             yield record
 
-    def _target_of(self, row: Row) -> str | None:
-        text = next(_rendered([self._target], row), "")
-        if self._settings.predicts == "labels":
-            if not all(name in row.fields for name in self._target.fields):
-                return None
-            texts = list(_rendered([self._target], row))
-            is_list = any(name in row.lists for name in self._target.fields)
-            return self._labels.several(texts if is_list else [x for text in texts for x in _items(text)], row)
-        if self._settings.predicts == "tags" and text:
-            tags = [self._labels.target(text[start:end], row) for start, end in word_spans(text)]
-            if len(tags) != (words := len(word_spans(row.fields[self._input.fields[0]]))):
-                raise InputError(f"{row.place}: there are {words} words and {len(tags)} tags, and each word needs one.")
-            return " ".join("_".join(tag.split()) for tag in tags if tag) if all(tags) else None
-        return self._labels.target(text, row)
-
-
-def _items(cell: str) -> list[str]:
-    """pandas writes a list into a cell as ['a', 'b']."""
-    if cell.startswith("[") and cell.endswith("]"):
-        return [item.strip("'\"") for item in labels_in(cell[1:-1])]
-    return labels_in(cell)
-
 
 def _templates(sources: Templates | None) -> list[Template]:
     return [Template(source) for source in ([sources] if isinstance(sources, str) else sources or [])]
-
-
-def _rendered(templates: Iterable[Template], row: Row) -> Iterator[str]:
-    """A text for each template whose cells are filled, and for each item of a cell that is a list."""
-    for template in templates:
-        for values in product(*(row.lists.get(name) or [row.fields.get(name, "")] for name in template.fields)):
-            if all(values) and (
-                text := template.render(dict(zip(template.fields, values, strict=True))).string.strip()
-            ):
-                yield text

@@ -7,11 +7,12 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from spanloom.errors import suggest
 from spanloom.metrics.catalogue import ENTITY_METRICS, METRICS, find_metric, reported_name
-from spanloom.metrics.label_sets import labels_in
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean
 from spanloom.settings import Count, Natural, NonNegative, Settings, invalid
 from spanloom.tasks.benchmarks.catalogue import DATASETS
+from spanloom.tasks.outputs.base import OutputType
+from spanloom.tasks.outputs.table import OUTPUT_TYPES, Kind
 from spanloom.tasks.template import Template
 
 SPLITS = ("train", "validation", "test")
@@ -24,7 +25,6 @@ Names = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda x: x if
 Length = Annotated[Count, Field(ge=2, le=LONGEST)]
 # A file or a glob; several; or, for aligned text files, the file of each column.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
-Kind = Literal["label", "labels", "number", "tags"]
 Templates = str | Annotated[list[str], Field(min_length=1)]
 
 
@@ -44,7 +44,7 @@ class Prompt(Settings):
     truncate: str | None = None  # None: the longest fields
     scoring: Literal["generate", "likelihood"] = "generate"
     explains: bool = False  # an output may go on with " explanation: …" after its label
-    predicts: Kind | None = None  # None: any text, which only T5 can write
+    predicts: Kind | None = None  # None: any text, which only a model with a decoder can write
 
     @field_validator(*TEMPLATES, mode="before", check_fields=False)
     @classmethod
@@ -69,18 +69,17 @@ class Prompt(Settings):
             raise invalid(
                 "truncate", f"{self.truncate!r} is not a field of the input. {suggest(self.truncate, fields)}"
             )
-        if self.predicts == "tags" and len(fields) > 1:
+        if self.output.per_word and len(fields) > 1:
             raise invalid("input", 'tags belong to the words of one column, as in "{words}".')
         return self
 
-    def labels_in(self, target: str) -> list[str]:
-        return (
-            target.split() if self.predicts == "tags" else labels_in(target) if self.predicts == "labels" else [target]
-        )
+    @property
+    def output(self) -> OutputType:
+        return OUTPUT_TYPES[self.predicts]
 
 
 class TaskSettings(Prompt):
-    encoder_input: Templates | None = None  # what BERT takes in place of `input`
+    encoder_input: Templates | None = None  # what an encoder takes in place of `input`
     dataset: str | None = None  # a benchmark. It brings the splits that aren't given, and reads those that are.
     splits: list[str] | dict[str, str] | None = None  # which of the benchmark's are used, and as what. None: all
     train: Files | None = None
@@ -114,8 +113,8 @@ class TaskSettings(Prompt):
         files, metrics = (str([given.get(key) for key in keys]) for keys in (SPLITS, ["metrics"]))
         if not given.get("predicts") and (_CONLL.search(files) or any(name in metrics for name in ENTITY_METRICS)):
             given = given | {"predicts": "tags"}
-        usual = {"number": ["pearson_corrcoef", "rmse"], "labels": ["f1_micro", "f1_macro"]}
-        return {"metrics": usual.get(str(given.get("predicts")), ["accuracy"])} | given
+        output = OUTPUT_TYPES.get(str(given.get("predicts")), OUTPUT_TYPES[None])
+        return {"metrics": list(output.default_metrics)} | given
 
     @field_validator("validation", "test", mode="before")
     @classmethod
@@ -148,13 +147,13 @@ class TaskSettings(Prompt):
             raise invalid("scoring", "likelihood compares the labels that the model writes. List them as `labels`.")
         if self.candidate and (len(self.label_names) != 2 or self.explains or self.references):
             raise invalid("candidate", "this needs two `labels`, for no and yes, and no explanations or references.")
-        if self.predicts in ("labels", "tags", "number"):
+        if not self.output.single_answer:
             for key in (key for key in ("references", "explanation", "candidate") if getattr(self, key)):
                 raise invalid(key, f"a task that predicts {self.predicts} can't have this.")
-            if self.scoring == "likelihood" or (self.labels and self.predicts == "number"):
+            if self.scoring == "likelihood" or (self.labels and self.output.fixed_outputs):
                 raise invalid("predicts", "`scoring: likelihood` is for one label, and a number has no `labels`.")
         for label in self.label_names:
-            if self.labels_in(label) != [label]:
+            if self.output.labels_in(label) != [label]:
                 raise invalid("labels", f"{label!r} holds a character that stands between {self.predicts}.")
         if self.train_on_references and not self.references:
             raise invalid("train_on_references", "the task has no `references`.")

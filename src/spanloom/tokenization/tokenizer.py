@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import regex
 import tokenizers
@@ -26,54 +28,71 @@ from spanloom.tokenization.vocabulary_files import (
 
 _LAYOUT = ("\t", "\n")
 _CONTINUES = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
-_T5_TOKENS = {"pad_token": PAD, "eos_token": END, "unk_token": UNKNOWN}
-_ROBERTA_TOKENS = _T5_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "sep_token": END, "mask_token": "<mask>"}
-# Each kind's tokens by their role, and what stands around one text and around two.
-_KINDS = {
-    "t5": (_T5_TOKENS, f"$A {END}", f"$A {END} $B {END}"),
-    "bert": (BERT_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1"),
-    "roberta": (_ROBERTA_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}"),
-}
 FILES = ("tokenizer.json", "spiece.model", "vocab.txt")  # in order of preference
+_VOCABULARY_MULTIPLE = 128  # Matmul kernels are fastest on such sizes.
+
+
+class TokenizerSpec(NamedTuple):
+    """A kind of tokenizer: its special tokens, and how they frame a text. Each model family states its own."""
+
+    name: str
+    special_tokens: dict[str, str]  # by their keys in tokenizer_config.json
+    single: str  # the templates for one text and for two, in the syntax of `tokenizers`
+    pair: str
+    token_types: bool = False  # the model takes token_type_ids
+
+
+_UNIGRAM_TOKENS = {"pad_token": PAD, "eos_token": END, "unk_token": UNKNOWN}
+_BOS_EOS_TOKENS = _UNIGRAM_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "sep_token": END, "mask_token": "<mask>"}
+UNIGRAM = TokenizerSpec("unigram", _UNIGRAM_TOKENS, f"$A {END}", f"$A {END} $B {END}")
+WORDPIECE = TokenizerSpec("wordpiece", BERT_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", token_types=True)
+BOS_EOS = TokenizerSpec("<s> … </s>", _BOS_EOS_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}")
 
 
 class Tokenizer:
-    """T5's kind, BERT's or RoBERTa's. For the last two, `end` is the separator."""
+    """A `tokenizers` pipeline with its special ids. For an encoder, `end_id` is the separator."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, sentencepiece_file: Path | None = None) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, specs: Sequence[TokenizerSpec] = (), sentencepiece_file: Path | None = None
+    ) -> None:
+        """`specs` are those that the model's family accepts. A vocabulary without a model is known by its tokens."""
         vocabulary: dict[str, int] = backend.get_vocab()
         self.sentinel_ids = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
-        fitting = (kind for kind in ("bert", "roberta") if {*_KINDS[kind][0].values()} <= vocabulary.keys())
-        self.kind = "t5" if self.sentinel_ids else next(fitting, "bert" if "[CLS]" in vocabulary else "t5")
-        self.is_t5 = self.kind == "t5"
-        self.special_tokens, single, pair = _KINDS[self.kind]
-        for token in (token for token in self.special_tokens.values() if token not in vocabulary):
-            raise ValueError(f"it has no {token} token, so it is not a {self.kind.upper()} vocabulary")
+        candidates = [*specs, *([UNIGRAM] if self.sentinel_ids else [WORDPIECE, BOS_EOS])]
+        candidates.append(WORDPIECE if "[CLS]" in vocabulary and not self.sentinel_ids else UNIGRAM)
+        self.spec = next((s for s in candidates if {*s.special_tokens.values()} <= vocabulary.keys()), candidates[-1])
+        self.special_tokens = self.spec.special_tokens
+        for token in self.special_tokens.values():
+            if token not in vocabulary:
+                raise ValueError(f"it has no {token} token, so it is not a {self.spec.name} vocabulary")
         ids = {role: vocabulary[token] for role, token in self.special_tokens.items()}
-        self.pad_id, self.unknown_id, self.end_id = ids["pad_token"], ids["unk_token"], vocabulary[single.split()[-1]]
-        self.start_id, self.mask_id = ids.get("cls_token", -1), ids.get("mask_token", -1)  # T5 has neither.
-        self.separator_ids = [self.end_id] * (2 if self.kind == "roberta" else 1)  # two texts
-        self.size = max(vocabulary.values()) + 1
+        self.pad_id = ids["pad_token"]
+        self.unknown_id = ids["unk_token"]
+        self.end_id = vocabulary[self.spec.single.split()[-1]]
+        self.start_id = ids.get("cls_token", -1)
+        self.mask_id = ids.get("mask_token", -1)
+        self.separator_ids = [vocabulary[token] for token in self.spec.pair.split("$")[1].split()[1:]]
         self.special_ids = [*dict.fromkeys(ids.values()), *self.sentinel_ids]
+        self.size = max(vocabulary.values()) + 1
+        self.padded_size = math.ceil(self.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-        # A saved tokenizer remembers the last call's truncation and padding.
-        backend.no_truncation()
+        backend.no_truncation()  # A saved tokenizer remembers the last call's truncation and padding.
         backend.no_padding()
-        used = [(token, vocabulary[token]) for token in single.split() if token != "$A"]
-        backend.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=used)
+        used = [(token, vocabulary[token]) for token in self.spec.single.split() if token != "$A"]
+        backend.post_processor = processors.TemplateProcessing(self.spec.single, self.spec.pair, used)
         self._backend = backend
         self.sentencepiece = sentencepiece_file.read_bytes() if sentencepiece_file else None
 
     @classmethod
-    def load(cls, path: Path) -> "Tokenizer":
-        """From a folder with one of `FILES`; from such a file; or from a .txt list of pieces."""
+    def load(cls, path: Path, specs: Sequence[TokenizerSpec] = ()) -> "Tokenizer":
+        """Load from a folder with one of `FILES`, from such a file, or from a .txt list of pieces."""
         files = [file for file in ([path / name for name in FILES] if path.is_dir() else [path]) if file.is_file()]
         if not files:
             raise InputError(f"{path} has no tokenizer: expected tokenizer.json, spiece.model or vocab.txt.")
-        read = {".json": from_json, ".txt": from_pieces, ".vocab": from_pieces}
+        readers = {".json": from_json, ".txt": from_pieces, ".vocab": from_pieces}
         try:
-            backend = read.get(files[0].suffix, from_sentencepiece)(files[0])
-            return cls(backend, next((file for file in files if file.suffix not in read), None))
+            backend = readers.get(files[0].suffix, from_sentencepiece)(files[0])
+            return cls(backend, specs, next((file for file in files if file.suffix not in readers), None))
         except Exception as error:  # Both libraries raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {error}.") from None
 
@@ -85,7 +104,7 @@ class Tokenizer:
     @cached_property
     def begins_word(self) -> list[bool]:
         """By id. Punctuation is a word of its own, and so is a piece of a script that has no spaces."""
-        if self.kind == "bert":
+        if self.spec.name == WORDPIECE.name:
             return [not piece.startswith("##") for piece in self.pieces]
         texts = self._backend.decode_batch([[id_] for id_ in range(self.size)], skip_special_tokens=False)
         pairs = zip(self.pieces, texts, strict=True)
@@ -112,7 +131,7 @@ class Tokenizer:
             own = [backend.normalizer[at] for at in range(len(rules_named(self.rules)), len(backend.normalizer))]
         wanted = [name for name in CHARACTER_RULES if name in names or name in self.rules]
         backend.normalizer = normalizers.Sequence([*rules_named(wanted), *own])
-        return Tokenizer(backend)
+        return Tokenizer(backend, [self.spec])
 
     def is_compatible_with(self, other: "Tokenizer") -> bool:
         """Whether each id of `other` means the same here. `tokenizer.add` keeps that true."""
@@ -151,8 +170,10 @@ class Tokenizer:
     def extended(self, characters: Sequence[str]) -> "Tokenizer":
         """With a new id for each of `characters`, which it lacks. Every other text keeps its ids."""
         document = json.loads(self._backend.to_str())
-        if document["model"]["type"] != "Unigram" or not self.is_t5:
-            raise InputError("only a T5's SentencePiece vocabulary can be extended. For this model, remove the key.")
+        if document["model"]["type"] != "Unigram" or self.spec.name != UNIGRAM.name:
+            raise InputError(
+                "only an encoder-decoder's SentencePiece vocabulary can be extended. For this model, remove the key."
+            )
         # They become pieces. As added tokens they would split the text, and each bring a space that was not there.
         pieces = document["model"]["vocab"]
         rarest = min(score for _, score in pieces)
@@ -164,20 +185,21 @@ class Tokenizer:
             backend.add_tokens([tokenizers.AddedToken(character, normalized=False) for character in layout])
             steps = [backend.decoder, decoders.Fuse(), *(decoders.Replace(f"{c} ", c) for c in layout)]
             backend.decoder = decoders.Sequence(steps)
-        return Tokenizer(backend)
+        return Tokenizer(backend, [self.spec])
 
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
 
-    def save(self, folder: Path, longest_input: int | None = None) -> None:
+    def save(self, folder: Path, longest_input: int | None = None, spec: TokenizerSpec | None = None) -> None:
+        token_types = (spec or self.spec).token_types
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
         if self.sentencepiece:  # For tools that read nothing else.
             (folder / "spiece.model").write_bytes(self.sentencepiece)
         # T5Tokenizer would rebuild the pipeline, and could then give other ids. This class takes the file as it is.
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", *["token_type_ids"] * (self.kind == "bert"), "attention_mask"],
+            "model_input_names": ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
         limit = {"model_max_length": longest_input} if longest_input else {}

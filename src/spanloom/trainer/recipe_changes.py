@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError, suggest
-from spanloom.models.configs import DROPOUT_KEYS
+from spanloom.models.architectures import DROPOUT_KEYS
 from spanloom.planning.phase_keys import in_todays_terms, phase_ends, phase_of
 from spanloom.planning.plan import Plan
 from spanloom.runs.folder import RunRecord

@@ -9,7 +9,7 @@ from typing import Any
 
 from spanloom.errors import SpanloomError
 from spanloom.evaluation.averages import entries
-from spanloom.exporters.huggingface import write_export
+from spanloom.exporters.formats import Export
 from spanloom.models.weights import parameter_count
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoint
@@ -79,7 +79,7 @@ def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> 
     record = session.record
     with new_folder(session.folder.model) as folder:
         provenance = session.plan.provenance_at(best.step)
-        write_export(folder, session.trainer.model_at(best), provenance, scores, recipe.as_written(), seed=recipe.seed)
+        Export(session.trainer.model_at(best), provenance, scores, recipe.as_written(), seed=recipe.seed).write(folder)
         exported = sorted(path.name for path in folder.iterdir())
         _copy_user_files(session.folder.model, folder, {*exported, *record.exported})
     record.exported = exported

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spanloom.batching.batch import AnyBatch, EncoderBatch, HeadBatch, picked
+from spanloom.batching.batch import Batch, HeadBatch, head_batches
 from spanloom.batching.order import DataOrder
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged
 from spanloom.devices.group import SINGLE_PROCESS, Group
 from spanloom.devices.hardware import Hardware
+from spanloom.models.cross_entropy import LossOptions
+from spanloom.models.loss import HeadLoss, LossFn
 from spanloom.tasks.examples import Example
 from spanloom.training.settings import TrainSettings
 
@@ -24,8 +26,8 @@ _BATCHES_TO_FIT_ROWS = 32
 class Share(NamedTuple):
     """One rank's micro-batches, with the figures of the whole batch."""
 
-    micro_batches: Sequence[AnyBatch]
-    counts: Mapping[str, int]  # that each loss sum is divided by
+    micro_batches: Sequence[Batch]
+    counts: Mapping[str, float]  # that each loss sum is divided by
     examples: int
     tokens: int
 
@@ -36,28 +38,32 @@ class Phase:
 
     settings: TrainSettings
     order: DataOrder
-    micro_batches: Callable[[Sequence[Example]], Sequence[AnyBatch]]
+    micro_batches: Callable[[Sequence[Example]], Sequence[Batch]]
     group: Group = SINGLE_PROCESS
     first: int = 0  # the steps before it
     schedule_first: int = 0  # the steps before its schedule began
     skips: Mapping[int, int] = field(default_factory=dict)  # the batches that are passed over after a step
+
+    @cached_property
+    def loss_fn(self) -> LossFn:
+        return HeadLoss(LossOptions(self.settings.z_loss, self.settings.label_smoothing))
 
     def past_skips(self, step: int, drawn: int) -> int:
         for _ in range(self.skips.get(step, 0)):
             drawn += batch_size(self.order, self.settings, drawn)
         return drawn
 
-    def batch_after(self, drawn: int) -> tuple[list[Example], Sequence[AnyBatch]]:
+    def batch_after(self, drawn: int) -> tuple[list[Example], Sequence[Batch]]:
         examples = self.order.examples(
             drawn, batch_size(self.order, self.settings, drawn), self.group.rank, self.group.size
         )
         return examples, self.micro_batches(examples) if examples else []
 
-    def share_after(self, drawn: int, loss_counts: Callable[[Sequence[Example]], dict[str, int]]) -> Share:
+    def share_after(self, drawn: int) -> Share:
         """Every rank gets as many micro-batches, with the same heads, or an exchange of gradients would never end."""
         examples, batches = self.batch_after(drawn)
         tokens = sum(len(example.input) + len(example.target) for example in examples)
-        every = self.group.all_gather((loss_counts(examples), len(examples), tokens, len(batches)))
+        every = self.group.all_gather((self.loss_fn.counts(examples), len(examples), tokens, len(batches)))
         counts = Counter[str]()
         for own, *_ in every:
             counts.update(own)
@@ -65,14 +71,15 @@ class Phase:
             heads = {head: picks for head, picks in self._heads.items() if counts[head]}
             if missing := max(own[3] for own in every) - len(batches):
                 batches = [*batches, *[self._filler(heads)] * missing]
-            batches = [own.with_heads(heads) if isinstance(own, EncoderBatch) else own for own in batches]
+            padding = {head: form.padding(1) for head, form in heads.items()}
+            batches = [batch._replace(targets=padding | batch.targets) for batch in batches]
         return Share(batches, counts, sum(own[1] for own in every), sum(own[2] for own in every))
 
     @cached_property
     def _heads(self) -> dict[str, HeadBatch]:
-        return picked(examples := self.order.one_of_each(), np.zeros(len(examples), np.int64))
+        return head_batches(examples := self.order.one_of_each(), np.zeros(len(examples), np.int64))
 
-    def _filler(self, heads: Mapping[str, HeadBatch]) -> AnyBatch:
+    def _filler(self, heads: Mapping[str, HeadBatch]) -> Batch:
         example = next(own for own in self.order.one_of_each() if own.head_targets.keys() <= heads.keys())
         return self.micro_batches([example])[0].as_padding()
 
@@ -92,4 +99,4 @@ def new_phase(settings: TrainSettings, order: DataOrder, hardware: Hardware, tok
     while sum(map(len, batches)) < _EXAMPLES_TO_FIT_ROWS and len(batches) < _BATCHES_TO_FIT_ROWS:
         batches.append(order.examples(drawn, size := batch_size(order, settings, drawn), 0, group.size))
         drawn += size
-    return Phase(settings, order, Packed.fitting(batches, order.longest, tokens, order.one_of_each()), group)
+    return Phase(settings, order, Packed.best_for(batches, order.longest, tokens, order.one_of_each()), group)

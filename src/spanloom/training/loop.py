@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanloom.batching.batch import AnyBatch
+from spanloom.batching.batch import Batch
 from spanloom.batching.order import derive_seed
 from spanloom.devices.engines import Engine
 from spanloom.devices.sharding import is_sharded, local_shard
 from spanloom.errors import SpanloomError
 from spanloom.models.dropout import dropout_keys
-from spanloom.models.loss import LossOptions
-from spanloom.models.weights import Model
+from spanloom.models.model import Model
 from spanloom.runs.position import Position
 from spanloom.training.batches import Phase
 from spanloom.training.optimizers import Optimizer
@@ -42,10 +41,12 @@ def train(
     parameters: list[Tensor] = list(model.parameters())
     model.zero_grad()
 
-    def backward(batch: AnyBatch, keys: Tensor, counts: dict[str, Tensor], options: LossOptions) -> Tensor:
+    def backward(batch: Batch, keys: Tensor, counts: dict[str, Tensor]) -> Tensor:
         """Add a micro-batch's part of the whole batch's loss to the gradients, and return that part."""
         with engine.autocast():
-            loss = torch.stack([total / counts[name] for name, total in forward(batch, keys, options).items()]).sum()
+            loss = torch.stack(
+                [total / counts[name] for name, total in forward(batch, keys, phase.loss_fn).items()]
+            ).sum()
         loss.backward()
         return loss.detach()
 
@@ -64,7 +65,6 @@ def train(
 
     settings = phase.settings
     assert settings.steps is not None and settings.task is not None
-    options = LossOptions(settings.z_loss, settings.label_smoothing)
     run_backward, run_update = engine.repeated(backward), engine.repeated(update)
     run_gradient_norm = engine.repeated(gradient_norm)
     upcoming = None
@@ -72,20 +72,22 @@ def train(
         began, step, drawn = time.perf_counter(), position.step + 1, position.drawn.get(settings.task, 0)
         if position.step in phase.skips:
             drawn, upcoming = phase.past_skips(position.step, drawn), None
-        share = upcoming or phase.share_after(drawn, model.loss_counts)
+        share = upcoming or phase.share_after(drawn)
         drawn += share.examples
 
         # Gradients are averaged over the ranks, so each divides by its part of the count.
-        counts = {name: torch.tensor(max(1.0, count) / group.size) for name, count in share.counts.items()}
+        # A packed micro-batch has every head, even one that this batch has no targets for.
+        totals = dict.fromkeys(model.heads, 0.0) | dict(share.counts)
+        counts = {name: torch.tensor(max(1.0, total) / group.size) for name, total in totals.items()}
         parts = []
         for index, batch in enumerate(share.micro_batches):
             keys = dropout_keys(derive_seed(seed, "dropout", step, group.rank, index), model.dropout_sites)
             with engine.accumulating(is_last=index == len(share.micro_batches) - 1):
-                parts.append(run_backward(batch, keys, counts, options))
+                parts.append(run_backward(batch, keys, counts))
         norm, mean = run_gradient_norm(), group.all_reduce(torch.stack(parts).sum()) / group.size
 
         # An accelerator is still busy with the above, so the next batch is built in time that is free.
-        upcoming = phase.share_after(drawn, model.loss_counts)
+        upcoming = phase.share_after(drawn)
         loss, norm_value = torch.stack([mean, norm]).tolist()  # the step's one wait
         if not math.isfinite(loss + norm_value):
             raise NonFiniteError(f"Step {step} has a loss of {loss:g} and a gradient norm of {norm_value:g}.")

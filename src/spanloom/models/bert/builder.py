@@ -1,0 +1,62 @@
+"""Builds BERT and RoBERTa, and names their tensors as Hugging Face does."""
+
+import torch
+
+from spanloom.models.bert.config import BertConfig
+from spanloom.models.bert.model import BertEncoder
+from spanloom.models.encoder import EncoderModel, Pooler
+from spanloom.models.encoder_builder import EncoderBuilder
+from spanloom.models.heads.base import HeadSettings
+from spanloom.models.heads.table import CLASSIFIER_HEADS
+from spanloom.models.layers import ACTIVATIONS
+
+_ENCODER = {
+    "words": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "types": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+    "layers.{}.q": "encoder.layer.{}.attention.self.query",
+    "layers.{}.k": "encoder.layer.{}.attention.self.key",
+    "layers.{}.v": "encoder.layer.{}.attention.self.value",
+    "layers.{}.o": "encoder.layer.{}.attention.output.dense",
+    "layers.{}.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+    "layers.{}.wi": "encoder.layer.{}.intermediate.dense",
+    "layers.{}.wo": "encoder.layer.{}.output.dense",
+    "layers.{}.output_norm": "encoder.layer.{}.output.LayerNorm",
+}
+_BERT = {f"encoder.{module}": f"bert.{name}" for module, name in _ENCODER.items()} | {
+    "pooler.dense": "bert.pooler.dense",
+    "heads.masked_lm": "cls.predictions",
+    "heads.masked_lm.dense": "cls.predictions.transform.dense",
+    "heads.masked_lm.norm": "cls.predictions.transform.LayerNorm",
+    "heads.masked_lm.output": "cls.predictions.decoder",
+    "heads.next_sentence.output": "cls.seq_relationship",
+}
+_ROBERTA = {f"encoder.{module}": f"roberta.{name}" for module, name in _ENCODER.items()} | {
+    "pooler.dense": "classifier.dense",
+    "heads.masked_lm": "lm_head",
+    "heads.masked_lm.dense": "lm_head.dense",
+    "heads.masked_lm.norm": "lm_head.layer_norm",
+    "heads.masked_lm.output": "lm_head.decoder",
+}
+
+
+class BertBuilder(EncoderBuilder[BertConfig]):
+    def build(self) -> EncoderModel:
+        config = self.config
+        rate = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
+        pooler = Pooler(config.hidden_size, torch.tanh, rate if config.is_roberta else 0.0)
+        activation = ACTIVATIONS["gelu" if config.is_roberta else config.hidden_act]
+        settings = HeadSettings(config.hidden_size, config.layer_norm_eps, activation, rate, rate)
+        return EncoderModel(config, BertEncoder(config), pooler, settings)
+
+    @property
+    def hf_class(self) -> str:
+        return {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}[self.config.model_type]
+
+    @property
+    def module_names(self) -> dict[str, str]:
+        classifier = self.config.heads.classifier
+        if self.config.is_roberta and classifier and CLASSIFIER_HEADS[classifier.kind].pooled:
+            return _ROBERTA | {"heads.classifier.output": "classifier.out_proj"}
+        return _ROBERTA if self.config.is_roberta else _BERT

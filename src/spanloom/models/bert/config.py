@@ -1,0 +1,110 @@
+"""The config, presets and training defaults of BERT and RoBERTa."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
+from spanloom.settings import Count, Natural, Positive, Share, invalid
+from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE
+from spanloom.tasks.outputs.table import ENCODER_OUTPUTS
+from spanloom.tokenization.tokenizer import BOS_EOS, WORDPIECE
+
+Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
+_ONLY_SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+
+
+class BertConfig(ModelConfig):
+    layer_keys = ("num_hidden_layers",)
+
+    model_type: Literal["bert", "roberta", "xlm-roberta"] = "bert"
+    vocab_size: Count = 30522
+    hidden_size: Count = 768
+    num_hidden_layers: Count = 12
+    num_attention_heads: Count = 12
+    intermediate_size: Count = 3072
+    hidden_act: Activation = "gelu"
+    hidden_dropout_prob: Share = 0.1
+    attention_probs_dropout_prob: Share = 0.1
+    classifier_dropout: Share | None = None  # None: hidden_dropout_prob
+    max_position_embeddings: Count = 512
+    type_vocab_size: Count = 2
+    initializer_range: Positive = 0.02
+    layer_norm_eps: Positive = 1e-12
+    pad_token_id: Natural = 0
+
+    @model_validator(mode="after")
+    def _check_head_count(self) -> Self:
+        if self.hidden_size % self.num_attention_heads:
+            problem = f"{self.num_attention_heads} does not divide hidden_size, {self.hidden_size}."
+            raise invalid("num_attention_heads", problem)
+        return self
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> Self:
+        for key, supported in _ONLY_SUPPORTED.items():
+            if (raw.get(key) or supported) != supported:
+                raise ValueError(f"a model with {key} = {raw[key]!r} is not supported.")
+        keys = dict(raw)
+        if keys.get("pad_token_id") is None:
+            keys["pad_token_id"] = 0 if raw.get("model_type", "bert") == "bert" else 1
+        if "model_type" not in raw and "architectures" not in raw and raw.get("hidden_act") in (None, "gelu"):
+            keys["hidden_act"] = "gelu_new"  # In Google's original code, "gelu" is the tanh approximation.
+        return super().from_json(keys)
+
+    @property
+    def is_roberta(self) -> bool:
+        return self.model_type != "bert"
+
+    @property
+    def first_position(self) -> int:
+        """RoBERTa's positions start after its padding id."""
+        return self.pad_token_id + 1 if self.is_roberta else 0
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(
+            width=self.hidden_size,
+            heads=self.num_attention_heads,
+            attention_width=self.hidden_size,
+            feed_forward=self.intermediate_size,
+            encoder_layers=self.num_hidden_layers,
+            decoder_layers=0,
+            vocabulary=self.vocab_size,
+            longest_input=self.max_position_embeddings - self.first_position,
+        )
+
+    def dropout_keys(self, rate: float) -> dict[str, Any]:
+        return {"hidden_dropout_prob": rate, "attention_probs_dropout_prob": rate, "classifier_dropout": None}
+
+
+def _preset(layers: int, width: int) -> BertConfig:
+    return BertConfig(
+        num_hidden_layers=layers, hidden_size=width, num_attention_heads=width // 64, intermediate_size=4 * width
+    )
+
+
+# Google's settings. Small encoders take far higher rates than bert-base does, hence the tolerance.
+_FINE_TUNING = PhaseDefaults("adamw", "linear", 3e-5, 3e-5, warmup=0.1, clip_norm=1.0, rate_tolerance=20)
+_PRETRAINING = _FINE_TUNING._replace(
+    optimizer="bert_adam", schedule="bert", adam_rate=1e-4, adafactor_rate=1e-4, max_warmup=10_000
+)
+
+BERT = Architecture(
+    name="BERT",
+    config=BertConfig,
+    presets={  # The four small ones are those of Turc et al. (2019).
+        "bert-tiny": _preset(2, 128),
+        "bert-mini": _preset(4, 256),
+        "bert-small": _preset(4, 512),
+        "bert-medium": _preset(8, 512),
+        "bert-base": _preset(12, 768),
+        "bert-large": _preset(24, 1024),
+    },
+    builder="spanloom.models.bert.builder:BertBuilder",
+    tokenizers=(WORDPIECE, BOS_EOS),
+    outputs=ENCODER_OUTPUTS | {MASKED_LM, NEXT_SENTENCE},
+    defaults=TrainingDefaults("google-bert/bert-base-uncased", _FINE_TUNING, _PRETRAINING),
+)
+ROBERTA = BERT._replace(name="RoBERTa", presets={}, outputs=BERT.outputs - {NEXT_SENTENCE})

@@ -1,0 +1,49 @@
+"""`predicts: labels`: any number of classes for each text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spanloom.metrics.label_sets import labels_in, listed
+from spanloom.readers.rows import Row
+from spanloom.tasks.examples import Ids
+from spanloom.tasks.labels import Labels
+from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, render_all
+from spanloom.tasks.template import Template
+
+
+class MultiLabel(OutputType):
+    default_metrics = ("f1_micro", "f1_macro")
+    single_answer = False
+    target_is_list = True
+    has_probabilities = True
+    min_labels = 1
+
+    def read_target(self, row: Row, input_: Template, target: Template, labels: Labels) -> str | None:
+        if not all(name in row.fields for name in target.fields):
+            return None
+        items = list(render_all([target], row))
+        if not any(name in row.lists for name in target.fields):
+            items = [item for cell in items for item in _split_cell(cell)]
+        return labels.several(items, row)
+
+    def labels_in(self, target: str) -> list[str]:
+        return labels_in(target)
+
+    def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[np.float32]:
+        return (baseline + np.bincount(classes[encoded], minlength=len(baseline))).astype(np.float32)[None]
+
+    def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
+        sigmoids = np.exp(-np.logaddexp(0, -logits[0]))
+        probabilities = dict(zip(labels, sigmoids.tolist(), strict=True))
+        return Prediction(listed(label for label in labels if probabilities[label] > 0.5), probabilities)
+
+    def error(self, references: Sequence[str], prediction: str) -> float:
+        return set(labels_in(references[0])) != set(labels_in(prediction))
+
+
+def _split_cell(cell: str) -> list[str]:
+    if cell.startswith("[") and cell.endswith("]"):  # pandas writes a list into a cell as ['a', 'b'].
+        return [item.strip("'\"") for item in labels_in(cell[1:-1])]
+    return labels_in(cell)

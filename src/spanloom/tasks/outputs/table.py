@@ -1,0 +1,20 @@
+"""The output type for each value of a task's `predicts`."""
+
+from typing import TYPE_CHECKING, Literal
+
+from spanloom.tasks.outputs import label, labels, number, tags
+from spanloom.tasks.outputs.base import OutputType
+
+OUTPUT_TYPES: dict[str | None, OutputType] = {
+    None: OutputType(),  # free text
+    "label": label.Label(),
+    "labels": labels.MultiLabel(),
+    "number": number.Number(),
+    "tags": tags.Tags(),
+}
+ENCODER_OUTPUTS = frozenset(filter(None, OUTPUT_TYPES))
+
+if TYPE_CHECKING:
+    Kind = str
+else:
+    Kind = Literal[*filter(None, OUTPUT_TYPES)]
