@@ -130,6 +130,11 @@ def tiny_roberta(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_distilbert(tmp_path_factory):
+    return write_tiny_bert(tmp_path_factory.mktemp("distilbert"), "distilbert")
+
+
+@pytest.fixture(scope="session")
 def bert_corpus(corpus, tiny_bert):
     """The same documents, with the tiny BERT's tokenizer."""
     spanloom.build_corpus(corpus.parent / "text.jsonl", tokenizer=tiny_bert, out=corpus.parent / "bert")

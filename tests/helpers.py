@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.devices.hardware import Hardware
 from spanloom.models.bert.config import BertConfig
+from spanloom.models.distilbert.config import DistilBertConfig
 from spanloom.models.huggingface import load_model, read_config, save_pretrained
 from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.t5.config import T5Config
@@ -196,13 +197,21 @@ TINY_BERT = BertConfig(
     max_position_embeddings=66,
     initializer_range=0.1,
 ).changed(dropout_rate=0.0)
+TINY_ENCODERS = {
+    "bert": TINY_BERT,
+    "roberta": TINY_BERT.changed(model_type="roberta", pad_token_id=1, type_vocab_size=1),
+    "xlm-roberta": TINY_BERT.changed(model_type="xlm-roberta", pad_token_id=1, type_vocab_size=1),
+    "distilbert": DistilBertConfig(
+        dim=32, n_layers=2, n_heads=4, hidden_dim=48, max_position_embeddings=66, initializer_range=0.1
+    ).changed(dropout_rate=0.0),
+}
 
 
 def write_tiny_bert(folder, family="bert"):
     """A Hugging Face folder with a masked-LM head, and a vocabulary of that family's kind."""
     folder.mkdir(parents=True, exist_ok=True)
     lines = [*prose(200), *(f"kind: {text}" for text, _ in sentences(100))]
-    if family == "bert":
+    if family != "roberta":
         tokenizer = train_wordpiece(lines, 110, False, False)
     else:
         trained = tokenizers.ByteLevelBPETokenizer()
@@ -210,9 +219,8 @@ def write_tiny_bert(folder, family="bert"):
         trained.train_from_iterator(lines, 320, special_tokens=special, show_progress=False)
         tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(trained.to_str()))
     tokenizer.save(folder)
-    keys = {"model_type": family, "vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id}
-    keys |= {"type_vocab_size": 2 if family == "bert" else 1, "heads": {"masked_lm": True}}
-    save_model(fresh_model(TINY_BERT.changed(**keys), 0, CPU), folder)
+    keys = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id, "heads": {"masked_lm": True}}
+    save_model(fresh_model(TINY_ENCODERS[family].changed(**keys), 0, CPU), folder)
     return folder
 
 

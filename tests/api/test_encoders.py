@@ -77,7 +77,7 @@ def card_prints(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["label", "pair", "labels", "number", "tags"])
-@pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta"])
+@pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta", "tiny_distilbert"])
 def test_each_head_learns_and_its_export_says_the_same_in_transformers(
     family, kind, tasks, request, tmp_path, monkeypatch
 ):
@@ -271,7 +271,7 @@ def test_a_column_without_any_label_gives_no_score(tasks, tiny_bert, tmp_path):
     assert {score["split"] for score in results["scores"]} == {"validation"}
 
 
-@pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta"])
+@pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta", "tiny_distilbert"])
 def test_masked_lm_learns_and_fills_in(family, request, tmp_path, monkeypatch):
     start, out = request.getfixturevalue(family), tmp_path / "run"
     write_files(tmp_path, {"text.jsonl": [{"text": text} for text in prose(500)]})

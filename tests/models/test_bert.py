@@ -12,6 +12,7 @@ from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged, ragged_batch
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import EncoderRunner
+from spanloom.models import dropout
 from spanloom.models.architectures import PRESETS
 from spanloom.models.config import Heads
 from spanloom.models.dropout import dropout_keys
@@ -20,7 +21,7 @@ from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import Example, HeadTargets
-from tests.helpers import CPU, PLAIN, TINY_BERT, assert_near, loss_and_gradients, ours, save_model
+from tests.helpers import CPU, PLAIN, TINY_BERT, TINY_ENCODERS, assert_near, loss_and_gradients, ours, save_model
 
 HEADS = {
     "masked_lm": Heads(masked_lm=True),
@@ -95,7 +96,7 @@ def assert_equals_oracle(model, oracle, examples, tolerance):
         theirs = theirs[given["labels"] != -100] if theirs.ndim == 3 else theirs
         assert_near({head: logits}, {head: theirs.detach()}, tolerance)
     # A key's bias moves all scores of a row alike, so its gradient is rounding alone.
-    names = [name for name in named_tensors(model) if not name.endswith("key.bias")]
+    names = [name for name in named_tensors(model) if not name.endswith(("key.bias", "k_lin.bias"))]
     gradients, theirs = named_tensors(model), dict(oracle.named_parameters(remove_duplicate=False))
     assert_near({n: gradients[n].grad for n in names}, {n: theirs[n].grad for n in names}, 20 * tolerance)
 
@@ -110,22 +111,19 @@ def stirred(config):
 
 @pytest.mark.parametrize(
     ("family", "head"),
-    [
-        (family, head)
-        for family in ("bert", "roberta", "xlm-roberta")
-        for head in HEADS
-        if family == "bert" or head != "pretraining"
-    ],
+    [(family, head) for family in TINY_ENCODERS for head in HEADS if family == "bert" or head != "pretraining"],
 )
 def test_a_tiny_model_and_its_export_equal_transformers(family, head, tmp_path):
-    own = {"hidden_act": "gelu_new"} if family == "bert" else {"pad_token_id": 1, "type_vocab_size": 1}
-    model = stirred(TINY_BERT.changed(model_type=family, vocab_size=100, heads=HEADS[head], **own))
+    activation = {"bert": {"hidden_act": "gelu_new"}, "distilbert": {"activation": "relu"}}.get(family, {})
+    model = stirred(TINY_ENCODERS[family].changed(vocab_size=100, heads=HEADS[head], **activation))
     save_model(model, tmp_path)
     assert read_config(tmp_path) == model.config
     assert_equals_oracle(ours(tmp_path), oracle_of(tmp_path), examples_for(head, [5, 60, 2, 17, 17, 9]), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize(
+    "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "distilbert/distilbert-base-cased"]
+)
 @pytest.mark.slow
 def test_a_released_model_equals_transformers_with_each_head(name):
     source = find_model(name)
@@ -141,7 +139,9 @@ def test_a_released_model_equals_transformers_with_each_head(name):
         keys = {"num_labels": 1 if head == "number" else 3} if HEADS[head].classifier else {}
         oracle = getattr(transformers, f"AutoModelFor{auto.get(head, 'SequenceClassification')}")
         oracle = oracle.from_pretrained(source.folder, **keys).eval()
-        fresh = {key: own for key, own in named_tensors(model).items() if key.startswith("classifier.")}
+        fresh = {
+            key: own for key, own in named_tensors(model).items() if key.startswith(("classifier.", "pre_classifier."))
+        }
         oracle.load_state_dict(fresh, strict=False)
         assert_equals_oracle(model, oracle, examples_for(head, [9, 4]), 1e-4)
 
@@ -182,6 +182,27 @@ def test_dropout_follows_its_keys():
     batch = ragged_batch(examples_for("label", [8, 20]))
     losses = [model(batch, dropout_keys(seed, model.dropout_sites))["classifier"].item() for seed in (1, 1, 2)]
     assert losses[0] == losses[1] != losses[2] != model(batch)["classifier"].item()
+
+
+@pytest.mark.parametrize("head", ["masked_lm", "label", "tags"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+def test_dropout_has_the_rates_and_places_that_it_has_in_transformers(family, head, tmp_path, monkeypatch):
+    rates = {"hidden_dropout_prob": 0.125, "attention_probs_dropout_prob": 0.25, "classifier_dropout": 0.5}
+    if family == "distilbert":
+        rates = {"dropout": 0.125, "attention_dropout": 0.25, "seq_classif_dropout": 0.5}
+    model = stirred(TINY_ENCODERS[family].changed(vocab_size=100, heads=HEADS[head], **rates))
+    save_model(model, tmp_path)
+    examples = examples_for(head, [7])
+    expected = []
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: expected.append(p) or x)
+    oracle_of(tmp_path, attn_implementation="eager").train()(**padded(examples, model.config))
+
+    masks = []
+    monkeypatch.setenv("SPANLOOM_KERNELS", "0")
+    monkeypatch.setattr(dropout, "_random_mask", lambda shape, *mask: masks.append(mask) or torch.ones(shape))
+    model(ragged_batch(examples), dropout_keys(0, model.dropout_sites))
+    assert [threshold / 2**16 for _, _, threshold in masks] == expected
+    assert len({(key, part) for key, part, _ in masks}) == len(masks)
 
 
 def test_googles_files_and_old_names_load(tiny_bert, tmp_path):

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from spanloom.errors import InputError
 from spanloom.models.bert.config import BERT, ROBERTA
 from spanloom.models.config import Architecture, ModelConfig
+from spanloom.models.distilbert.config import DISTILBERT
 from spanloom.models.t5.config import LAYER_NORM_MODEL_TYPE, T5
 from spanloom.settings import first_validation_error
 
@@ -19,6 +20,7 @@ ARCHITECTURES: dict[str, Architecture] = {  # by the model_type of config.json
     "bert": BERT,
     "roberta": ROBERTA,
     "xlm-roberta": ROBERTA._replace(name="XLM-R"),
+    "distilbert": DISTILBERT,
 }
 PRESETS = {name: preset for family in ARCHITECTURES.values() for name, preset in family.presets.items()}
 CONFIG_CLASSES = list(dict.fromkeys(family.config for family in ARCHITECTURES.values()))
