@@ -5,8 +5,8 @@ from tests.conftest import program
 
 
 @pytest.fixture(autouse=True, params=["native", "haswell"])
-def _each_width(request, monkeypatch):
-    """The kernels for this processor, and those for one with AVX2 alone."""
+def _each_vector_width(request, monkeypatch):
+    """Run each test on kernels built for this processor, and on kernels built for AVX2 only."""
     program("gcc")
     if "avx2" not in library.cpu_info("flags").split():
         pytest.skip("needs an x86 processor")

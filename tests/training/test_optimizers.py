@@ -9,75 +9,85 @@ from spanloom.training.settings import OptimizerSettings
 SHAPES = {"small": (3, 4), "vector": (5,), "factored": (128, 160), "narrow": (200, 8)}
 
 
-def draws(seed, scale=1.0):
+def random_tensors(seed, scale=1.0):
     generator = np.random.default_rng(seed)
     return {name: (scale * generator.standard_normal(shape)).astype(np.float32) for name, shape in SHAPES.items()}
 
 
-def optimize(settings, gradients, rate, order=tuple(SHAPES)):
-    parameters = {name: torch.tensor(draws(0)[name], requires_grad=True) for name in order}
+def optimize(settings, gradients, lr, order=tuple(SHAPES)):
+    """Return the parameters after one optimizer step for each item of `gradients`."""
+    parameters = {name: torch.tensor(random_tensors(0)[name], requires_grad=True) for name in order}
     optimizer = new_optimizer(parameters, OptimizerSettings.model_validate(settings))
     for step in gradients:
         for name, parameter in parameters.items():
             parameter.grad = torch.tensor(step[name])
-        optimizer.step(torch.tensor(rate))
+        optimizer.step(torch.tensor(lr))
     return {name: parameter.detach().numpy() for name, parameter in parameters.items()}
 
 
-def adafactor_by_hand(parameter, gradients, rate, scale_parameter):
+def reference_adafactor(parameter, gradients, lr, scale_parameter):
     def rms(x):
         return np.sqrt(np.mean(x**2))
 
-    parameter, rows, columns, full = parameter.astype(float), 0, 0, 0
-    for done, gradient in enumerate(gradients):
-        beta, squares = 1 - (done + 1) ** -0.8, gradient.astype(float) ** 2 + 1e-30
+    parameter = parameter.astype(float)
+    rows = columns = unfactored = 0
+    for step, gradient in enumerate(gradients, 1):
+        beta = 1 - step**-0.8
+        squares = gradient.astype(float) ** 2 + 1e-30
         if parameter.ndim == 2 and min(parameter.shape) >= 128:
-            rows, columns = beta * rows + (1 - beta) * squares.mean(1), beta * columns + (1 - beta) * squares.mean(0)
+            rows = beta * rows + (1 - beta) * squares.mean(1)
+            columns = beta * columns + (1 - beta) * squares.mean(0)
             estimate = np.outer(rows, columns) / rows.mean()
         else:
-            estimate = full = beta * full + (1 - beta) * squares
+            estimate = unfactored = beta * unfactored + (1 - beta) * squares
         update = gradient / np.sqrt(estimate)
-        parameter -= rate * (max(rms(parameter), 1e-3) if scale_parameter else 1) * update / max(1, rms(update))
+        parameter -= lr * (max(rms(parameter), 1e-3) if scale_parameter else 1) * update / max(1, rms(update))
     return parameter
 
 
 @pytest.mark.parametrize("scale_parameter", [False, True])
 def test_adafactor_equals_the_formulas(scale_parameter):
-    # Growing gradients make the clipping bite; a row and a column that never get one test the epsilon.
-    gradients = [draws(step + 1, scale) for step, scale in enumerate([1e-3, 1, 0.1, 30, 1])]
+    # Growing gradients trigger the clipping. A row and a column whose gradient is always zero test the epsilon.
+    gradients = [random_tensors(step + 1, scale) for step, scale in enumerate([1e-3, 1, 0.1, 30, 1])]
     for step in gradients:
-        step["factored"][5], step["factored"][:, 7], step["vector"][0] = 0, 0, 0
+        step["factored"][5] = 0
+        step["factored"][:, 7] = 0
+        step["vector"][0] = 0
     actual = optimize({"name": "adafactor", "scale_parameter": scale_parameter}, gradients, 0.05)
-    for name, start in draws(0).items():
-        expected = adafactor_by_hand(start, [step[name] for step in gradients], 0.05, scale_parameter)
+    for name, start in random_tensors(0).items():
+        expected = reference_adafactor(start, [step[name] for step in gradients], 0.05, scale_parameter)
         np.testing.assert_allclose(actual[name], expected, atol=2e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("name", ["adafactor", "adamw"])
-def test_a_tensor_without_any_gradient_stays_finite(name):
-    result = optimize({"name": name}, [draws(1, 0.0)] * 2, 1e-3)
-    np.testing.assert_allclose(result["factored"], draws(0)["factored"], rtol=1e-4)
+def test_a_tensor_whose_gradient_is_zero_stays_finite(name):
+    result = optimize({"name": name}, [random_tensors(1, 0.0)] * 2, 1e-3)
+    np.testing.assert_allclose(result["factored"], random_tensors(0)["factored"], rtol=1e-4)
 
 
-def test_no_tensor_s_rate_leaks_into_another():
-    settings, gradients = {"name": "adafactor", "scale_parameter": True}, [draws(1), draws(2)]
-    forwards, backwards = optimize(settings, gradients, 0.1), optimize(settings, gradients, 0.1, list(SHAPES)[::-1])
+def test_the_order_of_the_parameters_does_not_matter():
+    settings = {"name": "adafactor", "scale_parameter": True}
+    gradients = [random_tensors(1), random_tensors(2)]
+    forwards = optimize(settings, gradients, 0.1)
+    backwards = optimize(settings, gradients, 0.1, list(SHAPES)[::-1])
     assert all(np.array_equal(forwards[name], backwards[name]) for name in SHAPES)
 
 
 def test_doubling_the_rate_doubles_the_first_update():
-    once, twice = (optimize("adafactor", [draws(1)], rate) for rate in (0.1, 0.2))
-    for name, start in draws(0).items():
+    once, twice = (optimize("adafactor", [random_tensors(1)], rate) for rate in (0.1, 0.2))
+    for name, start in random_tensors(0).items():
         np.testing.assert_allclose(twice[name] - start, 2 * (once[name] - start), atol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "oracle"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
-def test_adam_equals_torch(name, oracle):
-    gradients = [draws(step + 1) for step in range(6)]
+@pytest.mark.parametrize(("name", "torch_optimizer"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
+def test_adam_equals_torch(name, torch_optimizer):
+    gradients = [random_tensors(step + 1) for step in range(6)]
     actual = optimize({"name": name, "weight_decay": 0.1, "beta2": 0.98, "eps": 1e-3}, gradients, 0.01)
-    for key, start in draws(0).items():
+    for key, start in random_tensors(0).items():
         parameter = torch.tensor(start, requires_grad=True)
-        optimizer = oracle([parameter], lr=0.01, betas=(0.9, 0.98), eps=1e-3, weight_decay=0.1 * (start.ndim > 1))
+        optimizer = torch_optimizer(
+            [parameter], lr=0.01, betas=(0.9, 0.98), eps=1e-3, weight_decay=0.1 * (start.ndim > 1)
+        )
         for step in gradients:
             parameter.grad = torch.tensor(step[key])
             optimizer.step()
@@ -85,26 +95,30 @@ def test_adam_equals_torch(name, oracle):
 
 
 def test_scaled_adam_moves_each_tensor_in_proportion_to_its_rms():
-    plain, scaled = (optimize({"name": "adam", "scale_parameter": on}, [draws(1)], 0.1) for on in (False, True))
-    for name, start in draws(0).items():
+    plain, scaled = (
+        optimize({"name": "adam", "scale_parameter": scale}, [random_tensors(1)], 0.1) for scale in (False, True)
+    )
+    for name, start in random_tensors(0).items():
         np.testing.assert_allclose(scaled[name] - start, (plain[name] - start) * np.sqrt(np.mean(start**2)), atol=1e-6)
 
 
-def test_berts_adam_has_no_bias_correction_and_spares_vectors_the_decay():
-    gradients = [draws(step + 1) for step in range(4)]
+def test_bert_adam_has_no_bias_correction_and_does_not_decay_vectors():
+    gradients = [random_tensors(step + 1) for step in range(4)]
     actual = optimize("bert_adam", gradients, 0.01)
-    for name, expected in draws(0).items():
+    for name, expected in random_tensors(0).items():
         mean = squares = 0
         for step in gradients:
-            mean, squares = 0.9 * mean + 0.1 * step[name], 0.999 * squares + 0.001 * step[name] ** 2
+            mean = 0.9 * mean + 0.1 * step[name]
+            squares = 0.999 * squares + 0.001 * step[name] ** 2
             expected = expected - 0.01 * (mean / (np.sqrt(squares) + 1e-6) + 0.01 * expected * (expected.ndim > 1))
         np.testing.assert_allclose(actual[name], expected, atol=2e-6)
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "adamw_scaled", "bert_adam"])
 def test_the_fused_adam_equals_the_plain_one(name, monkeypatch):
-    settings, gradients = {"name": name, "weight_decay": 0.1}, [draws(step + 1) for step in range(4)]
+    settings = {"name": name, "weight_decay": 0.1}
+    gradients = [random_tensors(step + 1) for step in range(4)]
     fused = optimize(settings, gradients, 0.01)
-    monkeypatch.setattr(optimizers, "_is_fused", lambda *_: False)
+    monkeypatch.setattr(optimizers, "_should_use_fused_adam", lambda *_: False)
     for key, expected in optimize(settings, gradients, 0.01).items():
         np.testing.assert_allclose(fused[key], expected, atol=2e-6)

@@ -1,1 +1,1 @@
-"""C kernels for x86 processors under Linux. Each has a plain form in torch, which serves everywhere else."""
+"""C kernels for x86 processors under Linux. Each has an equivalent in plain torch, which is used everywhere else."""

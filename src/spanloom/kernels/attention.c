@@ -1,96 +1,122 @@
-/* Attention within each example of a ragged batch. The weights of a few queries exist at a time, and the backward pass
-   computes them anew from each query's top score and sum. */
+/* Attention within each example of a ragged batch. Weights are computed for one block of queries at a time and never
+   saved: the backward pass recomputes them from each query's softmax statistics. */
 #include "tiles.h"
 
-#define QUERIES 96
+#define QUERY_BLOCK 96
 
-/* q is [Tq, H, E], k and v are [Tk, H, E], and the starts [examples + 1]. `bias` is null, or [H, 2 * longest - 1]: for
-   a key from longest - 1 before its query to as far after it. `sums` is [Tq, H, 2]. */
-#define SHARED                                                                                                          \
-  num threads, num examples, num heads, num width, num longest, num causal, num key, num dropped, const num *q_starts,  \
-      const num *k_starts, const float *q, const float *k, const float *v, const float *bias, float *sums
+/* The arguments of both passes.
+     seed, threshold     dropout's, as in `dropout_mask`
+     q_starts, k_starts  [examples + 1], the first token of each example
+     q, k, v             [tokens, heads, dim]
+     bias                null, or [heads, 2 * max_keys - 1], indexed by key position - query position + max_keys - 1
+     stats               [query tokens, heads, 2], the softmax's largest logit and 1 / its denominator */
+#define ATTENTION_ARGUMENTS                                                                                        \
+  i64 threads, i64 examples, i64 heads, i64 dim, i64 max_keys, i64 causal, i64 seed, i64 threshold,                \
+      const i64 *q_starts, const i64 *k_starts, const float *q, const float *k, const float *v, const float *bias, \
+      float *stats
 
-void attend(SHARED, float *out) {
-  num row = heads * width, pitch = (parts(longest, LANES) | 1) * LANES;
+/* Write dropout(softmax(q @ k.T + bias)) @ v to `out`, which is shaped like q, and fill `stats`. */
+void attention_forward(ATTENTION_ARGUMENTS, float *out) {
+  i64 stride = heads * dim;                       /* between tokens */
+  i64 pitch = (ceil_div(max_keys, LANES) | 1) * LANES; /* between rows of weights */
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
-  for (num e = 0; e < examples; e++)
-    for (num h = 0; h < heads; h++) {
-      num asking = q_starts[e + 1] - q_starts[e], length = k_starts[e + 1] - k_starts[e];
-      num k_at = k_starts[e] * row + h * width, size = panel_size(width, longest);
-      float *keys = scratch(size + panel_size(longest, width) + QUERIES * pitch);
-      float *values = keys + size, *weights = values + panel_size(longest, width);
-      to_panels(width, length, (Matrix){k + k_at, 1, row}, keys);
-      to_panels(length, width, (Matrix){v + k_at, row, 1}, values);
-      for (num first = 0; first < asking; first += QUERIES) {
-        num count = least(QUERIES, asking - first), seen = causal ? first + count : length;
-        num q_at = (q_starts[e] + first) * row + h * width;
-        multiply(count, seen, width, (Matrix){q + q_at, row, 1}, keys, width, weights, pitch, 0);
-        for (num i = first; i < first + count; i++) {
-          num n = causal ? i + 1 : length, place = (q_starts[e] + i) * heads + h;
-          float *own = weights + (i - first) * pitch;
-          for (num j = 0; bias && j < n; j += LANES)
-            *(vec *)(own + j) += load(bias + h * (2 * longest - 1) + longest - 1 - i + j, n - j);
-          float share = sums[2 * place + 1] = 1 / exponentiate(own, n, sums + 2 * place);
-          for (num j = 0; j < seen; j += LANES) {
-            vec x = pick(within(n - j), *(vec *)(own + j) * share, splat(0));
-            *(vec *)(own + j) = dropped ? x * kept(place * longest + j, key, dropped) : x;
+  for (i64 e = 0; e < examples; e++)
+    for (i64 h = 0; h < heads; h++) {
+      i64 q_length = q_starts[e + 1] - q_starts[e], k_length = k_starts[e + 1] - k_starts[e];
+      i64 k_offset = k_starts[e] * stride + h * dim;
+      i64 transposed_size = packed_size(dim, max_keys);
+      float *k_transposed = scratch(transposed_size + packed_size(max_keys, dim) + QUERY_BLOCK * pitch);
+      float *v_packed = k_transposed + transposed_size;
+      float *weights = v_packed + packed_size(max_keys, dim);
+      pack_panels(dim, k_length, (Matrix){k + k_offset, 1, stride}, k_transposed);
+      pack_panels(k_length, dim, (Matrix){v + k_offset, stride, 1}, v_packed);
+      for (i64 first = 0; first < q_length; first += QUERY_BLOCK) {
+        i64 queries = min(QUERY_BLOCK, q_length - first);
+        i64 keys = causal ? first + queries : k_length;
+        i64 q_offset = (q_starts[e] + first) * stride + h * dim;
+        matmul_panels(queries, keys, dim, (Matrix){q + q_offset, stride, 1}, k_transposed, dim, weights, pitch, 0);
+        for (i64 i = first; i < first + queries; i++) {
+          i64 visible = causal ? i + 1 : k_length;
+          i64 query = (q_starts[e] + i) * heads + h;
+          float *row = weights + (i - first) * pitch;
+          for (i64 j = 0; bias && j < visible; j += LANES)
+            *(vec *)(row + j) += load(bias + h * (2 * max_keys - 1) + max_keys - 1 - i + j, visible - j);
+          float scale = stats[2 * query + 1] = 1 / unnormalized_softmax(row, visible, stats + 2 * query);
+          for (i64 j = 0; j < keys; j += LANES) {
+            vec x = where(first_lanes(visible - j), *(vec *)(row + j) * scale, full(0));
+            *(vec *)(row + j) = threshold ? x * dropout_mask(query * max_keys + j, seed, threshold) : x;
           }
         }
-        multiply(count, width, seen, (Matrix){weights, pitch, 1}, values, length, out + q_at, row, 0);
+        matmul_panels(queries, dim, keys, (Matrix){weights, pitch, 1}, v_packed, k_length, out + q_offset, stride, 0);
       }
     }
 }
 
-/* `d_bias` is [examples, H, 2 * longest - 1] and zero, so that no two threads add to one place. */
-void attend_back(SHARED, const float *d_out, float *d_q, float *d_k, float *d_v, float *d_bias) {
-  num row = heads * width, pitch = (parts(longest, LANES) | 1) * LANES, diagonals = 2 * longest - 1;
+/* Write the gradients of q, k and v, given `grad_output`, which is shaped like q. `grad_bias` must start as zeros. It
+   is [examples, heads, 2 * max_keys - 1], one copy per example, so that no two threads add to the same element. */
+void attention_backward(ATTENTION_ARGUMENTS, const float *grad_output, float *grad_q, float *grad_k, float *grad_v,
+                        float *grad_bias) {
+  i64 stride = heads * dim;
+  i64 pitch = (ceil_div(max_keys, LANES) | 1) * LANES;
+  i64 bias_size = 2 * max_keys - 1;
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
-  for (num e = 0; e < examples; e++)
-    for (num h = 0; h < heads; h++) {
-      num asking = q_starts[e + 1] - q_starts[e], length = k_starts[e + 1] - k_starts[e];
-      num k_at = k_starts[e] * row + h * width, size = panel_size(width, longest);
-      float *keys = scratch(2 * size + panel_size(longest + QUERIES, width) + 2 * QUERIES * pitch);
-      float *values = keys + size, *key_rows = values + size, *rows = key_rows + panel_size(longest, width);
-      float *weights = rows + panel_size(QUERIES, width), *slopes = weights + QUERIES * pitch;
-      to_panels(width, length, (Matrix){k + k_at, 1, row}, keys);
-      to_panels(width, length, (Matrix){v + k_at, 1, row}, values);
-      to_panels(length, width, (Matrix){k + k_at, row, 1}, key_rows);
-      /* The last queries come first, since they see every key, and so write every row of d_k and d_v. */
-      for (num first = (asking - 1) / QUERIES * QUERIES; first >= 0; first -= QUERIES) {
-        num count = least(QUERIES, asking - first), seen = causal ? first + count : length;
-        num q_at = (q_starts[e] + first) * row + h * width;
-        multiply(count, seen, width, (Matrix){q + q_at, row, 1}, keys, width, weights, pitch, 0);
-        multiply(count, seen, width, (Matrix){d_out + q_at, row, 1}, values, width, slopes, pitch, 0);
-        for (num i = first; i < first + count; i++) {
-          num n = causal ? i + 1 : length, place = (q_starts[e] + i) * heads + h, diagonal = longest - 1 - i;
-          vec *own = (vec *)(weights + (i - first) * pitch), *slope = (vec *)(slopes + (i - first) * pitch), mean = {0};
-          for (num j = 0, at = 0; j < n; j += LANES, at++) {
-            vec score = bias ? own[at] + load(bias + h * diagonals + diagonal + j, n - j) : own[at];
-            own[at] = pick(within(n - j), exponential(score - sums[2 * place]) * sums[2 * place + 1], splat(0));
-            slope[at] = pick(within(n - j), slope[at], splat(0));
-            mean += own[at] * (dropped ? slope[at] * kept(place * longest + j, key, dropped) : slope[at]);
+  for (i64 e = 0; e < examples; e++)
+    for (i64 h = 0; h < heads; h++) {
+      i64 q_length = q_starts[e + 1] - q_starts[e], k_length = k_starts[e + 1] - k_starts[e];
+      i64 k_offset = k_starts[e] * stride + h * dim;
+      i64 transposed_size = packed_size(dim, max_keys);
+      float *k_transposed =
+          scratch(2 * transposed_size + packed_size(max_keys + QUERY_BLOCK, dim) + 2 * QUERY_BLOCK * pitch);
+      float *v_transposed = k_transposed + transposed_size;
+      float *k_packed = v_transposed + transposed_size;
+      float *block = k_packed + packed_size(max_keys, dim); /* a packed block of q or of grad_output */
+      float *weights = block + packed_size(QUERY_BLOCK, dim);
+      float *grads = weights + QUERY_BLOCK * pitch; /* first of the weights, then of the logits */
+      pack_panels(dim, k_length, (Matrix){k + k_offset, 1, stride}, k_transposed);
+      pack_panels(dim, k_length, (Matrix){v + k_offset, 1, stride}, v_transposed);
+      pack_panels(k_length, dim, (Matrix){k + k_offset, stride, 1}, k_packed);
+      /* The last block goes first: it sees every key, so it initializes every row of grad_k and grad_v. */
+      for (i64 first = (q_length - 1) / QUERY_BLOCK * QUERY_BLOCK; first >= 0; first -= QUERY_BLOCK) {
+        i64 queries = min(QUERY_BLOCK, q_length - first);
+        i64 keys = causal ? first + queries : k_length;
+        i64 q_offset = (q_starts[e] + first) * stride + h * dim;
+        matmul_panels(queries, keys, dim, (Matrix){q + q_offset, stride, 1}, k_transposed, dim, weights, pitch, 0);
+        matmul_panels(queries, keys, dim, (Matrix){grad_output + q_offset, stride, 1}, v_transposed, dim, grads, pitch,
+                      0);
+        for (i64 i = first; i < first + queries; i++) {
+          i64 visible = causal ? i + 1 : k_length;
+          i64 query = (q_starts[e] + i) * heads + h;
+          i64 bias_offset = max_keys - 1 - i;
+          vec *row = (vec *)(weights + (i - first) * pitch), *grad = (vec *)(grads + (i - first) * pitch);
+          vec dot = {0};
+          for (i64 j = 0, n = 0; j < visible; j += LANES, n++) {
+            vec logits = bias ? row[n] + load(bias + h * bias_size + bias_offset + j, visible - j) : row[n];
+            row[n] = where(first_lanes(visible - j), vec_exp(logits - stats[2 * query]) * stats[2 * query + 1],
+                           full(0));
+            grad[n] = where(first_lanes(visible - j), grad[n], full(0));
+            dot += row[n] * (threshold ? grad[n] * dropout_mask(query * max_keys + j, seed, threshold) : grad[n]);
           }
-          float expected = total(mean);
-          for (num j = 0, at = 0; j < seen; j += LANES, at++) {
-            if (j >= n) {
-              own[at] = slope[at] = splat(0);
+          float mean_grad = reduce_sum(dot);
+          for (i64 j = 0, n = 0; j < keys; j += LANES, n++) {
+            if (j >= visible) {
+              row[n] = grad[n] = full(0);
               continue;
             }
-            vec factor = dropped ? kept(place * longest + j, key, dropped) : splat(1);
-            slope[at] = own[at] * (slope[at] * factor - expected);
-            own[at] *= factor;
+            vec mask = threshold ? dropout_mask(query * max_keys + j, seed, threshold) : full(1);
+            grad[n] = row[n] * (grad[n] * mask - mean_grad);
+            row[n] *= mask;
             if (bias) {
-              float *to = d_bias + (e * heads + h) * diagonals + diagonal + j;
-              store(to, n - j, load(to, n - j) + slope[at]);
+              float *sum = grad_bias + (e * heads + h) * bias_size + bias_offset + j;
+              store(sum, visible - j, load(sum, visible - j) + grad[n]);
             }
           }
         }
-        int adds = first + count < asking;
-        multiply(count, width, seen, (Matrix){slopes, pitch, 1}, key_rows, length, d_q + q_at, row, 0);
-        to_panels(count, width, (Matrix){q + q_at, row, 1}, rows);
-        multiply(seen, width, count, (Matrix){slopes, 1, pitch}, rows, count, d_k + k_at, row, adds);
-        to_panels(count, width, (Matrix){d_out + q_at, row, 1}, rows);
-        multiply(seen, width, count, (Matrix){weights, 1, pitch}, rows, count, d_v + k_at, row, adds);
+        int add = first + queries < q_length;
+        matmul_panels(queries, dim, keys, (Matrix){grads, pitch, 1}, k_packed, k_length, grad_q + q_offset, stride, 0);
+        pack_panels(queries, dim, (Matrix){q + q_offset, stride, 1}, block);
+        matmul_panels(keys, dim, queries, (Matrix){grads, 1, pitch}, block, queries, grad_k + k_offset, stride, add);
+        pack_panels(queries, dim, (Matrix){grad_output + q_offset, stride, 1}, block);
+        matmul_panels(keys, dim, queries, (Matrix){weights, 1, pitch}, block, queries, grad_v + k_offset, stride, add);
       }
     }
 }

@@ -1,4 +1,4 @@
-"""Attention within each example of a ragged batch, which keeps no weights for the backward pass."""
+"""Attention within each example of a ragged batch. The backward pass recomputes the weights instead of saving them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,37 +10,45 @@ from spanloom.kernels.library import call_kernel
 
 
 class SequenceOffsets(NamedTuple):
-    queries: Tensor  # [examples + 1] where each example's tokens start
-    keys: Tensor
-    longest: int  # of the examples' keys
+    """Where each example starts among the flat query and key tokens."""
+
+    query_starts: Tensor  # [examples + 1]
+    key_starts: Tensor  # [examples + 1]
+    max_keys: int  # the most keys in any one example
     causal: bool
 
 
 class _Attention(torch.autograd.Function):
-    """`q` [Tq, H, E] over `k` and `v` [Tk, H, E] -> [Tq, H, E]. `bias` is [H, 2 * longest - 1], by a key's offset."""
+    """Attends from `q` [queries, heads, dim] to `k` and `v` [keys, heads, dim], and returns a tensor shaped like `q`.
+
+    `bias` is [heads, 2 * max_keys - 1], by relative position. `dropout` is a seed and the rate times 65,536.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spans: SequenceOffsets, key: int, dropped: int
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, offsets: SequenceOffsets, *dropout: int
     ) -> Tensor:
-        sizes = len(spans.queries) - 1, *q.shape[1:], spans.longest
-        ctx.shared = (*sizes, spans.causal, key, dropped, spans.queries, spans.keys)
-        sums, result = q.new_empty(*q.shape[:2], 2, dtype=torch.float32), q.new_empty(q.shape, dtype=torch.float32)
-        ctx.save_for_backward(q, k, v, bias, sums)
-        call_kernel("attend", *ctx.shared, *map(_floats, (q, k, v, bias)), sums, result)
-        return result.to(q.dtype)
+        ctx.examples = len(offsets.query_starts) - 1
+        sizes = ctx.examples, *q.shape[1:], offsets.max_keys
+        ctx.arguments = *sizes, offsets.causal, *dropout, offsets.query_starts, offsets.key_starts
+        softmax_stats = q.new_empty(*q.shape[:2], 2, dtype=torch.float32)
+        output = q.new_empty(q.shape, dtype=torch.float32)
+        ctx.save_for_backward(q, k, v, bias, softmax_stats)
+        call_kernel("attention_forward", *ctx.arguments, *_as_fp32(q, k, v, bias), softmax_stats, output)
+        return output.to(q.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, sums = ctx.saved_tensors
-        gradients = [sums.new_empty(x.shape) for x in (q, k, v)]
-        parts = None if bias is None else sums.new_zeros(ctx.shared[0], *bias.shape)
-        call_kernel("attend_back", *ctx.shared, *map(_floats, (q, k, v, bias, sums, gradient)), *gradients, parts)
-        return *gradients, None if parts is None else parts.sum(0), None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias, softmax_stats = ctx.saved_tensors
+        grad_qkv = [softmax_stats.new_empty(x.shape) for x in (q, k, v)]
+        grad_biases = None if bias is None else softmax_stats.new_zeros(ctx.examples, *bias.shape)
+        inputs = _as_fp32(q, k, v, bias, softmax_stats, grad_output)
+        call_kernel("attention_backward", *ctx.arguments, *inputs, *grad_qkv, grad_biases)
+        return *grad_qkv, None if grad_biases is None else grad_biases.sum(0), None, None, None
 
 
-def _floats(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.float().contiguous()
+def _as_fp32(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.float().contiguous() for x in tensors]
 
 
 attention: Callable[..., Tensor] = _Attention.apply

@@ -1,91 +1,104 @@
-/* Attention for one new token of each output. Widths are multiples of 16. */
+/* Attention during generation, for one new token per sequence. `dim`, the size of a head, is a multiple of 16. */
 #include "tiles.h"
 
-#define KEYS (LANES / 4) /* that meet four queries at a time */
-#define RUN 32           /* values that are summed at a time, so that memory is read nearly in order */
+#define KEY_BLOCK (LANES / 4) /* The logits of this many keys and four queries fill one vector. */
+#define VALUE_BLOCK 32        /* Summing this many values at a time reads memory nearly in order. */
 
-/* Lane i is the total of x[i]. */
-INLINE vec totals(vec x[LANES]) {
+/* Return the vector whose lane i is the sum of the lanes of x[i]. This overwrites x. */
+INLINE vec reduce_sums(vec x[LANES]) {
   UNROLLED for (int count = LANES / 2; count; count /= 2) {
     UNROLLED for (int i = 0; i < count; i++)
-      x[i] = __builtin_shuffle(x[2 * i], x[2 * i + 1], LANE * 2) + __builtin_shuffle(x[2 * i], x[2 * i + 1], LANE * 2 + 1);
+      x[i] = __builtin_shuffle(x[2 * i], x[2 * i + 1], LANE * 2) +
+             __builtin_shuffle(x[2 * i], x[2 * i + 1], LANE * 2 + 1);
   }
   return x[0];
 }
 
-/* q and out are [inputs, asking, groups, width]; keys and values [tokens, groups, width]. Input r has the tokens from
-   spans[r][0] up to spans[r][1]. */
-void attend_inputs(num threads, num inputs, num asking, num groups, num width, const num *spans, const float *q,
-                   const float *keys, const float *values, float *out) {
-  num row = groups * width;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic, groups)
-  for (num r = 0; r < inputs; r++)
-    for (num g = 0; g < groups; g++) {
-      num length = spans[2 * r + 1] - spans[2 * r], pitch = (parts(length, LANES) | 1) * LANES;
-      num q_at = r * asking * row + g * width, k_at = spans[2 * r] * row + g * width;
-      float *weights = scratch((asking + 3) * pitch), top;
-      for (num j = 0; j < length; j += KEYS)
-        for (num i = 0; i < asking; i += 4) {
+/* Cross-attention: each input's queries attend to that input's encoder tokens.
+     spans   [inputs, 2], where each input's tokens start and end
+     q, out  [inputs, queries, heads, dim]
+     k, v    [tokens, heads, dim] */
+void attend_inputs(i64 threads, i64 inputs, i64 queries, i64 heads, i64 dim, const i64 *spans, const float *q,
+                   const float *k, const float *v, float *out) {
+  i64 stride = heads * dim;
+#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic, heads)
+  for (i64 input = 0; input < inputs; input++)
+    for (i64 h = 0; h < heads; h++) {
+      i64 length = spans[2 * input + 1] - spans[2 * input];
+      i64 pitch = (ceil_div(length, LANES) | 1) * LANES; /* between rows of weights */
+      i64 q_offset = input * queries * stride + h * dim, k_offset = spans[2 * input] * stride + h * dim;
+      float *weights = scratch((queries + 3) * pitch);
+      float max_logit;
+      for (i64 j = 0; j < length; j += KEY_BLOCK)
+        for (i64 i = 0; i < queries; i += 4) {
           vec dots[LANES] = {0};
-          for (num w = 0; w < width; w += LANES) {
-            UNROLLED for (int b = 0; b < KEYS; b++) {
-              const float *at = keys + k_at + least(j + b, length - 1) * row + w;
-              __builtin_prefetch(at + 2 * KEYS * row, 0, 2);
-              UNROLLED for (int a = 0; a < 4; a++)
-                dots[a * KEYS + b] += *(const vec *)(q + q_at + least(i + a, asking - 1) * row + w) * *(const vec *)at;
+          for (i64 d = 0; d < dim; d += LANES) {
+            UNROLLED for (int dj = 0; dj < KEY_BLOCK; dj++) {
+              const float *key = k + k_offset + min(j + dj, length - 1) * stride + d;
+              __builtin_prefetch(key + 2 * KEY_BLOCK * stride, 0, 2);
+              UNROLLED for (int di = 0; di < 4; di++)
+                dots[di * KEY_BLOCK + dj] +=
+                    *(const vec *)(q + q_offset + min(i + di, queries - 1) * stride + d) * *(const vec *)key;
             }
           }
-          vec scores = totals(dots);
-          UNROLLED for (int n = 0; n < LANES; n++) weights[(i + n / KEYS) * pitch + j + n % KEYS] = scores[n];
+          vec logits = reduce_sums(dots);
+          UNROLLED for (int n = 0; n < LANES; n++) weights[(i + n / KEY_BLOCK) * pitch + j + n % KEY_BLOCK] = logits[n];
         }
-      for (num i = 0; i < asking; i++) {
-        float share = 1 / exponentiate(weights + i * pitch, length, &top);
-        for (num j = 0; j < length; j += LANES) *(vec *)(weights + i * pitch + j) *= share;
+      for (i64 i = 0; i < queries; i++) {
+        float scale = 1 / unnormalized_softmax(weights + i * pitch, length, &max_logit);
+        for (i64 j = 0; j < length; j += LANES) *(vec *)(weights + i * pitch + j) *= scale;
       }
-      for (num j = 0; j < length; j += RUN)
-        for (num w = 0; w < width; w += PANEL)
-          for (num i = 0; i < asking; i += 4) {
-            const float *at = values + k_at + j * row + w;
-            tile(least(4, asking - i), width - w, least(RUN, length - j), (Matrix){weights + i * pitch + j, pitch, 1}, at,
-                 row, out + q_at + i * row + w, row, j > 0, at);
+      for (i64 j = 0; j < length; j += VALUE_BLOCK)
+        for (i64 d = 0; d < dim; d += PANEL)
+          for (i64 i = 0; i < queries; i += 4) {
+            const float *values = v + k_offset + j * stride + d;
+            matmul_tile(min(4, queries - i), dim - d, min(VALUE_BLOCK, length - j),
+                        (Matrix){weights + i * pitch + j, pitch, 1}, values, stride, out + q_offset + i * stride + d,
+                        stride, j > 0, values);
           }
     }
 }
 
-/* `fresh` [rows, 3, H, E] has the new queries, keys and values. `past` is [limit, slots, 2, H, E], and row r keeps its
-   token t in slot lineage[r][t], so that nothing moves when a beam goes on from another. `bias` is [H, limit], for a
-   key from limit - 1 before its query up to that. */
-void attend_past(num threads, num rows, num heads, num width, num length, num limit, num slots, const num *lineage,
-                 const float *fresh, float *past, const float *bias, float *out) {
-  num row = heads * width, pitch = parts(length, LANES) * LANES;
+/* Self-attention: add each row's new key and value to the KV cache, then attend to the row's `length` tokens.
+     cache_slots  [rows, max_length], the slot that holds each token of a row, so that reordering beams moves no keys
+     qkv          [rows, 3, heads, dim], for the new tokens
+     kv_cache     [max_length, slots, 2, heads, dim]
+     bias         [heads, max_length], indexed by key position - query position + max_length - 1
+     out          [rows, heads, dim] */
+void attend_past(i64 threads, i64 rows, i64 heads, i64 dim, i64 length, i64 max_length, i64 slots,
+                 const i64 *cache_slots, const float *qkv, float *kv_cache, const float *bias, float *out) {
+  i64 stride = heads * dim;
+  i64 pitch = ceil_div(length, LANES) * LANES; /* between rows of weights */
 #pragma omp parallel for num_threads(threads)
-  for (num r = 0; r < rows; r++) {
-    const float *q = fresh + r * 3 * row;
-    float *weights = scratch(heads * pitch), *own = out + r * row, top;
-#define KEPT(t) (past + ((t) * slots + lineage[r * limit + (t)]) * 2 * row)
-    __builtin_memcpy(KEPT(length - 1), q + row, 2 * row * sizeof(float));
-    for (num t = 0; t < length; t++) {
-      const float *k = KEPT(t), *next = KEPT(least(t + 2, length - 1));
-      for (num h = 0; h < heads; h++) {
+  for (i64 row = 0; row < rows; row++) {
+    const float *q = qkv + row * 3 * stride;
+    float *weights = scratch(heads * pitch);
+    float *out_row = out + row * stride;
+    float max_logit;
+#define CACHED(t) (kv_cache + ((t) * slots + cache_slots[row * max_length + (t)]) * 2 * stride)
+    __builtin_memcpy(CACHED(length - 1), q + stride, 2 * stride * sizeof(float));
+    for (i64 t = 0; t < length; t++) {
+      const float *k = CACHED(t), *next_k = CACHED(min(t + 2, length - 1));
+      for (i64 h = 0; h < heads; h++) {
         vec dot = {0};
-        for (num w = h * width; w < (h + 1) * width; w += LANES) {
-          __builtin_prefetch(next + w, 0, 2);
-          dot += *(const vec *)(q + w) * *(const vec *)(k + w);
+        for (i64 d = h * dim; d < (h + 1) * dim; d += LANES) {
+          __builtin_prefetch(next_k + d, 0, 2);
+          dot += *(const vec *)(q + d) * *(const vec *)(k + d);
         }
-        weights[h * pitch + t] = total(dot) + bias[h * limit + limit - length + t];
+        weights[h * pitch + t] = reduce_sum(dot) + bias[h * max_length + max_length - length + t];
       }
     }
-    for (num h = 0; h < heads; h++) {
-      float share = 1 / exponentiate(weights + h * pitch, length, &top);
-      for (num t = 0; t < length; t += LANES) *(vec *)(weights + h * pitch + t) *= share;
+    for (i64 h = 0; h < heads; h++) {
+      float scale = 1 / unnormalized_softmax(weights + h * pitch, length, &max_logit);
+      for (i64 t = 0; t < length; t += LANES) *(vec *)(weights + h * pitch + t) *= scale;
     }
-    __builtin_memset(own, 0, row * sizeof(float));
-    for (num t = 0; t < length; t++) {
-      const float *v = KEPT(t) + row, *next = KEPT(least(t + 2, length - 1)) + row;
-      for (num h = 0; h < heads; h++)
-        for (num w = h * width; w < (h + 1) * width; w += LANES) {
-          __builtin_prefetch(next + w, 0, 2);
-          *(vec *)(own + w) += weights[h * pitch + t] * *(const vec *)(v + w);
+    __builtin_memset(out_row, 0, stride * sizeof(float));
+    for (i64 t = 0; t < length; t++) {
+      const float *v = CACHED(t) + stride, *next_v = CACHED(min(t + 2, length - 1)) + stride;
+      for (i64 h = 0; h < heads; h++)
+        for (i64 d = h * dim; d < (h + 1) * dim; d += LANES) {
+          __builtin_prefetch(next_v + d, 0, 2);
+          *(vec *)(out_row + d) += weights[h * pitch + t] * *(const vec *)(v + d);
         }
     }
   }

@@ -1,65 +1,76 @@
-/* Products of matrices on all threads. An element's sum has one order, whatever the threads and the other rows. */
+/* Multi-threaded matmul. No bit of a result depends on the number of threads, or on the other rows of the batch. */
 #include "tiles.h"
 
-#define DEEP 512          /* of a block of the right factor, which stays in the second-level cache */
-#define BROAD (LANES * 16) /* its columns */
-#define STRIP 48          /* rows of a transposed left factor that are copied together */
+/* A block of b, [BLOCK_DEPTH, BLOCK_COLUMNS], stays in the L2 cache. */
+#define BLOCK_DEPTH 512
+#define BLOCK_COLUMNS (LANES * 16)
+#define STRIP_ROWS 48 /* If a is transposed, this many of its rows are copied to a buffer at a time. */
 
-static void block(num rows, num columns, num depth, Matrix a, Matrix b, float *c, num c_row, int adds) {
-  float *panels = scratch(DEEP * (BROAD + STRIP)), *strip = panels + DEEP * BROAD;
-  for (num k = 0, step = parts(depth, parts(depth, DEEP)); k < depth; k += step) {
-    num deep = least(step, depth - k);
-    to_panels(deep, columns, (Matrix){b.at + k * b.row, b.row, b.column}, panels);
-    if (a.column == 1) {
-      multiply(rows, columns, deep, (Matrix){a.at + k, a.row, 1}, panels, deep, c, c_row, adds || k);
+/* One thread's part of `matmul`: c [rows, columns] from a [rows, depth] and at most BLOCK_COLUMNS columns of b. */
+static void matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, float *c, i64 c_stride, int accumulate) {
+  float *panels = scratch(BLOCK_DEPTH * (BLOCK_COLUMNS + STRIP_ROWS));
+  float *strip = panels + BLOCK_DEPTH * BLOCK_COLUMNS;
+  for (i64 k = 0, step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH)); k < depth; k += step) {
+    i64 block_depth = min(step, depth - k);
+    pack_panels(block_depth, columns, (Matrix){b.data + k * b.row_stride, b.row_stride, b.column_stride}, panels);
+    if (a.column_stride == 1) {
+      matmul_panels(rows, columns, block_depth, (Matrix){a.data + k, a.row_stride, 1}, panels, block_depth, c, c_stride,
+                    accumulate || k);
       continue;
     }
-    for (num i = 0; i < rows; i += STRIP) {
-      num tall = least(STRIP, rows - i);
-      for (num own = 0; own < deep; own++)
-        for (num j = 0; j < tall; j += LANES) {
-          __builtin_prefetch(a.at + (k + own + 16) * a.column + i + j);
-          *(vec *)(strip + own * STRIP + j) = load(a.at + (k + own) * a.column + i + j, tall - j);
+    for (i64 i = 0; i < rows; i += STRIP_ROWS) {
+      i64 strip_rows = min(STRIP_ROWS, rows - i);
+      for (i64 d = 0; d < block_depth; d++)
+        for (i64 j = 0; j < strip_rows; j += LANES) {
+          __builtin_prefetch(a.data + (k + d + 16) * a.column_stride + i + j);
+          *(vec *)(strip + d * STRIP_ROWS + j) = load(a.data + (k + d) * a.column_stride + i + j, strip_rows - j);
         }
-      multiply(tall, columns, deep, (Matrix){strip, 1, STRIP}, panels, deep, c + i * c_row, c_row, adds || k);
+      matmul_panels(strip_rows, columns, block_depth, (Matrix){strip, 1, STRIP_ROWS}, panels, block_depth,
+                    c + i * c_stride, c_stride, accumulate || k);
     }
   }
 }
 
-/* c [rows, columns] = a b, or += it. Of each factor, one stride is 1. */
-void product(num threads, num rows, num columns, num depth, const float *a, num a_row, num a_column, const float *b,
-             num b_row, num b_column, float *c, num adds) {
-  num across = parts(columns, BROAD), down = 1;
-  while (across * down % threads && across * down < 8 * threads && rows > down * STRIP) down++;
-  num tall = parts(parts(rows, down), STRIP) * STRIP, broad = parts(parts(columns, across), PANEL) * PANEL;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic) if (rows * columns * depth > 64 * WORTH_THREADS)
-  for (num i = 0; i < rows; i += tall)
-    for (num j = 0; j < columns; j += broad)
-      block(least(tall, rows - i), least(broad, columns - j), depth, (Matrix){a + i * a_row, a_row, a_column},
-            (Matrix){b + j * b_column, b_row, b_column}, c + i * columns + j, columns, adds);
+/* Write a [rows, depth] @ b [depth, columns] to c, or add it if `accumulate`. One stride each of a and b must be 1. */
+void matmul(i64 threads, i64 rows, i64 columns, i64 depth, const float *a, i64 a_row_stride, i64 a_column_stride,
+            const float *b, i64 b_row_stride, i64 b_column_stride, float *c, i64 accumulate) {
+  /* Divide c into a grid of blocks, `across` by `down`, that the threads can share evenly. */
+  i64 across = ceil_div(columns, BLOCK_COLUMNS), down = 1;
+  while (across * down % threads && across * down < 8 * threads && rows > down * STRIP_ROWS) down++;
+  i64 block_rows = ceil_div(ceil_div(rows, down), STRIP_ROWS) * STRIP_ROWS;
+  i64 block_columns = ceil_div(ceil_div(columns, across), PANEL) * PANEL;
+#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic) \
+    if (rows * columns * depth > 64 * MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < rows; i += block_rows)
+    for (i64 j = 0; j < columns; j += block_columns)
+      matmul_block(min(block_rows, rows - i), min(block_columns, columns - j), depth,
+                   (Matrix){a + i * a_row_stride, a_row_stride, a_column_stride},
+                   (Matrix){b + j * b_column_stride, b_row_stride, b_column_stride}, c + i * columns + j, columns,
+                   accumulate);
 }
 
-/* Each of `b` [count, depth, columns] as panels, for `packed_product`. */
-void pack(num threads, num count, num depth, num columns, const float *b, num b_step, num b_row, num b_column,
-          float *panels) {
+/* Pack each matrix of b [count, depth, columns] into `panels`, for `packed_matmul`. */
+void pack_matrices(i64 threads, i64 count, i64 depth, i64 columns, const float *b, i64 matrix_stride, i64 row_stride,
+                   i64 column_stride, float *panels) {
 #pragma omp parallel for num_threads(threads) collapse(2)
-  for (num n = 0; n < count; n++)
-    for (num j = 0; j < columns; j += PANEL)
-      to_panels(depth, least(PANEL, columns - j), (Matrix){b + n * b_step + j * b_column, b_row, b_column},
-                panels + n * panel_size(depth, columns) + j * depth);
+  for (i64 n = 0; n < count; n++)
+    for (i64 j = 0; j < columns; j += PANEL)
+      pack_panels(depth, min(PANEL, columns - j),
+                  (Matrix){b + n * matrix_stride + j * column_stride, row_stride, column_stride},
+                  panels + n * packed_size(depth, columns) + j * depth);
 }
 
-/* c [rows, count, columns] = a [rows, count, depth] times each packed matrix, or += it. It suits few rows: a panel is
-   read from memory once, while the one before it is in use. */
-void packed_product(num threads, num rows, num count, num columns, num depth, const float *a, const float *panels,
-                    float *c, num adds) {
-#pragma omp parallel for num_threads(threads) collapse(2) if (count * columns * depth > WORTH_THREADS)
-  for (num n = 0; n < count; n++)
-    for (num j = 0; j < columns; j += PANEL) {
-      const float *panel = panels + n * panel_size(depth, columns) + j * depth;
-      for (num i = 0; i < rows; i += TALL)
-        tile(rows - i, columns - j, depth, (Matrix){a + (i * count + n) * depth, count * depth, 1}, panel, PANEL,
-             c + (i * count + n) * columns + j, count * columns, adds,
-             panel + depth * (PANEL + least(i / TALL, PANEL / 16 - 1) * 16));
+/* Multiply a [rows, count, depth] by `count` packed matrices into c [rows, count, columns], adding if `accumulate`.
+   This suits few rows: each panel is read from memory once, prefetched while the previous one is in use. */
+void packed_matmul(i64 threads, i64 rows, i64 count, i64 columns, i64 depth, const float *a, const float *panels,
+                   float *c, i64 accumulate) {
+#pragma omp parallel for num_threads(threads) collapse(2) if (count * columns * depth > MIN_PARALLEL_SIZE)
+  for (i64 n = 0; n < count; n++)
+    for (i64 j = 0; j < columns; j += PANEL) {
+      const float *panel = panels + n * packed_size(depth, columns) + j * depth;
+      for (i64 i = 0; i < rows; i += TILE_ROWS)
+        matmul_tile(rows - i, columns - j, depth, (Matrix){a + (i * count + n) * depth, count * depth, 1}, panel, PANEL,
+                    c + (i * count + n) * columns + j, count * columns, accumulate,
+                    panel + depth * (PANEL + min(i / TILE_ROWS, PANEL / 16 - 1) * 16));
     }
 }

@@ -1,126 +1,152 @@
-/* What lies between the products, each in one pass over memory. */
+/* Elementwise and row-wise operations, each fused into one pass over memory. */
 #include "vectors.h"
 
-#define ROWS 64 /* that make one part of a sum over rows. The caller adds the parts, so threads don't change it. */
+/* Sums down a column are returned as one partial sum per this many rows, for the caller to add. That way the result
+   does not depend on the number of threads. */
+#define PARTIAL_ROWS 64
 enum { IDENTITY, RELU, GELU_TANH, SILU };
-typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2)));
+typedef uint16_t bf16vec __attribute__((vector_size(2 * LANES), aligned(2)));
 
-/* Of floats, or of bf16. */
-INLINE vec get(const void *x, num is_half, num i, num size) {
-  if (!is_half) return load((const float *)x + i, size - i);
-  hvec own = {0};
-  if (size - i >= LANES) own = *(const hvec *)((const uint16_t *)x + i);
-  else __builtin_memcpy(&own, (const uint16_t *)x + i, 2 * (size - i));
-  return (vec)(__builtin_convertvector(own, uvec) << 16);
+/* Load the vector at index i of x [size], which holds fp32 or bf16. */
+INLINE vec load_as(const void *x, i64 is_bf16, i64 i, i64 size) {
+  if (!is_bf16) return load((const float *)x + i, size - i);
+  bf16vec bits = {0};
+  if (size - i >= LANES) bits = *(const bf16vec *)((const uint16_t *)x + i);
+  else __builtin_memcpy(&bits, (const uint16_t *)x + i, 2 * (size - i));
+  return (vec)(__builtin_convertvector(bits, uvec) << 16);
 }
 
-INLINE void put(void *x, num is_half, num i, num size, vec value) {
-  if (!is_half) return store((float *)x + i, size - i, value);
-  uvec bits = (uvec)pick(value == value, value, splat(NAN));
-  hvec own = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, hvec);
-  if (size - i >= LANES) *(hvec *)((uint16_t *)x + i) = own;
-  else __builtin_memcpy((uint16_t *)x + i, &own, 2 * (size - i));
+/* Store `value` at index i of x [size], as fp32 or as bf16 rounded to nearest even. */
+INLINE void store_as(void *x, i64 is_bf16, i64 i, i64 size, vec value) {
+  if (!is_bf16) return store((float *)x + i, size - i, value);
+  uvec bits = (uvec)where(value == value, value, full(NAN));
+  bf16vec rounded = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, bf16vec);
+  if (size - i >= LANES) *(bf16vec *)((uint16_t *)x + i) = rounded;
+  else __builtin_memcpy((uint16_t *)x + i, &rounded, 2 * (size - i));
 }
 
-/* GELU's tanh form and SiLU are both x * sigmoid(u), for their own u. */
-INLINE vec activated(num kind, vec x, vec *slope) {
-  if (kind <= RELU) {
-    ivec is_off = kind == RELU ? x <= 0 : (ivec){0};
-    return *slope = pick(is_off, splat(0), splat(1)), pick(is_off, splat(0), x);
+/* Return the activation of x, and write its derivative to `derivative`. */
+INLINE vec activate(i64 activation, vec x, vec *derivative) {
+  if (activation <= RELU) {
+    ivec is_zero = activation == RELU ? x <= 0 : (ivec){0};
+    *derivative = where(is_zero, full(0), full(1));
+    return where(is_zero, full(0), x);
   }
-  float a = kind == SILU ? 1 : 1.5957691216f, b = kind == SILU ? 0 : 1.5957691216f * 0.044715f;
-  vec u = x * (a + b * x * x), small = exponential(pick(u < 0, u, -u)), share = 1 / (1 + small);
-  vec sigmoid = pick(u < 0, small * share, share);
-  *slope = sigmoid + x * small * share * share * (a + 3 * b * x * x);
+  /* SiLU and the tanh form of GELU are both x * sigmoid(u), with u = a * x + b * x^3. */
+  float a = activation == SILU ? 1 : 1.5957691216f;
+  float b = activation == SILU ? 0 : 1.5957691216f * 0.044715f;
+  vec u = x * (a + b * x * x);
+  vec exp_u = vec_exp(where(u < 0, u, -u)); /* e^-|u| cannot overflow. */
+  vec reciprocal = 1 / (1 + exp_u);
+  vec sigmoid = where(u < 0, exp_u * reciprocal, reciprocal);
+  *derivative = sigmoid + x * exp_u * reciprocal * reciprocal * (a + 3 * b * x * x);
   return x * sigmoid;
 }
 
-/* out = dropout(activation(x) * gate) + rest. `gate` is like x, and `rest` like `out`; either may be null. */
-void activate(num threads, num size, num kind, num key, num dropped, num is_half, num out_is_half, const void *x,
-              const void *gate, const void *rest, void *out) {
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-  for (num i = 0; i < size; i += LANES) {
-    vec slope, y = activated(kind, get(x, is_half, i, size), &slope);
-    if (gate) y *= get(gate, is_half, i, size);
-    if (dropped) y *= kept(i, key, dropped);
-    put(out, out_is_half, i, size, rest ? y + get(rest, out_is_half, i, size) : y);
+/* Write dropout(activation(x) * gate) + residual to `out`. All are [size]. `gate` has the type of x, `residual` has the
+   type of `out`, and either may be null. `seed` and `threshold` are as in `dropout_mask`. */
+void activation_forward(i64 threads, i64 size, i64 activation, i64 seed, i64 threshold, i64 is_bf16, i64 is_out_bf16,
+                        const void *x, const void *gate, const void *residual, void *out) {
+#pragma omp parallel for num_threads(threads) if (size > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < size; i += LANES) {
+    vec derivative;
+    vec y = activate(activation, load_as(x, is_bf16, i, size), &derivative);
+    if (gate) y *= load_as(gate, is_bf16, i, size);
+    if (threshold) y *= dropout_mask(i, seed, threshold);
+    store_as(out, is_out_bf16, i, size, residual ? y + load_as(residual, is_out_bf16, i, size) : y);
   }
 }
 
-/* x is null for the identity. */
-void activate_back(num threads, num size, num kind, num key, num dropped, num is_half, num out_is_half, const void *x,
-                   const void *gate, const void *d_out, void *d_x, void *d_gate) {
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-  for (num i = 0; i < size; i += LANES) {
-    vec slope, y = activated(kind, x ? get(x, is_half, i, size) : splat(0), &slope), d = get(d_out, out_is_half, i, size);
-    if (dropped) d *= kept(i, key, dropped);
-    if (gate) put(d_gate, is_half, i, size, d * y), d *= get(gate, is_half, i, size);
-    put(d_x, is_half, i, size, d * slope);
+/* Write the gradients of x and `gate` for `activation_forward`. All are [size]. An ungated identity needs no x. */
+void activation_backward(i64 threads, i64 size, i64 activation, i64 seed, i64 threshold, i64 is_bf16, i64 is_out_bf16,
+                         const void *x, const void *gate, const void *grad_output, void *grad_x, void *grad_gate) {
+#pragma omp parallel for num_threads(threads) if (size > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < size; i += LANES) {
+    vec derivative;
+    vec y = activate(activation, x ? load_as(x, is_bf16, i, size) : full(0), &derivative);
+    vec grad = load_as(grad_output, is_out_bf16, i, size);
+    if (threshold) grad *= dropout_mask(i, seed, threshold);
+    if (gate) {
+      store_as(grad_gate, is_bf16, i, size, grad * y);
+      grad *= load_as(gate, is_bf16, i, size);
+    }
+    store_as(grad_x, is_bf16, i, size, grad * derivative);
   }
 }
 
-#define ALONG(j) for (num j = 0; j < width; j += LANES)
-#define OF(x, j) load((x) + j, width - j)
+/* These loop over a row of `width` floats a vector at a time, and load or store the vector at column j. */
+#define FOR_COLUMNS(j) for (i64 j = 0; j < width; j += LANES)
+#define LOAD(row, j) load((row) + j, width - j)
+#define STORE(row, j, value) store((row) + j, width - j, value)
 
-void rms_norm(num threads, num rows, num width, double epsilon, const float *x, const float *weight, float *scales,
-              float *out) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-  for (num i = 0; i < rows; i++) {
+/* Write the RMS norm of x [rows, width], times `weight` [width], to `out`, and 1 / RMS to `scales` [rows]. */
+void rms_norm_forward(i64 threads, i64 rows, i64 width, double epsilon, const float *x, const float *weight,
+                      float *scales, float *out) {
+#pragma omp parallel for num_threads(threads) if (rows * width > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < rows; i++) {
     vec squares = {0};
-    ALONG(j) squares += OF(x + i * width, j) * OF(x + i * width, j);
-    float scale = scales[i] = 1 / sqrtf(total(squares) / width + (float)epsilon);
-    ALONG(j) store(out + i * width + j, width - j, OF(x + i * width, j) * scale * OF(weight, j));
+    FOR_COLUMNS(j) squares += LOAD(x + i * width, j) * LOAD(x + i * width, j);
+    float scale = scales[i] = 1 / sqrtf(reduce_sum(squares) / width + (float)epsilon);
+    FOR_COLUMNS(j) STORE(out + i * width, j, LOAD(x + i * width, j) * scale * LOAD(weight, j));
   }
 }
 
-/* `d_weight` is [rows / ROWS, width] and zero. */
-void rms_norm_back(num threads, num rows, num width, const float *x, const float *weight, const float *scales,
-                   const float *d_out, float *d_x, float *d_weight) {
-#pragma omp parallel for num_threads(threads) schedule(static, ROWS) if (rows * width > WORTH_THREADS)
-  for (num i = 0; i < rows; i++) {
-    const float *own = x + i * width, *d = d_out + i * width, scale = scales[i];
-    float *part = d_weight + i / ROWS * width;
+/* Write `grad_x` [rows, width], and add to `grad_weight` [rows / PARTIAL_ROWS, width], which must start as zeros. */
+void rms_norm_backward(i64 threads, i64 rows, i64 width, const float *x, const float *weight, const float *scales,
+                       const float *grad_output, float *grad_x, float *grad_weight) {
+#pragma omp parallel for num_threads(threads) schedule(static, PARTIAL_ROWS) if (rows * width > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < rows; i++) {
+    const float *row = x + i * width, *grad = grad_output + i * width;
+    const float scale = scales[i];
+    float *partial_sum = grad_weight + i / PARTIAL_ROWS * width;
     vec dot = {0};
-    ALONG(j) dot += OF(d, j) * OF(weight, j) * OF(own, j);
-    float mean = total(dot) * scale / width;
-    ALONG(j) {
-      vec normed = OF(own, j) * scale;
-      store(d_x + i * width + j, width - j, (OF(d, j) * OF(weight, j) - normed * mean) * scale);
-      store(part + j, width - j, OF(part, j) + OF(d, j) * normed);
+    FOR_COLUMNS(j) dot += LOAD(grad, j) * LOAD(weight, j) * LOAD(row, j);
+    float mean = reduce_sum(dot) * scale / width;
+    FOR_COLUMNS(j) {
+      vec normed = LOAD(row, j) * scale;
+      STORE(grad_x + i * width, j, (LOAD(grad, j) * LOAD(weight, j) - normed * mean) * scale);
+      STORE(partial_sum, j, LOAD(partial_sum, j) + LOAD(grad, j) * normed);
     }
   }
 }
 
-/* Each row of logits becomes its softmax, times weight * (1 + 2 * z_loss * log Z). */
-void weighted_softmax(num threads, num rows, num width, double z_loss, const float *weights, float *logits,
+/* Replace `logits` [rows, width] with softmax(logits) * weights * (1 + 2 * z_loss * log_z), and write each row's
+   logsumexp to `log_z`. `weights` and `log_z` are [rows]. */
+void weighted_softmax(i64 threads, i64 rows, i64 width, double z_loss, const float *weights, float *logits,
                       float *log_z) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-  for (num i = 0; i < rows; i++) {
-    float top, *own = logits + i * width, sum = exponentiate(own, width, &top);
-    log_z[i] = top + logf(sum);
+#pragma omp parallel for num_threads(threads) if (rows * width > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < rows; i++) {
+    float max_logit;
+    float *row = logits + i * width;
+    float sum = unnormalized_softmax(row, width, &max_logit);
+    log_z[i] = max_logit + logf(sum);
     float scale = weights[i] * (1 + 2 * (float)z_loss * log_z[i]) / sum;
-    ALONG(j) store(own + j, width - j, OF(own, j) * scale);
+    FOR_COLUMNS(j) STORE(row, j, LOAD(row, j) * scale);
   }
 }
 
-/* Sums of x * x: along each row, with `weights` [width] unless that is null; and, unless that is null, down the
-   columns into `columns` [rows / ROWS, width], which is zero. */
-void square_sums(num threads, num rows, num width, const float *x, const float *weights, float *sums, float *columns) {
-#pragma omp parallel for num_threads(threads) schedule(static, ROWS) if (rows * width > WORTH_THREADS)
-  for (num i = 0; i < rows; i++) {
+/* Sum the squares of x [rows, width] along each row into `row_sums` [rows], weighted by `weights` [width] unless null.
+   Unless `column_sums` [rows / PARTIAL_ROWS, width] is null, sum them down the columns too. It must start as zeros. */
+void sum_squares(i64 threads, i64 rows, i64 width, const float *x, const float *weights, float *row_sums,
+                 float *column_sums) {
+#pragma omp parallel for num_threads(threads) schedule(static, PARTIAL_ROWS) if (rows * width > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < rows; i++) {
     vec sum = {0};
-    ALONG(j) {
-      vec square = OF(x + i * width, j) * OF(x + i * width, j);
-      sum += weights ? square * OF(weights, j) : square;
-      if (columns) store(columns + i / ROWS * width + j, width - j, OF(columns + i / ROWS * width, j) + square);
+    FOR_COLUMNS(j) {
+      vec square = LOAD(x + i * width, j) * LOAD(x + i * width, j);
+      sum += weights ? square * LOAD(weights, j) : square;
+      if (column_sums)
+        STORE(column_sums + i / PARTIAL_ROWS * width, j, LOAD(column_sums + i / PARTIAL_ROWS * width, j) + square);
     }
-    sums[i] = total(sum);
+    row_sums[i] = reduce_sum(sum);
   }
 }
 
-void subtract_scaled(num threads, num rows, num width, float *to, const float *x, const float *by_row,
-                     const float *by_column) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-  for (num i = 0; i < rows; i++)
-    ALONG(j) store(to + i * width + j, width - j, OF(to + i * width, j) - OF(x + i * width, j) * by_row[i] * OF(by_column, j));
+/* Subtract x [rows, width], scaled by `row_scales` [rows] and `column_scales` [width], from `out` in place. */
+void subtract_scaled(i64 threads, i64 rows, i64 width, float *out, const float *x, const float *row_scales,
+                     const float *column_scales) {
+#pragma omp parallel for num_threads(threads) if (rows * width > MIN_PARALLEL_SIZE)
+  for (i64 i = 0; i < rows; i++)
+    FOR_COLUMNS(j) STORE(out + i * width, j,
+                         LOAD(out + i * width, j) - LOAD(x + i * width, j) * row_scales[i] * LOAD(column_scales, j));
 }

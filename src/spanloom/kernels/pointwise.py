@@ -1,6 +1,8 @@
-"""Activations with dropout, RMS norms, the loss's softmax and Adafactor's sums, each in one pass over memory."""
+"""Activations with dropout, RMS norm, the loss's softmax and Adafactor's sums, each fused into one pass over memory."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,53 +10,58 @@ from torch import Tensor
 
 from spanloom.kernels.library import call_kernel
 
-ACTIVATIONS = ("identity", "relu", "gelu-tanh", "silu")
-_ROWS = 64  # to a part of a sum over rows, as in pointwise.c
+ACTIVATIONS = ("identity", "relu", "gelu-tanh", "silu")  # in the order of the enum in pointwise.c
+_PARTIAL_ROWS = 64  # must equal PARTIAL_ROWS in pointwise.c
 
 
 class _Activate(torch.autograd.Function):
-    """`dropout(activation(x) * gate) + rest`, in the type of `rest` if there is one."""
+    """Computes `dropout(activation(x) * gate) + residual`, in the dtype of `residual` if there is one.
+
+    The dropout rate is `threshold` / 65,536.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate: Tensor | None, rest: Tensor | None, activation: str, key: int, dropped: int
+        ctx: Any, x: Tensor, gate: Tensor | None, residual: Tensor | None, activation: str, seed: int, threshold: int
     ) -> Tensor:
-        x, gate, rest = x.contiguous(), _contiguous(gate), _contiguous(rest)
-        result, ctx.dtype = torch.empty_like(x if rest is None else rest), x.dtype
-        is_half = (own.dtype == torch.bfloat16 for own in (x, result))
-        ctx.shared = (x.numel(), ACTIVATIONS.index(activation), key, dropped, *is_half)
+        x = x.contiguous()
+        gate, residual = (None if tensor is None else tensor.contiguous() for tensor in (gate, residual))
+        output = torch.empty_like(x if residual is None else residual)
+        is_bf16 = (tensor.dtype == torch.bfloat16 for tensor in (x, output))
+        ctx.arguments = x.numel(), ACTIVATIONS.index(activation), seed, threshold, *is_bf16
+        ctx.dtype = x.dtype
         ctx.save_for_backward(None if activation == "identity" and gate is None else x, gate)
-        call_kernel("activate", *ctx.shared, x, gate, rest, result)
-        return result
+        call_kernel("activation_forward", *ctx.arguments, x, gate, residual, output)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, gate = ctx.saved_tensors
-        of_x, of_gate = (
-            gradient.new_empty(gradient.shape, dtype=ctx.dtype),
-            None if gate is None else torch.empty_like(gate),
-        )
-        call_kernel("activate_back", *ctx.shared, x, gate, gradient.contiguous(), of_x, of_gate)
-        return of_x, of_gate, gradient if ctx.needs_input_grad[2] else None, None, None, None
+        grad_x = grad_output.new_empty(grad_output.shape, dtype=ctx.dtype)
+        grad_gate = None if gate is None else torch.empty_like(gate)
+        call_kernel("activation_backward", *ctx.arguments, x, gate, grad_output.contiguous(), grad_x, grad_gate)
+        return grad_x, grad_gate, grad_output if ctx.needs_input_grad[2] else None, None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Of `x` [T, D], with `weight` [D]."""
+    """Normalizes each row of `x` [tokens, width] to an RMS of 1, and multiplies it by `weight` [width]."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
-        scales, result = x.new_empty(len(x)), torch.empty_like(x)
-        call_kernel("rms_norm", *x.shape, float(epsilon), x, weight, scales, result)
+        scales = x.new_empty(len(x))
+        output = torch.empty_like(x)
+        call_kernel("rms_norm_forward", *x.shape, float(epsilon), x, weight, scales, output)
         ctx.save_for_backward(x, weight, scales)
-        return result
+        return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
-        of_x, parts = torch.empty_like(x), _parts(x)
-        call_kernel("rms_norm_back", *x.shape, x, weight, scales, gradient.contiguous(), of_x, parts)
-        return of_x, parts.sum(0), None
+        grad_x = torch.empty_like(x)
+        grad_weight = _new_partial_sums(x)
+        call_kernel("rms_norm_backward", *x.shape, x, weight, scales, grad_output.contiguous(), grad_x, grad_weight)
+        return grad_x, grad_weight.sum(0), None
 
 
 activate: Callable[..., Tensor] = _Activate.apply
@@ -62,38 +69,39 @@ rms_norm: Callable[..., Tensor] = _RmsNorm.apply
 
 
 def weighted_softmax(logits: Tensor, weights: Tensor, z_loss: float) -> Tensor:
-    """Contiguous `logits` [T, V] become their softmax times `weights` [T, 1] * (1 + 2 z_loss log Z). Returns log Z."""
+    """Overwrite `logits` with `softmax(logits) * weights * (1 + 2 * z_loss * log_z)`, and return `log_z`.
+
+    `logits` is contiguous and [tokens, vocabulary]. `weights` and `log_z`, the logsumexp, are [tokens, 1].
+    """
     log_z = logits.new_empty(len(logits), 1)
     call_kernel("weighted_softmax", *logits.shape, float(z_loss), weights.contiguous(), logits, log_z)
     return log_z
 
 
+@dataclass
 class GradientSquares:
-    """The squares of a contiguous `gradient` [R, C], which are never stored."""
+    """Adafactor's operations on a contiguous `gradient` [rows, columns] and its squares, which are never stored."""
 
-    def __init__(self, gradient: Tensor) -> None:
-        self._gradient = gradient
+    gradient: Tensor
 
     def sums(self) -> tuple[Tensor, Tensor]:
-        """Of each row [R] and of each column [C]."""
-        rows, parts = self._gradient.new_empty(len(self._gradient)), _parts(self._gradient)
-        call_kernel("square_sums", *self._gradient.shape, self._gradient, None, rows, parts)
-        return rows, parts.sum(0)
+        """Return the sum of the squares in each row, and in each column."""
+        row_sums = self.gradient.new_empty(len(self.gradient))
+        column_sums = _new_partial_sums(self.gradient)
+        call_kernel("sum_squares", *self.gradient.shape, self.gradient, None, row_sums, column_sums)
+        return row_sums, column_sums.sum(0)
 
-    def times(self, vector: Tensor) -> Tensor:
-        """[C] -> [R]"""
-        rows = self._gradient.new_empty(len(self._gradient))
-        call_kernel("square_sums", *self._gradient.shape, self._gradient, vector, rows, None)
-        return rows
+    def matvec(self, vector: Tensor) -> Tensor:
+        """Return `squares @ vector`."""
+        row_sums = self.gradient.new_empty(len(self.gradient))
+        call_kernel("sum_squares", *self.gradient.shape, self.gradient, vector, row_sums, None)
+        return row_sums
 
-    def descend(self, parameter: Tensor, by_row: Tensor, by_column: Tensor) -> None:
-        """Take the gradient, scaled by [R] and by [C], off the contiguous `parameter`."""
-        call_kernel("subtract_scaled", *parameter.shape, parameter, self._gradient, by_row, by_column)
-
-
-def _parts(x: Tensor) -> Tensor:
-    return x.new_zeros(-(-len(x) // _ROWS), x.shape[1])
+    def apply_update(self, parameter: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+        """Subtract the gradient, scaled by row and by column, from the contiguous `parameter` in place."""
+        call_kernel("subtract_scaled", *parameter.shape, parameter, self.gradient, row_scales, column_scales)
 
 
-def _contiguous(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+def _new_partial_sums(x: Tensor) -> Tensor:
+    """Return the zeros into which a kernel sums the columns of `x`: one row for each block of its rows."""
+    return x.new_zeros(math.ceil(len(x) / _PARTIAL_ROWS), x.shape[1])

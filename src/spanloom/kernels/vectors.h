@@ -1,4 +1,4 @@
-/* Vectors of floats as wide as the processor has them, and what all kernels do with them. */
+/* SIMD vectors of the processor's full width, and the operations on them that all kernels share. */
 #pragma once
 #include <immintrin.h>
 #include <math.h>
@@ -7,92 +7,104 @@
 
 #ifdef __AVX512F__
 #define LANES 16
-#define WIDE 4 /* vectors to a row of a tile, whose sums must fit in the registers */
-#define COUNTING {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+#define TILE_VECTORS 4 /* Vectors in a row of a matmul tile. The tile's accumulators must fit in the registers. */
+#define LANE_INDICES {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #elif defined(__AVX2__) && defined(__FMA__)
 #define LANES 8
-#define WIDE 2
-#define COUNTING {0, 1, 2, 3, 4, 5, 6, 7}
+#define TILE_VECTORS 2
+#define LANE_INDICES {0, 1, 2, 3, 4, 5, 6, 7}
 #else
 #error "The kernels need AVX2."
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#define WORTH_THREADS 16384 /* elements */
+#define MIN_PARALLEL_SIZE 16384 /* Up to this many elements, one thread does the work. */
 
-typedef int64_t num;
+typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
-static const ivec LANE = COUNTING;
+static const ivec LANE = LANE_INDICES;
 
-INLINE num least(num a, num b) { return a < b ? a : b; }
-INLINE num parts(num size, num part) { return (size + part - 1) / part; }
-INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec pick(ivec is, vec yes, vec no) { return (vec)((is & (ivec)yes) | (~is & (ivec)no)); }
-INLINE vec greater(vec a, vec b) { return pick(a > b, a, b); }
-INLINE ivec within(num left) { return LANE < (int32_t)least(left, LANES); }
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+/* These three work like torch's full, where and maximum. */
+INLINE vec full(float x) { return x - (vec){0}; }
+INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE vec maximum(vec a, vec b) { return where(a > b, a, b); }
+/* Return a mask that is true in the first `count` lanes. */
+INLINE ivec first_lanes(i64 count) { return LANE < (int32_t)min(count, LANES); }
 
-/* These touch no more than the `left` floats that remain. The other lanes are read as 0. */
+/* `load` and `store` touch at most `count` floats, so they are safe at the end of an array. Other lanes load as 0. */
 #if LANES == 16
-INLINE vec load(const float *at, num left) {
-  return left >= LANES ? *(const vec *)at : (vec)_mm512_maskz_loadu_ps((1u << left) - 1, at);
+INLINE vec load(const float *address, i64 count) {
+  return count >= LANES ? *(const vec *)address : (vec)_mm512_maskz_loadu_ps((1u << count) - 1, address);
 }
-INLINE void store(float *at, num left, vec x) {
-  if (left >= LANES) *(vec *)at = x;
-  else _mm512_mask_storeu_ps(at, (1u << left) - 1, x);
+INLINE void store(float *address, i64 count, vec x) {
+  if (count >= LANES) *(vec *)address = x;
+  else _mm512_mask_storeu_ps(address, (1u << count) - 1, x);
 }
 #else
-INLINE vec load(const float *at, num left) {
-  return left >= LANES ? *(const vec *)at : (vec)_mm256_maskload_ps(at, (__m256i)within(left));
+INLINE vec load(const float *address, i64 count) {
+  return count >= LANES ? *(const vec *)address : (vec)_mm256_maskload_ps(address, (__m256i)first_lanes(count));
 }
-INLINE void store(float *at, num left, vec x) {
-  if (left >= LANES) *(vec *)at = x;
-  else _mm256_maskstore_ps(at, (__m256i)within(left), x);
+INLINE void store(float *address, i64 count, vec x) {
+  if (count >= LANES) *(vec *)address = x;
+  else _mm256_maskstore_ps(address, (__m256i)first_lanes(count), x);
 }
 #endif
 
-INLINE float total(vec x) {
+/* Return the sum of the lanes. */
+INLINE float reduce_sum(vec x) {
   UNROLLED for (int step = LANES / 2; step; step /= 2) x += __builtin_shuffle(x, LANE ^ step);
   return x[0];
 }
 
-INLINE float greatest(vec x) {
-  UNROLLED for (int step = LANES / 2; step; step /= 2) x = greater(x, __builtin_shuffle(x, LANE ^ step));
+/* Return the largest lane. */
+INLINE float reduce_max(vec x) {
+  UNROLLED for (int step = LANES / 2; step; step /= 2) x = maximum(x, __builtin_shuffle(x, LANE ^ step));
   return x[0];
 }
 
-/* 2^n * e^r with |r| <= ln(2) / 2, and Taylor's series for e^r. A NaN stays one. */
-INLINE vec exponential(vec x) {
-  x = pick(x > 88, splat(88), x);
-  const float rounder = 12582912; /* 1.5 * 2^23, which leaves n in the low bits */
-  vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-  vec r = x - n * 0.693359375f + n * 2.12194440e-4f, sum = splat(1.f / 5040);
-  static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
-  UNROLLED for (int i = 0; i < 7; i++) sum = sum * r + terms[i];
-  return pick(x < -70, splat(0), sum * (vec)(((uvec)shifted + 127) << 23)); /* Subnormal products are slow. */
+/* Return e^x as 2^n * e^r, with |r| <= ln(2) / 2 and a Taylor series for e^r. NaN propagates. */
+INLINE vec vec_exp(vec x) {
+  x = where(x > 88, full(88), x);
+  const float rounder = 12582912; /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits. */
+  vec shifted = x * 1.44269504f + rounder;
+  vec n = shifted - rounder;
+  vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  vec sum = full(1.f / 5040);
+  static const float coefficients[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  UNROLLED for (int i = 0; i < 7; i++) sum = sum * r + coefficients[i];
+  /* Tiny results become 0, because arithmetic on subnormal numbers is slow. */
+  return where(x < -70, full(0), sum * (vec)(((uvec)shifted + 127) << 23));
 }
 
-/* What dropout multiplies the elements from `index` on by. The hash is that of models/dropout.py. */
-INLINE vec kept(num index, uint32_t key, int32_t dropped) {
-  uvec x = ((uvec)LANE + (uint32_t)index) ^ key;
-  x = (x ^ (x >> 16)) * 0x7FEB352D + key;
+/* Return the dropout mask of the LANES elements that start at `index`: 0 if dropped, else 1 / (1 - rate). The rate is
+   `threshold` / 65536. The hash is the same as in models/dropout.py. */
+INLINE vec dropout_mask(i64 index, uint32_t seed, int32_t threshold) {
+  uvec x = ((uvec)LANE + (uint32_t)index) ^ seed;
+  x = (x ^ (x >> 16)) * 0x7FEB352D + seed;
   x = (x ^ (x >> 15)) * 0x846CA68B;
-  return pick((ivec)((x ^ (x >> 16)) & 0xFFFF) >= dropped, splat(65536.f / (65536 - dropped)), splat(0));
+  return where((ivec)((x ^ (x >> 16)) & 0xFFFF) >= threshold, full(65536.f / (65536 - threshold)), full(0));
 }
 
-/* Each score becomes exp(score - top). Returns their sum. */
-INLINE float exponentiate(float *scores, num size, float *top) {
-  vec most = splat(-INFINITY), sum = {0}, lost = {0};
-  for (num j = 0; j < size; j += LANES) most = greater(most, pick(within(size - j), load(scores + j, size - j), most));
-  float own = *top = greatest(most);
-  for (num j = 0; j < size; j += LANES) {
-    vec x = pick(within(size - j), exponential(load(scores + j, size - j) - own), splat(0));
-    store(scores + j, size - j, x);
-    vec term = x - lost, more = sum + term;
-    if (size > 1024) lost = more - sum - term; /* Kahan's sum, or the top score swallows a vocabulary of small ones. */
-    sum = more;
+/* Replace `logits` [size] with exp(logits - their maximum), write that maximum to `max_out`, and return the new sum. */
+INLINE float unnormalized_softmax(float *logits, i64 size, float *max_out) {
+  vec maxima = full(-INFINITY);
+  vec sum = {0}, compensation = {0};
+  for (i64 j = 0; j < size; j += LANES)
+    maxima = maximum(maxima, where(first_lanes(size - j), load(logits + j, size - j), maxima));
+  float max_logit = *max_out = reduce_max(maxima);
+  for (i64 j = 0; j < size; j += LANES) {
+    vec x = where(first_lanes(size - j), vec_exp(load(logits + j, size - j) - max_logit), full(0));
+    store(logits + j, size - j, x);
+    vec term = x - compensation;
+    vec new_sum = sum + term;
+    /* Without Kahan summation, a whole vocabulary of small terms would be lost beside the largest one. */
+    if (size > 1024) compensation = new_sum - sum - term;
+    sum = new_sum;
   }
-  return total(sum);
+  return reduce_sum(sum);
 }

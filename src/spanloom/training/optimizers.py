@@ -1,4 +1,4 @@
-"""Adafactor and Adam. State is kept by parameter name, and no value is ever read back to the host."""
+"""Adafactor and Adam. Their state is keyed by parameter name, and a step never reads a value back to the host."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -15,150 +15,154 @@ from spanloom.kernels.pointwise import GradientSquares
 from spanloom.training.settings import OptimizerSettings
 
 State = dict[str, Tensor]
-Update = Callable[[Tensor, Tensor, State, Tensor, Tensor, "Whole"], None]
 
-# Constants of Adafactor (Shazeer and Stern, 2018), as t5x sets them.
+# The constants of Adafactor (Shazeer and Stern, 2018), with the values that t5x uses.
 _DECAY_EXPONENT = -0.8
-_TINY = 1e-30
-_SMALLEST_SCALE = 1e-3
-_SMALLEST_FACTORED = 128
-_NEVER_CORRECTED = 1e12  # a step at which Adam's corrections are 1
+_EPSILON = 1e-30
+_MIN_PARAMETER_SCALE = 1e-3
+_MIN_DIM_TO_FACTOR = 128
 
 
-class Whole(NamedTuple):
-    """The parameter of which a rank may hold only some rows."""
+class Sharding(NamedTuple):
+    """The full size of a parameter, and the ranks among which its rows are sharded, if any."""
 
     rows: int
-    size: int
-    group: Group | None = None  # that shares its rows
+    numel: int
+    group: Group | None
 
-    def total(self, part: Tensor) -> Tensor:
-        return self.group.all_reduce(part) if self.group else part
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return self.group.all_reduce(tensor) if self.group else tensor
 
-    def rms(self, tensor: Tensor) -> Tensor:
-        return (self.total((tensor * tensor).sum()) / self.size).sqrt()
+    def rms(self, shard: Tensor) -> Tensor:
+        """Return the root mean square over all shards of a tensor that is shaped like the parameter."""
+        return (self.all_reduce((shard * shard).sum()) / self.numel).sqrt()
 
 
 class Optimizer(ABC):
+    """Updates named parameters, which may be sharded, one at a time."""
+
     def __init__(
         self, parameters: Mapping[str, Tensor], settings: OptimizerSettings, group: Group = SINGLE_PROCESS
     ) -> None:
-        self.parameters, self.settings, self._group = dict(parameters), settings, group
-        self.state = {name: self.new_state(tensor.detach()) for name, tensor in parameters.items()}
-        # Counted from the creation of the state.
-        self.steps = local_shard(next(iter(parameters.values()))).new_zeros((), dtype=torch.int64)
-        self.update: Update = self.plain_update  # A compiled form may be put here.
+        self.parameters = dict(parameters)
+        self.settings = settings
+        self._group = group
+        self.state = {name: self._new_state(tensor.detach()) for name, tensor in parameters.items()}
+        self.steps = local_shard(next(iter(parameters.values()))).new_zeros((), dtype=torch.int64)  # of this optimizer
+        self.update: Callable[..., None] = self.plain_update  # The training loop may swap in a compiled version.
 
     @abstractmethod
-    def new_state(self, parameter: Tensor) -> State: ...
+    def _new_state(self, parameter: Tensor) -> State: ...
 
     @abstractmethod
     def plain_update(
-        self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, step: Tensor, whole: Whole
+        self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
     ) -> None:
-        """Update one tensor and its state in place. `rate` and `step`, which counts from 1, are []."""
+        """Update this rank's shard of a parameter and its state in place. `lr` and `step` (from 1) are scalars."""
 
     @torch.no_grad()
-    def step(self, rate: Tensor) -> None:
+    def step(self, lr: Tensor) -> None:
         self.steps += 1
-        step = self.steps.to(rate.dtype)
+        step = self.steps.to(lr.dtype)
         for name, parameter in self.parameters.items():
-            if parameter.grad is not None:  # A head that the batch has no task for rests.
-                whole = Whole(len(parameter), parameter.numel(), self._group if is_sharded(parameter) else None)
+            if parameter.grad is not None:  # A head has no gradient if none of its tasks is in the batch.
+                sharding = Sharding(len(parameter), parameter.numel(), self._group if is_sharded(parameter) else None)
                 state = {key: local_shard(tensor) for key, tensor in self.state[name].items()}
-                update = self.plain_update if whole.group else self.update
-                update(local_shard(parameter.detach()), local_shard(parameter.grad), state, rate, step, whole)
+                update = self.plain_update if sharding.group else self.update
+                update(local_shard(parameter.detach()), local_shard(parameter.grad), state, lr, step, sharding)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The whole state, to be saved, or copied into."""
-        named = {f"{name}.{key}": tensor for name, state in self.state.items() for key, tensor in state.items()}
-        return named | {"steps": self.steps}
+        """Return all state tensors by name, for a checkpoint to save or to load into."""
+        tensors = {f"{name}.{key}": tensor for name, state in self.state.items() for key, tensor in state.items()}
+        return tensors | {"steps": self.steps}
 
-    def _rate_for(self, parameter: Tensor, rate: Tensor, whole: Whole) -> Tensor:
-        return rate * whole.rms(parameter).clamp(min=_SMALLEST_SCALE) if self.settings.scale_parameter else rate
+    def _scale_lr(self, lr: Tensor, parameter: Tensor, sharding: Sharding) -> Tensor:
+        return lr * sharding.rms(parameter).clamp(min=_MIN_PARAMETER_SCALE) if self.settings.scale_parameter else lr
 
 
 class Adafactor(Optimizer):
-    """As in T5: no momentum, no weight decay, and each tensor's update clipped to an RMS of 1."""
+    """Adafactor as T5 uses it: no momentum, no weight decay, and each tensor's update clipped to an RMS of 1."""
 
-    def new_state(self, parameter: Tensor) -> State:
-        if parameter.ndim == 2 and min(parameter.shape) >= _SMALLEST_FACTORED:
+    def _new_state(self, parameter: Tensor) -> State:
+        """Return the second moment: by row and by column for a large matrix, and otherwise by element."""
+        if parameter.ndim == 2 and min(parameter.shape) >= _MIN_DIM_TO_FACTOR:
             return {"rows": zeros_for_rows(parameter), "columns": local_shard(parameter).new_zeros(parameter.shape[1])}
         return {"squares": torch.zeros_like(parameter)}
 
     def plain_update(
-        self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, step: Tensor, whole: Whole
+        self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
     ) -> None:
-        fresh, rate = step**_DECAY_EXPONENT, self._rate_for(parameter, rate, whole)
+        ema_weight = step**_DECAY_EXPONENT
+        lr = self._scale_lr(lr, parameter, sharding)
         if "squares" in state:
-            update = gradient * _average_into(state["squares"], gradient * gradient + _TINY, fresh).rsqrt()
-            parameter.sub_(update * (rate / whole.rms(update).clamp(min=1)))
+            update = grad * _update_ema(state["squares"], grad * grad + _EPSILON, ema_weight).rsqrt()
+            parameter.sub_(update * (lr / sharding.rms(update).clamp(min=1)))
             return
-        is_native = (
-            kernels_support(parameter, gradient, rate) and parameter.is_contiguous() and gradient.is_contiguous()
-        )
-        squares = GradientSquares(gradient) if is_native else _StoredSquares(gradient)
-        of_rows, of_columns = squares.sums()
-        rows = _average_into(state["rows"], of_rows / gradient.shape[1] + _TINY, fresh)
-        columns = _average_into(state["columns"], whole.total(of_columns) / whole.rows + _TINY, fresh)
-        # The update is gradient * sqrt(mean(rows) / (rows x columns)). Its RMS follows from one product of the
-        # squares with a vector, so the update itself is never stored or read again.
-        spread = (squares.times(columns.reciprocal()) / rows).sum()
-        level, spread = whole.total(torch.stack([rows.sum(), spread])).unbind()
-        level = level / whole.rows
-        rms = (spread * level / whole.size).sqrt()
-        by_row = rows.rsqrt() * (level.sqrt() * rate / rms.clamp(min=1))
-        squares.descend(parameter, by_row, columns.rsqrt())
+        use_kernels = kernels_support(parameter, grad, lr) and parameter.is_contiguous() and grad.is_contiguous()
+        squares = GradientSquares(grad) if use_kernels else _TorchGradientSquares(grad)
+        row_sums, column_sums = squares.sums()
+        rows = _update_ema(state["rows"], row_sums / grad.shape[1] + _EPSILON, ema_weight)
+        columns = _update_ema(state["columns"], sharding.all_reduce(column_sums) / sharding.rows + _EPSILON, ema_weight)
+        # The update is grad * sqrt(mean(rows) / outer(rows, columns)). Its RMS follows from one matrix-vector product
+        # with the squares, so the update itself is never stored.
+        scaled_squares = (squares.matvec(columns.reciprocal()) / rows).sum()
+        rows_total, scaled_squares = sharding.all_reduce(torch.stack([rows.sum(), scaled_squares])).unbind()
+        rows_mean = rows_total / sharding.rows
+        update_rms = (scaled_squares * rows_mean / sharding.numel).sqrt()
+        row_scales = rows.rsqrt() * (rows_mean.sqrt() * lr / update_rms.clamp(min=1))
+        squares.apply_update(parameter, row_scales, columns.rsqrt())
 
 
-class _StoredSquares:
-    """The plain form of the kernels' `Squares`."""
+class _TorchGradientSquares:
+    """The equivalent of `GradientSquares` in plain torch, which has to store the squares."""
 
-    def __init__(self, gradient: Tensor) -> None:
-        self._gradient, self._squares = gradient, gradient * gradient
+    def __init__(self, grad: Tensor) -> None:
+        self._grad = grad
+        self._squares = grad * grad
 
     def sums(self) -> tuple[Tensor, Tensor]:
         return self._squares.sum(1), self._squares.sum(0)
 
-    def times(self, vector: Tensor) -> Tensor:
+    def matvec(self, vector: Tensor) -> Tensor:
         return self._squares @ vector
 
-    def descend(self, parameter: Tensor, by_row: Tensor, by_column: Tensor) -> None:
-        parameter.addcmul_(self._squares.copy_(self._gradient).mul_(by_row[:, None]), by_column, value=-1)
+    def apply_update(self, parameter: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+        parameter.addcmul_(self._squares.copy_(self._grad).mul_(row_scales[:, None]), column_scales, value=-1)
 
 
 class Adam(Optimizer):
-    """Adam; AdamW, whose weight decay is decoupled from the moments; or BERT's, which is that with no bias correction.
+    """Adam, AdamW, or BERT's Adam, which is AdamW without bias correction. Norms and biases are never decayed."""
 
-    Vectors, which norms and biases are, are never decayed.
-    """
-
-    def new_state(self, parameter: Tensor) -> State:
+    def _new_state(self, parameter: Tensor) -> State:
+        """Return the first and the second moment."""
         return {"mean": torch.zeros_like(parameter), "squares": torch.zeros_like(parameter)}
 
     def plain_update(
-        self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, step: Tensor, whole: Whole
+        self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
     ) -> None:
-        beta1, beta2, eps = self.settings.beta1, self.settings.beta2, self.settings.eps
+        beta1, beta2 = self.settings.beta1, self.settings.beta2
+        eps = self.settings.eps
         assert beta1 is not None and beta2 is not None and eps is not None
-        rate = self._rate_for(parameter, rate, whole)
-        decay = (self.settings.weight_decay or 0.0) * (parameter.ndim > 1)
+        lr = self._scale_lr(lr, parameter, sharding)
+        decay = (self.settings.weight_decay or 0.0) if parameter.ndim > 1 else 0.0
         if decay and self.settings.name == "adam":
-            gradient, decay = gradient.add(parameter, alpha=decay), 0.0
+            grad = grad.add(parameter, alpha=decay)
+            decay = 0.0
         if self.settings.name == "bert_adam":
-            step = torch.full_like(step, _NEVER_CORRECTED)
-        if _is_fused(parameter, rate):
-            # torch's kernel makes one pass over memory where the lines below make eight. It counts the step itself.
-            tensors = [parameter], [gradient], [state["mean"]], [state["squares"]], list[Tensor](), [step.float() - 1]
+            step = torch.full_like(step, 1e12)  # At so late a step, both bias corrections are 1.
+        if _should_use_fused_adam(parameter, lr):
+            # torch's kernel makes one pass over memory where the code below makes eight. It adds 1 to the step itself.
+            tensors = [parameter], [grad], [state["mean"]], [state["squares"]]
+            steps = [step.float() - 1]
             options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": decay}
-            return adamw(*tensors, fused=True, amsgrad=False, maximize=False, lr=float(rate), **options)
+            return adamw(*tensors, [], steps, fused=True, amsgrad=False, maximize=False, lr=float(lr), **options)
         if decay:
-            parameter.mul_(1 - rate * decay)
-        mean = state["mean"].lerp_(gradient, 1 - beta1)
-        squares = state["squares"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        correction = (1 - beta2**step).sqrt()
-        size = rate * correction / (1 - beta1**step)
-        parameter.addcmul_(torch.div(mean, squares.sqrt().add_(eps * correction)), size, value=-1)
+            parameter.mul_(1 - lr * decay)
+        mean = state["mean"].lerp_(grad, 1 - beta1)
+        squares = state["squares"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        bias_correction = (1 - beta2**step).sqrt()
+        step_size = lr * bias_correction / (1 - beta1**step)
+        parameter.addcmul_(torch.div(mean, squares.sqrt().add_(eps * bias_correction)), step_size, value=-1)
 
 
 def new_optimizer(
@@ -167,10 +171,10 @@ def new_optimizer(
     return (Adafactor if settings.name == "adafactor" else Adam)(parameters, settings, group)
 
 
-def _is_fused(parameter: Tensor, rate: Tensor) -> bool:
-    """A compiler fuses the plain form by itself."""
-    return (parameter.is_cpu or parameter.is_cuda) and rate.is_cpu and not torch.compiler.is_compiling()
+def _should_use_fused_adam(parameter: Tensor, lr: Tensor) -> bool:
+    """Under `torch.compile` the fused kernel is not needed, because the compiler fuses the plain code."""
+    return (parameter.is_cpu or parameter.is_cuda) and lr.is_cpu and not torch.compiler.is_compiling()
 
 
-def _average_into(average: Tensor, value: Tensor, weight: Tensor) -> Tensor:
+def _update_ema(average: Tensor, value: Tensor, weight: Tensor) -> Tensor:
     return average.mul_(1 - weight).add_(value * weight)
