@@ -1,4 +1,4 @@
-"""The failures that have a message for the user, and so need no traceback."""
+"""Errors that are shown to the user as a message without a traceback, and helpers for writing such messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,54 +6,53 @@ from typing import Any
 
 
 class SpanloomError(Exception):
-    """Something went wrong that the message fully explains."""
+    """A failure that its message fully explains."""
 
     exit_code = 1
 
 
 class InputError(SpanloomError):
-    """A recipe, an argument or a file is wrong."""
+    """A recipe, an argument or a file is invalid."""
 
     exit_code = 2
 
 
 class SettingError(InputError):
-    """An `InputError` that one key of the recipe caused. Whoever holds the recipe can add its file and line."""
+    """One key of the recipe is invalid. A caller that has the recipe can add the key's file and line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
-        self.key, self.problem = key, problem
+        self.key = key
+        self.problem = problem
 
 
 class Stopped(SpanloomError):
-    """The run was asked to stop, and the same command continues it."""
+    """The run was asked to stop. Running the same command resumes it."""
 
     exit_code = 75
 
 
 class SweepFailed(SpanloomError):
-    """Some members failed. `results` has the others'."""
+    """Some members of a sweep failed. `results` holds the results of the others."""
 
     def __init__(self, failures: dict[str, Exception], results: dict[str, Any]) -> None:
-        lines = "".join(f"\n  {name}: {error}" for name, error in failures.items())
-        super().__init__(
-            f"{len(failures)} of {len(results['members'])} members failed. The same command tries them again.{lines}"
-        )
+        summary = f"{len(failures)} of {len(results['members'])} members failed. Run the same command to retry them."
+        super().__init__(summary + "".join(f"\n  {name}: {error}" for name, error in failures.items()))
         self.results = results
         self.exit_code = min(getattr(error, "exit_code", 1) for error in failures.values())
 
 
-def suggest(name: str, known: Iterable[str], most: int = 24) -> str:
-    """A sentence that offers the nearest of the `known` names, or else lists them."""
+def suggest(name: str, known: Iterable[str], max_listed: int = 24) -> str:
+    """Return a sentence that suggests the closest of the `known` names, or lists them if none is close."""
     names = list(dict.fromkeys(known))
-    folded = {candidate.casefold(): candidate for candidate in names}
-    if near := difflib.get_close_matches(name.casefold()[:200], folded, n=1):
-        return f"Did you mean {folded[near[0]]!r}?"
-    if not names[:most]:
-        return ""
-    return f"Choose from: {', '.join(names[:most])}{', …' if len(names) > most else '.'}"
+    by_casefold = {candidate.casefold(): candidate for candidate in names}
+    if matches := difflib.get_close_matches(name.casefold()[:200], by_casefold, n=1):
+        return f"Did you mean {by_casefold[matches[0]]!r}?"
+    listed = names[:max_listed]
+    ending = ", …" if len(names) > max_listed else "."
+    return f"Choose from: {', '.join(listed)}{ending}" if listed else ""
 
 
-def quote(text: str, most: int = 60) -> str:
-    """A user's text, short and escaped enough for a one-line message."""
-    return repr(text if len(text) <= most else text[: most - 1] + "…")
+def quote(text: str, max_length: int = 60) -> str:
+    """Shorten, escape and quote a user's text for a one-line message."""
+    return repr(text if len(text) <= max_length else text[: max_length - 1] + "…")

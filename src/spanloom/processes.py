@@ -1,22 +1,22 @@
-"""Child processes: they end with the command, and share its machine."""
+"""Lets a child process exit with its parent, and find its share of the machine."""
 
 import os
 import threading
 import time
 
-SHARERS = "SPANLOOM_SHARERS"  # how many members of a sweep run at a time
+SHARERS = "SPANLOOM_SHARERS"  # the environment variable that says how many members of a sweep run at once
 
 
 def machine_share() -> float:
     return 1 / int(os.environ.get(SHARERS, 1))
 
 
-def end_with(parent: int) -> None:
-    """Have this process end when that one does. A parent that is killed can't end its children."""
+def end_with(parent_pid: int) -> None:
+    """Make this process exit when its parent does, since a parent that is killed cannot stop its children."""
 
-    def watch() -> None:
-        while os.getppid() == parent:
+    def watch_parent() -> None:
+        while os.getppid() == parent_pid:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch_parent, daemon=True).start()

@@ -1,4 +1,4 @@
-"""How long jobs say how far they are. Notes and warnings go through `logging`, under the name `spanloom`."""
+"""Progress reporting for long jobs. Notes and warnings go to the `spanloom` logger instead."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +10,11 @@ class Bar(Protocol):
 
 
 class Progress:
-    """Shows nothing. The command line overrides it to draw bars."""
+    """A progress reporter that shows nothing. Subclass it and override `bar` to draw bars, as the command line does."""
 
     @contextmanager
     def bar(self, label: str, total: int, done: int = 0) -> Iterator[Bar]:
-        """A `total` of 0 is one that is not known."""
+        """Yield a function that moves the bar `label`, which starts at `done` of `total`. A `total` of 0 is unknown."""
         yield lambda done, detail="": None
 
 

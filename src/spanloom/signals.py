@@ -1,37 +1,38 @@
-"""Turns Ctrl-C and a scheduler's signals into a request that the run honours at its next safe point."""
+"""Turns Ctrl-C and a scheduler's signals into a stop request, which the run acts on at its next safe point."""
 
 import math
 import signal
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Self
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopRequest:
+    """A flag that is set by a signal inside its `with` block, or once `time.monotonic()` reaches `deadline`."""
+
     def __init__(self, deadline: float = math.inf) -> None:
-        """`deadline` is on the monotonic clock."""
-        self._deadline, self._signalled = deadline, False
-        self.elsewhere: Callable[[], bool] = bool  # whether another rank has had a signal
-        self._earlier: list[dict[int, Any]] = []  # the handlers that each `with` has displaced
+        self._deadline = deadline
+        self._was_signalled = False
+        self._previous_handlers: list[dict[int, Any]] = []  # one entry for each nested `with`
+        self.elsewhere: Callable[[], bool] = lambda: False  # returns whether another rank has received a signal
 
     @property
     def is_set(self) -> bool:
-        return self._signalled or self.elsewhere() or time.monotonic() >= self._deadline
+        return self._was_signalled or self.elsewhere() or time.monotonic() >= self._deadline
 
     def __enter__(self) -> Self:
-        may = threading.current_thread() is threading.main_thread()  # Python lets no other thread handle signals.
-        self._earlier.append({number: signal.signal(number, self._note) for number in SIGNALS if may})
+        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # Only it may set handlers.
+        self._previous_handlers.append({number: signal.signal(number, self._handle_signal) for number in numbers})
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.pop().items():
+        for number, handler in self._previous_handlers.pop().items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if self._signalled and number == signal.SIGINT:
-            raise KeyboardInterrupt  # A second Ctrl-C doesn't wait for the step to end.
-        self._signalled = True
+    def _handle_signal(self, number: int, _frame: object) -> None:
+        if self._was_signalled and number == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the step to end.
+        self._was_signalled = True

@@ -1,22 +1,24 @@
-"""Figures as people read them."""
+"""Formats durations, counts and sizes for people to read."""
 
 
 def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
+    minutes, remainder = divmod(round(seconds), 60)
     if minutes >= 6000:
         return f"{minutes / 60:,.0f}h"
     if minutes >= 60:
         return f"{minutes // 60}h {minutes % 60:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s" if seconds >= 9.5 else f"{seconds:.1f}s"
+    if minutes:
+        return f"{minutes}m {remainder:02}s"
+    return f"{remainder}s" if seconds >= 9.5 else f"{seconds:.1f}s"
 
 
 def count(number: float) -> str:
-    """To three digits, as in 60.5M."""
-    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if abs(number) >= 0.9995 * size:
-            return f"{number / size:.3g}{letter}"
+    """Format a number to three significant digits, as in 60.5M."""
+    for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(number) >= 0.9995 * unit:
+            return f"{number / unit:.3g}{suffix}"
     return f"{number:.3g}"
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.0f} GB" if size >= 1e11 else f"{size / 1e9:.3g} GB"
+def gigabytes(num_bytes: float) -> str:
+    return f"{num_bytes / 1e9:,.0f} GB" if num_bytes >= 1e11 else f"{num_bytes / 1e9:.3g} GB"

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from spanloom.devices import hardware as module
+from spanloom.devices import hardware
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
@@ -13,34 +13,38 @@ from spanloom.models.architectures import PRESETS
     ("flags", "expected"), [("avx2 f16c", "fp32"), ("avx512f", "fp32"), ("avx512f avx512_bf16 amx_bf16", "bf16")]
 )
 def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, flags, expected):
-    monkeypatch.setattr(module, "cpu_info", lambda field: flags)
+    monkeypatch.setattr(hardware, "cpu_info", lambda field: flags)
     assert Hardware.choose(HardwareSettings(device="cpu")).precision == expected
 
 
 def test_asking_for_emulated_bf16_warns(monkeypatch, said):
-    monkeypatch.setattr(module, "cpu_info", lambda field: "avx2")
+    monkeypatch.setattr(hardware, "cpu_info", lambda field: "avx2")
     assert Hardware.choose(HardwareSettings(device="cpu", precision="bf16")).precision == "bf16"
     assert "only emulates bf16" in said()
 
 
-def fit(preset, gibibytes, state_copies=0, kind="cpu", devices=1, **settings):
-    room = DeviceCapacity(kind, gibibytes * 2**30, devices, "fp32" if kind == "cpu" else "bf16", kind != "cpu")
-    return MemoryEstimator(PRESETS[preset], 512, state_copies).plan_memory(room, HardwareSettings(**settings))
+def plan(preset, gibibytes, state_copies=0, kind="cpu", devices=1, **settings):
+    capacity = DeviceCapacity(kind, gibibytes * 2**30, devices, "fp32" if kind == "cpu" else "bf16", kind != "cpu")
+    return MemoryEstimator(PRESETS[preset], 512, state_copies).plan_memory(capacity, HardwareSettings(**settings))
 
 
 def test_micro_batches_shrink_to_fit_the_memory():
-    assert fit("t5-small", 24) == fit("t5-small", 512) == (2048, False, False)
-    assert 512 <= fit("t5-large", 16, state_copies=2).micro_batch_tokens < fit("t5-large", 16).micro_batch_tokens < 2048
+    assert plan("t5-small", 24) == plan("t5-small", 512) == (2048, False, False)
+    assert (
+        512 <= plan("t5-large", 16, state_copies=2).micro_batch_tokens < plan("t5-large", 16).micro_batch_tokens < 2048
+    )
 
 
-def test_a_model_is_sharded_and_recomputed_only_when_it_must_be():
-    ways = [fit(f"t5-1.1-{size}", 40, 2, "cuda", 8)[1:] for size in ("base", "xl", "xxl")]
-    assert ways[0] == (False, False) and ways[1][0] and ways[2] == (True, True)
-    assert fit("t5-small", 40, kind="cuda", devices=8, shard=True, activation_checkpointing=True)[1:] == (True, True)
-    assert not fit("t5-small", 40, kind="cuda", shard=True).shard
+def test_sharding_and_activation_checkpointing_are_used_only_when_needed_or_requested():
+    base, xl, xxl = (plan(f"t5-1.1-{size}", 40, 2, "cuda", 8) for size in ("base", "xl", "xxl"))
+    assert not base.shard and not base.activation_checkpointing
+    assert xl.shard
+    assert xxl.shard and xxl.activation_checkpointing
+    assert plan("t5-small", 40, kind="cuda", devices=8, shard=True, activation_checkpointing=True)[1:] == (True, True)
+    assert not plan("t5-small", 40, kind="cuda", shard=True).shard
 
 
-def test_a_model_that_cannot_fit_is_told_what_would_help():
+def test_the_advice_for_a_model_that_does_not_fit_lists_what_would_help():
     advice = MemoryEstimator(PRESETS["t5-1.1-xl"], 512, 2).advice(DeviceCapacity("cuda", 40 * 2**30, 1, "bf16", True))
     assert re.fullmatch(
         r"It would fit with train.optimizer=adafactor; or 2 such devices; or 5\d\.\d GiB on each device.", advice

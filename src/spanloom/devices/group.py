@@ -1,16 +1,15 @@
-"""The processes of one job. Rank 0 leads: it alone touches the run's folder, and the others do as it says."""
+"""The process group of a distributed job. Rank 0, the leader, directs the others and alone touches the run folder."""
 
-import logging
 import os
 import re
 import socket
-import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from subprocess import DEVNULL, Popen
 from typing import Any, TypeVar
 
 import torch
@@ -20,21 +19,20 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from spanloom.devices.heartbeat import HeartbeatMonitor
 from spanloom.devices.ranks import Ranks
-from spanloom.errors import SpanloomError
+from spanloom.errors import SpanloomError, Stopped
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
-_JOINING, _WORKING = timedelta(minutes=30), timedelta(minutes=30)
-_WAITING = timedelta(days=30)  # for the leader's next word. It is the watchman who notices a death.
+_TIMEOUT = timedelta(minutes=30)  # for the rendezvous, and for collectives on tensors
+_MESSAGE_TIMEOUT = timedelta(days=30)  # Ranks may wait long for the leader. The heartbeat detects a dead one.
 
 
 @dataclass(frozen=True)
 class Group:
-    """By default, one process on its own."""
+    """Collective operations across the ranks. The default is a single process, for which they do nothing."""
 
     ranks: Ranks = field(default_factory=Ranks)
     heartbeat: HeartbeatMonitor | None = None
-    _talk: Any = None  # the process group of messages, as opposed to tensors
+    _message_group: Any = None  # the torch process group for Python objects, as opposed to tensors
 
     @property
     def rank(self) -> int:
@@ -45,21 +43,21 @@ class Group:
         return self.ranks.size
 
     def broadcast(self, message: T) -> T:
-        """The leader's."""
-        box = [message]
+        """Return rank 0's message on every rank."""
+        messages = [message]
         if self.size > 1:
-            dist.broadcast_object_list(box, 0, self._talk)
-        return box[0]
+            dist.broadcast_object_list(messages, 0, self._message_group)
+        return messages[0]
 
     def all_gather(self, message: T) -> list[T]:
-        """Each rank's, on every rank."""
-        box = [message] * self.size
+        """Return the messages of all ranks, in rank order, on every rank."""
+        messages = [message] * self.size
         if self.size > 1:
-            dist.all_gather_object(box, message, self._talk)
-        return box
+            dist.all_gather_object(messages, message, self._message_group)
+        return messages
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Summed over the ranks, in place."""
+        """Sum `tensor` over the ranks in place, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -69,86 +67,82 @@ SINGLE_PROCESS = Group()
 
 
 @contextmanager
-def joined(
-    ranks: Ranks, store: Store | None = None, children: tuple[subprocess.Popen[bytes], ...] = ()
-) -> Iterator[Group]:
-    """When the leader leaves the block, the others end with its exit code."""
-    watchman = None
+def joined(ranks: Ranks, store: Store | None = None, children: Sequence[Popen[bytes]] = ()) -> Iterator[Group]:
+    """Join the job's process group. When the leader leaves the block, the other ranks exit with its exit code."""
+    monitor = None
     try:
-        store = store or _meeting_place(ranks)
-        watchman = HeartbeatMonitor(ranks, store, children)
-        backend, accelerator = "gloo", torch.accelerator.current_accelerator(check_available=True)
+        store = store or _connect_to_store(ranks)
+        monitor = HeartbeatMonitor(ranks, store, children)
+        backend = "gloo"
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator and accelerator.type != "mps":
             backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
         prefixed = PrefixStore("ranks", store)
-        dist.init_process_group(backend, store=prefixed, rank=ranks.rank, world_size=ranks.size, timeout=_WORKING)
-        talk = dist.new_group(backend="gloo", timeout=_WAITING)
+        dist.init_process_group(backend, store=prefixed, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT)
+        message_group = dist.new_group(backend="gloo", timeout=_MESSAGE_TIMEOUT)
     except RuntimeError as error:
-        if watchman:
-            watchman.dismiss(1)
+        if monitor:
+            monitor.dismiss(1)
         raise SpanloomError(
-            f"The {ranks.size} processes could not meet at {ranks.host}:{ranks.port}: {str(error).splitlines()[0]} "
-            "Across machines, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME must name a network that joins them."
+            f"The {ranks.size} processes could not connect at {ranks.host}:{ranks.port}: {str(error).splitlines()[0]} "
+            "Across machines, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME must name a network that they share."
         ) from None
-    code = 1
+    exit_code = 1
     try:
-        yield Group(ranks, watchman, talk)
-        code = 0
+        yield Group(ranks, monitor, message_group)
+        exit_code = 0
     except (SpanloomError, KeyboardInterrupt) as error:
-        code = getattr(error, "exit_code", 75)
+        exit_code = getattr(error, "exit_code", Stopped.exit_code)
         raise
     finally:
-        watchman.dismiss(code)
-        (limit := threading.Timer(30, os._exit, [code or 1])).start()  # NCCL may wait for a rank that is dead.
+        monitor.dismiss(exit_code)
+        forced_exit = threading.Timer(30, os._exit, [exit_code or 1])  # NCCL may hang on a dead rank.
+        forced_exit.start()
         dist.destroy_process_group()
-        limit.cancel()
+        forced_exit.cancel()
 
 
 @contextmanager
 def spawned(size: int, module: str) -> Iterator[Group]:
-    """This process as the leader of others on this machine, which run `module`. They listen on loopback alone."""
-    listener, before = socket.create_server(("127.0.0.1", 0)), (torch.get_num_threads(), dict(os.environ))
-    ranks = Ranks(0, size, 0, size, "127.0.0.1", listener.getsockname()[1])
-    store = TCPStore(ranks.host, ranks.port, None, True, _JOINING, False, master_listen_fd=listener.detach())
-    threads, children = threads_for(size), list[subprocess.Popen[bytes]]()
-    os.environ.setdefault(
-        "GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d?", name))
-    )
+    """Start `size - 1` local processes that run `module`, and join them as rank 0. All listen on loopback only."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    ranks = Ranks(size=size, local_size=size, host="127.0.0.1", port=listener.getsockname()[1])
+    store = TCPStore(ranks.host, ranks.port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach())
+    threads = threads_for(size)
+    command = [sys.executable, "-P", "-m", module, str(os.getpid())]
+    previous_threads = torch.get_num_threads()
+    had_interface = "GLOO_SOCKET_IFNAME" in os.environ
+    loopback = next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d?", name))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    children = []
     try:
         for rank in range(1, size):
-            own = ranks._replace(rank=rank, local_rank=rank).environment() | {"OMP_NUM_THREADS": str(threads)}
-            command = [sys.executable, "-P", "-m", module, str(os.getpid())]
-            # In a session of its own, so that Ctrl-C reaches the leader alone.
-            children.append(
-                subprocess.Popen(
-                    command,
-                    env=os.environ | own,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
-            )
+            env = os.environ | ranks._replace(rank=rank, local_rank=rank).environment()
+            env["OMP_NUM_THREADS"] = str(threads)
+            # Each child gets a new session, so that Ctrl-C reaches only the leader.
+            children.append(Popen(command, env=env, stdin=DEVNULL, stdout=DEVNULL, start_new_session=True))
         torch.set_num_threads(threads)
-        with joined(ranks, store, tuple(children)) as group:
+        with joined(ranks, store, children) as group:
             yield group
     finally:
         for child in children:
             child.kill()
             child.wait()
-        torch.set_num_threads(before[0])
-        if "GLOO_SOCKET_IFNAME" not in before[1]:
+        torch.set_num_threads(previous_threads)
+        if not had_interface:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 def threads_for(processes: int) -> int:
-    """For each of so many on this machine, unless the user has said."""
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    return int(given) if given.isdecimal() else max(1, torch.get_num_threads() // processes)
+    """Return the threads for each of `processes` on this machine: OMP_NUM_THREADS if set, else an equal share."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    return int(requested) if requested.isdecimal() else max(1, torch.get_num_threads() // processes)
 
 
-def _meeting_place(ranks: Ranks) -> Store:
-    """torchrun keeps a store of its own, across its restarts. Under any other launcher the leader keeps it."""
-    is_kept = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    store = TCPStore(ranks.host, ranks.port, None, not (ranks.rank or is_kept), _JOINING, False)
+def _connect_to_store(ranks: Ranks) -> Store:
+    """Connect to the rendezvous store. torchrun hosts one that outlives its restarts; otherwise rank 0 hosts it."""
+    has_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_host = ranks.rank == 0 and not has_agent_store
+    store = TCPStore(ranks.host, ranks.port, is_master=is_host, timeout=_TIMEOUT, wait_for_workers=False)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    return PrefixStore(f"spanloom/{attempt}", store) if is_kept else store
+    return PrefixStore(f"spanloom/{attempt}", store) if has_agent_store else store

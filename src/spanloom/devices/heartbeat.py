@@ -1,101 +1,116 @@
-"""A thread beside each rank, so that no job hangs. It talks through the store, which needs no rank to be in step."""
+"""Detects dead and hung ranks, so that a distributed job never hangs."""
 
 import logging
 import os
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from subprocess import Popen
 
 from torch._C._distributed_c10d import Store
 
 from spanloom.devices.ranks import Ranks
+from spanloom.errors import Stopped
 
 log = logging.getLogger(__name__)
-_TICK = 0.2  # seconds. Ticks are counted, since a job that was suspended as a whole has not been silent.
-_GRACE = 50  # ticks that a rank has to end by itself, once the job is lost
-STOP, NO_MEMORY, _END, _ENDED = "stop", "no memory", "end", "ended"
+_TICK_SECONDS = 0.2  # Time is counted in ticks, not read from a clock, so that suspending a whole job is no timeout.
+_GRACE_TICKS = 50  # how long a rank has to exit by itself after a failure
+STOP, NO_MEMORY = "stop", "no memory"  # the events that any rank can publish
 
 
 class HeartbeatMonitor:
-    def __init__(self, ranks: Ranks, store: Store, children: Sequence[subprocess.Popen[bytes]] = ()) -> None:
-        self._ranks, self._store, self._children = ranks, store.clone(), children  # type: ignore[attr-defined]
-        self._patience = float(os.environ.get("SPANLOOM_SILENCE") or 120) / _TICK
-        self._watched = [0] if ranks.rank else list(range(1, ranks.size))
-        self._silent, self._turn = dict.fromkeys(self._watched, 0), threading.Lock()
-        self._done, self._to_say = threading.Event(), set[str]()
-        self.heard: set[str] = set()  # STOP or NO_MEMORY, from any rank
-        # For a leader that is stuck in a collective. It says whether the next start is sure to ask for less.
-        self.on_no_memory: Callable[[], bool] = lambda: bool(ranks.rank)
-        self.is_out_of_step = False  # as the leader knows it
-        self.loss: str | None = None  # why the job can't go on
-        for work in (self._listen, self._count):
-            threading.Thread(target=work, daemon=True).start()
+    """Background threads through which rank 0 watches all other ranks, and they watch rank 0.
 
-    def say(self, word: str) -> None:
-        """It may be called from a signal's handler."""
-        self._to_say.add(word)
+    They communicate through the rendezvous store, which, unlike a collective, works when the ranks are out of step.
+    """
 
-    def dismiss(self, code: int) -> None:
-        """The leader's last word. It waits a moment for the others to hear it, since the store may be its own."""
+    def __init__(self, ranks: Ranks, store: Store, children: Sequence[Popen[bytes]] = ()) -> None:
+        self._rank = ranks.rank
+        self._store = store.clone()  # type: ignore[attr-defined]
+        self._store_lock = threading.Lock()
+        self._children = children
+        self._timeout_seconds = float(os.environ.get("SPANLOOM_SILENCE") or 120)
+        self._silent_ticks = dict.fromkeys([0] if ranks.rank else range(1, ranks.size), 0)  # by watched rank
+        self._done = threading.Event()
+        self._outbox: set[str] = set()
+        self.heard: set[str] = set()  # the events that any rank has published
+        # Called before a forced exit for lack of memory. It returns whether a restart is sure to use less.
+        self.on_no_memory: Callable[[], bool] = lambda: ranks.rank != 0
+        self.is_out_of_step = False  # set on the leader after a failure that not all ranks shared
+        self.loss: str | None = None  # why the job cannot continue
+        threading.Thread(target=self._poll_store, daemon=True).start()
+        threading.Thread(target=self._exit_on_failure, daemon=True).start()
+
+    def say(self, event: str) -> None:
+        """Publish an event to all ranks. This is safe to call from a signal handler."""
+        self._outbox.add(event)
+
+    def dismiss(self, exit_code: int) -> None:
+        """Stop monitoring. On the leader, also tell the other ranks to exit with `exit_code`."""
         self._done.set()
-        if self._ranks.rank or not self._turn.acquire(timeout=2):
+        if self._rank != 0 or not self._store_lock.acquire(timeout=2):
             return
         with suppress(RuntimeError):
-            self._store.set(_END, str(code))
-            for _ in range(0 if self._children else _GRACE // 2):
-                if self._store.add(_ENDED, 0) < len(self._watched):
-                    time.sleep(_TICK)
-        self._turn.release()
+            self._store.set("exit code", str(exit_code))
+            # Give ranks that a launcher started a moment to read it, since the store may die with this process.
+            for _ in range(0 if self._children else _GRACE_TICKS // 2):
+                if self._store.add("exited", 0) < len(self._silent_ticks):
+                    time.sleep(_TICK_SECONDS)
+        self._store_lock.release()
 
-    def _listen(self) -> None:
-        beats = dict.fromkeys(self._watched, 0)
-        while not self._done.wait(_TICK):
-            try:
-                with self._turn:
-                    self._exchange(beats)
-            except RuntimeError:
-                self.loss = self.loss or "the leader has gone"
-                return
+    def _poll_store(self) -> None:
+        last_beats = dict.fromkeys(self._silent_ticks, 0)
+        try:
+            while not self._done.wait(_TICK_SECONDS):
+                with self._store_lock:
+                    self._exchange_heartbeats(last_beats)
+        except RuntimeError:
+            self.loss = self.loss or "the leader is unreachable"
 
-    def _exchange(self, beats: dict[int, int]) -> None:
-        store = self._store
-        store.add(f"beat {self._ranks.rank}", 1)
-        for word in list(self._to_say - self.heard):
-            store.set(word, "")
-        self.heard |= {word for word in (STOP, NO_MEMORY) if store.check([word])}
-        for rank in self._watched:
-            # One that has not begun to beat is still starting, which has a time limit of its own.
-            if (now := store.add(f"beat {rank}", 0)) != beats[rank] or not now:
-                beats[rank], self._silent[rank] = now, 0
-        if self._ranks.rank and store.check([_END]):
-            code = int(store.get(_END))
-            store.add(_ENDED, 1)
+    def _exchange_heartbeats(self, last_beats: dict[int, int]) -> None:
+        self._store.add(f"beat {self._rank}", 1)
+        for event in self._outbox - self.heard:
+            self._store.set(event, "")
+        self.heard |= {event for event in (STOP, NO_MEMORY) if self._store.check([event])}
+        for rank in last_beats:
+            beats = self._store.add(f"beat {rank}", 0)
+            if beats != last_beats[rank] or beats == 0:  # A rank that is still starting has a separate timeout.
+                last_beats[rank] = beats
+                self._silent_ticks[rank] = 0
+        if self._rank != 0 and self._store.check(["exit code"]):
+            exit_code = int(self._store.get("exit code"))
+            self._store.add("exited", 1)
             self._done.set()
-            time.sleep(2 if code else 0)  # At the first failure, torchrun ends the leader before it has said why.
-            os._exit(code)
+            time.sleep(2 if exit_code else 0)  # Let the leader print its error: torchrun kills it once a rank fails.
+            os._exit(exit_code)
 
-    def _count(self) -> None:
-        since = 0
-        while not self._done.wait(_TICK):
-            for rank in self._watched:
-                self._silent[rank] += 1
-                if self._silent[rank] > self._patience:
-                    self.loss = self.loss or f"rank {rank} has been silent for {self._patience * _TICK:.0f} s"
-            for rank, child in enumerate(self._children, 1):
-                if child.poll() is not None:
-                    self.loss = self.loss or f"rank {rank} has ended with code {child.returncode}"
-            if NO_MEMORY in self.heard:
-                self.loss = "a rank has run out of memory"
-            since += self.loss is not None
-            if since == 1:
-                for child in self._children:  # which frees a leader that waits for one of them
+    def _detect_failure(self) -> None:
+        for rank in self._silent_ticks:
+            self._silent_ticks[rank] += 1
+            if self._silent_ticks[rank] > self._timeout_seconds / _TICK_SECONDS:
+                self.loss = self.loss or f"rank {rank} has been silent for {self._timeout_seconds:.0f} s"
+        for rank, child in enumerate(self._children, 1):
+            if child.poll() is not None:
+                self.loss = self.loss or f"rank {rank} has ended with code {child.returncode}"
+        if NO_MEMORY in self.heard:
+            self.loss = "a rank has run out of memory"
+
+    def _exit_on_failure(self) -> None:
+        ticks_since_failure = 0
+        while not self._done.wait(_TICK_SECONDS):
+            self._detect_failure()
+            if self.loss is None:
+                continue
+            ticks_since_failure += 1
+            if ticks_since_failure == 1:
+                for child in self._children:  # This unblocks a leader that is waiting for one of them.
                     child.kill()
-            if since > _GRACE:
-                code = 1  # A cluster repeats 75 without limit.
+            if ticks_since_failure > _GRACE_TICKS:
+                exit_code = 1
                 try:
-                    code = 75 if NO_MEMORY in self.heard and self.on_no_memory() else 1
+                    if NO_MEMORY in self.heard and self.on_no_memory():
+                        exit_code = Stopped.exit_code  # A cluster retries this code without limit.
                 finally:
-                    log.warning("Rank %d ends, since %s. The same command goes on.", self._ranks.rank, self.loss)
-                    os._exit(code)
+                    log.warning("Rank %d exits because %s. Run the same command to resume.", self._rank, self.loss)
+                    os._exit(exit_code)

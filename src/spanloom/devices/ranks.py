@@ -1,45 +1,48 @@
-"""Where this process stands among those that torchrun or srun has started. This needs no torch."""
+"""Reads this process's rank from the environment that torchrun or srun sets. This module does not import torch."""
 
 import os
 import re
 from typing import NamedTuple
 
-_KEYS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Ranks(NamedTuple):
+    """This process's rank in the job and on its machine, and the address of the rendezvous."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    local_size: int = 1  # the processes on this machine
-    host: str = ""  # where they meet
+    local_size: int = 1
+    host: str = ""
     port: int = 0
 
     def environment(self) -> dict[str, str]:
-        return dict(zip(_KEYS, map(str, self), strict=True))
+        return dict(zip(_VARIABLES, map(str, self), strict=True))
 
 
 def ranks_from_launcher() -> Ranks | None:
-    """None for a process that is on its own."""
-    given = os.environ
-    if all(key in given for key in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
-        numbers = (int(given.get(key) or default) for key, default in zip(_KEYS, (0, 1, 0, 1), strict=False))
-        rank, size, local_rank, local_size = numbers
-        ranks = Ranks(rank, size, local_rank, local_size, given["MASTER_ADDR"], int(given["MASTER_PORT"]))
-    elif "SLURM_STEP_NUM_TASKS" in given and "SLURM_PROCID" in given:
-        size, here = int(given["SLURM_STEP_NUM_TASKS"]), int(re.findall(r"\d+", given["SLURM_STEP_TASKS_PER_NODE"])[0])
-        host = given.get("MASTER_ADDR") or ("127.0.0.1" if here == size else _first_node(given["SLURM_STEP_NODELIST"]))
-        # Below the ports that the system hands out, and another for each step that may share the node.
-        port = (
-            given.get("MASTER_PORT")
-            or 20_000 + (97 * int(given["SLURM_JOB_ID"]) + int(given["SLURM_STEP_ID"])) % 12_000
-        )
-        ranks = Ranks(int(given["SLURM_PROCID"]), size, int(given["SLURM_LOCALID"]), here, host, int(port))
+    """Return the ranks that a launcher has assigned, or None if this process runs alone."""
+    env = os.environ
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+        rank, size = int(env["RANK"] or 0), int(env["WORLD_SIZE"] or 1)
+        local_rank, local_size = int(env.get("LOCAL_RANK") or 0), int(env.get("LOCAL_WORLD_SIZE") or 1)
+        host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    elif {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= env.keys():
+        rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
+        local_rank, local_size = int(env["SLURM_LOCALID"]), int(re.findall(r"\d+", env["SLURM_STEP_TASKS_PER_NODE"])[0])
+        host = env.get("MASTER_ADDR") or ("127.0.0.1" if local_size == size else _first_slurm_node())
+        port = int(env.get("MASTER_PORT") or _slurm_port())
     else:
         return None
-    return ranks if ranks.size > 1 else None
+    return Ranks(rank, size, local_rank, local_size, host, port) if size > 1 else None
 
 
-def _first_node(nodes: str) -> str:
-    """Of a list such as gpu[07-09,12],big3. A container has no scontrol to ask."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+def _first_slurm_node() -> str:
+    """Return the first name in a node list such as gpu[07-09,12],big3. A container has no scontrol to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"]).partition(",")[0]
+
+
+def _slurm_port() -> int:
+    """Return a port below the ephemeral range that differs between job steps, since they may share a node."""
+    return 20_000 + (97 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])) % 12_000

@@ -1,7 +1,8 @@
-"""A corpus's tokens as numbered pieces, any of which is found without a table of them all."""
+"""Cuts a corpus into numbered windows of tokens, and locates any window without a table of all of them."""
 
+import math
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -10,71 +11,89 @@ from spanloom.storage.arrays import append, mapped
 from spanloom.storage.cache import cached
 from spanloom.tasks.examples import Ids
 
-_BLOCK = 1024  # documents to an entry of the index
-_BLOCKS_AT_ONCE = 256
+_BLOCK_SIZE = 1024  # documents per entry of the index
+_BLOCKS_PER_CHUNK = 256  # how many entries are computed at a time
 
 
-class Pieces(Protocol):
-    def __len__(self) -> int: ...
-
-    def place(self, row: int) -> tuple[int, int, int]:
-        """Its shard, and where it starts and ends there. It has 2 tokens or more."""
+def _count_windows(num_tokens: Any, length: int) -> Any:
+    """Count the windows in an int or an array of lengths. One leftover token is dropped: it cannot be corrupted."""
+    return (num_tokens + length - 2) // length
 
 
-def _count(tokens: Any, length: int) -> Any:
-    """A single token that is left over can't be corrupted."""
-    return (tokens + length - 2) // length
-
-
-class Joined:
-    """Documents run on with nothing between them, as in T5, and are cut every `length` tokens."""
+class JoinedWindows:
+    """Concatenates the documents without separators, as T5 does, and cuts them every `length` tokens."""
 
     def __init__(self, corpus: Corpus, split: str, length: int) -> None:
-        self._stretches, self._length = corpus.stretches(split), length
-        self._starts = np.cumsum([0, *(_count(len(own.tokens), length) for own in self._stretches)])
+        self._stretches = corpus.stretches(split)
+        self._length = length
+        self._first_rows = np.cumsum([0, *(_count_windows(len(stretch.tokens), length) for stretch in self._stretches)])
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._first_rows[-1])
 
-    def place(self, row: int) -> tuple[int, int, int]:
-        at = int(self._starts.searchsorted(row, side="right")) - 1
-        stretch = self._stretches[at]
-        start = stretch.tokens.start + (row - int(self._starts[at])) * self._length
+    def locate(self, row: int) -> tuple[int, int, int]:
+        """Return the shard, start and end of window number `row`, which has at least 2 tokens."""
+        index = int(self._first_rows.searchsorted(row, side="right")) - 1
+        stretch = self._stretches[index]
+        start = stretch.tokens.start + (row - int(self._first_rows[index])) * self._length
         return stretch.shard, start, min(start + self._length, stretch.tokens.stop)
 
 
-class Apart:
-    """Each document is cut by itself. The pieces of every 1,024 are counted once, and that index is cached."""
+class DocumentWindows:
+    """Cuts each document separately. A cached index holds the number of windows before each block of documents."""
 
     def __init__(self, corpus: Corpus, split: str, length: int) -> None:
-        self._corpus, self._stretches, self._length = corpus, corpus.stretches(split), length
-        self._first_blocks = np.cumsum([0, *(-(-len(own.documents) // _BLOCK) for own in self._stretches)])
-        folder = cached("pieces", [corpus.fingerprint(split), length, _BLOCK], self._write_index).folder
-        self._starts = mapped(folder / "starts.i8")
+        self._corpus = corpus
+        self._stretches = corpus.stretches(split)
+        self._length = length
+        blocks = [math.ceil(len(stretch.documents) / _BLOCK_SIZE) for stretch in self._stretches]
+        self._first_blocks = np.cumsum([0, *blocks])
+        folder = cached("pieces", [corpus.fingerprint(split), length, _BLOCK_SIZE], self._write_index).folder
+        self._first_rows = mapped(folder / "starts.i8")
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._first_rows[-1])
 
-    def place(self, row: int) -> tuple[int, int, int]:
-        block = int(self._starts.searchsorted(row, side="right")) - 1
-        at = int(self._first_blocks.searchsorted(block, side="right")) - 1
-        bounds = self._bounds(self._stretches[at], (block - self._first_blocks[at]) * _BLOCK, _BLOCK)
-        counts, within = _count(np.diff(bounds), self._length), row - self._starts[block]
-        document = int((ends := counts.cumsum()).searchsorted(within, side="right"))
-        start = int(bounds[document] + (within - ends[document] + counts[document]) * self._length)
-        return self._stretches[at].shard, start, min(start + self._length, int(bounds[document + 1]))
+    def locate(self, row: int) -> tuple[int, int, int]:
+        """Return the shard, start and end of window number `row`, which has at least 2 tokens."""
+        block = int(self._first_rows.searchsorted(row, side="right")) - 1
+        index = int(self._first_blocks.searchsorted(block, side="right")) - 1
+        stretch = self._stretches[index]
+        bounds = self._document_bounds(stretch, (block - self._first_blocks[index]) * _BLOCK_SIZE, _BLOCK_SIZE)
+        counts = _count_windows(np.diff(bounds), self._length)
+        ends = self._first_rows[block] + counts.cumsum()  # the row after each document's last window
+        document = int(ends.searchsorted(row, side="right"))
+        start = int(bounds[document] + (row - ends[document] + counts[document]) * self._length)
+        return stretch.shard, start, min(start + self._length, int(bounds[document + 1]))
 
-    def _bounds(self, stretch: Stretch, skipped: int, count: int) -> Ids:
-        """Where `count` of the stretch's documents begin, and where the last one ends."""
-        ends, own = self._corpus.document_ends(stretch.shard), stretch.documents[skipped : skipped + count]
-        return np.concatenate([[ends[own.start - 1] if own.start else 0], ends[own.start : own.stop]])
+    def _document_bounds(self, stretch: Stretch, first: int, count: int) -> Ids:
+        """Return the token offsets at which `count` documents from `first` on start, and at which the last one ends."""
+        ends = self._corpus.document_ends(stretch.shard)
+        documents = stretch.documents[first : first + count]
+        start = ends[documents.start - 1] if documents.start else 0
+        return np.concatenate([[start], ends[documents.start : documents.stop]])
 
     def _write_index(self, folder: Path) -> dict[str, Any]:
-        append(folder / "starts.i8", [total := 0])
+        total = 0
+        append(folder / "starts.i8", [total])
+        chunk_size = _BLOCK_SIZE * _BLOCKS_PER_CHUNK
         for stretch in self._stretches:
-            for skipped in range(0, len(stretch.documents), _BLOCK * _BLOCKS_AT_ONCE):
-                counts = _count(np.diff(self._bounds(stretch, skipped, _BLOCK * _BLOCKS_AT_ONCE)), self._length)
-                ends = total + np.add.reduceat(counts, np.arange(0, len(counts), _BLOCK)).cumsum()
+            for first in range(0, len(stretch.documents), chunk_size):
+                counts = _count_windows(np.diff(self._document_bounds(stretch, first, chunk_size)), self._length)
+                ends = total + np.add.reduceat(counts, np.arange(0, len(counts), _BLOCK_SIZE)).cumsum()
                 append(folder / "starts.i8", ends)
                 total = int(ends[-1])
         return {}
+
+
+class CorpusExamples:
+    """The base of the pre-training datasets, which make one example from each window of `raw_length` tokens."""
+
+    def __init__(self, corpus: Corpus, split: str, raw_length: int, join_documents: bool) -> None:
+        self._corpus = corpus
+        self._windows = (JoinedWindows if join_documents else DocumentWindows)(corpus, split, raw_length)
+        self.raw_length = raw_length
+        self.tokens = sum(len(stretch.tokens) for stretch in corpus.stretches(split))
+
+    def __len__(self) -> int:
+        return len(self._windows)

@@ -1,10 +1,10 @@
-"""How a label and its explanations stand in one text, and when a noun phrase names a candidate."""
+"""Text conventions of two T5 tasks: a label followed by explanations (WT5), and matching a referent (WSC)."""
 
 from collections.abc import Sequence
 
 SEPARATOR = " explanation: "  # as in WT5 (Narang et al., 2020)
 
-# The words that T5's scoring of WSC passes over.
+# The words that T5 ignores when it scores WSC.
 _DETERMINERS = frozenset(
     "a an few her his each every many much my our some that the their these this those which whose your".split()  # noqa: SIM905
 )
@@ -20,8 +20,9 @@ def label_and_explanations(text: str) -> tuple[str, list[str]]:
 
 
 def names_candidate(output: str, candidate: str) -> bool | None:
-    """Whether the words of one are all in the other; but "Bob's hat" is not "Bob". None if the output says nothing."""
-    first, second = (set(text.lower().split()) - _DETERMINERS for text in (output, candidate))
-    if not first:
+    """Return whether either phrase contains all the words of the other, or None if `output` has no content words."""
+    output_words, candidate_words = (set(text.lower().split()) - _DETERMINERS for text in (output, candidate))
+    if not output_words:
         return None
-    return ("'" in output) == ("'" in candidate) and (first <= second or second <= first)
+    possessives_agree = ("'" in output) == ("'" in candidate)  # "Bob's hat" does not refer to "Bob".
+    return possessives_agree and (output_words <= candidate_words or candidate_words <= output_words)

@@ -1,4 +1,4 @@
-"""Each task's share of the examples in a mixture."""
+"""Expands a mixture, which may contain other mixtures, into its tasks and their sampling probabilities."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,12 +9,13 @@ from spanloom.tasks.settings import MixtureSettings
 Mixtures = Mapping[str, MixtureSettings]
 
 
-def members(name: str, mixtures: Mixtures, within: tuple[str, ...] = ()) -> list[str]:
-    """The tasks and mixtures that `name` stands for, itself first."""
-    if name in within:
-        raise SettingError(f"mixtures.{within[-1]}.tasks", f"{name} contains itself: {' > '.join([*within, name])}.")
-    parts = mixtures[name].tasks if name in mixtures else []
-    return list(dict.fromkeys([name, *(m for part in parts for m in members(part, mixtures, (*within, name)))]))
+def members(name: str, mixtures: Mixtures, parents: tuple[str, ...] = ()) -> list[str]:
+    """Return `name`, followed by all the tasks and mixtures nested in it."""
+    if name in parents:
+        raise SettingError(f"mixtures.{parents[-1]}.tasks", f"{name} contains itself: {' > '.join([*parents, name])}.")
+    children = mixtures[name].tasks if name in mixtures else []
+    nested = [member for child in children for member in members(child, mixtures, (*parents, name))]
+    return list(dict.fromkeys([name, *nested]))
 
 
 def tasks_in(name: str, mixtures: Mixtures) -> list[str]:
@@ -22,22 +23,24 @@ def tasks_in(name: str, mixtures: Mixtures) -> list[str]:
 
 
 def shares(name: str, mixtures: Mixtures, sizes: Mapping[str, int]) -> dict[str, float]:
-    """They sum to 1. A task with no training rows, which is in the mixture only to be scored, gets none."""
+    """Return each task's sampling probability. A task with no training rows is only evaluated, and is left out."""
     if name not in mixtures:
         return {name: 1.0} if sizes.get(name) else {}
     mixture = mixtures[name]
-    inner = {part: shares(part, mixtures, sizes) for part in mixture.tasks}
-    rates = {part: _rate(mixture, part, sum(sizes[task] for task in tasks)) for part, tasks in inner.items() if tasks}
-    result: dict[str, float] = defaultdict(float)
-    for part, rate in rates.items():
-        for task, share in inner[part].items() if rate else ():
-            result[task] += share * rate / sum(rates.values())
-    return dict(result)
+    nested = {child: shares(child, mixtures, sizes) for child in mixture.tasks}
+    rates = {child: _rate(mixture, child, sum(sizes[t] for t in tasks)) for child, tasks in nested.items() if tasks}
+    probabilities: dict[str, float] = defaultdict(float)
+    for child, rate in rates.items():
+        if rate:
+            for task, probability in nested[child].items():
+                probabilities[task] += probability * rate / sum(rates.values())
+    return dict(probabilities)
 
 
-def _rate(mixture: MixtureSettings, part: str, size: int) -> float:
+def _rate(mixture: MixtureSettings, child: str, size: int) -> float:
+    """Return the unnormalized sampling weight of a member of `mixture` that has `size` training rows."""
     if isinstance(mixture.rates, dict):
-        return mixture.rates[part]
+        return mixture.rates[child]
     if mixture.rates == "equal":
         return 1.0
     return float(min(size, mixture.cap or size) ** (1 / (mixture.temperature or 1)))

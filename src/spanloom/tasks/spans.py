@@ -1,4 +1,4 @@
-"""Span corruption (Raffel et al., 2020). All of its lengths are derived here."""
+"""T5's span corruption objective (Raffel et al., 2020), and the sequence lengths that follow from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,39 +11,45 @@ from spanloom.tasks.examples import Example, Ids, random_words
 
 @dataclass(frozen=True)
 class SpanCorruption:
-    density: float = 0.15
-    mean_length: float = 3.0
+    density: float = 0.15  # the fraction of tokens that are noise, which the model has to predict
+    mean_length: float = 3.0  # of a span of noise
 
-    def counts(self, tokens: int) -> tuple[int, int]:
-        """The noise tokens and the spans in a piece of 2 or more `tokens`. Halves round to even, as in T5."""
-        noise = min(max(round(tokens * self.density), 1), tokens - 1)
-        return noise, min(max(round(noise / self.mean_length), 1), noise, tokens - noise)
+    def counts(self, length: int) -> tuple[int, int]:
+        """Return how many noise tokens and spans `length` >= 2 tokens get. Halves round to even, as in T5."""
+        num_noise = min(max(round(length * self.density), 1), length - 1)
+        return num_noise, min(max(round(num_noise / self.mean_length), 1), num_noise, length - num_noise)
 
-    def lengths(self, tokens: int) -> tuple[int, int]:
-        """Of the input and of the target."""
-        noise, spans = self.counts(tokens)
-        return tokens - noise + spans + 1, noise + spans + 1
+    def lengths(self, length: int) -> tuple[int, int]:
+        """Return the lengths of the input and the target that corrupting `length` tokens gives."""
+        num_noise, num_spans = self.counts(length)
+        return length - num_noise + num_spans + 1, num_noise + num_spans + 1
 
     def raw_length(self, input_length: int) -> int:
-        """The longest piece whose input fits. No shorter one has a longer input."""
-        tokens = 2
-        while self.lengths(tokens + 1)[0] <= input_length:
-            tokens += 1
-        return tokens
+        """Return the greatest length of text that, like every shorter one, fits in `input_length` once corrupted."""
+        length = 2
+        while self.lengths(length + 1)[0] <= input_length:
+            length += 1
+        return length
 
-    def corrupt(self, piece: Ids, key: int, sentinels: Sequence[int] | Ids, end: int) -> Example:
-        """Kept text and noise take turns, kept text first. A span leaves a sentinel, and follows it in the target."""
-        noise, spans = self.counts(len(piece))
-        words = random_words(key, len(piece))
-        kept, hidden = _bounds(words[noise:], spans), _bounds(words[:noise], spans)
-        tokens, source, target = piece.tolist(), list[int](), list[int]()
-        for span in range(spans):  # Lists, since NumPy's calls cost more than such short slices do.
-            start, middle = kept[span] + hidden[span], kept[span + 1] + hidden[span]
-            source += (*tokens[start:middle], sentinels[span])
-            target += (sentinels[span], *tokens[middle : kept[span + 1] + hidden[span + 1]])
-        return Example(np.array([*source, end], np.int64), np.array([*target, end], np.int64))
+    def corrupt(self, ids: Ids, seed: int, sentinels: Sequence[int] | Ids, end_id: int) -> Example:
+        """Replace each noise span with a sentinel, and list the sentinels with their spans as the target.
+
+        Clean spans and noise spans alternate, starting with a clean one.
+        """
+        num_noise, num_spans = self.counts(len(ids))
+        draws = random_words(seed, len(ids))
+        clean_bounds = _random_partition(draws[num_noise:], num_spans)
+        noise_bounds = _random_partition(draws[:num_noise], num_spans)
+        tokens = ids.tolist()  # For such short slices, lists are faster than NumPy.
+        source: list[int] = []
+        target: list[int] = []
+        for i in range(num_spans):
+            noise_start = clean_bounds[i + 1] + noise_bounds[i]
+            source += (*tokens[clean_bounds[i] + noise_bounds[i] : noise_start], sentinels[i])
+            target += (sentinels[i], *tokens[noise_start : clean_bounds[i + 1] + noise_bounds[i + 1]])
+        return Example(np.array([*source, end_id], np.int64), np.array([*target, end_id], np.int64))
 
 
-def _bounds(words: NDArray[np.uint64], parts: int) -> list[int]:
-    """Of `parts` non-empty parts of as many things as there are `words`. All divisions are equally likely."""
-    return [0, *sorted((words[1:].argsort()[: parts - 1] + 1).tolist()), len(words)]
+def _random_partition(draws: NDArray[np.uint64], parts: int) -> list[int]:
+    """Return bounds that cut `len(draws)` items into `parts` non-empty runs. All partitions are equally likely."""
+    return [0, *sorted((draws[1:].argsort()[: parts - 1] + 1).tolist()), len(draws)]

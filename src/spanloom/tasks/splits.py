@@ -1,4 +1,4 @@
-"""Held-out shares and samples. Both keep related rows together, and neither depends on the run's seed."""
+"""Held-out splits and samples of a dataset. Both keep related rows together, and neither depends on the run's seed."""
 
 from collections.abc import Mapping
 
@@ -7,81 +7,89 @@ import numpy as np
 from spanloom.tasks.examples import Ids, splitmix64
 from spanloom.tasks.record_store import Keys
 
-_MOST_STRATA = 10_000
+_MAX_STRATA = 10_000
 
 
-def hold_out(inputs: Keys, groups: Keys, labels: Keys, shares: Mapping[str, float], seed: int) -> dict[str, Ids]:
-    """Divide rows with these keys [N] into `train` and the splits of `shares`, each with the same mix of labels.
+def hold_out(inputs: Keys, groups: Keys, labels: Keys, fractions: Mapping[str, float], seed: int) -> dict[str, Ids]:
+    """Return the row indices of "train" and of each split in `fractions`, stratified by label.
 
-    Units are ordered by a hash of their text, so the order of the file's rows decides nothing.
+    `inputs`, `groups` and `labels` hold one hash per row. Related rows form a cluster, which is never divided. Clusters
+    are taken in the order of a hash of their text, so the order of the rows does not matter.
     """
-    unit_of = _units(inputs, groups)
-    sizes = np.bincount(unit_of)
-    ranks = np.full(len(sizes), np.iinfo(np.uint64).max)
-    np.minimum.at(ranks, unit_of, splitmix64(inputs + splitmix64(np.array([seed], np.uint64))))
-    stratum_of = _strata(unit_of, labels)
-    order = np.lexsort((ranks, stratum_of))
-    strata = np.split(order, np.flatnonzero(np.diff(stratum_of[order])) + 1)
-    # What a stratum can't give is owed by the next, so the smallest go first and the largest evens things out.
-    strata.sort(key=lambda units: sizes[units].sum())
+    cluster_of_row = _cluster_rows(inputs, groups)
+    sizes = np.bincount(cluster_of_row)
+    hashes = np.full(len(sizes), np.iinfo(np.uint64).max)
+    np.minimum.at(hashes, cluster_of_row, splitmix64(inputs + splitmix64(np.array([seed], np.uint64))))
+    cluster_labels = _majority_labels(cluster_of_row, labels)
+    order = np.lexsort((hashes, cluster_labels))
+    strata = np.split(order, np.flatnonzero(np.diff(cluster_labels[order])) + 1)
+    # A stratum's shortfall carries over to the next, so the smallest go first and the largest makes up the difference.
+    strata.sort(key=lambda clusters: sizes[clusters].sum())
 
-    split_of = np.zeros(len(sizes), np.uint8)
-    for number, share in enumerate(shares.values(), 1):
-        owed = 0.0
-        for units in strata:
-            owed += share * sizes[units].sum()
-            left = units[1:][split_of[units[1:]] == 0]  # One unit of every label stays to be trained on.
-            taken = _filling(left, sizes, owed)
-            split_of[taken], owed = number, owed - sizes[taken].sum()
-            left = left[split_of[left] == 0]
-            if len(left) and sizes[left].min() <= 2 * owed:  # One more brings the split nearer to its share.
-                split_of[left[sizes[left].argmin()]], owed = number, owed - sizes[left].min()
-        if number not in split_of and (split_of == 0).sum() > 1:
-            left = max((units[split_of[units] == 0] for units in strata), key=len)
-            split_of[left[sizes[left].argmin()]] = number
-    return {split: np.flatnonzero(split_of[unit_of] == number) for number, split in enumerate(("train", *shares))}
+    splits = np.zeros(len(sizes), np.uint8)  # each cluster's split, where 0 is "train"
+    for split, fraction in enumerate(fractions.values(), 1):
+        rows_needed = 0.0
+        for clusters in strata:
+            rows_needed += fraction * sizes[clusters].sum()
+            available = clusters[1:][splits[clusters[1:]] == 0]  # One cluster of every label stays in "train".
+            taken = _take_greedily(available, sizes, rows_needed)
+            splits[taken] = split
+            rows_needed -= sizes[taken].sum()
+            available = available[splits[available] == 0]
+            if len(available) and sizes[available].min() <= 2 * rows_needed:  # One more gets closer to the fraction.
+                splits[available[sizes[available].argmin()]] = split
+                rows_needed -= sizes[available].min()
+        if split not in splits and (splits == 0).sum() > 1:  # Avoid an empty split.
+            available = max((clusters[splits[clusters] == 0] for clusters in strata), key=len)
+            splits[available[sizes[available].argmin()]] = split
+    return {name: np.flatnonzero(splits[cluster_of_row] == split) for split, name in enumerate(("train", *fractions))}
 
 
 def sample(groups: Ids, limit: int | None) -> Ids:
-    """The rows of whole `groups` [N], at most `limit` unless no group is that small. Always the same ones."""
+    """Return a fixed sample of at most `limit` rows, in whole `groups`. If no group fits, return the smallest one."""
     if limit is None or limit >= len(groups):
         return np.arange(len(groups))
     sizes = np.bincount(groups)
-    chosen = _filling(np.argsort(splitmix64(np.arange(1, len(sizes) + 1, dtype=np.uint64))), sizes, limit)
-    return np.flatnonzero(np.isin(groups, chosen if len(chosen) else sizes.argmin()))
+    taken = _take_greedily(np.argsort(splitmix64(np.arange(1, len(sizes) + 1, dtype=np.uint64))), sizes, limit)
+    return np.flatnonzero(np.isin(groups, taken if len(taken) else sizes.argmin()))
 
 
-def _filling(units: Ids, sizes: Ids, room: float) -> Ids:
-    """Those of `units` that fit into `room` rows, when each in turn is taken if it still fits."""
-    taken = [units[:0]]
-    while len(units := units[sizes[units] <= room]):
-        count = np.searchsorted(np.cumsum(sizes[units]), room, side="right")
-        taken.append(units[:count])
-        room, units = room - sizes[units[:count]].sum(), units[count:]
+def _take_greedily(clusters: Ids, sizes: Ids, capacity: float) -> Ids:
+    """Go through `clusters` in order, and return each one that still fits in a total of `capacity` rows."""
+    taken = [clusters[:0]]
+    while len(clusters := clusters[sizes[clusters] <= capacity]):
+        count = np.searchsorted(np.cumsum(sizes[clusters]), capacity, side="right")
+        taken.append(clusters[:count])
+        capacity -= sizes[clusters[:count]].sum()
+        clusters = clusters[count:]
     return np.concatenate(taken)
 
 
-def _units(inputs: Keys, groups: Keys) -> Ids:
-    """Numbers the rows that must stay together: those linked by a duplicate input or a group, however indirectly."""
-    unit_of = np.unique(inputs, return_inverse=True)[1]
-    grouped = np.flatnonzero(groups)
-    _, first, inverse = np.unique(groups[grouped], return_index=True, return_inverse=True)
-    while len(grouped) and ((own := unit_of[grouped]) != own[first[inverse]]).any():
-        # Each unit is joined to the lowest that it shares a group with, and then all follow their chains.
-        parents, other = np.arange(unit_of.max() + 1), own[first[inverse]]
-        np.minimum.at(parents, np.maximum(own, other), np.minimum(own, other))
+def _cluster_rows(inputs: Keys, groups: Keys) -> Ids:
+    """Return each row's cluster. Rows that share an input or a nonzero group, even transitively, are in one cluster."""
+    cluster_of_row = np.unique(inputs, return_inverse=True)[1]
+    grouped_rows = np.flatnonzero(groups)
+    _, first, inverse = np.unique(groups[grouped_rows], return_index=True, return_inverse=True)
+    while True:
+        clusters = cluster_of_row[grouped_rows]
+        linked = clusters[first[inverse]]  # the cluster of the first row in the same group
+        if (clusters == linked).all():
+            return cluster_of_row
+        # Union-find: point each cluster at the lowest one that it is linked to, and then compress the paths.
+        parents = np.arange(cluster_of_row.max() + 1)
+        np.minimum.at(parents, np.maximum(clusters, linked), np.minimum(clusters, linked))
         while (parents[parents] != parents).any():
             parents = parents[parents]
-        unit_of = np.unique(parents, return_inverse=True)[1][unit_of]
-    return unit_of
+        cluster_of_row = np.unique(parents, return_inverse=True)[1][cluster_of_row]
 
 
-def _strata(unit_of: Ids, labels: Keys) -> Ids:
-    """The commonest label of each unit. Free text has about as many targets as rows, and nothing to stratify by."""
-    distinct = np.unique(labels)
-    if len(distinct) > min(len(labels) / 2, _MOST_STRATA):
-        return np.zeros(unit_of.max() + 1, np.int64)
-    pairs, counts = np.unique(unit_of * len(distinct) + np.searchsorted(distinct, labels), return_counts=True)
-    best = np.zeros(unit_of.max() + 1, np.int64)
-    np.maximum.at(best, pairs // len(distinct), counts * len(distinct) + pairs % len(distinct))
-    return best % len(distinct)
+def _majority_labels(cluster_of_row: Ids, labels: Keys) -> Ids:
+    """Return the index of each cluster's commonest label, or zeros if there are too many labels, as in free text."""
+    classes = np.unique(labels)
+    best = np.zeros(cluster_of_row.max() + 1, np.int64)
+    if len(classes) > min(len(labels) / 2, _MAX_STRATA):
+        return best
+    # Both (cluster, label) and (count, label) are packed into single integers.
+    pairs, counts = np.unique(cluster_of_row * len(classes) + np.searchsorted(classes, labels), return_counts=True)
+    np.maximum.at(best, pairs // len(classes), counts * len(classes) + pairs % len(classes))
+    return best % len(classes)
