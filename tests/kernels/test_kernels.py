@@ -73,6 +73,8 @@ def test_no_bit_depends_on_the_threads_or_on_the_other_rows():
     torch.set_num_threads(previous_threads)
     assert all(map(torch.equal, *results))
     assert torch.equal(matmul(x[5:6], weight.T), results[0][0][5:6])
+    packed = PackedMatrices(weight.T[None])
+    assert torch.equal(packed(x[5:6]), packed(x)[5:6])
 
 
 def layout(lengths, groups):

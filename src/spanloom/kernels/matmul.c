@@ -6,6 +6,26 @@
 #define BLOCK_COLUMNS (LANES * 16)
 #define STRIP_ROWS 48 /* If a is transposed, this many of its rows are copied to a buffer at a time. */
 
+/* Like `matmul_tile` on a packed panel, but always with fused multiply-adds. When it tunes for AMD Zen, gcc does not
+   fuse in a loop with one accumulator, so a tile of one row and one vector would round differently from the rest. */
+INLINE void fused_tile(i64 rows, i64 columns, i64 depth, Matrix a, const float *panel, float *c, i64 c_stride,
+                       int accumulate, const float *prefetch) {
+  if (rows > 1 || columns > LANES)
+    return matmul_tile(rows, columns, depth, a, panel, PANEL, c, c_stride, accumulate, prefetch);
+  vec sum = {0};
+  for (i64 k = 0; k < depth; k++) sum = FMA(full(a.data[k * a.column_stride]), *(const vec *)(panel + k * PANEL), sum);
+  store(c, columns, accumulate ? sum + load(c, columns) : sum);
+}
+
+/* Like `matmul_panels` on full panels, with `fused_tile`. Attention does without, to keep the bits of saved runs. */
+static void fused_panels(i64 rows, i64 columns, i64 depth, Matrix a, const float *panels, float *c, i64 c_stride,
+                         int accumulate) {
+  for (i64 i = 0; i < rows; i += TILE_ROWS, a.data += TILE_ROWS * a.row_stride)
+    for (i64 j = 0; j < columns; j += PANEL)
+      fused_tile(rows - i, columns - j, depth, a, panels + j * depth, c + i * c_stride + j, c_stride, accumulate,
+                 panels + j * depth);
+}
+
 /* One thread's part of `matmul`: c [rows, columns] from a [rows, depth] and at most BLOCK_COLUMNS columns of b. */
 static void matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, float *c, i64 c_stride, int accumulate) {
   float *panels = scratch(BLOCK_DEPTH * (BLOCK_COLUMNS + STRIP_ROWS));
@@ -14,8 +34,8 @@ static void matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, f
     i64 block_depth = min(step, depth - k);
     pack_panels(block_depth, columns, (Matrix){b.data + k * b.row_stride, b.row_stride, b.column_stride}, panels);
     if (a.column_stride == 1) {
-      matmul_panels(rows, columns, block_depth, (Matrix){a.data + k, a.row_stride, 1}, panels, block_depth, c, c_stride,
-                    accumulate || k);
+      fused_panels(rows, columns, block_depth, (Matrix){a.data + k, a.row_stride, 1}, panels, c, c_stride,
+                   accumulate || k);
       continue;
     }
     for (i64 i = 0; i < rows; i += STRIP_ROWS) {
@@ -25,8 +45,8 @@ static void matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, f
           __builtin_prefetch(a.data + (k + d + 16) * a.column_stride + i + j);
           *(vec *)(strip + d * STRIP_ROWS + j) = load(a.data + (k + d) * a.column_stride + i + j, strip_rows - j);
         }
-      matmul_panels(strip_rows, columns, block_depth, (Matrix){strip, 1, STRIP_ROWS}, panels, block_depth,
-                    c + i * c_stride, c_stride, accumulate || k);
+      fused_panels(strip_rows, columns, block_depth, (Matrix){strip, 1, STRIP_ROWS}, panels, c + i * c_stride, c_stride,
+                   accumulate || k);
     }
   }
 }
@@ -69,8 +89,8 @@ void packed_matmul(i64 threads, i64 rows, i64 count, i64 columns, i64 depth, con
     for (i64 j = 0; j < columns; j += PANEL) {
       const float *panel = panels + n * packed_size(depth, columns) + j * depth;
       for (i64 i = 0; i < rows; i += TILE_ROWS)
-        matmul_tile(rows - i, columns - j, depth, (Matrix){a + (i * count + n) * depth, count * depth, 1}, panel, PANEL,
-                    c + (i * count + n) * columns + j, count * columns, accumulate,
-                    panel + depth * (PANEL + min(i / TILE_ROWS, PANEL / 16 - 1) * 16));
+        fused_tile(rows - i, columns - j, depth, (Matrix){a + (i * count + n) * depth, count * depth, 1}, panel,
+                   c + (i * count + n) * columns + j, count * columns, accumulate,
+                   panel + depth * (PANEL + min(i / TILE_ROWS, PANEL / 16 - 1) * 16));
     }
 }

@@ -7,10 +7,12 @@
 
 #ifdef __AVX512F__
 #define LANES 16
+#define FMA _mm512_fmadd_ps
 #define TILE_VECTORS 4 /* Vectors in a row of a matmul tile. The tile's accumulators must fit in the registers. */
 #define LANE_INDICES {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #elif defined(__AVX2__) && defined(__FMA__)
 #define LANES 8
+#define FMA _mm256_fmadd_ps
 #define TILE_VECTORS 2
 #define LANE_INDICES {0, 1, 2, 3, 4, 5, 6, 7}
 #else
