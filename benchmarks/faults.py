@@ -26,7 +26,7 @@ from typing import Any
 import torch
 
 import spanloom
-from spanloom.api.checkpoints import listing
+from spanloom.api.checkpoints import list_checkpoints
 from spanloom.models import tensor_files
 from spanloom.runs.archive import Archive
 from spanloom.runs.checkpoints import Checkpoints
@@ -170,7 +170,7 @@ class Campaign:
             outcome = {str(path.relative_to(run)): path.read_bytes().hex() for path in paths}
             outcome["log"] = [line | {"seconds": 0} for line in json_lines(run / "train.jsonl")]
             outcome["scores"] = [score | {"seconds": 0} for score in results["scores"]]
-            entries = listing(out, verify=True)
+            entries = list_checkpoints(out, verify=True)
             outcome["archived"] = [entry["step"] for entry in entries if entry["archived"] and not entry["damage"]]
             (self.folder / "outcome.json").write_text(json.dumps(outcome))
 

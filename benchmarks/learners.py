@@ -22,7 +22,7 @@ from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import save_pretrained
 from spanloom.models.weights import fresh_model, initial_tensors, named_tensors
 from spanloom.runs.position import Position
-from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings
+from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings
 from spanloom.tasks.examples import MASKED_LM, Example
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
@@ -64,7 +64,7 @@ class Trial:
 
     def examples(self, split: str) -> SpanCorruptionExamples | MaskedLmExamples:
         task = self.task.model_copy(update=self.method.task) if split == "train" else self.task
-        return (MaskedLmExamples if isinstance(task, MaskedSettings) else SpanCorruptionExamples)(
+        return (MaskedLmExamples if isinstance(task, MaskedLmSettings) else SpanCorruptionExamples)(
             task.open(), split, task
         )
 

@@ -17,7 +17,7 @@ from benchmarks.speed import show
 from spanloom.models.architectures import PRESETS
 from spanloom.models.config import Heads, ModelConfig
 from spanloom.tasks.benchmarks.fetching import data_folder
-from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings, SpanSettings
+from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
 
 PEER, LENGTH, VOCABULARY = "`transformers`", 32, 4000
 PAPERS = {
@@ -46,10 +46,10 @@ def prepared(family: str, folder: Path) -> tuple[ModelConfig, CorpusSettings]:
     shared = {"corpus": str(folder / "corpus"), "input_length": LENGTH, "documents": "joined"}
     if family == "t5":
         sizes = {"d_model": 128, "d_ff": 256, "d_kv": 32, "num_heads": 4, "num_layers": 2}
-        config, task = PRESETS["t5-1.1-small"].changed(**sizes), SpanSettings(**shared)
+        config, task = PRESETS["t5-1.1-small"].changed(**sizes), SpanCorruptionSettings(**shared)
     else:
         config = PRESETS["bert-tiny"].changed(max_position_embeddings=LENGTH, heads=Heads(masked_lm=True))
-        task = MaskedSettings(**shared, next_sentence=False, whole_word=False)
+        task = MaskedLmSettings(**shared, next_sentence=False, whole_word=False)
     return config.changed(vocab_size=task.open().tokenizer.size, dropout_rate=0.0), task
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import spanloom
 from spanloom.batching.order import DataOrder
 from spanloom.models.architectures import PRESETS
-from spanloom.recipe.families import for_family
+from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.loading import load_recipe
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.fetching import data_folder
-from spanloom.tasks.corpus_settings import MaskedSettings
+from spanloom.tasks.corpus_settings import MaskedLmSettings
 from spanloom.tasks.encoder_examples import encode_encoder_split
 from spanloom.tasks.encoding import encode_split
 from spanloom.tasks.examples import Example, Examples, ExampleSource
@@ -46,7 +46,7 @@ def from_wikipedia(model: str, batch_size: int, steps: int, folder: Path) -> lis
         data_folder() / "wikipedia_en/wiki_00", tokenizer=model, out=(corpus := folder / Path(model).name)
     )
     if model == BERT:
-        settings = MaskedSettings(corpus=str(corpus), next_sentence=True, max_predictions=20)
+        settings = MaskedLmSettings(corpus=str(corpus), next_sentence=True, max_predictions=20)
         examples = MaskedLmExamples(settings.open(), "train", settings)
     else:
         settings = load_recipe({"tasks": {"text": {"corpus": corpus, "objective": "span_corruption"}}})[0].tasks["text"]
@@ -55,7 +55,7 @@ def from_wikipedia(model: str, batch_size: int, steps: int, folder: Path) -> lis
 
 
 def sst2(batch_size: int, steps: int) -> list[list[Example]]:
-    settings = for_family(load_recipe({}, also=["glue/sst2"])[0], ["glue/sst2"], PRESETS["bert-base"]).tasks[
+    settings = adapt_tasks(load_recipe({}, also=["glue/sst2"])[0], ["glue/sst2"], PRESETS["bert-base"]).tasks[
         "glue/sst2"
     ]
     split = encode_encoder_split(load_splits("sst2", settings, ["train"])["train"], settings, find_tokenizer(BERT))
@@ -90,5 +90,5 @@ class Listed(list[Example]):
 
 
 def examples_of(name: str, tokenizer: Tokenizer, split: str = "train") -> Examples:
-    settings = TaskSettings(**builtin.task(name) | {"splits": {"train": split}})
+    settings = TaskSettings(**builtin.find_task(name) | {"splits": {"train": split}})
     return encode_split(load_splits(name, settings, ["train"])["train"], settings, tokenizer).examples

@@ -73,7 +73,7 @@ def recipe(tmp_path, tiny_model):
 
 
 @pytest.fixture
-def said(caplog):
+def log_text(caplog):
     """A function that returns all notes and warnings so far."""
     caplog.set_level(logging.INFO, "spanloom")
     return lambda: "\n".join(record.getMessage() for record in caplog.records)
@@ -141,7 +141,7 @@ def bert_corpus(corpus, tiny_bert):
     return corpus.parent / "bert"
 
 
-def program(name):
+def require_program(name):
     if not (found := services.find_program(name)):
         (pytest.fail if os.environ.get("SPANLOOM_NEEDS_SERVICES") else pytest.skip)(f"needs {name}: make services")
     return found
@@ -149,14 +149,14 @@ def program(name):
 
 @pytest.fixture(scope="session")
 def s3():
-    with services.s3_server(program("moto_server")) as url, pytest.MonkeyPatch.context() as patch:
+    with services.s3_server(require_program("moto_server")) as url, pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", url)
         yield url
 
 
 @pytest.fixture(scope="session")
 def gs():
-    with services.gcs_server(program("gcp-storage-emulator")) as url, pytest.MonkeyPatch.context() as patch:
+    with services.gcs_server(require_program("gcp-storage-emulator")) as url, pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", url)
         yield url
 
@@ -168,7 +168,7 @@ def store(request, tmp_path, monkeypatch):
     monkeypatch.setattr(background, "FIRST_PAUSE", 0.01)
     kind = getattr(request, "param", "file")
     if kind == "rclone":
-        monkeypatch.setenv("PATH", f"{Path(program('rclone')).parent}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.setenv("PATH", f"{Path(require_program('rclone')).parent}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.setenv("RCLONE_CONFIG_DRIVE_TYPE", "alias")
         monkeypatch.setenv("RCLONE_CONFIG_DRIVE_REMOTE", str(tmp_path / "store"))
         return "drive:my models"

@@ -98,11 +98,11 @@ def save_model(model, folder, **options):
     save_pretrained(model.config, tensors, folder, **options)
 
 
-def ours(folder):
+def load_spanloom(folder):
     return load_model(Path(folder), read_config(Path(folder)), CPU)
 
 
-def theirs(folder):
+def load_transformers(folder):
     model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"] and not report["mismatched_keys"]
     return model.eval()

@@ -16,8 +16,8 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}  # content by URL path
         self.faults = []  # one for each coming download: None, an HTTP status, or ("cut", bytes to send)
-        self.ranges = True  # whether Range headers are honoured
-        self.seen = []  # the path and Range header of each download
+        self.supports_ranges = True  # whether Range headers are honoured
+        self.downloads = []  # the path and Range header of each download
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -27,7 +27,7 @@ class Server(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def on_hub(self, repository, name, content, revision="main"):
+    def add_hub_file(self, repository, name, content, revision="main"):
         """Serve `content` as the file `name` of a data set on the hub."""
         self.files[f"/datasets/{repository}/resolve/{revision}/{name}"] = content
 
@@ -54,11 +54,11 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"ETag": etag, "X-Repo-Commit": "c" * 40}
         if self.command == "HEAD":
             return self.reply(200, content, headers)
-        self.server.seen.append((path, byte_range))
+        self.server.downloads.append((path, byte_range))
         fault = self.server.faults.pop(0) if self.server.faults else None
         if isinstance(fault, int):
             return self.reply(fault, b"")
-        is_resumed = byte_range and self.server.ranges and self.headers.get("If-Range", etag) == etag
+        is_resumed = byte_range and self.server.supports_ranges and self.headers.get("If-Range", etag) == etag
         start = int(byte_range[len("bytes=") : -1]) if is_resumed else 0
         if is_resumed and start >= len(content):
             return self.reply(416, b"")

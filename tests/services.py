@@ -42,7 +42,7 @@ def free_port():
 
 
 @contextmanager
-def serving(*command, port):
+def run_server(*command, port):
     """Start a server, yield its URL once it accepts connections on `port`, and kill it afterwards."""
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -65,7 +65,7 @@ def _send_request(url, method, body=b""):
 def s3_server(program):
     """Run moto with one bucket, named `bucket`, and yield its URL."""
     port = free_port()
-    with serving(program, "-H", "127.0.0.1", "-p", str(port), port=port) as url:
+    with run_server(program, "-H", "127.0.0.1", "-p", str(port), port=port) as url:
         _send_request(f"{url}/bucket", "PUT")
         yield url
 
@@ -74,6 +74,6 @@ def s3_server(program):
 def gcs_server(program):
     """Run the GCS emulator with one bucket, named `bucket`, and yield its URL."""
     port = free_port()
-    with serving(program, "start", "-H", "127.0.0.1", "--port", str(port), "--in-memory", port=port) as url:
+    with run_server(program, "start", "-H", "127.0.0.1", "--port", str(port), "--in-memory", port=port) as url:
         _send_request(f"{url}/storage/v1/b?project=test", "POST", b'{"name": "bucket"}')
         yield url

@@ -40,7 +40,7 @@ def choices(entry):
 
 
 def surface():
-    """A line for each thing. What is required is said by a line's absence, so that a new requirement is a loss."""
+    """A line for each thing. What is required is log_text by a line's absence, so that a new requirement is a loss."""
     for name, command in commands():
         yield name
         arguments = [own for own in command.params if own.param_type_name == "argument"]
@@ -62,7 +62,7 @@ def surface():
         if parameters:
             yield f"python {name} needs only: {' '.join(one.name for one in parameters if one.default is one.empty)}"
     for kind, names in (
-        ("task", builtin.names()),
+        ("task", builtin.all_names()),
         ("metric", METRICS | ENTITY_METRICS),
         ("shipped", shipped_recipes()),
     ):

@@ -52,7 +52,7 @@ def test_links_options_and_recipes_are_real(page, tmp_path):
         (yaml := YAML(typ="safe")).allow_duplicate_keys = True  # A block may list ways to write one key.
         values = yaml.load(block)
         if {"slurm", "kubernetes", "cloud"} & values.keys():
-            assert read_cluster(file).place
+            assert read_cluster(file).launcher_settings
         elif "H100" in values:
             assert values.keys() <= chips(file).keys()
         else:

@@ -37,9 +37,9 @@ def two_tasks(folder, model, small):
     return {"model": model, "tasks": tasks, "mixtures": {"both": {"rates": {"small": 1, "large": 1}}}, "train": train}
 
 
-def test_the_plan_tells_how_often_each_task_of_a_mixture_repeats(tiny_model, tmp_path, said):
+def test_the_plan_tells_how_often_each_task_of_a_mixture_repeats(tiny_model, tmp_path, log_text):
     spanloom.plan(two_tasks(tmp_path, tiny_model, 5), measure=False)
-    assert "50.0% from small: 80 epochs" in said() and "50.0% from large: 2 epochs" in said()
+    assert "50.0% from small: 80 epochs" in log_text() and "50.0% from large: 2 epochs" in log_text()
 
 
 def test_a_mixture_refuses_a_task_without_rows(tiny_model, tmp_path):
@@ -65,12 +65,12 @@ def test_a_tied_model_has_one_table_wherever_it_is_moved():
 
 
 @pytest.mark.parametrize(("name", "warns"), [("google/mt5-small", True), ("google/flan-t5-small", False)])
-def test_scoring_a_model_that_knows_no_task_warns(recipe, tiny_model, monkeypatch, said, name, warns):
+def test_scoring_a_model_that_knows_no_task_warns(recipe, tiny_model, monkeypatch, log_text, name, warns):
     source = evaluate.find_model(tiny_model)
     monkeypatch.setattr(evaluate, "find_model", lambda *_: source)
     task = {"validation": recipe.with_name("rows.csv"), "input": "kind: {text}", "target": "{kind}"}
     spanloom.evaluate(name, "kinds", {"tasks.kinds": task}, limit=2)
-    assert ("has only been pre-trained" in said()) == warns
+    assert ("has only been pre-trained" in log_text()) == warns
 
 
 def test_a_run_never_goes_on_with_another_vocabulary_of_the_same_size(recipe, tiny_model, tmp_path, monkeypatch):
@@ -98,7 +98,7 @@ def test_a_rouge_score_is_stored_with_its_variant(recipe, tmp_path):
 
 
 def test_building_a_larger_corpus_takes_no_more_memory(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "SMALLEST_SHARD", 50_000)
+    monkeypatch.setattr(building, "MIN_SHARD_BYTES", 50_000)
     texts, generator, peaks = prose(300), random.Random(0), []
     for count in (10, 600, 3000):  # The first pays for the imports.
         write_files(tmp_path, {"a.jsonl": [{"text": f"{n} {generator.choice(texts)}"} for n in range(count)]})
@@ -111,10 +111,10 @@ def test_building_a_larger_corpus_takes_no_more_memory(tiny_model, tmp_path, mon
     assert peaks[2] < 1.3 * peaks[1]
 
 
-def test_training_a_vocabulary_tells_its_sample_and_its_memory(tmp_path, said):
+def test_training_a_vocabulary_tells_its_sample_and_its_memory(tmp_path, log_text):
     write_files(tmp_path, {"a.txt": "\n".join(prose(100))})
     spanloom.train_tokenizer(tmp_path / "a.txt", kind="wordpiece", size=100, out=tmp_path / "vocabulary")
-    assert re.search(r"Training on [\d.]+ MB of the [\d.]+ MB read, which takes about [\d.]+ GB", said())
+    assert re.search(r"Training on [\d.]+ MB of the [\d.]+ MB read, which takes about [\d.]+ GB", log_text())
 
 
 def test_no_logits_are_kept_while_a_corpus_is_scored(tiny_bert, bert_corpus, monkeypatch):

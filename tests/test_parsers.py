@@ -16,8 +16,8 @@ import spanloom
 from spanloom import InputError
 from spanloom.corpus.folder import Corpus
 from spanloom.readers.files import TextFile
-from spanloom.readers.rows import TableFormat, Wanted
-from spanloom.readers.tables import read_table, with_columns
+from spanloom.readers.rows import ColumnSpec, TableFormat
+from spanloom.readers.tables import append_columns, read_table
 from spanloom.recipe.loading import load_recipe, resolve_values, to_yaml
 from spanloom.recipe.overrides import changes_in
 from spanloom.storage.manifest import MANIFEST, find_damage, write_manifest
@@ -60,8 +60,8 @@ TABLES = {
     "a.conll": "-DOCSTART- O\n\nthe O\nfox B-A\n\nsaw O\n",
     "a.conllu": "# text = a\n1-2\tab" + "\t_" * 8 + "\n1\ta\ta\tDET" + "\t_" * 6 + "\n\n",
 }
-WANTED = [Wanted(["text", "kind"]), Wanted([]), Wanted(["text"], ["more.n", "more.0.n"], ["more.n"])]
-WANTED += [Wanted(["words"], ["tags"], words=["words", "tags"]), Wanted([], [f"more.{LONG_NUMBER}"])]
+WANTED = [ColumnSpec(["text", "kind"]), ColumnSpec([]), ColumnSpec(["text"], ["more.n", "more.0.n"], ["more.n"])]
+WANTED += [ColumnSpec(["words"], ["tags"], words=["words", "tags"]), ColumnSpec([], [f"more.{LONG_NUMBER}"])]
 FORMATS = [{}] * 6 + [{"columns": ["text", "kind"]}, {"quoting": "none"}, {"quoting": "csv"}, {"delimiter": " "}]
 FORMATS += [{"encoding": "utf-16"}, {"encoding": "cp1256"}, {"conll": True}]
 
@@ -176,7 +176,7 @@ def tables_are_read_or_refused(rng, folder):
         table = read_table(TextFile(folder / name, format.encoding), rng.choice(WANTED), format)
         rows = list(table.rows)
         assert all(isinstance(cell, str) for row in rows for cell in row.fields.values())
-        "".join(with_columns(table, rows, ["prediction"], [["p"]] * len(rows))).encode()
+        "".join(append_columns(table, rows, ["prediction"], [["p"]] * len(rows))).encode()
 
 
 def a_manifest_is_intact_or_reports_damage(rng, folder):
@@ -204,10 +204,10 @@ def a_corpus_opens_or_reports_damage(rng, folder):
         corpus = Corpus(folder)
         for split in ("train", "validation"):
             corpus.fingerprint(split)
-            for stretch in corpus.stretches(split):
+            for stretch in corpus.ranges(split):
                 assert 0 <= stretch.tokens.start < stretch.tokens.stop <= len(corpus.tokens(stretch.shard))
                 assert 0 <= stretch.documents.start < stretch.documents.stop <= len(corpus.document_ends(stretch.shard))
-        corpus.held_out_in_training()
+        corpus.count_leaked_documents()
     path.write_bytes(original)
 
 

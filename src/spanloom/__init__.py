@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from spanloom.api.plan import plan
     from spanloom.api.prepare import build_corpus, train_tokenizer
     from spanloom.api.run import run
-    from spanloom.launch.submitting import submit
+    from spanloom.launch.submission import submit
 
 __all__ = [
     "InputError",
@@ -46,7 +46,7 @@ _HOMES = {
     "plan": "api.plan",
     "report": "api.compare",
     "run": "api.run",
-    "submit": "launch.submitting",
+    "submit": "launch.submission",
     "train_tokenizer": "api.prepare",
 }
 

@@ -4,14 +4,16 @@ import os
 import threading
 import time
 
-SHARERS = "SPANLOOM_SHARERS"  # the environment variable that says how many members of a sweep run at once
+CONCURRENT_RUNS_VARIABLE = (
+    "SPANLOOM_SHARERS"  # the environment variable that says how many members of a sweep run at once
+)
 
 
 def machine_share() -> float:
-    return 1 / int(os.environ.get(SHARERS, 1))
+    return 1 / int(os.environ.get(CONCURRENT_RUNS_VARIABLE, 1))
 
 
-def end_with(parent_pid: int) -> None:
+def exit_with_parent(parent_pid: int) -> None:
     """Make this process exit when its parent does, since a parent that is killed cannot stop its children."""
 
     def watch_parent() -> None:

@@ -20,11 +20,11 @@ class Settings(BaseModel):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in given:
                 if key not in known:
-                    raise invalid(str(key), f"unknown key. {suggest(str(key), known)}")
+                    raise invalid_key(str(key), f"unknown key. {suggest(str(key), known)}")
         return given
 
 
-def invalid(key: str, problem: str) -> PydanticCustomError:
+def invalid_key(key: str, problem: str) -> PydanticCustomError:
     """For a section's validator to raise when the fault lies with one of its keys."""
     return PydanticCustomError("invalid_key", "{problem}", {"key": key, "problem": problem})
 
@@ -47,7 +47,7 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def seconds_in(text: str) -> float:
+def parse_duration(text: str) -> float:
     """From a time such as 90s, 30m, 23h, 2d or 1h30m. Raises ValueError."""
     parts = re.findall(_TIME, text := text.replace(" ", "").lower())
     if not re.fullmatch(f"(?:{_TIME})+", text[:40]) or not (
@@ -61,6 +61,6 @@ _TIME = r"(\d+(?:\.\d+)?)([smhd])"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 Count = Annotated[int, Field(ge=1, le=2**48), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0, le=2**48), BeforeValidator(_whole)]
-Share = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

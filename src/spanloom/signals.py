@@ -4,10 +4,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, Self
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopRequest:
@@ -17,14 +16,14 @@ class StopRequest:
         self._deadline = deadline
         self._was_signalled = False
         self._previous_handlers: list[dict[int, Any]] = []  # one entry for each nested `with`
-        self.elsewhere: Callable[[], bool] = lambda: False  # returns whether another rank has received a signal
 
     @property
     def is_set(self) -> bool:
-        return self._was_signalled or self.elsewhere() or time.monotonic() >= self._deadline
+        return self._was_signalled or time.monotonic() >= self._deadline
 
     def __enter__(self) -> Self:
-        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # Only it may set handlers.
+        is_main_thread = threading.current_thread() is threading.main_thread()  # No other may set handlers.
+        numbers = STOP_SIGNALS if is_main_thread else ()
         self._previous_handlers.append({number: signal.signal(number, self._handle_signal) for number in numbers})
         return self
 

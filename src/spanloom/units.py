@@ -1,7 +1,7 @@
 """Formats durations, counts and sizes for people to read."""
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes, remainder = divmod(round(seconds), 60)
     if minutes >= 6000:
         return f"{minutes / 60:,.0f}h"
@@ -12,7 +12,7 @@ def duration(seconds: float) -> str:
     return f"{remainder}s" if seconds >= 9.5 else f"{seconds:.1f}s"
 
 
-def count(number: float) -> str:
+def format_count(number: float) -> str:
     """Format a number to three significant digits, as in 60.5M."""
     for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(number) >= 0.9995 * unit:
@@ -20,5 +20,5 @@ def count(number: float) -> str:
     return f"{number:.3g}"
 
 
-def gigabytes(num_bytes: float) -> str:
+def format_gigabytes(num_bytes: float) -> str:
     return f"{num_bytes / 1e9:,.0f} GB" if num_bytes >= 1e11 else f"{num_bytes / 1e9:.3g} GB"

@@ -12,11 +12,11 @@ from spanloom.readers.rows import TableFormat
 from spanloom.recipe.starter import starter_recipe
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
-from spanloom.tasks.encoder_inputs import frame
+from spanloom.tasks.encoder_inputs import encode_for_encoder
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.template import Template
-from tests.helpers import WORDS, json_lines, ours, prose, sentences, write_csv, write_files
+from tests.helpers import WORDS, json_lines, load_spanloom, prose, sentences, write_csv, write_files
 
 KIND_OF = {word: kind for kind, words in WORDS.items() for word in words}
 ROWS = sentences(240)
@@ -194,9 +194,9 @@ def test_a_pair_is_cut_at_its_longer_field_and_keeps_its_frame(tiny_bert):
         Prompt(input=["{a}", "the {b}"], input_length=20, predicts="label"),
         find_model(tiny_bert).tokenizer,
     )
-    ((framed,),) = frame([Template(prompt.input).render({"a": "a " * 50, "b": "fox"})], prompt, tokenizer)
+    ((framed,),) = encode_for_encoder([Template(prompt.input).render({"a": "a " * 50, "b": "fox"})], prompt, tokenizer)
     second = [*tokenizer.encode(["the fox"])[0].ids, tokenizer.end_id]
-    assert len(framed.ids) == 20 and framed.ids[-framed.second - 1 :] == [tokenizer.end_id, *second]
+    assert len(framed.ids) == 20 and framed.ids[-framed.second_length - 1 :] == [tokenizer.end_id, *second]
 
 
 @pytest.mark.parametrize(
@@ -225,6 +225,7 @@ def test_keys_and_objectives_of_the_other_family_are_refused(
     for model, task, message in [
         ({"from": str(tiny_bert), "d_model": 8}, tasks["label"], "BERT has no such key"),
         ({"from": str(tiny_model), "hidden_size": 8}, tasks["label"], "T5 has no such key"),
+        ({"from": str(tiny_model), "dropout": 0.1}, tasks["label"], "Did you mean 'dropout_rate'"),
         (str(tiny_model), {"corpus": str(corpus), "objective": "masked_lm"}, "masked_lm is for encoders"),
         (str(tiny_bert), {"corpus": str(bert_corpus), "objective": "span_corruption"}, "needs a decoder"),
         ({"preset": "bert-tiny"}, {"corpus": str(corpus)}, "--kind wordpiece"),
@@ -249,7 +250,7 @@ def test_tasks_of_a_mixture_share_the_classifier_and_keep_to_their_own_labels(ta
         spanloom.run(recipe | {"tasks": two | {"sizes": tasks["tags"]}}, out=tmp_path / "other")
 
 
-def test_a_classifier_from_elsewhere_is_scored_by_its_labels_names(tasks, tiny_bert, tmp_path, said):
+def test_a_classifier_from_elsewhere_is_scored_by_its_labels_names(tasks, tiny_bert, tmp_path, log_text):
     expected = run(tiny_bert, tasks["label"], tmp_path / "run")["scores"][0]["value"]
     model, path = tmp_path / "run/model", tmp_path / "run/model/config.json"
     (model / "spanloom.json").unlink()
@@ -259,7 +260,7 @@ def test_a_classifier_from_elsewhere_is_scored_by_its_labels_names(tasks, tiny_b
         return spanloom.evaluate(model, recipe={"tasks": {"own": tasks["label"] | keys}})["scores"][0]["value"]
 
     assert score(["ANIMAL", "FRUIT", "TOOL"], labels=list(WORDS)) == expected > 60
-    assert score(["LABEL_0", "LABEL_1", "LABEL_2"], labels=sorted(WORDS)) == expected and "have no names" in said()
+    assert score(["LABEL_0", "LABEL_1", "LABEL_2"], labels=sorted(WORDS)) == expected and "have no names" in log_text()
     for names, keys in [(["ANIMAL", "FRUIT", "TOOL"], {}), (["a", "b", "c"], {"labels": list(WORDS)})]:
         with pytest.raises(InputError, match="`labels`"):
             score(names, **keys)
@@ -304,11 +305,11 @@ def test_released_tokenizers_give_their_own_ids_here_and_after_an_export(name, t
     tokenizer, pair = find_tokenizer(name), {"a": "Hello, wörld!  سَأل المسؤول", "b": "It's 中文 (3.5)."}
     tokenizer.save(tmp_path)
     prompt = Prompt(input=["{a}", "{b}"], predicts="label")
-    ((framed,),) = frame([Template(prompt.input).render(pair)], prompt, tokenizer)
+    ((framed,),) = encode_for_encoder([Template(prompt.input).render(pair)], prompt, tokenizer)
     for source in (name, tmp_path):
         expected = transformers.AutoTokenizer.from_pretrained(source)(*pair.values())
         assert framed.ids == expected.input_ids
-        assert sum(expected.get("token_type_ids", [])) == framed.second * (tokenizer.spec.token_types)
+        assert sum(expected.get("token_type_ids", [])) == framed.second_length * (tokenizer.spec.token_types)
     pieces = torch.tensor(tokenizer.begins_word)[tokenizer.encode([" an unbelievablish thing, yes"])[0].ids]
     assert pieces.sum() == 5 < len(pieces)
 
@@ -341,7 +342,7 @@ def test_a_row_says_nothing_of_another_tasks_labels(tasks, tiny_bert, tmp_path):
     two = {"topics": tasks["labels"], "kinds": tasks["labels"] | {"target": "{kind}"}}
     phases = [TRAIN | {"task": name, "steps": 2} for name in two]
     spanloom.run({"model": str(tiny_bert), "tasks": two, "train": phases}, out=tmp_path / "run")
-    classifier = ours(tmp_path / "run/checkpoints/2")
+    classifier = load_spanloom(tmp_path / "run/checkpoints/2")
     biases = zip(classifier.config.heads.classifier.labels, classifier.head("classifier").output.bias, strict=True)
     assert [label for label, bias in biases if bias != 0] == ["new", "old"]
 

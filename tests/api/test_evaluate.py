@@ -15,7 +15,7 @@ from spanloom.errors import InputError
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.released import hub_name
 from spanloom.readers.files import TextFile
-from tests.helpers import json_lines, sentences, snapshot, theirs, weights_bytes, write_csv, write_files
+from tests.helpers import json_lines, load_transformers, sentences, snapshot, weights_bytes, write_csv, write_files
 
 LABELS = "tasks.kinds.labels=[animal, fruit, tool]"
 
@@ -30,7 +30,7 @@ def decoded(monkeypatch):
     return steps
 
 
-def test_all_checkpoints_are_scored_once_and_the_run_is_left_alone(recipe, tmp_path, decoded, said):
+def test_all_checkpoints_are_scored_once_and_the_run_is_left_alone(recipe, tmp_path, decoded, log_text):
     run = tmp_path / "run"
     spanloom.run(recipe, out=run)
     before = snapshot(run)
@@ -48,11 +48,11 @@ def test_all_checkpoints_are_scored_once_and_the_run_is_left_alone(recipe, tmp_p
     (run / "checkpoints/8/weights/rank-0.safetensors").write_bytes(weights_bytes(run, 4))
     shutil.rmtree(run / "checkpoints/4/weights")
     assert [score["step"] for score in spanloom.evaluate(run, checkpoint="all", limit=3)["scores"]] == [12]
-    assert "Passing over checkpoint 8: weights/rank-0.safetensors does not match" in said()
+    assert "Skipping checkpoint 8: weights/rank-0.safetensors does not match" in log_text()
 
 
 @pytest.mark.slow
-def test_eval_follows_a_live_run_to_its_end_and_not_a_dead_one(recipe, tmp_path, monkeypatch, said):
+def test_eval_follows_a_live_run_to_its_end_and_not_a_dead_one(recipe, tmp_path, monkeypatch, log_text):
     monkeypatch.setattr(checkpoint_polling, "SECONDS_BETWEEN_LOOKS", 0.05)
     run = tmp_path / "run"
     arguments = ["run", recipe, "train.steps=300", "checkpoints.every=100", "--out", run]
@@ -60,18 +60,18 @@ def test_eval_follows_a_live_run_to_its_end_and_not_a_dead_one(recipe, tmp_path,
         while not (run / "recipe.yaml").exists() and child.poll() is None:
             time.sleep(0.01)
         results = spanloom.evaluate(run, follow=True, split="test")
-    assert child.returncode == 0 and "Waiting for the next checkpoint" in said()
+    assert child.returncode == 0 and "Waiting for the next checkpoint" in log_text()
     assert [score["step"] for score in results["scores"]] == [100, 200, 300]
 
     (run / "run.json").write_text((run / "run.json").read_text().replace('"finished"', '"running"'))
     assert spanloom.evaluate(run, follow=True, split="test")["scores"] == results["scores"]
-    assert "no process is training it" in said()
+    assert "no process is training it" in log_text()
 
 
-def test_patience_ends_training_at_the_same_step_however_it_is_resumed(recipe, tmp_path, said):
+def test_patience_ends_training_at_the_same_step_however_it_is_resumed(recipe, tmp_path, log_text):
     keys = ["train.steps=40", "train.learning_rate=1e-9", "evaluate.patience=2", "checkpoints.keep.last=1"]
     assert spanloom.run(recipe, keys, out=tmp_path / "run")["train"]["steps"] == 12
-    assert "Training ends at step 12" in said()
+    assert "Training ends at step 12" in log_text()
     (tmp_path / "run/results.json").unlink()
     assert spanloom.run(tmp_path / "run")["train"]["steps"] == 12
     assert spanloom.run(tmp_path / "run", ["evaluate.patience=4"])["train"]["steps"] == 20
@@ -121,12 +121,12 @@ def test_an_unlabelled_split_gives_predictions_and_no_score(recipe, tiny_model, 
 
 
 @pytest.mark.slow
-def test_a_benchmark_gives_its_average_only_when_every_task_is_there(public_data, tiny_model, said):
+def test_a_benchmark_gives_its_average_only_when_every_task_is_there(public_data, tiny_model, log_text):
     results = spanloom.evaluate(tiny_model, ["superglue", "glue"], limit=3)
     (line,) = [score for score in results["scores"] if score["metric"] == "average"]
     assert (line["task"], line["note"]) == ("superglue", "see the note on superglue/record")
     assert len({score["task"] for score in results["scores"]}) == 8 + 5 + 1
-    assert "glue/qqp is left out of glue" in said()
+    assert "glue/qqp is left out of glue" in log_text()
     with pytest.raises(InputError, match=r"QQP-clean\.zip"):
         spanloom.evaluate(tiny_model, "glue/qqp")
 
@@ -156,7 +156,7 @@ def test_added_characters_are_learnt_resumed_and_exported(recipe, tmp_path):
         spanloom.run(tmp_path / "run", ["tokenizer.add=é"])
 
     folder, lines = tmp_path / "run/model", json_lines(next(tmp_path.glob("run/eval/test/kinds-000[23]00.jsonl")))
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), theirs(folder)
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), load_transformers(folder)
     batch = tokenizer([line["input"]["inputs_pretokenized"] for line in lines], padding=True, return_tensors="pt")
     assert tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True) == [x["output"] for x in lines]
 
@@ -164,7 +164,7 @@ def test_added_characters_are_learnt_resumed_and_exported(recipe, tmp_path):
 def test_many_added_characters_grow_the_embedding_and_keep_the_old_rows(recipe, tiny_model, tokenizer, tmp_path):
     many = "".join(map(chr, range(0x4E00, 0x4E40)))
     spanloom.run(recipe, [f"tokenizer.add={many}", "train.steps=1", "train.learning_rate=1e-12"], out=tmp_path / "run")
-    old, new = (theirs(folder).shared.weight for folder in (tiny_model, tmp_path / "run/model"))
+    old, new = (load_transformers(folder).shared.weight for folder in (tiny_model, tmp_path / "run/model"))
     assert (len(old), len(new)) == (128, 256) and new[: tokenizer.size].allclose(old[: tokenizer.size])
     assert json.loads((tmp_path / "run/model/config.json").read_text())["vocab_size"] == 256
 

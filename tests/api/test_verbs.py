@@ -17,7 +17,17 @@ from spanloom.readers.files import TextFile
 from spanloom.runs.provenance import Provenance
 from spanloom.tasks.examples import Example
 from tests.conftest import RECIPE
-from tests.helpers import TINY, json_lines, ours, padded, sentences, snapshot, text_logits, theirs, write_csv
+from tests.helpers import (
+    TINY,
+    json_lines,
+    load_spanloom,
+    load_transformers,
+    padded,
+    sentences,
+    snapshot,
+    text_logits,
+    write_csv,
+)
 
 
 @pytest.fixture(scope="module")
@@ -117,15 +127,15 @@ def test_an_export_of_a_released_model_has_the_same_ids_and_logits_in_transforme
     texts, source = ["cola sentence: Ünder 5 € <extra_id_0>, then", "acceptable"], spanloom.load(released)._source
     ids = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
     assert ids == [[*encoding.ids, 1] for encoding in source.tokenizer.encode(texts)]
-    examples, model = [Example(*(torch.tensor(own).numpy() for own in ids))], ours(released)
+    examples, model = [Example(*(torch.tensor(own).numpy() for own in ids))], load_spanloom(released)
     expected = text_logits(model, ragged_batch(examples))
-    torch.testing.assert_close(theirs(folder)(**padded(examples)).logits[0], expected, atol=2e-4, rtol=1e-5)
+    torch.testing.assert_close(load_transformers(folder)(**padded(examples)).logits[0], expected, atol=2e-4, rtol=1e-5)
     assert expected.shape[1] == 32128
 
 
 def test_an_export_generates_the_run_s_predictions_and_its_card_runs(run, tmp_path, monkeypatch, capsys):
     folder, lines = spanloom.export(run, out=tmp_path / "export", shard_gb=5e-5), saved_test(run)
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), theirs(folder)
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), load_transformers(folder)
     batch = tokenizer([line["input"]["inputs_pretokenized"] for line in lines], padding=True, return_tensors="pt")
     assert tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True) == [x["output"] for x in lines]
     assert tokenizer.convert_tokens_to_ids("<extra_id_0>") in model.generation_config.suppress_tokens
@@ -149,7 +159,7 @@ def test_export_into_the_current_folder(run, tmp_path, monkeypatch):
 def test_export_takes_any_checkpoint_but_no_damaged_one(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     folder = spanloom.export(copy, out=tmp_path / "early", checkpoint="50")
-    assert torch.equal(ours(folder).embedding.weight, ours(copy / "checkpoints/50").embedding.weight)
+    assert torch.equal(load_spanloom(folder).embedding.weight, load_spanloom(copy / "checkpoints/50").embedding.weight)
     (copy / "checkpoints/100/config.json").write_text((copy / "checkpoints/100/config.json").read_text() + " ")
     with pytest.raises(InputError, match="is damaged"):
         spanloom.export(copy, out=tmp_path / "other", checkpoint=100)

@@ -45,7 +45,7 @@ def test_the_camelbert_pretraining_command_is_imported(workdir):
     assert {"--use_tpu", "--tpu_name", "--num_tpu_cores", "--input_file"} <= job.ignored.keys()
     assert "TFRecords are not read" in job.text and "spanloom corpus TEXT" in job.text
     with pytest.raises(InputError, match=r"TFRecords are not read.*spanloom corpus"):
-        job.carry_out(SILENT)
+        job.execute(SILENT)
 
 
 def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
@@ -68,7 +68,7 @@ def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
 
     run_cli(*flags, "--output_dir=a", "--num_train_steps=8", "--do_lower_case", "--run")
     assert json_lines(workdir / "a/train.jsonl")[-1]["learning_rate"] == pytest.approx(5e-5 / 8)
-    evaluated = import_bert([*flags[2:], "--output_dir=b", "--nodo_train", "--do_eval"]).carry_out(SILENT)
+    evaluated = import_bert([*flags[2:], "--output_dir=b", "--nodo_train", "--do_eval"]).execute(SILENT)
     assert evaluated["scores"][0]["value"] == scores[0]["value"]
     from_checkpoint = [
         *BASE_FLAGS.split(),
@@ -77,7 +77,7 @@ def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
         "--init_checkpoint=b/model.ckpt-4",
         "--random_seed=1",
     ]
-    assert import_bert(from_checkpoint).carry_out(SILENT)["train"]["steps"] == 4
+    assert import_bert(from_checkpoint).execute(SILENT)["train"]["steps"] == 4
 
 
 @pytest.mark.parametrize("spelling", ["--X", "-X", "--X=True", "--X true", "--noX --X"])

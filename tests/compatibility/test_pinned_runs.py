@@ -12,7 +12,7 @@ import pytest
 import spanloom
 from tests.compatibility import pinned_runs
 from tests.compatibility.pinned_runs import HALFWAY, KERNELS, RUNS, STEPS, json_lines, outcome, predictions
-from tests.conftest import program
+from tests.conftest import require_program
 
 ROOT = Path(__file__).parents[2]
 PINNED = json.loads((ROOT / "tests/fixtures/pinned-0.1.0.json").read_text())
@@ -23,7 +23,7 @@ RELEASE = "14a4f4d"
 def path(request, monkeypatch):
     """Run on the C kernels, or without them. The two draw different dropout masks."""
     if request.param == "kernels":
-        program("gcc")
+        require_program("gcc")
     monkeypatch.setenv("SPANLOOM_KERNELS", KERNELS[request.param])
     return request.param
 
@@ -81,7 +81,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.slow
-def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(released_runs, monkeypatch, said):
+def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(released_runs, monkeypatch, log_text):
     folder, outcomes = released_runs
     for path, switch in KERNELS.items():
         monkeypatch.setenv("SPANLOOM_KERNELS", switch)
@@ -101,6 +101,6 @@ def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(rel
             for part in ("weights", "optimizer"):
                 file = f"checkpoints/{STEPS}/{part}/rank-0.safetensors"
                 assert (runs / "halfway" / file).read_bytes() == (runs / "finished" / file).read_bytes(), name
-    assert said().count(f"Resuming from step {HALFWAY} of {STEPS}") == len(KERNELS) * len(RUNS)
-    assert "could not be checked" not in said()
-    assert "not bit for bit" not in said()
+    assert log_text().count(f"Resuming from step {HALFWAY} of {STEPS}") == len(KERNELS) * len(RUNS)
+    assert "could not be checked" not in log_text()
+    assert "not bit for bit" not in log_text()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import spanloom
-from spanloom.api.checkpoints import listing
+from spanloom.api.checkpoints import list_checkpoints
 from spanloom.corpus.folder import Corpus
 from tests.helpers import json_lines
 
@@ -26,12 +26,12 @@ def test_the_corpus_opens(stored):
 
 
 @pytest.mark.parametrize("name", ["t5", "bert"])
-def test_a_stopped_run_goes_on_with_the_losses_that_it_would_have_had(stored, name, said, monkeypatch):
+def test_a_stopped_run_goes_on_with_the_losses_that_it_would_have_had(stored, name, log_text, monkeypatch):
     shutil.copytree(stored / name, stored / "with-kernels")
     assert spanloom.run(stored / "with-kernels")["train"]["steps"] > 3
     monkeypatch.setenv("SPANLOOM_KERNELS", "0")  # They have other dropout masks than the stored runs had.
-    assert [own["step"] for own in listing(stored / name, verify=True) if not own["damage"]] == [3]
+    assert [own["step"] for own in list_checkpoints(stored / name, verify=True) if not own["damage"]] == [3]
     spanloom.run(stored / name)
-    assert "Resuming from step 3" in said()
+    assert "Resuming from step 3" in log_text()
     losses = [line["loss"] for line in json_lines(stored / name / "train.jsonl")]
     assert losses == pytest.approx(json.loads((stored / "expected.json").read_text())[name], rel=1e-4)

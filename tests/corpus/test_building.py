@@ -16,11 +16,11 @@ import pytest
 from huggingface_hub import HfFileSystem
 
 import spanloom
-from spanloom.cli.preparing import with_each_validation_file_named
+from spanloom.cli.corpora import repeat_validation_flag
 from spanloom.corpus import building
 from spanloom.corpus.folder import Corpus, shard_folder
 from spanloom.errors import InputError
-from spanloom.storage.arrays import mapped
+from spanloom.storage.arrays import map_array
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import parquet, prose, write_files
 
@@ -47,7 +47,7 @@ FORMATS = {
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(building, "SMALLEST_SHARD", 5000)
+    monkeypatch.setattr(building, "MIN_SHARD_BYTES", 5000)
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def stored_documents(folder, split=None):
     corpus = Corpus(folder)
     documents = []
     for name in [split] if split else ["validation", "train"]:
-        for shard, rows, tokens in corpus.stretches(name):
+        for shard, rows, tokens in corpus.ranges(name):
             bounds = [tokens.start, *corpus.document_ends(shard)[rows].tolist()]
             documents += [corpus.tokens(shard)[start:end].tolist() for start, end in pairwise(bounds)]
     return sorted(documents)
@@ -101,7 +101,7 @@ def test_sentences_end_at_final_punctuation_and_line_ends_and_no_text_acts_as_a_
     sentences = ["It costs 3.5 euros.", 'Is it "good?"', "A title", "Then it ends"]
     build({"a.jsonl": [{"text": "{} {} {}\n{}".format(*sentences)}]}, tokenizer=t5_small, held_out=0)
     corpus = Corpus(tmp_path / "corpus")
-    ends = mapped(shard_folder(corpus.folder, 0) / "sentences.i8")
+    ends = map_array(shard_folder(corpus.folder, 0) / "sentences.i8")
     assert corpus.tokenizer.decode(np.split(corpus.tokens(0), ends[:-1])) == sentences
     for name in ("spiece.model", "tokenizer.json"):
         build({"b.txt": "a </s> b <extra_id_0> <pad>"}, name, tokenizer=t5_small / name, held_out=0)
@@ -122,7 +122,7 @@ def test_duplicates_are_dropped_within_a_shard_and_never_span_both_splits(build,
     build({"a.jsonl": ROWS * 2}, "twice", held_out=0.25)
     held, train = (set(map(tuple, stored_documents(tmp_path / "twice", split))) for split in ("validation", "train"))
     assert not held & train and 35 < len(held) < 65
-    hashes = mapped(shard_folder(tmp_path / "twice", 0) / "hashes.u8").tolist()
+    hashes = map_array(shard_folder(tmp_path / "twice", 0) / "hashes.u8").tolist()
     assert hashes == sorted(hashes)
 
 
@@ -155,9 +155,9 @@ def test_parallel_builds_give_the_same_bytes_and_a_partial_corpus_is_refused(bui
 
 
 @pytest.mark.slow
-def test_a_killed_job_resumes_to_the_same_bytes(build, tmp_path, tiny_model, small_shards, said):
+def test_a_killed_job_resumes_to_the_same_bytes(build, tmp_path, tiny_model, small_shards, log_text):
     build({"a.jsonl": [{"text": text} for text in prose(3000)]}, "reference")
-    script = "import sys, spanloom.corpus.building as b, spanloom; b.SMALLEST_SHARD = 5000; "
+    script = "import sys, spanloom.corpus.building as b, spanloom; b.MIN_SHARD_BYTES = 5000; "
     script += "spanloom.build_corpus(sys.argv[1], tokenizer=sys.argv[2], out=sys.argv[3], workers=1)"
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path / "in/a.jsonl", tiny_model, tmp_path / "cut"]
@@ -167,7 +167,9 @@ def test_a_killed_job_resumes_to_the_same_bytes(build, tmp_path, tiny_model, sma
         child.kill()
     (shard_folder(tmp_path / "cut", 0) / "tokens.u2").write_bytes(b"short")
     spanloom.build_corpus(tmp_path / "in/a.jsonl", tokenizer=tiny_model, out=tmp_path / "cut", workers=1)
-    assert "shards already exist" in said() and file_contents(tmp_path / "cut") == file_contents(tmp_path / "reference")
+    assert "shards already exist" in log_text() and file_contents(tmp_path / "cut") == file_contents(
+        tmp_path / "reference"
+    )
 
 
 @pytest.mark.parametrize(
@@ -180,14 +182,15 @@ def test_a_killed_job_resumes_to_the_same_bytes(build, tmp_path, tiny_model, sma
         ("wiki", b'<doc id="1">\nlost\n', "has no </doc>"),
     ],
 )
-def test_a_broken_record_names_its_line_and_can_be_skipped(build, small_shards, said, name, bad, message):
+def test_a_broken_record_names_its_line_and_can_be_skipped(build, small_shards, log_text, name, bad, message):
     good = (JSONL if name == "a.jsonl" else WIKI).encode()
     non_ascii = '{"text": "é"}\n'.encode() if name == "a.jsonl" else b""
     files = {name: good + non_ascii + bad + good}
     line = (good + non_ascii).count(b"\n") + 1
     with pytest.raises(InputError, match=f"{name}, line {line}: .*{message}.* --skip-broken"):
-        build(files)
-    assert build(files, skip_broken=True)["counts"]["skipped"] == 1 and f"The first is {name}, line {line}" in said()
+        build(files, encoding="utf-8")
+    assert build(files, encoding="utf-8", skip_broken=True)["counts"]["skipped"] == 1
+    assert f"The first is {name}, line {line}" in log_text()
 
 
 def test_a_wrong_field_or_a_truncated_file_is_never_skipped(build):
@@ -202,7 +205,7 @@ def test_input_can_be_a_hub_or_file_url(tmp_path, tiny_model, tokenizer, server)
     HfFileSystem.clear_instance_cache()  # An instance keeps its endpoint.
     for number in range(3):
         part = "".join(f"{json.dumps(row)}\n" for row in ROWS[number::3])
-        server.on_hub("allenai/c4", f"en/c4-train.0000{number}.json.gz", gzip.compress(part.encode()))
+        server.add_hub_file("allenai/c4", f"en/c4-train.0000{number}.json.gz", gzip.compress(part.encode()))
     write_files(tmp_path, {"in/a.jsonl": JSONL})
     for name, url in {"hub": "hf://datasets/allenai/c4/en/c4-train.*.json.gz", "file": f"file://{tmp_path}/in"}.items():
         spanloom.build_corpus(url, tokenizer=tiny_model, out=tmp_path / name, workers=1)
@@ -216,7 +219,7 @@ def test_a_folder_with_other_files_is_never_overwritten(build, tmp_path):
     assert (tmp_path / "corpus/tokenizer/notes.txt").read_text() == "mine"
 
 
-def test_fixing_a_record_keeps_the_shards_before_it(build, tmp_path, small_shards, said):
+def test_fixing_a_record_keeps_the_shards_before_it(build, tmp_path, small_shards, log_text):
     with pytest.raises(InputError, match="line 201"):
         build({"a.jsonl": JSONL + "{\n"})
     modified = (shard_folder(tmp_path / "corpus", 0) / "tokens.u2").stat().st_mtime_ns
@@ -228,14 +231,14 @@ def test_fixing_a_record_keeps_the_shards_before_it(build, tmp_path, small_shard
     assert file_contents(tmp_path / "corpus") == file_contents(tmp_path / "reference")
 
 
-def test_validation_text_in_training_is_kept_out_or_reported(build, tmp_path, said):
+def test_validation_text_in_training_is_kept_out_or_reported(build, tmp_path, log_text):
     write_files(tmp_path, {"in/dev.jsonl": ROWS[:10]})
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "in/dev.jsonl")
     for number, name in enumerate(["in/../in/dev.jsonl", "link.jsonl"]):
         files = {"a.jsonl": ROWS[7:], "dev.jsonl": ROWS[:10]}
         assert build(files, str(number), validation=tmp_path / name)["counts"]["documents"] == 203
-    assert "3 of the 10 held-out documents are in the training files" in said()
-    words = with_each_validation_file_named(["corpus", "a", "--validation=b", "c"])
+    assert "3 of the 10 held-out documents are in the training files" in log_text()
+    words = repeat_validation_flag(["corpus", "a", "--validation=b", "c"])
     assert words == ["corpus", "a", "--validation=b", "--validation", "c"]
 
 

@@ -48,7 +48,7 @@ def test_activation_checkpointing_keeps_less_and_changes_no_gradient_with_dropou
     model, results = fresh_model(config.changed(dropout_rate=0.2), 0, CPU), []
     for recompute in (False, True):
         kept = []
-        Engine(PLAIN, recompute).prepared(model)
+        Engine(PLAIN, recompute).wrap_model(model)
         with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(x.numel()) or x, lambda x: x):
             results.append(
                 (gradients(model, Ragged(300)(examples_for(config)), dropout_keys(1, model.dropout_sites)), sum(kept))

@@ -17,10 +17,10 @@ def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, flags, expected):
     assert Hardware.choose(HardwareSettings(device="cpu")).precision == expected
 
 
-def test_asking_for_emulated_bf16_warns(monkeypatch, said):
+def test_asking_for_emulated_bf16_warns(monkeypatch, log_text):
     monkeypatch.setattr(hardware, "cpu_info", lambda field: "avx2")
     assert Hardware.choose(HardwareSettings(device="cpu", precision="bf16")).precision == "bf16"
-    assert "only emulates bf16" in said()
+    assert "only emulates bf16" in log_text()
 
 
 def plan(preset, gibibytes, state_copies=0, kind="cpu", devices=1, **settings):

@@ -22,7 +22,7 @@ from spanloom.models.t5.model import T5
 from spanloom.models.tensor_files import open_weights
 from spanloom.recipe.loading import to_yaml
 from spanloom.trainer import stages
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.helpers import (
     TINY_1_1,
     as_examples,
@@ -189,7 +189,7 @@ def test_a_frozen_rank_does_not_hang_the_job(sweep, tmp_path):
 
 def test_two_hosts_with_no_common_disk_under_torchrun(sweep, tmp_path):
     """Each host is a network namespace, and the second one sees an empty folder in place of the output."""
-    ip = program("ip")
+    ip = require_program("ip")
     hosts = [f"spanloom-{os.getpid()}-{number}" for number in (0, 1)]
     out = tmp_path / "out"
     if os.geteuid():
@@ -240,7 +240,9 @@ def test_ranks_are_read_from_the_environment_of_srun_but_not_of_a_batch_script(m
     assert ranks_from_launcher()[:5] == (5, 8, 1, 4, "gpu07")
 
 
-def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(recipe, tmp_path, monkeypatch, said):
+def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(
+    recipe, tmp_path, monkeypatch, log_text
+):
     forward = T5.forward
     token_counts = []
 
@@ -256,7 +258,7 @@ def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(
     expected = spanloom.run(recipe, ["model.dropout_rate=0"], out=tmp_path / "plain")
     monkeypatch.setattr(T5, "forward", fail_on_large_batches)
     results = spanloom.run(recipe, ["model.dropout_rate=0", "hardware.micro_batch_tokens=4000"], out=tmp_path / "run")
-    assert "Step 6 ran out of memory. The run resumes from step 4, with micro-batches of" in said()
+    assert "Step 6 ran out of memory. The run resumes from step 4, with micro-batches of" in log_text()
     assert json.loads((tmp_path / "run/run.json").read_text())["micro_batch_tokens"] <= 45
     losses = [[line["loss"] for line in json_lines(tmp_path / name / "train.jsonl")] for name in ("run", "plain")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3) and results["train"]["tokens"] == expected["train"]["tokens"]
@@ -264,7 +266,7 @@ def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(
     monkeypatch.setattr(T5, "forward", always_fail)
     with pytest.raises(SpanloomError, match="Not even one example fits"):
         spanloom.run(recipe, out=tmp_path / "hopeless")
-    assert "with activation checkpointing" in said()
+    assert "with activation checkpointing" in log_text()
 
 
 def test_when_another_rank_runs_out_of_memory_all_exit_to_be_restarted_with_smaller_micro_batches(sweep, tmp_path):

@@ -76,7 +76,7 @@ def test_no_measure_builds_no_model_and_a_model_too_large_is_timed_by_a_layer(re
     monkeypatch.setattr(speeds, "model_from_tensors", None)
     monkeypatch.setattr(speeds, "fresh_model", lambda config, *rest: built.append(config) or fresh_model(config, *rest))
     assert spanloom.plan(recipe, measure=False)["basis"]["train.seconds"][0] == "extrapolated" and not built
-    monkeypatch.setattr(Hardware, "memory", 10**7)
+    monkeypatch.setattr(Hardware, "total_memory", 10**7)
     keys = [
         "model.preset=bert-tiny",
         f"model.tokenizer={tiny_bert}",

@@ -11,7 +11,7 @@ from spanloom.planning.task_data import TaskData
 from spanloom.recipe.loading import load_recipe
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.examples import Example
-from spanloom.tasks.explanations import names_candidate
+from spanloom.tasks.explanations import matches_referent
 from spanloom.tasks.loading import load_splits
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import CPU, PLAIN, TINY, TINY_1_1, mixed_examples, write_files
@@ -90,7 +90,7 @@ def test_multirc_is_scored_by_question_and_record_by_its_best_answer(scored):
     ],
 )
 def test_a_phrase_names_a_candidate_by_t5_s_rule(output, candidate, expected):
-    assert names_candidate(output, candidate) is expected
+    assert matches_referent(output, candidate) is expected
 
 
 def test_wsc_keeps_its_false_rows_and_an_empty_output_is_wrong(scored):

@@ -10,7 +10,17 @@ from spanloom.models.t5.decoder import DynamicState
 from spanloom.models.weights import fresh_model
 from spanloom.tasks.examples import Example
 from spanloom.tokenization.tokenizer import Tokenizer
-from tests.helpers import CPU, PLAIN, TINY_1_1, mixed_examples, ours, padded, save_model, text_logits, theirs
+from tests.helpers import (
+    CPU,
+    PLAIN,
+    TINY_1_1,
+    load_spanloom,
+    load_transformers,
+    mixed_examples,
+    padded,
+    save_model,
+    text_logits,
+)
 
 PROMPTS = [
     "translate English to German: The weather was cold, so we stayed at home and read.",
@@ -50,15 +60,17 @@ def assert_equals_generate(outputs, oracle, inputs, limit, banned):
 def test_greedy_equals_generate_for_released_models(released):
     tokenizer = Tokenizer.load(released)
     inputs = [np.array([*encoding.ids, 1]) for encoding in tokenizer.encode(PROMPTS)]
-    outputs = Generator(ours(released), tokenizer, PLAIN).generate(inputs, 30)
+    outputs = Generator(load_spanloom(released), tokenizer, PLAIN).generate(inputs, 30)
     assert len(set(map(len, outputs))) > 3
-    assert_equals_generate(outputs, theirs(released), inputs, 30, banned_ids(tokenizer, 32128, False))
+    assert_equals_generate(outputs, load_transformers(released), inputs, 30, banned_ids(tokenizer, 32128, False))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_greedy_equals_generate_for_random_models(tmp_path, seed):
     save_model(model := fresh_model(TINY_1_1, seed, CPU), tmp_path)
-    assert_equals_generate(greedy(model.make_decoder(), INPUTS, 25, FEW), theirs(tmp_path), INPUTS, 25, FEW.tolist())
+    assert_equals_generate(
+        greedy(model.make_decoder(), INPUTS, 25, FEW), load_transformers(tmp_path), INPUTS, 25, FEW.tolist()
+    )
 
 
 def test_finished_rows_leave_the_batch(monkeypatch):

@@ -12,9 +12,9 @@ from spanloom.batching.ragged import group_by_length, ragged_layout
 from spanloom.kernels import library, pointwise
 from spanloom.kernels import matmul as matmul_module
 from spanloom.kernels.matmul import PackedMatrices, linear, matmul
-from spanloom.models.attention import attend, pattern
-from spanloom.models.dropout import _hashed_words
-from spanloom.models.t5 import _ACTIVATIONS
+from spanloom.models.attention import attend, attention_pattern
+from spanloom.models.dropout import _hashed_bits
+from spanloom.models.t5.model import _ACTIVATIONS
 
 KEY = torch.tensor(12345, dtype=torch.int32)
 
@@ -89,11 +89,11 @@ def test_attention(kind, width):
     groups = group_by_length(np.array(key_lengths), np.array(query_lengths))
 
     def attention(q, k, v, bias=None):
-        attention_pattern = pattern(
+        pattern = attention_pattern(
             layout(query_lengths, groups), layout(key_lengths, groups), q, bias, kind == "causal"
         )
-        assert bool(attention_pattern.spans) == (q.dtype == torch.float32)  # Only fp32 runs on the kernel.
-        return attend(q, k, v, attention_pattern, 0, None)
+        assert bool(pattern.offsets) == (q.dtype == torch.float32)  # Only fp32 runs on the kernel.
+        return attend(q, k, v, pattern, 0, None)
 
     inputs = [
         torch.randn(sum(lengths), 3, width) / width**0.25 for lengths in (query_lengths, key_lengths, key_lengths)
@@ -105,14 +105,14 @@ def test_attention(kind, width):
 
 def test_attention_drops_the_same_weights_in_the_backward_pass():
     tokens = layout([120], [np.arange(1)])
-    attention_pattern = pattern(tokens, tokens, torch.ones(1))
+    pattern = attention_pattern(tokens, tokens, torch.ones(1))
     q, k, v = torch.randn(3, 120, 2, 16) / 2
-    mask = (_hashed_words(torch.Size([120, 2, 120]), KEY, 0) >= 2**14) / 0.75
+    mask = (_hashed_bits(torch.Size([120, 2, 120]), KEY, 0) >= 2**14) / 0.75
 
     def plain(q, k, v):
         return torch.einsum("qhk,khe->qhe", torch.einsum("qhe,khe->qhk", q, k).softmax(2) * mask, v).flatten(1)
 
-    assert_matches(lambda *qkv: attend(*qkv, attention_pattern, 0.25, KEY), plain, q, k, v)
+    assert_matches(lambda *qkv: attend(*qkv, pattern, 0.25, KEY), plain, q, k, v)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -120,7 +120,7 @@ def test_attention_drops_the_same_weights_in_the_backward_pass():
 def test_activations_with_a_gate_dropout_and_a_residual(name, dtype):
     x, gate = (3 * torch.randn(2, 301, 77)).to(dtype)
     x[0, :3] = torch.tensor([0, -20, 20])
-    mask = (_hashed_words(x.shape, KEY, 0) >= 2**14) / 0.75
+    mask = (_hashed_bits(x.shape, KEY, 0) >= 2**14) / 0.75
     plain = _ACTIVATIONS.get(name, lambda x: x)
     tolerance = 1e-6 if dtype == torch.float32 else 4e-3
     assert_matches(lambda x: pointwise.activate(x, None, None, name, 0, 0), plain, x, tolerance=tolerance)
@@ -148,7 +148,7 @@ def test_rms_norm_and_weighted_softmax():
     assert pointwise.weighted_softmax(x, weights, 0.0).isnan().all()
 
 
-def test_torch_is_used_if_the_kernels_do_not_compile(monkeypatch, said):
+def test_torch_is_used_if_the_kernels_do_not_compile(monkeypatch, log_text):
     monkeypatch.setattr(library, "TARGET", library.TARGET.replace("native", "x86-64").replace("haswell", "core2"))
-    assert not library.kernels_support(torch.ones(1)) and "The kernels need AVX2" in said()
+    assert not library.kernels_support(torch.ones(1)) and "The kernels need AVX2" in log_text()
     assert linear(torch.ones(1, 2), torch.ones(1, 2)).item() == 2

@@ -6,8 +6,8 @@ import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 
-from tests.conftest import program
-from tests.services import free_port, serving
+from tests.conftest import require_program
+from tests.services import free_port, run_server
 
 
 def run_command(*command):
@@ -53,15 +53,15 @@ def slurm_cluster(folder, patch):
     }
     (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
     patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    run_command(program("mungekey"), "--create", f"--keyfile={folder}/key")
+    run_command(require_program("mungekey"), "--create", f"--keyfile={folder}/key")
     files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
     with ExitStack() as stack:
-        munge = [program("munged"), "--foreground", "--force", f"--socket={folder}/socket", *files]
+        munge = [require_program("munged"), "--foreground", "--force", f"--socket={folder}/socket", *files]
         munge_process = stack.enter_context(subprocess.Popen(munge, stderr=subprocess.DEVNULL))
         stack.callback(munge_process.terminate)
         wait_until((folder / "socket").exists)
         for name, port in zip(("slurmctld", "slurmd"), ports, strict=True):
-            stack.enter_context(serving(program(name), "-D", "-c", port=port))
+            stack.enter_context(run_server(require_program(name), "-D", "-c", port=port))
         wait_until(lambda: "idle" in run_command("sinfo", "--noheader"))
         stack.callback(wait_until, lambda: not run_command("squeue", "--noheader"))
         stack.callback(run_command, "scancel", f"--user={user}")
@@ -71,12 +71,12 @@ def slurm_cluster(folder, patch):
 @contextmanager
 def kubernetes_api(folder, patch):
     """Run an API server without controllers: it validates and stores manifests, but starts no pods."""
-    kubectl = program("kubectl")
+    kubectl = require_program("kubectl")
     etcd_port, peer_port, port = (free_port() for _ in range(3))
     patch.setenv("PATH", kubectl.rpartition("/")[0], prepend=":")
     patch.setenv("KUBECONFIG", str(folder / "config"))
     patch.setenv("KUBECACHEDIR", str(folder / "cache"))
-    run_command(program("openssl"), "genrsa", "-out", folder / "key", "2048")
+    run_command(require_program("openssl"), "genrsa", "-out", folder / "key", "2048")
     (folder / "tokens").write_text("secret,admin,1,system:masters\n")
     etcd = [f"--{kind}-client-urls=http://127.0.0.1:{etcd_port}" for kind in ("listen", "advertise")]
     etcd += [f"--listen-peer-urls=http://127.0.0.1:{peer_port}", f"--data-dir={folder}/etcd"]
@@ -94,8 +94,10 @@ def kubernetes_api(folder, patch):
         "service-account-signing-key-file": folder / "key",
     }
     with (
-        serving(program("etcd"), *etcd, port=etcd_port),
-        serving(program("kube-apiserver"), *(f"--{key}={value}" for key, value in options.items()), port=port),
+        run_server(require_program("etcd"), *etcd, port=etcd_port),
+        run_server(
+            require_program("kube-apiserver"), *(f"--{key}={value}" for key, value in options.items()), port=port
+        ),
     ):
         ca_flag = f"--certificate-authority={folder}/apiserver.crt"
         run_command(kubectl, "config", "set-cluster", "local", f"--server=https://127.0.0.1:{port}", ca_flag)

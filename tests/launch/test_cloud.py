@@ -12,8 +12,8 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import macros
 
 import spanloom
 from spanloom import InputError
-from spanloom.launch.submitting import submit_corpus
-from tests.conftest import program
+from spanloom.launch.submission import submit_corpus
+from tests.conftest import require_program
 from tests.helpers import write_files
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_the_skypilot_schema_accepts_the_task_files(recipe, cluster, tiny_model,
     files.append(submit_corpus(["gs://b/*.gz"], [], str(tiny_model), [], to=to, out=OUT, parts=4, dry_run=True)["file"])
     assert not any("not-to-be-seen" in file for file in files)
     files.append(files[2].replace("use_spot", "spot"))
-    python = Path(program("sky")).with_name("python")
+    python = Path(require_program("sky")).with_name("python")
     environment = os.environ | {"HOME": str(tmp_path), "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
     process = subprocess.run(
         [python, "-c", VALIDATE_SCRIPT], input=json.dumps(files), capture_output=True, text=True, env=environment

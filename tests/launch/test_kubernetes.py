@@ -8,10 +8,10 @@ import pytest
 
 import spanloom
 from spanloom import InputError, SpanloomError
+from spanloom.launch.job_control import cancel_jobs, list_jobs
 from spanloom.launch.jobs import MASTER_PORT
 from spanloom.launch.kubernetes import RECIPE_MOUNT
-from spanloom.launch.managing import cancel, list_jobs
-from spanloom.launch.submitting import submit_corpus
+from spanloom.launch.submission import submit_corpus
 from tests.helpers import started
 from tests.launch.clusters import kubernetes_api, run_command
 from tests.services import free_port
@@ -72,7 +72,7 @@ def test_the_pods_of_a_submitted_job_finish_the_run(recipe, cluster, settings, t
     assert json.loads((out / "results.json").read_text())["devices"] == 2
 
     assert [entry["state"] for entry in list_jobs()] == ["pending"]
-    assert cancel([]) == [name] and [entry["state"] for entry in list_jobs()] == ["ended"]
+    assert cancel_jobs([]) == [name] and [entry["state"] for entry in list_jobs()] == ["ended"]
     assert name not in run_command("kubectl", "--context=local", "get", "job,service,configmap")
 
 
@@ -101,7 +101,7 @@ def test_a_job_is_found_after_the_kubectl_namespace_changes(recipe, cluster, set
     (job,) = spanloom.submit(recipe, to=cluster(kubernetes=settings | {"context": None}), out=tmp_path / "run")
     run_command("kubectl", "config", "set-context", "local", "--namespace=elsewhere")
     try:
-        assert cancel([]) == [job["name"]]
+        assert cancel_jobs([]) == [job["name"]]
     finally:
         run_command("kubectl", "config", "set-context", "local", "--namespace=default")
     assert job["name"] not in run_command("kubectl", "get", "job")

@@ -9,8 +9,8 @@ import pytest
 
 import spanloom
 from spanloom.corpus.folder import Corpus
-from spanloom.launch.managing import cancel, list_jobs, logs_command
-from spanloom.launch.submitting import submit_corpus
+from spanloom.launch.job_control import cancel_jobs, list_jobs, logs_command
+from spanloom.launch.submission import submit_corpus
 from tests.helpers import json_lines, prose, write_files
 from tests.launch.clusters import run_command, slurm_cluster, wait_until
 
@@ -77,7 +77,7 @@ def test_a_sweep_is_a_job_for_each_member_and_cancelling_ends_them_all(recipe, c
     first, second = spanloom.submit(recipe, [sweep], to=to, out=tmp_path / "sweep")
     assert f"afterok:{first['ids'][0]}" in run_command("scontrol", "show", "job", second["ids"][0])
     assert [job["state"] for job in list_jobs()] == ["pending"] * 2
-    assert cancel([str(tmp_path / "sweep")]) == [first["name"], second["name"]]
+    assert cancel_jobs([str(tmp_path / "sweep")]) == [first["name"], second["name"]]
     assert wait_until(final_states) == ["cancelled"] * 2
 
 

@@ -11,7 +11,7 @@ from sklearn import metrics
 
 from spanloom.errors import InputError
 from spanloom.metrics.catalogue import METRICS, find_metric
-from spanloom.metrics.intervals import estimates, wilson_interval
+from spanloom.metrics.intervals import estimate_metrics, wilson_interval
 from spanloom.metrics.outcomes import Outcomes
 from tests.helpers import sentences
 
@@ -23,7 +23,9 @@ def make_outcomes(targets, predictions, labels=(), groups=None):
 
 
 def measure(name, targets, predictions, labels=(), groups=None):
-    return estimates({name: find_metric(name, labels)}, make_outcomes(targets, predictions, labels, groups))[0][name]
+    return estimate_metrics({name: find_metric(name, labels)}, make_outcomes(targets, predictions, labels, groups))[0][
+        name
+    ]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -168,7 +170,7 @@ def test_explanations_are_scored_separately_from_labels():
     explanations = ["dogs are all animals", "", "so"]
     outcomes = replace(make_outcomes("aab", "aaa"), explanations=make_outcomes(references, explanations))
     names = ("accuracy", "explanation_bleu", "explanation_length", "explanation_share")
-    results, _ = estimates({name: METRICS[name] for name in names}, outcomes)
+    results, _ = estimate_metrics({name: METRICS[name] for name in names}, outcomes)
     streams = [["a dog is an animal", "it is red"], ["dogs are all animals", None]]
     bleu = sacrebleu.BLEU(tokenize="intl").corpus_score(explanations[:2], streams).score
     assert [result.value for result in results.values()] == pytest.approx([200 / 3, bleu, 22 / 3, 200 / 3])
@@ -177,7 +179,7 @@ def test_explanations_are_scored_separately_from_labels():
 
 def test_the_standard_error_of_the_mean_accounts_for_correlated_metrics():
     outcomes = make_outcomes("a" * 400, "a" * 200 + "b" * 200)
-    _, error = estimates({name: METRICS[name] for name in ("accuracy", "exact_match")}, outcomes)
+    _, error = estimate_metrics({name: METRICS[name] for name in ("accuracy", "exact_match")}, outcomes)
     assert error == pytest.approx(2.5, rel=0.06)
 
 

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from spanloom.metrics.intervals import resamples
-from spanloom.metrics.seeds import Resampled, difference, mean_over_seeds
+from spanloom.metrics.intervals import bootstrap_weights
+from spanloom.metrics.seeds import RunScore, compare_runs, mean_over_seeds
 
 EXAMPLES = 300
 TRIALS = 1500
-WEIGHTS = np.array(list(resamples(np.arange(EXAMPLES), 300, 0))) / EXAMPLES
+WEIGHTS = np.array(list(bootstrap_weights(np.arange(EXAMPLES), 300, 0))) / EXAMPLES
 
 
 def resampled_accuracy(is_correct):
-    return Resampled(100 * is_correct.mean(), 100 * WEIGHTS @ is_correct)
+    return RunScore(100 * is_correct.mean(), 100 * WEIGHTS @ is_correct)
 
 
 def simulate_runs(generator, ease, seeds, noise, skill):
@@ -38,8 +38,8 @@ def test_intervals_cover_the_truth_and_equal_models_rarely_differ_significantly(
         better_answers, better = simulate_runs(generator, ease, seeds, noise, skill=1.3)
         mean = mean_over_seeds(base)
         covered_means += mean.low <= true_accuracy(noise, 1) <= mean.high
-        false_alarms += difference(base, equal, (base_answers != equal_answers).any(0).sum(), False).p < 0.05
-        gain = difference(better, base, (base_answers != better_answers).any(0).sum(), False)
+        false_alarms += compare_runs(base, equal, (base_answers != equal_answers).any(0).sum(), False).p < 0.05
+        gain = compare_runs(better, base, (base_answers != better_answers).any(0).sum(), False)
         covered_gains += gain.low <= true_accuracy(noise, 1.3) - true_accuracy(noise, 1) <= gain.high
     rates = [100 * count / TRIALS for count in (covered_means, covered_gains, false_alarms)]
     print(f"{seeds} seeds, noise {noise}: mean {rates[0]:.1f}, difference {rates[1]:.1f}, false alarms {rates[2]:.1f}")
@@ -50,6 +50,6 @@ def test_four_disagreements_to_none_are_not_yet_significant():
     def p_value(errors):
         perfect = resampled_accuracy(np.ones(EXAMPLES))
         worse = resampled_accuracy(np.arange(EXAMPLES) >= errors)
-        return difference([perfect], [worse], errors, False).p
+        return compare_runs([perfect], [worse], errors, False).p
 
     assert p_value(0) == 1 and p_value(4) > 0.05 > p_value(8) and p_value(EXAMPLES) < 1e-9

@@ -9,7 +9,7 @@ from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from spanloom.metrics.catalogue import find_metric
-from spanloom.metrics.label_sets import listed
+from spanloom.metrics.label_sets import join_labels
 from spanloom.metrics.outcomes import Outcomes
 
 
@@ -46,7 +46,7 @@ def test_sets_of_labels_equal_scikit_learn():
     generator = random.Random(0)
     labels = ["a", "b c", "d"]
     sets = [[generator.sample(labels, generator.randint(0, 2)) for _ in range(90)] for _ in range(2)]
-    texts = [list(map(listed, side)) for side in sets]
+    texts = [list(map(join_labels, side)) for side in sets]
     arrays = [MultiLabelBinarizer(classes=labels).fit_transform(side) for side in sets]
     expected = {f"f1_{mean}": sklearn.f1_score(*arrays, average=mean) for mean in ("micro", "macro", "weighted")}
     expected |= {

@@ -21,7 +21,16 @@ from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import Example, HeadTargets
-from tests.helpers import CPU, PLAIN, TINY_BERT, TINY_ENCODERS, assert_near, loss_and_gradients, ours, save_model
+from tests.helpers import (
+    CPU,
+    PLAIN,
+    TINY_BERT,
+    TINY_ENCODERS,
+    assert_near,
+    load_spanloom,
+    loss_and_gradients,
+    save_model,
+)
 
 HEADS = {
     "masked_lm": Heads(masked_lm=True),
@@ -118,7 +127,7 @@ def test_a_tiny_model_and_its_export_equal_transformers(family, head, tmp_path):
     model = stirred(TINY_ENCODERS[family].changed(vocab_size=100, heads=HEADS[head], **activation))
     save_model(model, tmp_path)
     assert read_config(tmp_path) == model.config
-    assert_equals_oracle(ours(tmp_path), oracle_of(tmp_path), examples_for(head, [5, 60, 2, 17, 17, 9]), 1e-5)
+    assert_equals_oracle(load_spanloom(tmp_path), oracle_of(tmp_path), examples_for(head, [5, 60, 2, 17, 17, 9]), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +228,7 @@ def test_googles_files_and_old_names_load(tiny_bert, tmp_path):
     )
     (tmp_path / "bert_model.ckpt.index").touch()
     assert find_model(tmp_path).config.hidden_act == "gelu_new"
-    assert_near(named_tensors(ours(tmp_path)), tensors, 0)
+    assert_near(named_tensors(load_spanloom(tmp_path)), tensors, 0)
 
 
 def test_a_bare_model_loads_and_gets_the_head_that_is_asked_for(tiny_bert, tmp_path):
@@ -250,4 +259,4 @@ def test_files_that_would_compute_something_else_are_refused(tiny_bert, tmp_path
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_bert / "config.json").read_text()) | keys))
     with pytest.raises(InputError, match=message):
-        ours(tmp_path)
+        load_spanloom(tmp_path)

@@ -9,7 +9,17 @@ from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import InputError
 from spanloom.models.huggingface import load_model, read_config
 from spanloom.models.weights import fresh_model
-from tests.helpers import CPU, TINY, TINY_1_1, mixed_examples, ours, padded, save_model, text_logits, theirs
+from tests.helpers import (
+    CPU,
+    TINY,
+    TINY_1_1,
+    load_spanloom,
+    load_transformers,
+    mixed_examples,
+    padded,
+    save_model,
+    text_logits,
+)
 
 EXAMPLES = mixed_examples(4)
 
@@ -40,34 +50,38 @@ def untied(tmp_path):
 def test_every_mix_of_tied_and_scaled_survives_two_round_trips(tmp_path, family, tied, scaled):
     model = fresh_model(TINY.changed(model_type=family, tie_word_embeddings=tied, scale_decoder_outputs=scaled), 0, CPU)
     save_model(model, tmp_path / "first")
-    oracle = theirs(tmp_path / "first")
+    oracle = load_transformers(tmp_path / "first")
     oracle.save_pretrained(tmp_path / "second")
-    save_model(ours(tmp_path / "second"), tmp_path / "third")
+    save_model(load_spanloom(tmp_path / "second"), tmp_path / "third")
     assert "shared.weight" in load_file(tmp_path / "first" / "model.safetensors")
-    for result in (their_logits(oracle), logits(ours(tmp_path / "second")), their_logits(theirs(tmp_path / "third"))):
+    for result in (
+        their_logits(oracle),
+        logits(load_spanloom(tmp_path / "second")),
+        their_logits(load_transformers(tmp_path / "third")),
+    ):
         torch.testing.assert_close(result, logits(model), atol=3e-5, rtol=1e-5)
 
 
 def test_shards_are_read_and_written(tmp_path):
     model = fresh_model(TINY_1_1, 0, CPU)
     save_model(model, tmp_path / "ours", shard_bytes=30_000)
-    theirs(tmp_path / "ours").save_pretrained(tmp_path / "theirs", max_shard_size=30_000)
+    load_transformers(tmp_path / "ours").save_pretrained(tmp_path / "theirs", max_shard_size=30_000)
     for folder in (tmp_path / "ours", tmp_path / "theirs"):
         assert len(list(folder.glob("model-*.safetensors"))) > 3
-        assert torch.equal(logits(ours(folder)), logits(model))
+        assert torch.equal(logits(load_spanloom(folder)), logits(model))
     next((tmp_path / "ours").glob("model-00002*")).unlink()
     with pytest.raises(InputError, match=r"names the shard 'model-00002"):
-        ours(tmp_path / "ours")
+        load_spanloom(tmp_path / "ours")
 
 
 def test_an_old_bin_file_with_every_alias_is_one_tied_tensor(tmp_path):
     model = fresh_model(TINY, 0, CPU)
     save_model(model, tmp_path)
-    torch.save(theirs(tmp_path).state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save(load_transformers(tmp_path).state_dict(), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     assert "lm_head.weight" in torch.load(tmp_path / "pytorch_model.bin")
-    assert ours(tmp_path).head("text").output is None
-    assert torch.equal(logits(ours(tmp_path)), logits(model))
+    assert load_spanloom(tmp_path).head("text").output is None
+    assert torch.equal(logits(load_spanloom(tmp_path)), logits(model))
 
 
 def test_a_pickle_that_would_run_code_is_refused(untied):
@@ -78,19 +92,19 @@ def test_a_pickle_that_would_run_code_is_refused(untied):
     (untied / "model.safetensors").unlink()
     torch.save({"shared.weight": Payload()}, untied / "pytorch_model.bin")
     with pytest.raises(InputError, match="not a file of plain tensors"):
-        ours(untied)
+        load_spanloom(untied)
     assert not (untied / "ran").exists()
 
 
 def test_the_embedding_may_be_stored_under_the_decoder_s_name(untied):
-    expected = logits(ours(untied))
+    expected = logits(load_spanloom(untied))
     edit(untied, lambda tensors: tensors.update({"decoder.embed_tokens.weight": tensors.pop("shared.weight")}))
-    assert torch.equal(logits(ours(untied)), expected)
+    assert torch.equal(logits(load_spanloom(untied)), expected)
 
 
 def test_half_precision_files_are_trained_in_fp32(untied):
     edit(untied, lambda tensors: tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()}))
-    assert {tensor.dtype for tensor in ours(untied).parameters()} == {torch.float32}
+    assert {tensor.dtype for tensor in load_spanloom(untied).parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize(
@@ -107,22 +121,22 @@ def test_half_precision_files_are_trained_in_fp32(untied):
 def test_tensors_that_do_not_fit_are_refused(untied, change, message):
     edit(untied, change)
     with pytest.raises(InputError, match=message):
-        ours(untied)
+        load_spanloom(untied)
 
 
 def test_a_file_cut_short_is_refused(untied):
     os.truncate(untied / "model.safetensors", 5000)
     with pytest.raises(InputError, match="cut short"):
-        ours(untied)
+        load_spanloom(untied)
 
 
 def test_untying_a_model_keeps_its_logits(tmp_path):
     save_model(fresh_model(TINY, 0, CPU), tmp_path)
     model = load_model(tmp_path, read_config(tmp_path).changed(tie_word_embeddings=False), CPU)
-    assert model.head("text").output is not None and torch.equal(logits(model), logits(ours(tmp_path)))
+    assert model.head("text").output is not None and torch.equal(logits(model), logits(load_spanloom(tmp_path)))
 
 
 def test_another_family_is_refused_by_name(untied):
     (untied / "config.json").write_text(json.dumps({"model_type": "umt5"}))
     with pytest.raises(InputError, match="'umt5' is not supported"):
-        ours(untied)
+        load_spanloom(untied)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import spanloom
-from tests.conftest import program
+from tests.conftest import require_program
 
 pytestmark = pytest.mark.slow
 TEXTS = ["translate English to German: The house is wonderful.", "summarize: It rained all day, so we stayed at home."]
@@ -35,7 +35,7 @@ print(json.dumps([*answers, [{own["label"]: own["score"] for own in row} for row
 
 
 def test_they_give_spanloom_s_outputs(released, tiny_bert, recipe, tmp_path):
-    (packages,) = Path(program("ct2-transformers-converter")).parents[1].glob("lib/*/site-packages")
+    (packages,) = Path(require_program("ct2-transformers-converter")).parents[1].glob("lib/*/site-packages")
     spanloom.run(recipe, [f"model={tiny_bert}"], out=tmp_path / "run")
     t5, bert = spanloom.export(released, out=tmp_path / "t5"), spanloom.export(tmp_path / "run", out=tmp_path / "bert")
     done = subprocess.run(

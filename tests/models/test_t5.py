@@ -17,13 +17,13 @@ from tests.helpers import (
     TINY,
     TINY_1_1,
     assert_near,
+    load_spanloom,
+    load_transformers,
     loss_and_gradients,
     mixed_examples,
-    ours,
     padded,
     random_examples,
     text_logits,
-    theirs,
 )
 
 TEXTS = [
@@ -55,7 +55,7 @@ def test_released_models_equal_transformers(released):
     tokenizer = Tokenizer.load(released)
     examples = [Example(*(torch.tensor([*e.ids, 1]).numpy() for e in tokenizer.encode(pair))) for pair in TEXTS]
     # In fp32 the oracle's own gradients are off by 1e-4, so it runs in fp64.
-    assert_equals_transformers(ours(released), theirs(released).double(), examples, 5e-5)
+    assert_equals_transformers(load_spanloom(released), load_transformers(released).double(), examples, 5e-5)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_tiny_random_models_equal_transformers(tmp_path, family, tied, keys):
             tensor += 0.2 * torch.randn_like(tensor) * ("layer_norm" in name or "bias" in name)
     oracle.save_pretrained(tmp_path)
 
-    model = ours(tmp_path)
+    model = load_spanloom(tmp_path)
     assert (model.config.tie_word_embeddings, model.config.scale_decoder_outputs) == (tied, tied)
     assert_equals_transformers(model, oracle, random_examples([(1, 1), (7, 3), (200, 2), (9, 150), (8, 4)]), 2e-5)
 

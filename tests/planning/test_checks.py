@@ -37,22 +37,25 @@ def test_targets_that_cannot_be_written_stop_the_run_with_each_character_and_row
     assert "'م' 'ر' 'ح' 'ب' 'ا' (rows.csv, line 6)" in str(error.value) and "allow_unknown=true" in str(error.value)
 
 
-def test_a_few_damaged_targets_or_leave_to_go_on_only_warn(check, said):
+def test_a_few_damaged_targets_or_leave_to_go_on_only_warn(check, log_text):
     check(DAMAGED, allow_unknown=True)
     check([("a", "x < y")] + [("b", "fine")] * 99)
-    assert "4 of 4 targets (100%) can't be written" in said() and "1 of 100 targets (1%) can't be written" in said()
+    assert (
+        "4 of 4 targets (100%) can't be written" in log_text()
+        and "1 of 100 targets (1%) can't be written" in log_text()
+    )
 
 
-def test_inputs_that_are_cut_unreadable_or_seen_in_training_are_reported(check, said, tmp_path):
+def test_inputs_that_are_cut_unreadable_or_seen_in_training_are_reported(check, log_text, tmp_path):
     rows = [("cat " * 40, "x"), ("a {b}", "x"), ("", "x")]
     check(rows, input_length=32, test=str(write_csv(tmp_path / "test.csv", ["text", "gold"], [("A {B}", "x")])))
-    assert "1 of 3 inputs (33.3%) are cut to 32 tokens" in said() and "tasks.t.input_length=41" in said()
-    assert "1 of 3 inputs (33.3%) hold characters that the vocabulary lacks, which become <unk>: '{' '}'" in said()
-    assert "'text' is empty in 1 of 3 rows" in said()
-    assert "t, test: 1 of 1 inputs (100%) occur in train too" in said()
+    assert "1 of 3 inputs (33.3%) are cut to 32 tokens" in log_text() and "tasks.t.input_length=41" in log_text()
+    assert "1 of 3 inputs (33.3%) hold characters that the vocabulary lacks, which become <unk>: '{' '}'" in log_text()
+    assert "'text' is empty in 1 of 3 rows" in log_text()
+    assert "t, test: 1 of 1 inputs (100%) occur in train too" in log_text()
 
 
-def test_a_cut_spares_the_question_and_counts_the_answers_that_it_takes(tmp_path, t5_small, said):
+def test_a_cut_spares_the_question_and_counts_the_answers_that_it_takes(tmp_path, t5_small, log_text):
     rows = [
         ("cat " * 100 + "Paris", "where", "Paris"),
         ("Rome " + "cat " * 100, "where", "Rome"),
@@ -64,12 +67,12 @@ def test_a_cut_spares_the_question_and_counts_the_answers_that_it_takes(tmp_path
     data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
     check_task("t", data.settings, data.splits, tokenizer)
     assert tokenizer.decode([data.splits["train"].examples[0].input])[0].endswith("cat question: where")
-    assert "2 of 3 inputs (66.7%) are cut" in said() and "1 of 3 inputs (33.3%) lose their answer" in said()
+    assert "2 of 3 inputs (66.7%) are cut" in log_text() and "1 of 3 inputs (33.3%) lose their answer" in log_text()
 
 
-def test_rows_read_kept_and_dropped_are_counted(check, said):
+def test_rows_read_kept_and_dropped_are_counted(check, log_text):
     check([("a", "0"), ("b", "1"), ("c", "2"), ("d", "-1"), ("e", "-")], labels=["x", "y", "z"])
-    assert "3 rows of 5 read, 2 dropped without a label" in said()
+    assert "3 rows of 5 read, 2 dropped without a label" in log_text()
 
 
 def test_a_correlation_needs_numbers(check):
@@ -88,9 +91,9 @@ def test_a_tokenizer_larger_than_the_model_is_refused(recipe, tmp_path):
         spanloom.run(recipe, {"model": small}, out=tmp_path / "run")
 
 
-def test_an_odd_rate_warns(recipe, tmp_path, said):
+def test_an_odd_rate_warns(recipe, tmp_path, log_text):
     spanloom.run(recipe, ["train.learning_rate=1e-6"], out=tmp_path / "run")
-    assert "A learning rate of 1e-06 is far from the 0.001" in said()
+    assert "A learning rate of 1e-06 is far from the 0.001" in log_text()
 
 
 def test_too_little_disk_is_found_before_step_1(recipe, tmp_path, monkeypatch):
@@ -100,9 +103,9 @@ def test_too_little_disk_is_found_before_step_1(recipe, tmp_path, monkeypatch):
     assert not (tmp_path / "run").exists()
 
 
-def test_labels_that_are_shifted_by_minus_one_are_noticed(check, said):
+def test_labels_that_are_shifted_by_minus_one_are_noticed(check, log_text):
     check([("a", "-1"), ("b", "0"), ("c", "1")], labels=["bad", "fair", "good"])
-    assert "no row has the label 'good'. If -1 is a label" in said()
+    assert "no row has the label 'good'. If -1 is a label" in log_text()
 
 
 def test_line_breaks_count_as_damage_and_explanations_must_exist(check):

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from spanloom.errors import InputError
-from spanloom.readers.documents import Documents, Reading
+from spanloom.readers.corpus_files import CorpusFile, find_corpus_files
+from spanloom.readers.documents import Documents, ReadOptions
 from spanloom.readers.files import TextFile
-from spanloom.readers.inputs import CorpusFile, find_inputs
 
 FRENCH = "Le café était fermé, alors nous avons mangé une crème brûlée près de la forêt."
 SAMPLES = [
@@ -16,7 +16,7 @@ SAMPLES = [
     ("cp1250", "Zażółć gęślą jaźń. Proszę o szybką odpowiedź, bo przesyłka się spóźnia."),
     ("cp1251", "Посылка пришла вовремя, но коробка была повреждена."),
     ("cp1252", FRENCH),
-    ("cp1252", "It’s “fine”, said Mr Müller."),
+    ("cp1252", "It’s “fine”, log_text Mr Müller."),
     ("cp1256", "مرحبا"),
     ("shift_jis", "荷物は時間通りに届きましたが、箱が壊れていました。"),
     ("utf-16", FRENCH),
@@ -42,54 +42,52 @@ def decode(content, encoding=None):
 
 
 @pytest.mark.parametrize(("encoding", "sentence"), SAMPLES)
-def test_another_encoding_is_detected_and_logged(encoding, sentence, said):
+def test_another_encoding_is_detected_and_logged(encoding, sentence, log_text):
     text = f'text,label\n"{sentence}",b\n'
     assert decode(text.encode(encoding)) == text
-    assert said().count("a.csv is read as") == 1
+    assert log_text().count("a.csv is read as") == 1
     assert decode(gzip.compress(text.encode(encoding))) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("name", UTF8_TEXTS)
-def test_utf8_is_read_without_a_warning(name, encoding, said):
+def test_utf8_is_read_without_a_warning(name, encoding, log_text):
     assert decode(UTF8_TEXTS[name].encode(encoding)) == UTF8_TEXTS[name]
-    assert said() == ""
+    assert log_text() == ""
 
 
-def test_utf8_with_an_invalid_byte_is_logged_if_detected_and_refused_if_named(said):
+def test_utf8_with_an_invalid_byte_is_logged_if_detected_and_refused_if_named(log_text):
     content = "text,label\né,b\n".encode() + b"\xe9,c\n"
     decode(content)
-    assert "not UTF-8. If that is wrong, name its encoding" in said()
+    assert "not UTF-8. If that is wrong, name its encoding" in log_text()
     with pytest.raises(InputError, match="is not valid utf-8"):
         decode(content, "utf-8")
 
 
-def test_a_file_that_looks_binary_is_read_only_if_its_encoding_is_named():
-    with pytest.raises(InputError, match=r"does not look like text.*--encoding"):
-        decode(b"a\x01\x02\x03b")
-    assert decode(b"a\x01\x02\x03b", "utf-8") == "a\x01\x02\x03b"
+def test_ascii_with_many_control_characters_is_still_text():
+    assert decode(b"a\x01\x02\x03b") == "a\x01\x02\x03b"
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
 @pytest.mark.parametrize("letter", ["a", "é"])
 def test_a_corpus_is_utf8_if_its_sample_is_ascii_or_ends_inside_a_character(tmp_path, name, letter):
     (tmp_path / name).write_text("text\n" + letter * CorpusFile.sample_size + "\né\n", encoding="utf-8")
-    (part,) = find_inputs([str(tmp_path / name)])
-    assert list(Documents(part, Reading(), str))[-1] == "é"
+    (part,) = find_corpus_files([str(tmp_path / name)])
+    assert list(Documents(part, ReadOptions(), str))[-1] == "é"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_the_encoding_of_a_corpus_is_detected_from_a_sample(tmp_path, encoding):
     (tmp_path / "a.txt").write_text(f"{FRENCH}\n" * 15_000, encoding=encoding)
-    (part,) = find_inputs([str(tmp_path / "a.txt")])
-    assert set(Documents(part, Reading(), str)) == {FRENCH}
+    (part,) = find_corpus_files([str(tmp_path / "a.txt")])
+    assert set(Documents(part, ReadOptions(), str)) == {FRENCH}
 
 
 def test_all_parts_of_a_corpus_file_take_the_encoding_of_its_start(tmp_path):
     (tmp_path / "a.txt").write_bytes("le café\n".encode() * 200_000 + b"\xff\n")
-    options = Reading(skip_broken=True)
-    (file,) = find_inputs([str(tmp_path / "a.txt")])
-    last_part = options.parts(file, 2**16)[-1]
+    options = ReadOptions(skip_broken=True)
+    (file,) = find_corpus_files([str(tmp_path / "a.txt")])
+    last_part = options.split_file(file, 2**16)[-1]
     documents = Documents(last_part, options, str)
     assert last_part.start > 0 and set(documents) == {"le café"}
     assert "line 200001: it is not valid Unicode" in documents.first_skipped

@@ -12,15 +12,15 @@ import pyarrow.parquet
 import pytest
 
 from spanloom.errors import InputError
-from spanloom.readers.documents import Documents, Reading
+from spanloom.readers.corpus_files import find_corpus_files
+from spanloom.readers.documents import Documents, ReadOptions
 from spanloom.readers.files import TextFile, find_files
 from spanloom.readers.grid import grid_rows
-from spanloom.readers.inputs import find_inputs
-from spanloom.readers.rows import Table, TableFormat, Wanted
-from spanloom.readers.tables import READERS, Reader, is_table, read_table, with_columns
+from spanloom.readers.rows import ColumnSpec, Table, TableFormat
+from spanloom.readers.tables import READERS, Reader, append_columns, is_table, read_table
 from spanloom.readers.xlsx import split_sheet
 
-WANTED = Wanted(["text", "gold label"])
+WANTED = ColumnSpec(["text", "gold label"])
 ROWS = [("café, crème", "null"), ('say "hi"\nagain', "N/A"), ("x; y", "007"), ("z", "1.50")]
 
 
@@ -90,7 +90,7 @@ def test_a_file_without_a_header_takes_its_columns_from_the_recipe(tmp_path):
 def test_json_lines_keep_numbers_as_they_are_spelt(tmp_path):
     content = '\ufeff{"Text": "a\u2028b", "gold label": 1.50}\r\n\n{"text": null, "gold label": true, "more": [1]}'
     assert read_fields(tmp_path, content, "rows.jsonl") == [("a\u2028b", "1.50"), ("", "true")]
-    assert read_fields(tmp_path, '{"a": {"b": ["x", "y"]}}', "rows", Wanted(["a.b.1"])) == [("y",)]
+    assert read_fields(tmp_path, '{"a": {"b": ["x", "y"]}}', "rows", ColumnSpec(["a.b.1"])) == [("y",)]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -111,7 +111,7 @@ def test_rows_may_be_wrapped_in_an_object_or_have_the_squad_layout(tmp_path, ind
     assert read_fields(tmp_path, "\n".join(map(json.dumps, rows)), "a.json") == ROWS
     questions = [{"question": "q", "answers": [{"text": "a"}, {"text": "b"}]}, {"question": "r", "answers": []}]
     content = json.dumps({"data": [{"title": "t", "paragraphs": [{"context": "c", "qas": questions}]}]}, indent=indent)
-    assert read_fields(tmp_path, content, "a.json", Wanted(["context", "question", "answers.text.0"])) == [
+    assert read_fields(tmp_path, content, "a.json", ColumnSpec(["context", "question", "answers.text.0"])) == [
         ("c", "q", "a"),
         ("c", "r", ""),
     ]
@@ -120,7 +120,7 @@ def test_rows_may_be_wrapped_in_an_object_or_have_the_squad_layout(tmp_path, ind
 def test_parquet_is_recognized_by_its_content_and_nested_values_can_be_named(tmp_path):
     columns = {"text": ["a\nb", None], "gold label": [0, -1], "more": [{"x": [1.5]}, {"x": [float("nan")]}]}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "source")
-    wanted = Wanted(["text", "gold label", "more.x.0"])
+    wanted = ColumnSpec(["text", "gold label", "more.x.0"])
     assert read_fields(tmp_path, (tmp_path / "source").read_bytes(), "a.pq", wanted) == [
         ("a\nb", "0", "1.5"),
         ("", "-1", ""),
@@ -227,13 +227,13 @@ def test_corrupted_files_give_rows_or_a_clear_error(tmp_path):
 
 def test_added_columns_keep_the_original_cells_and_escape_formulas(tmp_path):
     source = open_table(tmp_path, to_csv(delimiter=";"))
-    lines = with_columns(source, list(source.rows), ["prediction"], [["=1+1"], ["-3.5"], ["a;b"], ["@x"]])
+    lines = append_columns(source, list(source.rows), ["prediction"], [["=1+1"], ["-3.5"], ["a;b"], ["@x"]])
     rows = list(csv.reader(io.StringIO("\n".join(lines)), delimiter=";"))
     assert [tuple(row[:2]) for row in rows[1:]] == ROWS
     assert [row[2] for row in rows] == ["prediction", "'=1+1", "-3.5", "a;b", "'@x"]
 
     source = open_table(tmp_path, '{"text": "a", "gold label": 1.50}\n', "rows.jsonl")
-    (line,) = with_columns(source, list(source.rows), ["prediction"], [["=é"]])
+    (line,) = append_columns(source, list(source.rows), ["prediction"], [["=é"]])
     assert "1.50" in line and json.loads(line) == {"text": "a", "gold label": 1.5, "prediction": "=é"}
 
 
@@ -281,7 +281,7 @@ def test_a_merged_cell_fills_its_rows_and_a_float32_keeps_its_digits(tmp_path):
 @pytest.mark.parametrize("line_end", ["\n", "\n\n"])
 def test_a_title_is_skipped_even_when_no_column_is_wanted(tmp_path, title, line_end):
     content = title + ("\n" if title else line_end).join(["a,b,c", "1,2,3", "4,5,6", "7,8,9"])
-    assert open_table(tmp_path, content, wanted=Wanted([])).header == ["a", "b", "c"]
+    assert open_table(tmp_path, content, wanted=ColumnSpec([])).header == ["a", "b", "c"]
 
 
 def test_a_sheet_is_split_off_the_name_of_a_workbook_only():
@@ -305,10 +305,10 @@ def test_a_new_format_needs_only_a_reader_and_a_row(tmp_path, monkeypatch, name,
     monkeypatch.setitem(READERS, "toy", Reader(read_toy, (".toy",), magic=(b"TOY\n",)))
     assert is_table(TextFile(path))
 
-    table = read_table(TextFile(path), Wanted(["text"], words=["text"]), TableFormat())
-    lines = with_columns(table, table.rows, ["prediction"], [["x"], ["y"]])
+    table = read_table(TextFile(path), ColumnSpec(["text"], words=["text"]), TableFormat())
+    lines = append_columns(table, table.rows, ["prediction"], [["x"], ["y"]])
     assert list(lines) == ["text,gold label,prediction", "old fox,a,x", "big pear,b,y"]
 
-    (part,) = find_inputs([str(path)])
-    assert Reading().parts(part, 32) == [part]
-    assert list(Documents(part, Reading(), str)) == ["old fox", "big pear"]
+    (part,) = find_corpus_files([str(path)])
+    assert ReadOptions().split_file(part, 32) == [part]
+    assert list(Documents(part, ReadOptions(), str)) == ["old fox", "big pear"]

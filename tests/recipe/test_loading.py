@@ -6,7 +6,7 @@ import pytest
 
 from spanloom.errors import InputError
 from spanloom.models.architectures import PRESETS
-from spanloom.recipe.defaults import with_data_defaults, with_plain_defaults
+from spanloom.recipe.defaults import with_data_defaults, with_family_defaults
 from spanloom.recipe.loading import SHIPPED, errors_located_in, load_recipe, to_yaml
 
 RECIPE = """\
@@ -29,7 +29,7 @@ def load(tmp_path):
         (tmp_path / "r.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
         recipe, document = load_recipe(tmp_path / "r.yaml", overrides)
         with errors_located_in(document):
-            return with_plain_defaults(recipe, PRESETS["t5-small"])
+            return with_family_defaults(recipe, PRESETS["t5-small"])
 
     return load
 
@@ -144,7 +144,10 @@ def test_a_recipe_saved_on_windows(load, encoding):
         (RECIPE.replace('    target: "{gold}"\n', ""), "line 3: tasks.replies.target: this key is needed"),
         (RECIPE.replace("0.1", "10"), "line 5: tasks.replies.validation: a share .* between 0 and 1"),
         (RECIPE.replace("replies", "../x"), "line 3: .* a name is up to 100 letters"),
-        (RECIPE.replace("google-t5/t5-small", "{from: x, dropout: 0}"), "line 1: model.dropout: .* 'dropout_rate'"),
+        (
+            RECIPE.replace("google-t5/t5-small", "{from: x, dropoutrate: 0}"),
+            "line 1: model.dropoutrate: .* 'dropout_rate'",
+        ),
         (RECIPE.replace("google-t5/t5-small", "{preset: t5-huge}"), "line 1: model.preset: unknown preset"),
         (RECIPE.replace("model: google-t5/t5-small\n", ""), "r.yaml: model: this key is needed"),
         (with_task_keys("metrics: [acuracy]"), "line 8: tasks.replies.metrics: .* Did you mean 'accuracy'"),
@@ -211,7 +214,7 @@ def test_no_edit_of_a_recipe_gives_anything_but_a_recipe_or_a_clear_error(load):
 )
 def test_shipped_recipes_load_by_name(path):
     corpora = [f"tasks.{name}.corpus=corpus" for name in re.findall(r"(\w+): \{corpus: null", path.read_text())]
-    recipe = with_plain_defaults(
+    recipe = with_family_defaults(
         load_recipe(path.stem, corpora)[0], PRESETS["bert-base" if "bert" in path.stem else "t5-small"]
     )
     assert all(corpora or task.dataset or Path(task.train).is_file() for task in recipe.tasks.values())

@@ -110,7 +110,7 @@ def test_a_workbook_with_a_cover_note_and_stray_spaces_in_its_labels(tmp_path, s
 @pytest.mark.parametrize(
     ("values", "warning"), [(["yes", "no", "#N/A"], "error cells"), (["1,37", "2"], "decimal point")]
 )
-def test_targets_that_a_spreadsheet_has_spoilt_bring_a_warning(tmp_path, said, values, warning):
+def test_targets_that_a_spreadsheet_has_spoilt_bring_a_warning(tmp_path, log_text, values, warning):
     rows = [(text, values[n % len(values)]) for n, (text, _) in enumerate(ROWS)]
     started(write_csv(tmp_path / "rows.csv", ["text", "label"], rows))
-    assert warning in said()
+    assert warning in log_text()

@@ -8,8 +8,8 @@ from playwright.sync_api import sync_playwright
 
 import spanloom
 from spanloom.reports.curves import MAX_POINTS, training_charts
-from spanloom.storage.lock import locked
-from tests.conftest import program
+from spanloom.storage.lock import lock_folder
+from tests.conftest import require_program
 from tests.helpers import json_lines, write_csv
 from tests.reports.conftest import ARABIC, MARKUP
 
@@ -23,7 +23,7 @@ def open_page():
     """A function that opens a page offline, and asserts that it causes no request, error, log or dialog."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+            executable_path=require_program("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
         )
         context = browser.new_context(offline=True)
 
@@ -86,7 +86,7 @@ def test_the_comparison_page_plots_quality_against_cost_and_size(grid, open_page
 
 def test_a_run_in_progress_is_reported_from_its_results_so_far(grid, tmp_path):
     run = shutil.copytree(grid / RUN, tmp_path / "run", ignore=shutil.ignore_patterns("results.json", "test", "*.html"))
-    with locked(run), (run / "train.jsonl").open("a") as log:
+    with lock_folder(run), (run / "train.jsonl").open("a") as log:
         log.write('{"step": 41, "lo')
         log.flush()
         text = spanloom.report(run).read_text()

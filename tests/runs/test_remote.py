@@ -48,7 +48,7 @@ def fail_uploads(monkeypatch, should_fail):
 
 @pytest.mark.parametrize("store", ["s3", "gs"], indirect=True)
 def test_a_run_resumes_on_a_new_machine_from_its_url_alone(
-    store, recipe, tiny_model, tmp_path, monkeypatch, switch_machine, said
+    store, recipe, tiny_model, tmp_path, monkeypatch, switch_machine, log_text
 ):
     expected = spanloom.run(recipe, out=tmp_path / "local")
     upload(tiny_model, Bucket(f"{store}/model"))
@@ -59,25 +59,25 @@ def test_a_run_resumes_on_a_new_machine_from_its_url_alone(
         spanloom.run(recipe, overrides, out=f"{store}/run")
     switch_machine()
     results = spanloom.run(f"{store}/run")
-    assert "Resuming from step 6" in said()
+    assert "Resuming from step 6" in log_text()
     assert [score["value"] for score in results["scores"]] == [score["value"] for score in expected["scores"]]
 
     switch_machine()
     run = shutil.copytree(local_model(f"{store}/run", "checkpoints"), tmp_path / "fetched")
     assert weights_bytes(run, 12) == weights_bytes(tmp_path / "local", 12)
     assert [line["step"] for line in json_lines(run / "train.jsonl")] == list(range(1, 13))
-    entries = checkpoints_api.listing(f"{store}/run", verify=True)
+    entries = checkpoints_api.list_checkpoints(f"{store}/run", verify=True)
     assert {entry["step"] for entry in entries if not entry["damage"]} == {12, results["best_step"]}
     assert spanloom.load(f"{store}/run").predict("fox") == spanloom.load(tmp_path / "local").predict("fox")
     assert LEASE not in Bucket(f"{store}/run").listing()
     secret = services.CLIENT_SETTINGS["AWS_SECRET_ACCESS_KEY"]
-    assert secret not in said()
+    assert secret not in log_text()
     assert not any(secret.encode() in path.read_bytes() for path in run.rglob("*.*"))
 
 
 @pytest.mark.parametrize("store", ["s3"], indirect=True)
 def test_vocabularies_corpora_exports_and_scores_go_to_urls(store, corpus, tmp_path, monkeypatch, switch_machine):
-    monkeypatch.setattr(building, "SMALLEST_SHARD", 30_000)
+    monkeypatch.setattr(building, "MIN_SHARD_BYTES", 30_000)
     text = corpus.parent / "text.jsonl"
     spanloom.train_tokenizer(text, kind="wordpiece", size=100, out=f"{store}/v")
     for part in ("0/2", "1/2"):
@@ -88,7 +88,7 @@ def test_vocabularies_corpora_exports_and_scores_go_to_urls(store, corpus, tmp_p
     spanloom.run(recipe | {"train": {"steps": 1}, "evaluate": {"limit": 2}}, out=tmp_path / "run")
     spanloom.export(tmp_path / "run", out=f"{store}/m")
     scores = spanloom.evaluate(f"{store}/m", recipe=recipe, limit=2, out=f"{store}/e")
-    assert Bucket(f"{store}/e").read("results.json") == scores
+    assert Bucket(f"{store}/e").read_json("results.json") == scores
     with pytest.raises(InputError, match="already holds other files"):
         spanloom.run(tmp_path / "run", out=f"{store}/m")
 
@@ -110,7 +110,7 @@ def test_a_process_that_has_lost_its_lease_uploads_no_more(store, recipe, monkey
 
     def log_step_and_lose_lease(logs, result, speed):
         log_step(logs, result, speed)
-        Bucket(store).write(LEASE, {"id": "another"})
+        Bucket(store).write_json(LEASE, {"id": "another"})
 
     monkeypatch.setattr(stages, "_log_step", log_step_and_lose_lease)
     with pytest.raises(SpanloomError, match="Another process has taken"):
@@ -118,18 +118,18 @@ def test_a_process_that_has_lost_its_lease_uploads_no_more(store, recipe, monkey
     assert not any(name.endswith("manifest.json") for name in Bucket(store).listing())
 
 
-def test_training_continues_during_an_outage_and_uploads_catch_up(store, recipe, tmp_path, monkeypatch, said):
+def test_training_continues_during_an_outage_and_uploads_catch_up(store, recipe, tmp_path, monkeypatch, log_text):
     outage = threading.Event()
     outage.set()
     fail_uploads(monkeypatch, lambda name: outage.is_set())
     with pytest.raises(Stopped, match="not all of it is uploaded: over quota"):
         spanloom.run(recipe, out=store)
-    assert "Selected step" in said()
+    assert "Selected step" in log_text()
     outage.clear()
     spanloom.run(recipe, out=store)
-    assert "is finished" in said()
+    assert "is finished" in log_text()
     assert (tmp_path / "store/results.json").is_file()
-    assert not any(entry["damage"] for entry in checkpoints_api.listing(tmp_path / "store", verify=True))
+    assert not any(entry["damage"] for entry in checkpoints_api.list_checkpoints(tmp_path / "store", verify=True))
 
 
 def test_an_upload_interrupted_at_any_point_leaves_a_resumable_run(
@@ -154,7 +154,7 @@ def test_an_upload_interrupted_at_any_point_leaves_a_resumable_run(
     for state in states[:: len(states) // 7]:
         spanloom.run(recipe, settings, out=f"file://{state}")
         assert weights_bytes(state, 12) == weights_bytes(tmp_path / "store", 12)
-        assert [entry["step"] for entry in checkpoints_api.listing(state) if not entry["damage"]] == [12]
+        assert [entry["step"] for entry in checkpoints_api.list_checkpoints(state) if not entry["damage"]] == [12]
         assert len(json_lines(state / "train.jsonl")) == 12
         assert len(json_lines(state / "eval/validation/kinds-metrics.jsonl")) == 3
 
@@ -179,7 +179,7 @@ def test_a_rewind_reaches_the_store_and_replaces_a_stale_working_copy(
     with monkeypatch.context() as patch:
         patch.setenv("SPANLOOM_CACHE", str(tmp_path / "elsewhere"))
         checkpoints_api.rewind(store, 4, 2)
-    assert [entry["step"] for entry in checkpoints_api.listing(store)] == [4]
+    assert [entry["step"] for entry in checkpoints_api.list_checkpoints(store)] == [4]
     assert "results.json" not in Bucket(store).listing()
     with Mirror(store) as mirror:
         assert mirror.folder.read_record().skips == {"4": 2}
@@ -190,7 +190,7 @@ def test_a_rule_moves_checkpoints_to_the_archive_and_restore_brings_one_back(sto
     run = tmp_path / "run"
     rule = {"every": 2, "keep": {"last": 1, "every": 2}, "archive": {"to": store, "every": 8, "move": True}}
     spanloom.run(recipe, {"checkpoints": rule, "evaluate.select": "last"}, out=run)
-    entry = next(entry for entry in checkpoints_api.listing(run) if entry["step"] == 8)
+    entry = next(entry for entry in checkpoints_api.list_checkpoints(run) if entry["step"] == 8)
     assert (entry["holds"], entry["archived"]) == (None, [f"{store}/run/8"])
     assert (run / "checkpoints/6").exists()
     assert f"{store}/run/8" in CliRunner().invoke(app, ["checkpoints", "list", str(run)]).stdout
@@ -201,23 +201,23 @@ def test_a_rule_moves_checkpoints_to_the_archive_and_restore_brings_one_back(sto
     assert weights_bytes(run, 12) == expected
 
 
-def test_a_failing_archive_stops_nothing_loses_nothing_and_is_caught_up(store, recipe, tmp_path, monkeypatch, said):
+def test_a_failing_archive_stops_nothing_loses_nothing_and_is_caught_up(store, recipe, tmp_path, monkeypatch, log_text):
     run = tmp_path / "run"
     rule = {"every": 4, "keep": {"last": 1, "optimizer": 1}, "archive": {"to": store, "move": True}}
     with monkeypatch.context() as patch:
         fail_uploads(patch, lambda name: True)
         spanloom.run(recipe, {"checkpoints": rule, "evaluate.select": "last"}, out=run)
-    assert said().count("over quota") == 1
-    assert "spanloom checkpoints archive" in said()
-    assert [entry["holds"] for entry in checkpoints_api.listing(run)] == ["all"] * 3
+    assert log_text().count("over quota") == 1
+    assert "spanloom checkpoints archive" in log_text()
+    assert [entry["holds"] for entry in checkpoints_api.list_checkpoints(run)] == ["all"] * 3
 
     with monkeypatch.context() as patch, pytest.raises(SpanloomError, match=r"the copy of .* differs"):
-        patch.setattr(Bucket, "put", lambda self, path, name: self.write(name, {}))
+        patch.setattr(Bucket, "put", lambda self, path, name: self.write_json(name, {}))
         checkpoints_api.archive(run)
     assert checkpoints_api.archive(run) == [4, 8, 12]
-    assert [entry["holds"] for entry in checkpoints_api.listing(run)] == ["all"] * 3
+    assert [entry["holds"] for entry in checkpoints_api.list_checkpoints(run)] == ["all"] * 3
     assert checkpoints_api.archive(run, move=True) == []
-    assert [entry["holds"] for entry in checkpoints_api.listing(run)] == [None, None, "all"]
+    assert [entry["holds"] for entry in checkpoints_api.list_checkpoints(run)] == [None, None, "all"]
 
     (tmp_path / "store/run/4/weights/rank-0.safetensors").write_bytes(b"rot")
     with pytest.raises(SpanloomError, match="No copy of checkpoint 4"):
@@ -234,10 +234,10 @@ def test_weights_that_have_lost_their_optimizer_are_not_archived_twice(store, re
     rule = {"every": 4, "keep": {"optimizer": 1}, "archive": {"to": store}}
     run = tmp_path / "run"
     spanloom.run(recipe, {"checkpoints": rule, "evaluate.select": "last"}, out=run)
-    assert [entry["holds"] for entry in checkpoints_api.listing(run)] == ["weights", "weights", "all"]
+    assert [entry["holds"] for entry in checkpoints_api.list_checkpoints(run)] == ["weights", "weights", "all"]
     (tmp_path / "store/run/8/weights/rank-0.safetensors").write_bytes(b"rot")
     checkpoints_api.archive(run, move=True)
-    assert [len(entry["archived"]) for entry in checkpoints_api.listing(run)] == [1, 2, 1]
+    assert [len(entry["archived"]) for entry in checkpoints_api.list_checkpoints(run)] == [1, 2, 1]
     checkpoints_api.restore(run, 8)
 
 
@@ -249,7 +249,7 @@ def test_only_the_needed_tensors_of_a_remote_run_are_fetched(store, recipe, swit
     def fetched_steps():
         return {path.parents[1].name for path in local_model(url).rglob("*.safetensors")}
 
-    assert [entry["holds"] for entry in checkpoints_api.listing(url)] == ["all"] * 3
+    assert [entry["holds"] for entry in checkpoints_api.list_checkpoints(url)] == ["all"] * 3
     assert find_tokenizer(url)
     assert not fetched_steps()
     assert spanloom.load(url, checkpoint=8).predict("fox") is not None
@@ -313,7 +313,9 @@ def test_an_address_with_a_secret_is_refused_without_being_quoted(url, recipe, t
 
 def intact_steps(run):
     return [
-        entry["step"] for entry in checkpoints_api.listing(run, verify=True) if entry["holds"] and not entry["damage"]
+        entry["step"]
+        for entry in checkpoints_api.list_checkpoints(run, verify=True)
+        if entry["holds"] and not entry["damage"]
     ]
 
 
@@ -326,17 +328,17 @@ def working_copy(store, recipe, monkeypatch):
     return Mirror(store).folder.path
 
 
-def test_the_store_keeps_what_the_working_copy_lacks_or_has_damaged(working_copy, store, tmp_path, said):
+def test_the_store_keeps_what_the_working_copy_lacks_or_has_damaged(working_copy, store, tmp_path, log_text):
     user_files = ["NOTES.md", "model/LICENSE", "archive/run/4/manifest.json"]
     write_files(tmp_path / "store", dict.fromkeys(user_files, "mine"))
     (working_copy / "checkpoints/8/state.json").write_text("{")
     spanloom.run(tmp_path / "store", ["train.steps=16"])  # This bypasses the mirror, as a mounted bucket does.
     spanloom.run(store, ["train.steps=20"])
-    assert "Resuming from step 16" in said()
+    assert "Resuming from step 16" in log_text()
     assert intact_steps(store) == [4, 8, 12, 16, 20]
     (working_copy / "checkpoints/20/state.json").write_text("{")
     spanloom.run(store, ["train.steps=21"])
-    assert "Resuming from step 20" in said()
+    assert "Resuming from step 20" in log_text()
     assert all((tmp_path / "store" / name).exists() for name in user_files)
 
 
@@ -348,7 +350,9 @@ def test_deleting_the_working_copy_stops_the_run_and_leaves_the_store_intact(wor
     assert "recipe.yaml" in Bucket(store).listing()
 
 
-def test_a_refused_command_elsewhere_does_not_discard_pending_uploads(working_copy, store, tmp_path, monkeypatch, said):
+def test_a_refused_command_elsewhere_does_not_discard_pending_uploads(
+    working_copy, store, tmp_path, monkeypatch, log_text
+):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         fail_uploads(patch, lambda name: True)
         spanloom.run(store)
@@ -356,7 +360,7 @@ def test_a_refused_command_elsewhere_does_not_discard_pending_uploads(working_co
         patch.setenv("SPANLOOM_CACHE", str(tmp_path / "laptop"))
         checkpoints_api.restore(store, 99)
     spanloom.run(store)
-    assert "is finished" in said()
+    assert "is finished" in log_text()
     assert intact_steps(store) == [4, 8, 12]
 
 
@@ -373,7 +377,7 @@ def test_a_rewind_during_an_outage_never_leaves_rewound_checkpoints_in_the_store
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         fail_uploads(patch, lambda name: name.startswith("checkpoints/"))
         spanloom.run(store)
-    assert Bucket(store).read("run.json")["skips"] == {"4": 3}
+    assert Bucket(store).read_json("run.json")["skips"] == {"4": 3}
     assert intact_steps(store) == [4]
     spanloom.run(store)
     assert intact_steps(store) == [4, 8, 12]

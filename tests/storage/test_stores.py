@@ -10,7 +10,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from spanloom.storage.hub_data import HubPath
-from spanloom.storage.remote_files import remote_file, remote_files
+from spanloom.storage.remote_files import cached_download, list_remote_files
 from spanloom.storage.stores import Bucket, StoreError
 from tests.helpers import write_files
 
@@ -19,7 +19,7 @@ def test_a_client_error_is_not_mistaken_for_a_missing_or_half_written_file(tmp_p
     write_files(tmp_path, {"a.json": "{", "inner/b.json": "{}"})
     store = Bucket(f"file://{tmp_path}")
     real_ls = LocalFileSystem.ls
-    assert store.read("a.json") == store.read("none.json") == {} and len(store.listing()) == 2
+    assert store.read_json("a.json") == store.read_json("none.json") == {} and len(store.listing()) == 2
 
     def failing_ls(self, path, *args, **kwargs):
         if path.endswith("inner"):
@@ -28,7 +28,7 @@ def test_a_client_error_is_not_mistaken_for_a_missing_or_half_written_file(tmp_p
 
     monkeypatch.setattr(LocalFileSystem, "ls", failing_ls)
     monkeypatch.setattr(LocalFileSystem, "cat_file", lambda *_: int("no answer"))  # raises ValueError, as bad JSON does
-    for request in (store.listing, partial(store.read, "a.json")):
+    for request in (store.listing, partial(store.read_json, "a.json")):
         with pytest.raises(StoreError, match="no answer"):
             request()
 
@@ -39,8 +39,8 @@ def test_a_file_that_changes_on_a_server_without_etags_is_fetched_again(tmp_path
         for version in (1, 2):
             (tmp_path / "a.csv").write_text(f"a,{version}")
             os.utime(tmp_path / "a.csv", (1000 * version, 1000 * version))
-            [(url, info)] = remote_files(f"http://127.0.0.1:{server.server_port}/a.csv").items()
-            assert remote_file(url, info).read_text() == f"a,{version}"
+            [(url, info)] = list_remote_files(f"http://127.0.0.1:{server.server_port}/a.csv").items()
+            assert cached_download(url, info).read_text() == f"a,{version}"
         server.shutdown()
 
 

@@ -11,7 +11,7 @@ from spanloom.errors import InputError
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks import builtin
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.mixtures import shares
+from spanloom.tasks.mixtures import task_probabilities
 from tests.helpers import builtin_splits, write_files
 
 SHARD = "validation-00000-of-00001.parquet"
@@ -296,7 +296,7 @@ def test_every_name_resolves_and_survives_being_written_out():
         "esnli_50000_explanations",
         "circa_v100_nli_relaxed_matched13",
     ]
-    names = [*builtin.names(), *registered, "glue_wnli_v002", "super_glue_wic_v102"]
+    names = [*builtin.all_names(), *registered, "glue_wnli_v002", "super_glue_wic_v102"]
     for name in names:
         recipe = load_recipe({}, also=[name])[0]
         assert name in recipe.tasks or name in recipe.mixtures
@@ -307,7 +307,7 @@ def test_the_wt5_mixtures_have_the_published_shares():
     def percents(name):
         recipe = load_recipe({}, also=[name])[0]
         sizes = {task: 1 for task, settings in recipe.tasks.items() if "train" in settings.available_splits}
-        return [round(100 * share, 2) for share in shares(name, recipe.mixtures, sizes).values()]
+        return [round(100 * share, 2) for share in task_probabilities(name, recipe.mixtures, sizes).values()]
 
     assert percents("esnli_and_cos_e_to_circa_zero_shot") == [49.56, 49.56, 0.88]
     assert percents("esnli_and_cos_e_to_circa_nli_relaxed_unmatched13") == [48.66, 48.66, 0.86, 1.82]

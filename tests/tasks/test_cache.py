@@ -23,7 +23,7 @@ def data_passes(tmp_path, monkeypatch):
     """Use an empty cache, and return a list that records each pass over the data: "read" or "tokenize"."""
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path / "cache"))
     passes = []
-    for module, name, label in ((loading, "write_store", "read"), (encoding, "chunks", "tokenize")):
+    for module, name, label in ((loading, "write_store", "read"), (encoding, "record_chunks", "tokenize")):
 
         def counted(*args, function=getattr(module, name), label=label):  # noqa: B008
             passes.append(label)
@@ -49,7 +49,7 @@ def test_the_cache_key_has_the_content_template_and_tokenizer_but_not_the_path(t
 
     moved = path.rename(tmp_path / "other.csv")
     again, passes = load(moved, tokenizer, metrics=["f1_macro"], target_length=8)
-    assert (passes, again.fingerprint, again.split[0].place) == ([], first.fingerprint, f"{moved}, line 2")
+    assert (passes, again.fingerprint, again.split[0].location) == ([], first.fingerprint, f"{moved}, line 2")
     assert load(moved, tokenizer.extended(["é"]))[1] == load(moved, tokenizer, input_length=5)[1] == ["tokenize"]
     assert load(moved, tokenizer, input="{text}")[1] == ["read", "tokenize"]
 
@@ -101,22 +101,22 @@ def test_no_row_is_held_in_memory(tmp_path, tokenizer, data_passes):
     assert memory[2] - memory[1] < 4 * 4500  # less than one id for each further row
 
 
-def test_a_cache_that_cannot_be_written_only_warns(tmp_path, tokenizer, monkeypatch, said):
+def test_a_cache_that_cannot_be_written_only_warns(tmp_path, tokenizer, monkeypatch, log_text):
     path = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(5))
     monkeypatch.setenv("SPANLOOM_CACHE", str(path / "below a file"))
-    assert len(load_and_encode(path, tokenizer).splits["train"].examples) == 5 and "nothing is cached" in said()
+    assert len(load_and_encode(path, tokenizer).splits["train"].examples) == 5 and "nothing is cached" in log_text()
 
 
 def test_entries_that_were_long_unused_are_dropped(tmp_path, monkeypatch):
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path))
-    old, used = (cache.cached("splits", key, lambda folder: {}).folder for key in "ab")
+    old, used = (cache.get_or_build("splits", key, lambda folder: {}).folder for key in "ab")
     notes = tmp_path / "splits" / "notes.txt"
     notes.touch()
     for path in (old, used, notes):
         os.utime(path, (0, time.time() - 31 * 86400))
-    cache.cached("splits", "b", None)
-    cache._writable.cache_clear()
-    cache.cache_place("splits", "c")
+    cache.get_or_build("splits", "b", None)
+    cache._prepare_folder.cache_clear()
+    cache.cache_path("splits", "c")
     assert (old.exists(), used.exists(), notes.exists()) == (False, True, True)
 
 
@@ -126,10 +126,10 @@ def test_the_code_fingerprint_covers_the_packages_that_turn_files_into_tokens():
         assert (Path(loading.__file__).parent.parent / package / "__init__.py").is_file()
 
 
-def test_a_detected_encoding_is_logged_on_a_cache_hit_too(tmp_path, tokenizer, data_passes, said):
+def test_a_detected_encoding_is_logged_on_a_cache_hit_too(tmp_path, tokenizer, data_passes, log_text):
     path = tmp_path / "rows.csv"
     path.write_text("text,kind\nold fox,animal\n", encoding="utf-16")
     for times in (1, 2):
         load_and_encode(path, tokenizer)
-        assert said().count(f"{path} is read as UTF-16") == times
+        assert log_text().count(f"{path} is read as UTF-16") == times
     assert data_passes == ["read", "tokenize"]

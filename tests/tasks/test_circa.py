@@ -75,14 +75,14 @@ def test_a_partial_file_is_refused(data):
     ],
 )
 def test_variants_have_the_published_templates_under_both_names(names, template):
-    short, registered = map(builtin.task, names)
+    short, registered = map(builtin.find_task, names)
     assert short == {key: value for key, value in registered.items() if key != "splits"}
     assert Template(short["input"]).render({"canquestion-X": "Q", "answer-Y": "A", "context": "C"}).string == template
 
 
 def test_names_with_conflicting_options_are_not_tasks():
     for name in ("circa/strict/relaxed", "circa/hypothesis_only/premise_only", "circa/1/2", "circa/"):
-        assert not builtin.task(name)
+        assert not builtin.find_task(name)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import spanloom
-from spanloom.api.builtins import get_data
+from spanloom.api.builtins import download_data
 from spanloom.errors import InputError
 from spanloom.progress import SILENT
 from spanloom.readers.files import find_files
@@ -33,9 +33,9 @@ def fetch(server, folder, sha256=SHA256):
 def test_a_broken_download_resumes_where_it_stopped(server, tmp_path, sha256, ranges):
     server.files["/file"] = CONTENT
     server.faults = [("cut", 1000), 503, ("cut", 1500)]
-    server.ranges = ranges
+    server.supports_ranges = ranges
     assert fetch(server, tmp_path, sha256) == CONTENT
-    requested_ranges = [header for _, header in server.seen]
+    requested_ranges = [header for _, header in server.downloads]
     assert requested_ranges == [None, "bytes=1000-", "bytes=1000-", f"bytes={2500 if ranges else 1500}-"]
 
 
@@ -46,7 +46,7 @@ def test_a_later_command_resumes_but_never_joins_two_versions(server, tmp_path):
         with pytest.raises(DownloadError, match="answers 500"):
             fetch(server, tmp_path / folder, None)
         server.files["/file"] = second_version
-        assert fetch(server, tmp_path / folder, None) == second_version and server.seen[-1][1] == "bytes=1000-"
+        assert fetch(server, tmp_path / folder, None) == second_version and server.downloads[-1][1] == "bytes=1000-"
 
 
 @pytest.mark.parametrize(
@@ -85,9 +85,11 @@ def published_rte(server, monkeypatch):
 
 def test_data_get_unpacks_the_published_archive_once(server, data, published_rte):
     for _ in range(2):
-        assert [entry["split"] for entry in get_data(["super_glue_rte_v102"])] == ["train", "validation", "test"]
+        assert [entry["split"] for entry in download_data(["super_glue_rte_v102"])] == ["train", "validation", "test"]
     files = sorted(str(path.relative_to(data)) for path in data.parent.rglob("*") if path.is_file())
-    assert files == [f"superglue/RTE/{split}.jsonl" for split in ("test", "train", "val")] and len(server.seen) == 1
+    assert (
+        files == [f"superglue/RTE/{split}.jsonl" for split in ("test", "train", "val")] and len(server.downloads) == 1
+    )
 
 
 def test_a_run_downloads_missing_data(server, data, published_rte, tiny_model, tmp_path):
@@ -99,8 +101,10 @@ def test_a_run_downloads_missing_data(server, data, published_rte, tiny_model, t
 def test_the_hub_is_used_when_the_publisher_fails(server, data):
     server.files[RTE] = b"another file than the published one"
     for shard in range(3):
-        server.on_hub("aps/super_glue", f"rte/validation-0000{shard}-of-00003.parquet", parquet([ROW | {"label": 0}]))
-    server.on_hub("aps/super_glue", "rte/train-00000-of-00001.parquet", b"not wanted")
+        server.add_hub_file(
+            "aps/super_glue", f"rte/validation-0000{shard}-of-00003.parquet", parquet([ROW | {"label": 0}])
+        )
+    server.add_hub_file("aps/super_glue", "rte/train-00000-of-00001.parquet", b"not wanted")
     assert len(builtin_splits("superglue/rte", ["validation"])["validation"]) == 3
     assert len([path for path in data.rglob("*") if path.is_file()]) == 3
 
@@ -109,14 +113,14 @@ def test_data_get_replaces_a_stand_in_and_uses_no_shard_until_all_are_downloaded
     write_files(data, {"e-snli/dev.tsv": "unique_key\tlabel\tpremise\thypothesis\texplanation1\n1\t0\tP\tH\te\n"})
     for name in ("0000", "0001"):
         rows = parquet([ROW | {"label": 0, "explanation_1": name}])
-        server.on_hub("esnli/esnli", f"plain_text/validation/{name}.parquet", rows, "refs/convert/parquet")
+        server.add_hub_file("esnli/esnli", f"plain_text/validation/{name}.parquet", rows, "refs/convert/parquet")
     server.faults = [None, 403]
     with pytest.raises(InputError, match="answers 403"):
-        get_data(["esnli"], ["validation"])
+        download_data(["esnli"], ["validation"])
     assert builtin_splits("esnli", ["validation"])["validation"].note
-    get_data(["esnli"], ["validation"])
+    download_data(["esnli"], ["validation"])
     split = builtin_splits("esnli", ["validation"])["validation"]
-    assert (len(split), split.note, len(server.seen)) == (2, "", 3)
+    assert (len(split), split.note, len(server.downloads)) == (2, "", 3)
 
 
 def test_offline_gives_manual_instructions_and_writes_nothing(data):
@@ -130,15 +134,15 @@ def test_offline_gives_manual_instructions_and_writes_nothing(data):
     assert not data.exists()
 
 
-def test_a_run_continues_if_the_test_split_is_unavailable(data, tiny_model, tmp_path, said):
+def test_a_run_continues_if_the_test_split_is_unavailable(data, tiny_model, tmp_path, log_text):
     write_files(data, {f"superglue/RTE/{split}.jsonl": [ROW] for split in ("train", "val")})
     results = spanloom.run({"model": tiny_model, "train": {"task": "superglue/rte", "steps": 1}}, out=tmp_path / "run")
-    assert [score["split"] for score in results["scores"]] == ["validation"] and "will not be tested" in said()
+    assert [score["split"] for score in results["scores"]] == ["validation"] and "will not be tested" in log_text()
 
 
 def test_hf_paths_take_globs_and_work_offline_once_cached(server, monkeypatch):
     for name in ("data/train-1.parquet", "data/train-0.parquet", "data/test-0.parquet", "data/old/train-2.parquet"):
-        server.on_hub("me/rows", name, parquet([{"text": text, "kind": name} for text, _ in sentences(2)]))
+        server.add_hub_file("me/rows", name, parquet([{"text": text, "kind": name} for text, _ in sentences(2)]))
     files = find_files("hf://datasets/me/rows/data/train-*.parquet")
     assert [file.name for file in files] == ["train-0.parquet", "train-1.parquet"]
     assert files[0].read_bytes() == server.files["/datasets/me/rows/resolve/main/data/train-0.parquet"]

@@ -6,14 +6,14 @@ import pytest
 import spanloom
 from spanloom.corpus import building
 from spanloom.corpus.folder import Corpus
-from spanloom.tasks.corpus_settings import MaskedSettings
+from spanloom.tasks.corpus_settings import MaskedLmSettings
 from spanloom.tasks.examples import row_key
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from tests.helpers import prose
 
 
 def masked_lm(folder, split="train", **overrides):
-    settings = MaskedSettings(**{"corpus": str(folder), "input_length": 48, "next_sentence": True} | overrides)
+    settings = MaskedLmSettings(**{"corpus": str(folder), "input_length": 48, "next_sentence": True} | overrides)
     return MaskedLmExamples(settings.open(), split, settings)
 
 
@@ -72,7 +72,7 @@ def test_a_true_pair_is_consecutive_and_a_random_one_is_from_another_document_of
     sentences = {0, *corpus.sentence_ends(0).tolist()}
     for split in ("train", "validation"):
         data = masked_lm(bert_corpus, split, input_length=500)
-        (stretch,) = corpus.stretches(split)
+        (stretch,) = corpus.ranges(split)
         for row in range(len(data)):
             (first, second), is_random = data.segments(row, row_key(7, row))
             example = data.example(row, 7)
@@ -127,7 +127,7 @@ def test_text_without_punctuation_is_covered_and_noise_changes_with_the_epoch(ti
         [text.replace(".", "").replace("\n", " ") * 9 for text in prose(12)], tiny_bert, tmp_path, held_out=0
     )
     data = masked_lm(folder, **overrides)
-    seen = np.zeros(data.tokens, bool)
+    seen = np.zeros(data.num_tokens, bool)
     for row, noise in np.ndindex(len(data), 12):
         for segment in data.segments(row, row_key(noise, row))[0]:
             seen[segment.start : segment.end] = True
@@ -139,11 +139,11 @@ def test_text_without_punctuation_is_covered_and_noise_changes_with_the_epoch(ti
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_fractions_nest_and_share_their_held_out_part(tiny_bert, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(building, "SMALLEST_SHARD", 20_000)
+    monkeypatch.setattr(building, "MIN_SHARD_BYTES", 20_000)
     folder = build_corpus(prose(800), tiny_bert, tmp_path, workers=1)
 
     def documents(fraction, split="train", seed=seed):
-        stretches = Corpus(folder, fraction, seed).stretches(split)
+        stretches = Corpus(folder, fraction, seed).ranges(split)
         return {(stretch.shard, document) for stretch in stretches for document in stretch.documents}
 
     everything = larger = documents(Fraction(1))
@@ -162,10 +162,10 @@ def test_fractions_nest_and_share_their_held_out_part(tiny_bert, tmp_path, monke
 
 @pytest.mark.parametrize("text", ["1/8", "0.125", "12.5%", "2 / 16", 0.125])
 def test_every_spelling_of_a_fraction_is_normalized(text):
-    assert MaskedSettings(corpus="", fraction=text).fraction == "1/8"
+    assert MaskedLmSettings(corpus="", fraction=text).fraction == "1/8"
 
 
 @pytest.mark.parametrize("text", ["0", "9/8", "1/0", "half", "nan", "1e999", "-1/2"])
 def test_invalid_fractions_are_rejected(text):
     with pytest.raises(ValueError, match="write a share"):
-        MaskedSettings(corpus="", fraction=text)
+        MaskedLmSettings(corpus="", fraction=text)

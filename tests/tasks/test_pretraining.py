@@ -6,7 +6,7 @@ import pytest
 from spanloom.batching.order import DataOrder
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks import corpus_windows
-from spanloom.tasks.corpus_settings import SpanSettings
+from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tasks.spans import SpanCorruption
 
@@ -64,8 +64,10 @@ def test_an_epoch_holds_the_text_once(corpus, documents, monkeypatch):
     monkeypatch.setattr(corpus_windows, "_BLOCK_SIZE", 7)
     monkeypatch.setattr(corpus_windows, "_BLOCKS_PER_CHUNK", 5)
     opened = Corpus(corpus)
-    data = SpanCorruptionExamples(opened, "train", SpanSettings(corpus="", input_length=16, documents=documents))
-    (stretch,) = opened.stretches("train")
+    data = SpanCorruptionExamples(
+        opened, "train", SpanCorruptionSettings(corpus="", input_length=16, documents=documents)
+    )
+    (stretch,) = opened.ranges("train")
     size = data.raw_length
     ends = opened.document_ends(0)[stretch.documents].tolist() if documents == "apart" else [stretch.tokens.stop]
     texts = [
@@ -79,7 +81,7 @@ def test_an_epoch_holds_the_text_once(corpus, documents, monkeypatch):
 
 
 def test_masks_follow_the_seed_and_the_epoch_and_a_late_batch_reads_only_its_rows(corpus, monkeypatch):
-    data = SpanCorruptionExamples(Corpus(corpus), "train", SpanSettings(corpus="", input_length=100))
+    data = SpanCorruptionExamples(Corpus(corpus), "train", SpanCorruptionSettings(corpus="", input_length=100))
 
     def epoch(number, seed=0):
         examples = DataOrder({"t": data}, {"t": 1}, seed).examples(number * len(data), len(data))

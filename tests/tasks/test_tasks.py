@@ -6,9 +6,9 @@ import pytest
 from spanloom.errors import InputError
 from spanloom.tasks.encoding import default_target_length, encode_inputs, encode_split
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.mixtures import shares
+from spanloom.tasks.mixtures import task_probabilities
 from spanloom.tasks.settings import MixtureSettings, Prompt, TaskSettings
-from spanloom.tasks.splits import sample
+from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.template import Template
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import sentences, write_csv, write_files
@@ -106,7 +106,7 @@ def test_duplicates_and_groups_never_cross_splits(tmp_path, seed):
     assert [len(split) for split in splits.values()] == pytest.approx([240, 80, 80], abs=3)
 
     records = splits["train"]
-    chosen = sample(records.groups(), 50).tolist()
+    chosen = sample_groups(records.groups(), 50).tolist()
     groups = {records[index].group for index in chosen}
     assert 45 < len(chosen) <= 50 and chosen == [i for i, record in enumerate(records) if record.group in groups]
 
@@ -140,7 +140,7 @@ def test_aligned_files_make_rows_and_must_agree_in_length(tmp_path):
     settings = TaskSettings(train={"en": f"{tmp_path}/*.en", "de": f"{tmp_path}/*.de"}, input="{en}", target="{de}")
     split = load_splits("t", settings)["train"]
     assert (texts(split), targets(split)) == (["one", "two\ntoo", "a"], ["eins", "zwei", "b"])
-    assert split[1].place == f"{tmp_path}/1.en, line 3"
+    assert split[1].location == f"{tmp_path}/1.en, line 3"
     write_files(tmp_path, {"2.en": "a\nc\n"})
     with pytest.raises(InputError, match=r"2\.en has 2 and .*2\.de has 1"):
         load_splits("t", settings)
@@ -197,7 +197,7 @@ def test_the_default_output_limit_has_room_to_spare():
 )
 def test_mixture_rates(keys, expected):
     mixtures = {"all": MixtureSettings(tasks=["small", "large", "scored"], **keys)}
-    assert shares("all", mixtures, {"small": 10, "large": 990}) == pytest.approx(
+    assert task_probabilities("all", mixtures, {"small": 10, "large": 990}) == pytest.approx(
         {"small": expected, "large": 1 - expected}
     )
 
@@ -207,20 +207,23 @@ def test_mixtures_nest():
         "inner": MixtureSettings(tasks=["a", "b"]),
         "outer": MixtureSettings(tasks=["inner", "a"], rates="equal"),
     }
-    assert shares("outer", mixtures, {"a": 10, "b": 30}) == pytest.approx({"a": 0.625, "b": 0.375})
+    assert task_probabilities("outer", mixtures, {"a": 10, "b": 30}) == pytest.approx({"a": 0.625, "b": 0.375})
 
 
-def test_a_value_of_where_that_no_row_has_is_named_on_every_read(tmp_path, said):
+def test_a_value_of_where_that_no_row_has_is_named_on_every_read(tmp_path, log_text):
     for times in (1, 2):
         split = load(tmp_path, [("a", "fruit"), ("b", "tool")], where={"kind": ["frut", "Tool"]})["train"]
-        assert texts(split) == ["b"] and said().count("no row has 'frut' as its 'kind'. Did you mean 'fruit'?") == times
+        assert (
+            texts(split) == ["b"]
+            and log_text().count("no row has 'frut' as its 'kind'. Did you mean 'fruit'?") == times
+        )
 
 
-def test_a_guessed_encoding_is_named_on_every_read(tmp_path, said):
+def test_a_guessed_encoding_is_named_on_every_read(tmp_path, log_text):
     write_files(tmp_path, {"rows.csv": "text,kind\ncafé,x\n".encode("cp1252")})
     for times in (1, 2):
         load_splits("t", TaskSettings(train=str(tmp_path / "rows.csv"), input="{text}", target="{kind}"))
-        assert said().count("read as Windows-1252") == times
+        assert log_text().count("read as Windows-1252") == times
 
 
 @pytest.mark.parametrize("key", ["explanation", "references"])

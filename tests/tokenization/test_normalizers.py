@@ -32,7 +32,7 @@ def arabic_lines(count):
 
 def test_the_character_rules_equal_a_reference_implementation():
     generator = random.Random(0)
-    arabic = Normalizer.named("arabic")
+    arabic = Normalizer.parse("arabic")
     alphabet = "ab \t\x00\x7f\xa0\u2003\u200d\u200f\ufeff\ufffdاأبةىـَّٰﻻﷲﬁ２"
     for line in ("".join(generator.choices(alphabet, k=generator.randint(0, 9))) for _ in range(2000)):
         assert arabic.normalize_characters(line) == reference_normalize(line)
@@ -50,12 +50,12 @@ def test_the_character_rules_equal_a_reference_implementation():
     ],
 )
 def test_each_step_can_be_switched_on_and_off(steps, expected):
-    assert Normalizer.named(steps).normalize("أَبـي. لا\nEnglish\nﻻ\nـ") == expected
+    assert Normalizer.parse(steps).normalize("أَبـي. لا\nEnglish\nﻻ\nـ") == expected
 
 
 def test_an_unknown_step_is_refused():
     with pytest.raises(InputError, match="Did you mean 'diacritics'"):
-        Normalizer.named("arabic,no-diacritic")
+        Normalizer.parse("arabic,no-diacritic")
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_an_unknown_step_is_refused():
             sentences.split_english,
             ["Dr. J. K. Lee of the U.S. Navy paid $3.50, i.e. too much.", '"Why?" she asked.', "No.", "See No. 5!"],
         ),
-        (sentences.split_english, ['He said "stop."', "(They did.)", "3 left."]),
+        (sentences.split_english, ['He log_text "stop."', "(They did.)", "3 left."]),
     ],
 )
 def test_sentence_splitting(split, expected):

@@ -9,10 +9,10 @@ import transformers
 import spanloom
 from spanloom.errors import InputError
 from spanloom.progress import SILENT
-from spanloom.readers.documents import Reading
-from spanloom.readers.inputs import find_inputs
+from spanloom.readers.corpus_files import find_corpus_files
+from spanloom.readers.documents import ReadOptions
 from spanloom.tokenization.tokenizer import Tokenizer
-from spanloom.tokenization.vocabulary import sample
+from spanloom.tokenization.vocabulary import sample_passages
 from tests.helpers import prose, snapshot, write_files
 
 ARABIC = "سأل سال مسؤول كَتَبَ الولد ذهب إلى المدرسة año ano में Cat cat"
@@ -67,7 +67,8 @@ def test_the_sample_is_bounded_seeded_and_drawn_from_the_whole_file(tmp_path):
     lines = [f"line {n} of plain text" for n in range(9000)] + [f"سطر {n} من نص" for n in range(1000)]
     write_files(tmp_path, {"a.txt": "\n".join(lines)})
     first, again, other = (
-        sample(find_inputs([str(tmp_path)]), Reading(), 10_000, seed, SILENT)[0] for seed in (0, 0, 1)
+        sample_passages(find_corpus_files([str(tmp_path)]), ReadOptions(), 10_000, seed, SILENT)[0]
+        for seed in (0, 0, 1)
     )
     assert 9900 < sum(len(line.encode()) for line in first) <= 10_000 and first == again != other
     assert 0.05 < sum("سطر" in line for line in first) / len(first) < 0.15
@@ -78,7 +79,7 @@ def test_no_long_line_is_lost(tmp_path):
     lines = [" ".join("".join(generator.choices("ابتثج", k=6)) for _ in range(900)) for _ in range(5)]
     lines.append("".join(generator.choices("你好世界", k=5000)))
     write_files(tmp_path, {"a.txt": "\n".join(lines)})
-    passages, bytes_read = sample(find_inputs([str(tmp_path)]), Reading(), 10**6, 0, SILENT)
+    passages, bytes_read = sample_passages(find_corpus_files([str(tmp_path)]), ReadOptions(), 10**6, 0, SILENT)
     assert sorted("".join(passages).replace(" ", "")) == sorted("".join(lines).replace(" ", ""))
     assert max(len(passage.encode()) for passage in passages) <= 4192
     assert bytes_read == sum(len(passage.encode()) for passage in passages)

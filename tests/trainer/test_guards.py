@@ -31,13 +31,13 @@ def test_a_score_on_rows_that_were_trained_on_carries_a_note(run, tmp_path):
 
 
 def test_two_prompts_on_one_file_share_their_splits_and_a_leak_through_another_field_is_reported(
-    recipe, tmp_path, said
+    recipe, tmp_path, log_text
 ):
     write_csv(tmp_path / "rows.csv", ["text", "kind", "id"], [(*row, f"n {n}") for n, row in enumerate(sentences(100))])
     for template, leaks in (("explain: {text}", False), ("{id}", True)):
         overrides = {"tasks.second": {"like": "kinds", "input": template}, "mixtures.both.tasks": ["kinds", "second"]}
         spanloom.run(recipe, overrides | {"train.steps": 1}, out=tmp_path / str(leaks))
-        assert ("occur in the train split of" in said()) == leaks
+        assert ("occur in the train split of" in log_text()) == leaks
 
 
 def test_allowing_a_key_does_not_allow_different_rows(run, tmp_path):
@@ -55,7 +55,7 @@ def test_a_change_needs_a_step_to_act_on_and_the_advice_for_fewer_steps_works(ru
     assert spanloom.run(recipe, ["train.steps=14"], out=run)["train"]["steps"] == 14
 
 
-def test_a_selected_checkpoint_and_user_files_survive_a_new_export(recipe, tmp_path, said):
+def test_a_selected_checkpoint_and_user_files_survive_a_new_export(recipe, tmp_path, log_text):
     run = tmp_path / "run"
     (tmp_path / "mine.py").write_text(
         "import itertools\ncalls = itertools.count()\ndef falls(t, p): return -next(calls)\n"
@@ -66,9 +66,9 @@ def test_a_selected_checkpoint_and_user_files_survive_a_new_export(recipe, tmp_p
     (run / "model/.git/HEAD").write_text("mine")
     assert spanloom.run(run, ["evaluate.select=last"])["best_step"] == 12
     assert spanloom.run(run, ["evaluate.select=falls"])["best_step"] == 4
-    assert (run / "model/.git/HEAD").read_text() == "mine" and "is gone" not in said()
+    assert (run / "model/.git/HEAD").read_text() == "mine" and "is gone" not in log_text()
     shutil.rmtree(run / "checkpoints/4")
-    assert spanloom.run(run, ["log.every=2"])["best_step"] == 12 and "Step 4 scored better" in said()
+    assert spanloom.run(run, ["log.every=2"])["best_step"] == 12 and "Step 4 scored better" in log_text()
 
 
 @pytest.mark.parametrize("name", ["model/model.safetensors", "results.json"])
@@ -81,13 +81,13 @@ def test_a_finished_run_repairs_its_export_and_results(run, name):
     assert spanloom.load(run / "model").predict("old fox") is not None and (run / name).stat().st_size > 100
 
 
-def test_a_finished_run_rescores_changed_test_rows_and_tolerates_missing_data(recipe, tmp_path, said):
+def test_a_finished_run_rescores_changed_test_rows_and_tolerates_missing_data(recipe, tmp_path, log_text):
     test = write_csv(tmp_path / "test.csv", ["text", "kind"], sentences(9, seed=5))
     spanloom.run(recipe, [f"tasks.kinds.test={test}"], out=tmp_path / "run")
     write_csv(test, ["text", "kind"], sentences(4, seed=5))
     assert spanloom.run(tmp_path / "run")["scores"][-1]["examples"] == 4
     test.unlink()
-    assert spanloom.run(tmp_path / "run")["scores"][-1]["examples"] == 4 and "could not be checked" in said()
+    assert spanloom.run(tmp_path / "run")["scores"][-1]["examples"] == 4 and "could not be checked" in log_text()
 
 
 def test_weights_that_overflow_are_never_saved(recipe, tmp_path):
@@ -96,12 +96,12 @@ def test_weights_that_overflow_are_never_saved(recipe, tmp_path):
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
-def test_eval_ignores_no_override_and_overwrites_no_other_model(recipe, tiny_model, tmp_path, said):
+def test_eval_ignores_no_override_and_overwrites_no_other_model(recipe, tiny_model, tmp_path, log_text):
     for override in ("evaluate.limit=3", "model=x", "train.steps=5", "tokenizer.add=é"):
         with pytest.raises(InputError, match="has no part in `eval`"):
             spanloom.evaluate(tiny_model, "kinds", [override], recipe=recipe)
     spanloom.evaluate(tiny_model, "kinds", ["tasks.squad.input_length=9"], recipe=recipe, out=tmp_path / "out")
-    assert "a task that is not scored" in said()
+    assert "a task that is not scored" in log_text()
     with pytest.raises(InputError, match="another model"):
         spanloom.evaluate(write_tiny_model(tmp_path / "other", TINY, seed=1), recipe=recipe, out=tmp_path / "out")
 

@@ -23,7 +23,7 @@ from spanloom.models.t5.model import T5
 from spanloom.runs import rewinding
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.logs import TrainLog
-from spanloom.settings import seconds_in
+from spanloom.settings import parse_duration
 from spanloom.trainer import stages
 from spanloom.training import loop
 from tests.helpers import json_lines, stop_at, weights_bytes
@@ -38,7 +38,7 @@ def run(tmp_path):
 
 def checkpoint_contents(run):
     """Return what each checkpoint holds, "all" or "weights", by step."""
-    return {entry["step"]: entry["holds"] for entry in checkpoints_api.listing(run)}
+    return {entry["step"]: entry["holds"] for entry in checkpoints_api.list_checkpoints(run)}
 
 
 def scale_loss(monkeypatch, batch_numbers, factor):
@@ -75,7 +75,7 @@ def test_a_time_limit_saves_and_stops_and_does_not_change_the_weights(recipe, ru
         12,
     ]
     assert weights_bytes(run, 12) == weights_bytes(tmp_path / "slow", 12)
-    assert [seconds_in(text) for text in ("23h", "1h 30m", "90S")] == [82_800, 5400, 90]
+    assert [parse_duration(text) for text in ("23h", "1h 30m", "90S")] == [82_800, 5400, 90]
     with pytest.raises(InputError, match="--stop-after: a time is written"):
         spanloom.run(recipe, out=run, stop_after="23")
 
@@ -154,7 +154,7 @@ def test_a_noisy_loss_is_not_taken_for_divergence(hard_fraction):
     detector = DivergenceDetector()
     longest_streak = 0
     for loss in losses:
-        detector = detector.after(loss)
+        detector = detector.with_loss(loss)
         longest_streak = max(longest_streak, detector.high)
     assert 0 < longest_streak < 20
 
@@ -220,7 +220,7 @@ def test_a_long_log_is_truncated_to_the_resumed_step(tmp_path, step):
         assert [line["step"] for line in json_lines(tmp_path / "train.jsonl")] == list(range(10, step + 1, 10))
 
 
-def test_the_tracker_has_one_id_across_resumes_and_its_failure_stops_nothing(recipe, run, monkeypatch, said):
+def test_the_tracker_has_one_id_across_resumes_and_its_failure_stops_nothing(recipe, run, monkeypatch, log_text):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(run.parent / "wandb"))
     tracked = ["log.wandb.project=trial"]
@@ -236,7 +236,7 @@ def test_the_tracker_has_one_id_across_resumes_and_its_failure_stops_nothing(rec
 
     monkeypatch.setattr(wandb, "init", lambda **_: 1 / 0)
     assert spanloom.run(recipe, [*tracked, "train.steps=13"], out=run)["train"]["steps"] == 13
-    assert "Weights & Biases failed" in said()
+    assert "Weights & Biases failed" in log_text()
 
 
 def test_skips_in_the_recipe_survive_a_rewind_and_past_skips_cannot_change(recipe, run):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import spanloom
 from spanloom.errors import InputError
 from spanloom.models.architectures import PRESETS
-from spanloom.recipe.defaults import with_data_defaults, with_plain_defaults
+from spanloom.recipe.defaults import with_data_defaults, with_family_defaults
 from spanloom.recipe.loading import load_recipe
 from spanloom.training.phases import phase_ranges
 from spanloom.training.schedules import learning_rate
@@ -123,7 +123,7 @@ def test_t5_trains_in_phases(recipe, corpus, tmp_path):
 
 def test_the_shipped_camelbert_has_the_published_settings():
     recipe = load_recipe("camelbert", ["tasks.short.corpus=c", "tasks.short.fraction=1/8"])[0]
-    recipe = with_data_defaults(with_plain_defaults(recipe, PRESETS["bert-base"]), None, {})
+    recipe = with_data_defaults(with_family_defaults(recipe, PRESETS["bert-base"]), None, {})
     for phase in recipe.train:
         task = recipe.tasks[phase.task]
         assert (phase.batch_size * task.input_length, task.fraction) == (131_072, "1/8")
@@ -140,7 +140,7 @@ def test_an_override_changes_one_key_of_what_a_phase_inherits():
         "train.0.optimizer=bert_adam",
         "train.1.optimizer.eps=1e-7",
     ]
-    first, second = with_plain_defaults(load_recipe("camelbert-tiny", overrides)[0], PRESETS["bert-tiny"]).train
+    first, second = with_family_defaults(load_recipe("camelbert-tiny", overrides)[0], PRESETS["bert-tiny"]).train
     assert second.learning_rate == [first.learning_rate[0].model_copy(update={"steps": 9000})]
     assert (second.optimizer.name, second.optimizer.eps, second.restart) == ("bert_adam", 1e-7, [])
     assert first.optimizer.eps == 1e-6
@@ -152,7 +152,7 @@ def test_a_checkpoint_from_before_the_classification_phase_fills_masks(run_phase
     assert spanloom.load(tmp_path / "run").predict("a [MASK]") in ("fruit", "animal", "tool")
 
 
-def test_phases_on_different_fractions_of_a_corpus_warn(run_phases, tmp_path, said):
+def test_phases_on_different_fractions_of_a_corpus_warn(run_phases, tmp_path, log_text):
     run_phases(FIRST, SECOND)
     spanloom.run(tmp_path / "run", ["tasks.short.fraction=1/2"], out=tmp_path / "half")
-    assert said().count("different parts of one corpus") == 1
+    assert log_text().count("different parts of one corpus") == 1

@@ -12,8 +12,8 @@ import spanloom
 from spanloom.errors import InputError, SpanloomError
 from spanloom.metrics.catalogue import METRICS, Metric
 from spanloom.models.weights import named_tensors
-from spanloom.storage.lock import locked
-from tests.helpers import json_lines, ours, sentences, snapshot, theirs, weights_bytes, write_csv
+from spanloom.storage.lock import lock_folder
+from tests.helpers import json_lines, load_spanloom, load_transformers, sentences, snapshot, weights_bytes, write_csv
 
 
 def steps_kept(run):
@@ -52,8 +52,8 @@ def test_a_run_learns_selects_the_best_checkpoint_and_tests_it_once(recipe, tmp_
     assert list(lines[0]) == ["input", "target", "output", "prediction", "group"]
     assert lines[0]["input"]["inputs_pretokenized"] == f"kind: {lines[0]['input']['text']}"
 
-    exported = named_tensors(ours(run / "model"))
-    selected = named_tensors(ours(run / "checkpoints" / str(best)))
+    exported = named_tensors(load_spanloom(run / "model"))
+    selected = named_tensors(load_spanloom(run / "checkpoints" / str(best)))
     assert all(torch.equal(exported[name], selected[name]) for name in selected)
 
     log = json_lines(run / "train.jsonl")
@@ -77,8 +77,12 @@ def test_an_earlier_checkpoint_that_wins_is_kept_tested_and_exported(recipe, tmp
     results = spanloom.run(recipe, ["train.steps=16", "checkpoints.keep.last=1"], out=run)
     assert (results["best_step"], [score["value"] for score in results["scores"]]) == (8, [80, 77])
     assert steps_kept(run) == [8, 16]
-    assert torch.equal(ours(run / "model").embedding.weight, ours(run / "checkpoints/8").embedding.weight)
-    assert not torch.equal(ours(run / "model").embedding.weight, ours(run / "checkpoints/16").embedding.weight)
+    assert torch.equal(
+        load_spanloom(run / "model").embedding.weight, load_spanloom(run / "checkpoints/8").embedding.weight
+    )
+    assert not torch.equal(
+        load_spanloom(run / "model").embedding.weight, load_spanloom(run / "checkpoints/16").embedding.weight
+    )
 
 
 def test_the_stored_recipe_reproduces_the_weights(recipe, tmp_path):
@@ -116,7 +120,7 @@ def test_a_long_target_is_learnt_in_full_and_the_export_generates_it(recipe, tmp
 
     folder = tmp_path / "run" / "model"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    outputs = theirs(folder).generate(
+    outputs = load_transformers(folder).generate(
         **tokenizer([f"kind: {text}" for text, _ in rows], padding=True, return_tensors="pt")
     )
     assert outputs.shape[1] > 40
@@ -135,7 +139,7 @@ def test_a_preset_starts_from_fresh_weights(recipe, tmp_path, tiny_model):
     results = spanloom.run(
         recipe, {"model": {"preset": "t5-1.1-small", "tokenizer": tiny_model} | sizes}, out=tmp_path / "run"
     )
-    reference = theirs(tmp_path / "run" / "model")
+    reference = load_transformers(tmp_path / "run" / "model")
     assert results["parameters"] == reference.num_parameters()
     assert (reference.config.vocab_size, reference.config.feed_forward_proj) == (128, "gated-gelu")
 
@@ -179,7 +183,7 @@ def test_a_folder_that_is_in_use_or_holds_other_files_is_left_alone(recipe, tmp_
         spanloom.run(recipe, out=tmp_path)
     with pytest.raises(InputError, match="is a file"):
         spanloom.run(recipe, out=recipe / "run")
-    with locked(tmp_path / "run"), pytest.raises(InputError, match="Another process"):
+    with lock_folder(tmp_path / "run"), pytest.raises(InputError, match="Another process"):
         spanloom.run(recipe, out=tmp_path / "run")
     assert snapshot(tmp_path) == before
 

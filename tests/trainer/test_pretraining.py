@@ -15,9 +15,18 @@ from spanloom.corpus.folder import Corpus
 from spanloom.errors import InputError
 from spanloom.models.layers import LayerNorm
 from spanloom.recipe.loading import load_recipe
-from spanloom.tasks.corpus_settings import SpanSettings
+from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
-from tests.helpers import json_lines, mixed_examples, ours, padded, prose, theirs, weights_bytes, write_files
+from tests.helpers import (
+    json_lines,
+    load_spanloom,
+    load_transformers,
+    mixed_examples,
+    padded,
+    prose,
+    weights_bytes,
+    write_files,
+)
 
 SIZES = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_heads": 3, "num_layers": 2}
 
@@ -39,20 +48,20 @@ def metric_values(results):
 
 @pytest.mark.slow
 def test_a_fresh_model_starts_near_chance_learns_and_is_scored_as_transformers_would(
-    pretraining, corpus, tmp_path, said
+    pretraining, corpus, tmp_path, log_text
 ):
     run = tmp_path / "run"
     overrides = ["train.steps=300", "train.batch_size=32", "log.every=1", "train.optimizer=adamw_scaled"]
     overrides.append("train.learning_rate={schedule: linear, peak: 3e-2, warmup: 20}")
     results = spanloom.run(pretraining, overrides, out=run)
     assert json_lines(run / "train.jsonl")[0]["loss"] == pytest.approx(math.log(128), abs=1)
-    assert "passes over the corpus of text" in said() and "by heart" in said()
+    assert "passes over the corpus of text" in log_text() and "by heart" in log_text()
 
-    data = SpanCorruptionExamples(Corpus(corpus), "validation", SpanSettings(corpus="", input_length=24))
+    data = SpanCorruptionExamples(Corpus(corpus), "validation", SpanCorruptionSettings(corpus="", input_length=24))
     examples = [data.example(row, 0) for row in range(len(data))]
     batch = padded(examples)
     with torch.no_grad():
-        output = theirs(run / "model")(**batch)
+        output = load_transformers(run / "model")(**batch)
     accuracy = (output.logits.argmax(2) == batch["labels"])[batch["labels"] >= 0].float().mean()
     expected = {
         "loss": output.loss.item(),
@@ -118,16 +127,18 @@ def test_a_corpus_mixes_with_a_labelled_task_and_the_lowest_loss_is_selected(rec
     }
 
 
-def test_layer_norm_trains_and_its_export_says_that_transformers_cannot_load_it(pretraining, tmp_path, said):
+def test_layer_norm_trains_and_its_export_says_that_transformers_cannot_load_it(pretraining, tmp_path, log_text):
     overrides = ["model.norm=layer", "model.feed_forward_proj=gelu", "model.tie_word_embeddings=true"]
     spanloom.run(pretraining, overrides, out=tmp_path / "run")
     folder = tmp_path / "run/model"
     batch = ragged_batch(mixed_examples(3))
-    assert "can't represent" in said() and "can't represent" in (folder / "README.md").read_text()
+    assert "can't represent" in log_text() and "can't represent" in (folder / "README.md").read_text()
     with pytest.raises(ValueError, match="spanloom-t5-layer-norm"):
         transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    model = ours(folder)
-    assert torch.equal(model.features(batch)["text"], ours(tmp_path / "run/checkpoints/6").features(batch)["text"])
+    model = load_spanloom(folder)
+    assert torch.equal(
+        model.features(batch)["text"], load_spanloom(tmp_path / "run/checkpoints/6").features(batch)["text"]
+    )
     norms = [module for module in model.modules() if isinstance(module, LayerNorm)]
     x = torch.randn(5, 32) + 1
     assert all(norm.bias.abs().max() > 0 for norm in norms)
@@ -162,7 +173,7 @@ def test_the_c4_recipes_have_the_released_settings(name):
     assert train.batch_size * task.spans.lengths(task.spans.raw_length(task.input_length))[1] == 233_472
 
 
-def test_training_a_model_again_on_the_same_corpus_and_seed_warns(tiny_model, corpus, tmp_path, said):
+def test_training_a_model_again_on_the_same_corpus_and_seed_warns(tiny_model, corpus, tmp_path, log_text):
     recipe = {
         "tasks": {"text": {"corpus": corpus, "input_length": 16}},
         "train": {"steps": 1},
@@ -171,6 +182,6 @@ def test_training_a_model_again_on_the_same_corpus_and_seed_warns(tiny_model, co
     spanloom.run(recipe | {"model": tiny_model}, out=tmp_path / "first")
     spanloom.run(tmp_path / "first", ["train.steps=2"])
     spanloom.run(recipe | {"model": tmp_path / "first", "seed": 1}, out=tmp_path / "other")
-    assert "same examples and noise" not in said()
+    assert "same examples and noise" not in log_text()
     spanloom.run(recipe | {"model": tmp_path / "first"}, out=tmp_path / "same")
-    assert "same examples and noise" in said()
+    assert "same examples and noise" in log_text()

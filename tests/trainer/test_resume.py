@@ -169,14 +169,14 @@ def flip_a_byte(path):
     ],
 )
 @pytest.mark.slow
-def test_a_damaged_checkpoint_is_skipped(recipe, halfway, tmp_path, said, damage, message):
+def test_a_damaged_checkpoint_is_skipped(recipe, halfway, tmp_path, log_text, damage, message):
     damage(halfway / "checkpoints/6")
     with (halfway / "train.jsonl").open("a") as log:
         log.write('{"step": 7, "lo')
     with pytest.raises(Stopped):  # at step 6 once more
         spanloom.run(halfway)
     spanloom.run(halfway)
-    assert "Passing over checkpoint 6" in said() and message in said() and "Resuming from step 4" in said()
+    assert "Skipping checkpoint 6" in log_text() and message in log_text() and "Resuming from step 4" in log_text()
     assert (halfway / "damaged/6").is_dir()
     with pytest.raises(Stopped):
         spanloom.run(recipe, out=tmp_path / "other")
@@ -314,16 +314,16 @@ def test_bf16_resumes_bit_for_bit_too(recipe, run, tmp_path, monkeypatch):
     )
 
 
-def test_more_steps_keep_the_schedule_and_warn(recipe, run, said):
+def test_more_steps_keep_the_schedule_and_warn(recipe, run, log_text):
     linear = "train.learning_rate={schedule: linear, peak: 8e-3, warmup: 4}"
     spanloom.run(recipe, [linear], out=run)
     spanloom.run(recipe, [linear, "train.steps=14"], out=run)
-    assert "The schedule ends at step 12, so steps 13 to 14 run at its last rate, 0, and learn nothing" in said()
+    assert "The schedule ends at step 12, so steps 13 to 14 run at its last rate, 0, and learn nothing" in log_text()
     spanloom.run(run, ["train.steps=15", "train.learning_rate.steps=24"], allow_change=["train.learning_rate.steps"])
     rates = [1000 * line["learning_rate"] for line in json_lines(run / "train.jsonl")]
     assert rates == pytest.approx([0, 2, 4, 6, 8, 7, 6, 5, 4, 3, 2, 1, 0, 0, 4])
 
 
-def test_another_micro_batch_size_resumes_with_a_warning(halfway, said):
+def test_another_micro_batch_size_resumes_with_a_warning(halfway, log_text):
     spanloom.run(halfway, ["hardware.micro_batch_tokens=50"])
-    assert "not bit for bit as it would have: micro_batch_tokens was 2048, now 50" in said()
+    assert "not bit for bit as it would have: micro_batch_tokens was 2048, now 50" in log_text()

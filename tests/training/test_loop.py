@@ -17,11 +17,11 @@ from tests.helpers import (
     TINY,
     as_examples,
     assert_near,
+    load_transformers,
     mixed_examples,
     padded,
     random_examples,
     save_model,
-    theirs,
 )
 
 
@@ -52,7 +52,7 @@ def test_micro_batches_change_no_gradient(count, micro):
 def test_the_loop_equals_a_plain_one_in_transformers(tmp_path):
     model, examples = fresh_model(TINY, 0, CPU), mixed_examples(10)
     save_model(model, tmp_path)
-    oracle = theirs(tmp_path)
+    oracle = load_transformers(tmp_path)
     optimizer = torch.optim.Adam(oracle.parameters(), lr=1e-2, eps=1e-5)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 5)
     rate = {"schedule": "linear", "peak": 1e-2, "warmup": 2, "steps": 5}
@@ -94,7 +94,7 @@ def test_a_non_finite_step_never_reaches_the_weights(where):
     model = fresh_model(TINY, 0, CPU)
     _, optimizer, steps = loop(model, mixed_examples(10))
     next(steps), next(steps)
-    before = {name: tensor.clone() for name, tensor in (named_tensors(model) | optimizer.tensors()).items()}
+    before = {name: tensor.clone() for name, tensor in (named_tensors(model) | optimizer.state_tensors()).items()}
     if where == "loss":
         model.register_forward_hook(lambda _, __, losses: {"text": losses["text"] + torch.inf})
     else:
@@ -102,5 +102,5 @@ def test_a_non_finite_step_never_reaches_the_weights(where):
     with pytest.raises(NonFiniteError, match="Step 3"):
         next(steps)
     assert all(
-        torch.equal(before[name], tensor) for name, tensor in (named_tensors(model) | optimizer.tensors()).items()
+        torch.equal(before[name], tensor) for name, tensor in (named_tensors(model) | optimizer.state_tensors()).items()
     )

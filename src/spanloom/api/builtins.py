@@ -10,7 +10,7 @@ from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.catalogue import DATASETS
-from spanloom.tasks.benchmarks.fetching import MissingData, by_hand, obtain, on_disk
+from spanloom.tasks.benchmarks.fetching import MissingData, find_on_disk, find_or_download, manual_instructions
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import tasks_in
 from spanloom.tasks.records import Record
@@ -20,9 +20,9 @@ Document = dict[str, Any]  # what a command prints as JSON
 
 
 def list_tasks() -> Document:
-    recipe, _ = load_recipe({}, also=[*builtin.short_names(), *builtin.mixture_names()])
+    recipe, _ = load_recipe({}, also=[*builtin.task_names(), *builtin.mixture_names()])
     tasks = []
-    for name in builtin.short_names():
+    for name in builtin.task_names():
         task = recipe.tasks[name]
         if isinstance(task, TaskSettings):
             splits = {split: _task_split_state(task, split) for split in task.available_splits}
@@ -43,7 +43,9 @@ def describe_task(name: str, source: RecipeSource | None, examples: int, progres
     for split in task.available_splits:
         source_split = "train" if split in task.shares else split  # A split may be a share of the training rows.
         if _task_split_state(task, source_split) == "missing":
-            splits[split] = {"missing": by_hand(DATASETS[task.dataset or ""].splits[task.dataset_splits[source_split]])}
+            splits[split] = {
+                "missing": manual_instructions(DATASETS[task.dataset or ""].splits[task.dataset_splits[source_split]])
+            }
             continue
         with errors_located_in(document):
             records = load_splits(name, task, [split], progress, training=split == "train")[split]
@@ -65,7 +67,7 @@ def list_data() -> list[Document]:
     ]
 
 
-def get_data(names: Sequence[str], splits: Sequence[str] = (), progress: Progress = SILENT) -> list[Document]:
+def download_data(names: Sequence[str], splits: Sequence[str] = (), progress: Progress = SILENT) -> list[Document]:
     """Download the missing splits of the named data sets, tasks or mixtures. A stand-in counts as missing."""
     recipe, _ = load_recipe({}, also=names)
     for split in splits:
@@ -76,7 +78,7 @@ def get_data(names: Sequence[str], splits: Sequence[str] = (), progress: Progres
     errors = []
     for dataset, split in dict.fromkeys(wanted):
         try:
-            files = obtain(DATASETS[dataset], split, progress, stand_in=False).files
+            files = find_or_download(DATASETS[dataset], split, progress, allow_stand_in=False).files
             downloads.append({"name": dataset, "split": split, "files": [str(file) for file in files]})
         except MissingData as error:
             errors.append(str(error))
@@ -118,7 +120,7 @@ def _task_split_state(task: TaskSettings, split: str) -> str:
 
 def _split_state(dataset: str, split: str) -> str:
     """Return "here", "missing", or "stand-in" if only a substitute for the real data is on disk."""
-    local = on_disk(DATASETS[dataset].splits[split])
+    local = find_on_disk(DATASETS[dataset].splits[split])
     if local is None:
         return "missing"
     return "stand-in" if local.note else "here"

@@ -10,7 +10,7 @@ from spanloom.reports import comparison
 from spanloom.reports.comparison import Address, Comparison
 from spanloom.reports.formats import write_comparison
 from spanloom.reports.run_page import write_report
-from spanloom.reports.stored import light_copy
+from spanloom.reports.stored_runs import open_without_weights
 from spanloom.runs.sweeps import SweepFolder
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
@@ -60,7 +60,7 @@ def report(run: Address, *, out: Address | None = None) -> Path:
     """
     if is_url(run) and out is None:
         raise InputError("For a URL, name the file to write with --out.")
-    folder = light_copy(run)
+    folder = open_without_weights(run)
     path = _local_path(out) or folder.report
     if path.suffix != ".html":
         raise InputError(f"--out {path}: name a file that ends in .html.")

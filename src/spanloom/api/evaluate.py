@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from spanloom.api.checkpoint_polling import all_checkpoints
 from spanloom.api.scorer import Scorer
-from spanloom.distributed.job import as_one_job
-from spanloom.distributed.worker_group import WorkerGroup, worker_group_for
+from spanloom.distributed.job import on_rank_0_only
+from spanloom.distributed.worker_group import WorkerGroup, open_worker_group
 from spanloom.errors import InputError, suggest
-from spanloom.evaluation.averages import entries
+from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.evaluation.settings import check_beams
 from spanloom.models.architectures import architecture_of
@@ -24,8 +24,8 @@ from spanloom.models.released import has_seen_no_task, hub_name
 from spanloom.models.weights import parameter_count
 from spanloom.processes import machine_share
 from spanloom.progress import SILENT, Progress
-from spanloom.recipe.defaults import model_of
-from spanloom.recipe.families import for_family
+from spanloom.recipe.defaults import model_settings
+from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, to_yaml, unknown_task
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
@@ -33,16 +33,16 @@ from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.position import Position
-from spanloom.runs.results import ResourceUsage, Results, results
+from spanloom.runs.results import ResourceUsage, Results, build_results
 from spanloom.runs.scores import ScoreFiles
-from spanloom.runs.trained import TrainedRows, noted
+from spanloom.runs.trained import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel, recipe_config
 from spanloom.sources.lookup import ModelName, local_model
 from spanloom.sources.model_source import ModelSource, check_vocabulary, find_config, find_model
-from spanloom.storage.cache import cache_place
-from spanloom.storage.copies import written_to
+from spanloom.storage.cache import cache_path
+from spanloom.storage.copies import output_folder
 from spanloom.storage.files import expand_user, write_json, write_lines
-from spanloom.storage.lock import LOCK, locked
+from spanloom.storage.lock import LOCK_FILE, lock_folder
 from spanloom.storage.stores import is_url
 from spanloom.tasks.benchmarks.fetching import MissingData
 from spanloom.tasks.corpus_settings import CorpusSettings
@@ -73,7 +73,7 @@ def evaluate(
     """Score `model` on built-in tasks, on its run's, or on those of `recipe`. Predictions are kept only in `out`."""
     _check_arguments(split, limit, beams, checkpoint, follow)
     request = Request({split: limit}, beams, likelihood, checkpoint, follow)
-    with as_one_job(f"{model} {out}"):
+    with on_rank_0_only(f"{model} {out}"):
         return carry_out(
             model, [tasks] if isinstance(tasks, str) else list(tasks), overrides, request, recipe, out, progress
         )
@@ -114,36 +114,38 @@ def carry_out(
         names, config = names or settings.evaluate.task or list(settings.tasks), _config(source, run)
         tasks = [task for name in names for task in tasks_in(name, settings.mixtures) if task in settings.tasks]
         beams = beams or settings.evaluate.beams
-        asked, settings = settings, for_family(settings, tasks, config)
+        asked, settings = settings, adapt_tasks(settings, tasks, config)
         splits = {split: loaded_splits(names, settings, split, progress) for split in limits}
         scored = list(dict.fromkeys(name for own in splits.values() for name in own))
         _check_overrides([key.partition("=")[0].strip() for key in overrides], scored)
         for split in (split for split in splits if run and split != "train"):
             assert run is not None
-            splits[split] = {name: own and noted(own, [TrainedRows(run.path)]) for name, own in splits[split].items()}
+            splits[split] = {
+                name: own and note_overlap(own, [TrainedRows(run.path)]) for name, own in splits[split].items()
+            }
         if likelihood and architecture_of(config).generates:  # An encoder knows no other way.
             asked = settings = _by_likelihood(settings, scored)
         if out is not None:
-            folder = _usable(stack.enter_context(written_to(out)))
+            folder = _usable(stack.enter_context(output_folder(out)))
         elif source:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         else:  # Kept, so that the same command can skip what it has done.
-            folder = cache_place("scores", [str(Path(model).resolve()), limits, scored, beams, likelihood])
+            folder = cache_path("scores", [str(Path(model).resolve()), limits, scored, beams, likelihood])
 
         @cache
         def opened() -> ScoreFiles:
-            stack.enter_context(locked(folder))
+            stack.enter_context(lock_folder(folder))
             return ScoreFiles(folder)
 
         crews: list[WorkerGroup] = []  # Started only if there is anything left to score.
 
         def runner_of(source: ModelSource) -> Runner:
             check_vocabulary(source.config, source.tokenizer, str(source.folder))
-            crews[:] = crews or [stack.enter_context(worker_group_for(settings.hardware))]
+            crews[:] = crews or [stack.enter_context(open_worker_group(settings.hardware))]
             hardware, shard = crews[0].hardware, settings.hardware.shard
-            is_large = 4 * parameter_count(source.config) > _FOR_WEIGHTS * hardware.memory
+            is_large = 4 * parameter_count(source.config) > _FOR_WEIGHTS * hardware.total_memory
             shard = hardware.group.size > 1 and (is_large if shard is None else shard)
-            return crews[0].scoring(InitialModel(source, source.config, source.tokenizer), shard)
+            return crews[0].load_for_scoring(InitialModel(source, source.config, source.tokenizer), shard)
 
         scorers = [
             Scorer(settings, splits[split], split, limit, beams, opened, runner_of, run, out is not None, progress)
@@ -156,7 +158,7 @@ def carry_out(
                 assert run is not None
                 _score_all(scorer, run, follow)
         scores = [score for scorer in scorers for _, own in sorted(scorer.scores.items()) for score in own]
-        lines = entries(scores, settings.mixtures)
+        lines = score_entries(scores, settings.mixtures)
         step = source.provenance.step if source and source.provenance.step >= 0 else None
         # A score that was taken over from an earlier command has had its cost all the same.
         seconds = max(time.monotonic() - began, sum(score.seconds for score in scores))
@@ -164,7 +166,7 @@ def carry_out(
         spent, earlier = ResourceUsage(seconds, seconds * machine_share()), RunFolder(folder).read_results()
         if earlier and not crews and earlier["scores"] == lines:
             spent, devices = ResourceUsage(earlier["wall_seconds"], earlier["machine_seconds"]), earlier["devices"]
-        summary = results(step, scorers[0].parameters, spent, price, lines, Position(), devices)
+        summary = build_results(step, scorers[0].parameters, spent, price, lines, Position(), devices)
         write_json(folder / "results.json", summary)
         if out is not None:
             where = source.folder if source and checkpoint not in (None, "best") else model
@@ -194,7 +196,7 @@ def _config(source: ModelSource | None, run: RunFolder | None) -> ModelConfig:
     return (
         find_config(run.path)
         if Checkpoints(run.checkpoints).all()
-        else recipe_config(model_of(load_recipe(run.path)[0]))
+        else recipe_config(model_settings(load_recipe(run.path)[0]))
     )
 
 
@@ -208,10 +210,10 @@ def _score_all(scorer: Scorer, run: RunFolder, follow: bool) -> None:
             scorer.score(ModelSource(checkpoint.path), verify)
         except (InputError, OSError):
             # A live run deletes old checkpoints, and one that is damaged is no reason to leave the others unscored.
-            if not (damage := checkpoint.damage()):
+            if not (damage := checkpoint.find_damage()):
                 raise
             reason = damage if checkpoint.path.exists() else "the run has deleted it"
-            log.warning("Passing over checkpoint %d: %s.", checkpoint.step, reason)
+            log.warning("Skipping checkpoint %d: %s.", checkpoint.step, reason)
     if not scorer.scores:
         raise InputError(f"{run.path} has no whole checkpoint.")
 
@@ -285,6 +287,6 @@ def _usable(out: Path) -> Path:
     """`out`, if it is new or holds an earlier `eval`."""
     if RunFolder(out).exists:
         raise InputError(f"{out} is a run, whose results `eval` never changes. Choose another --out.")
-    if not ((out / "eval").is_dir() and (out / LOCK).is_file()):
+    if not ((out / "eval").is_dir() and (out / LOCK_FILE).is_file()):
         require_unused(out)
     return out

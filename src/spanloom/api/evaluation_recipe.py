@@ -10,9 +10,9 @@ from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.plan import Plan
 from spanloom.planning.task_data import TaskData
 from spanloom.progress import Progress
-from spanloom.recipe.defaults import model_of
+from spanloom.recipe.defaults import model_settings
 from spanloom.recipe.document import Document
-from spanloom.recipe.families import for_family
+from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.loading import errors_located_in, load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.results import Results
@@ -30,7 +30,7 @@ def run_evaluation(recipe: Recipe, document: Document, out: str | os.PathLike[st
     with errors_located_in(document):
         model, names, request = _evaluation_in(recipe)
     log.info("The recipe has no `train` section, so it only evaluates.")
-    if is_url(out) and (done := Bucket(str(out)).read("results.json")):
+    if is_url(out) and (done := Bucket(str(out)).read_json("results.json")):
         if _asked(load_recipe(out)[0]) != _asked(recipe):
             raise InputError(f"{out} holds another evaluation. Choose a new --out.")
         return done
@@ -39,7 +39,7 @@ def run_evaluation(recipe: Recipe, document: Document, out: str | os.PathLike[st
 
 def _evaluation_in(recipe: Recipe) -> tuple[str, list[str], Request]:
     """The model, the tasks and the rest that a recipe with no `train` section names."""
-    model, settings = model_of(recipe), recipe.evaluate
+    model, settings = model_settings(recipe), recipe.evaluate
     if not model.source or model.tokenizer or recipe.tokenizer.add or {*model.config_keys} - {*DROPOUT_KEYS}:
         raise SettingError("train", "with no `train` section a recipe only scores a model as it is. Add one.")
     names = settings.task or list(recipe.mixtures or recipe.tasks)
@@ -56,7 +56,7 @@ def evaluation_plan(recipe: Recipe, progress: Progress) -> Plan:
     model, names, request = _evaluation_in(recipe)
     source = find_model(model)
     tasks = [task for name in names for task in tasks_in(name, recipe.mixtures)]
-    recipe, data = for_family(recipe, tasks, find_config(source.folder)), dict[str, TaskData | CorpusData]()
+    recipe, data = adapt_tasks(recipe, tasks, find_config(source.folder)), dict[str, TaskData | CorpusData]()
     loaded = {split: loaded_splits(names, recipe, split, progress) for split in request.limits if split != "train"}
     for name in dict.fromkeys(name for own in loaded.values() for name in own):
         if isinstance(settings := recipe.tasks[name], CorpusSettings):

@@ -10,8 +10,8 @@ from spanloom.runs.folder import require_unused
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
 from spanloom.sources.model_source import check_vocabulary, find_model
-from spanloom.storage.copies import written_to
-from spanloom.storage.files import filled_folder
+from spanloom.storage.copies import output_folder
+from spanloom.storage.files import fill_folder
 from spanloom.storage.stores import is_url
 
 
@@ -39,8 +39,8 @@ def export(
     scores = [score for score in results["scores"] if score["step"] == source.provenance.step] if results else []
     recipe = read_document(source.run.recipe).values if source.run and source.run.recipe.is_file() else {}
     weights = InitialModel(source, source.config, source.tokenizer)
-    with written_to(out) as path:
+    with output_folder(out) as path:
         require_unused(path)
-        with filled_folder(path) as folder:
+        with fill_folder(path) as folder:
             Export(weights, source.provenance, scores, recipe, int(shard_gb * 1e9)).write(folder, format)
     return str(out) if is_url(out) else path

@@ -20,14 +20,14 @@ from spanloom.estimates.workload import workload
 from spanloom.models.config import ModelConfig
 from spanloom.models.weights import meta_tensors, parameter_count
 from spanloom.planning.plan import Plan, make_plan
-from spanloom.planning.run_checks import disk_need
+from spanloom.planning.run_checks import required_disk_bytes
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.document import Document
 from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
-from spanloom.runs.tracker import check_tracker
-from spanloom.sweeps.members import find_members, standing_in
+from spanloom.runs.tracker import require_wandb
+from spanloom.sweeps.members import find_members, planning_document
 
 log = logging.getLogger(__name__)
 Estimate = dict[str, Any]
@@ -60,7 +60,7 @@ def plan(
     for member in members:
         log.info("== %s", member.name)
         try:
-            recipes[member.name] = (own := planner.checked(standing_in(member, recipes))).recipe
+            recipes[member.name] = (own := planner.checked(planning_document(member, recipes))).recipe
             estimates.append({"name": member.name, "values": member.values} | planner.estimate(own))
         except InputError as error:
             raise InputError(f"{member.name}: {error}") from None
@@ -86,7 +86,7 @@ class Planner:
                 else evaluation_plan(recipe, self.progress)
             )
             plan.check()
-            check_tracker(recipe.log.wandb)
+            require_wandb(recipe.log.wandb)
         return plan
 
     def estimate(self, plan: Plan) -> Estimate:
@@ -129,7 +129,7 @@ class Planner:
             **stages,
             **priced(sum(own["seconds"] or 0 for own in stages.values())),
             "memory": _memory(plan, work, room, fit, speed),
-            "disk": {"bytes": disk_need(plan.recipe, weights, state, 0, plan.steps) if work else 0},
+            "disk": {"bytes": required_disk_bytes(plan.recipe, weights, state, 0, plan.steps) if work else 0},
             "basis": {
                 "parameters": [COUNTED, ""],
                 "train.flops": [EXTRAPOLATED, f"from the first {_SAMPLE:,} examples"],

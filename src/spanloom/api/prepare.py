@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spanloom.corpus.building import Job, build, deal
-from spanloom.corpus.folder import PLAN, Corpus, missing_shards, write_manifest
-from spanloom.corpus.shards import SUMMARY
+from spanloom.corpus.building import CorpusJob, build_shards, plan_shards
+from spanloom.corpus.folder import PLAN_FILE, Corpus, missing_shards, write_manifest
+from spanloom.corpus.shards import SUMMARY_FILE
 from spanloom.errors import InputError, suggest
 from spanloom.progress import SILENT, Progress
-from spanloom.readers.documents import KINDS, Reading
-from spanloom.readers.inputs import Part, find_inputs
+from spanloom.readers.corpus_files import FilePart, find_corpus_files
+from spanloom.readers.documents import KINDS, ReadOptions
 from spanloom.runs.folder import require_unused
 from spanloom.sources.lookup import ModelName, find_tokenizer
-from spanloom.storage.cache import cache_place
-from spanloom.storage.copies import upload, written_to
-from spanloom.storage.files import expand_user, filled_folder
+from spanloom.storage.cache import cache_path
+from spanloom.storage.copies import output_folder, upload
+from spanloom.storage.files import expand_user, fill_folder
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.tokenization import vocabulary
@@ -69,9 +69,9 @@ def train_tokenizer(
         raise InputError("--size and --sample-mb must be above 0, and --seed can't be negative.")
     if not is_url(out):
         require_unused(expand_user(out))
-    rules = Normalizer.named(normalizer).character_rules
-    reading = Reading(field, "line", encoding, skip_broken, ",".join(rules))
-    sample, bytes_read = vocabulary.sample(_find_files(files), reading, int(sample_mb * 1e6), seed, progress)
+    rules = Normalizer.parse(normalizer).character_rules
+    reading = ReadOptions(field, "line", encoding, skip_broken, ",".join(rules))
+    sample, bytes_read = vocabulary.sample_passages(_find_files(files), reading, int(sample_mb * 1e6), seed, progress)
     if not sample:
         raise InputError("The sample is empty: the files hold no text, or --sample-mb is too small for one passage.")
     passages, held_out = vocabulary.hold_out(sample)
@@ -79,7 +79,7 @@ def train_tokenizer(
     memory_gb = 0.1 + bytes_used * vocabulary.MEMORY_PER_BYTE[kind] / 1e9
     message = "Training on %.3g MB of the %.3g MB read, which takes about %.1f GB of memory."
     log.info(message, bytes_used / 1e6, bytes_read / 1e6, memory_gb)
-    with written_to(out) as folder, filled_folder(folder) as scratch:
+    with output_folder(out) as folder, fill_folder(folder) as scratch:
         if kind == "unigram":
             tokenizer = vocabulary.train_unigram(passages, size, lowercase, scratch)
         else:
@@ -89,7 +89,7 @@ def train_tokenizer(
             (scratch / "spiece.model").unlink(missing_ok=True)  # That file can't hold the rules.
         tokenizer.save(scratch)
     sizes = {"size": tokenizer.size, "bytes_read": bytes_read, "bytes_used": bytes_used}
-    quality = vocabulary.quality(tokenizer, held_out) if held_out else None
+    quality = vocabulary.measure_quality(tokenizer, held_out) if held_out else None
     return {"folder": str(out), "kind": kind, **sizes, "held_out": quality}
 
 
@@ -130,36 +130,36 @@ def build_corpus(
     """
     bucket = Bucket(str(out)) if is_url(out) else None
     assigned_shards = _parse_shard(shard)
-    folder = cache_place("corpora", str(out)) if bucket else expand_user(out)
+    folder = cache_path("corpora", str(out)) if bucket else expand_user(out)
     if held_out is not None and (validation or not 0 <= held_out <= 1):
         raise InputError("--held-out is a fraction from 0 to 1, and can't be combined with --validation.")
     if workers is not None and workers < 1:
         raise InputError("--workers must be 1 or more.")
-    if not (folder / PLAN).is_file():
+    if not (folder / PLAN_FILE).is_file():
         require_unused(folder)
     train_files, validation_files = _find_corpus_files(files, validation, folder)
-    cleanup = Normalizer.named(normalizer)
-    reading = Reading(field, documents, encoding, skip_broken, ",".join(cleanup.steps))
+    cleanup = Normalizer.parse(normalizer)
+    reading = ReadOptions(field, documents, encoding, skip_broken, ",".join(cleanup.steps))
     corpus_tokenizer = find_tokenizer(tokenizer).with_rules(cleanup.character_rules)
     for rule in corpus_tokenizer.rules:
         if f"no-{rule}" in (normalizer or "") and rule not in cleanup.steps:
             raise InputError(f"The tokenizer itself has the step {rule}. Train one with this --normalizer.")
-    shards = deal(train_files, validation_files, reading, held_out)
-    job = Job(folder, shards, reading, keep_duplicates, corpus_tokenizer.fingerprint)
+    shards = plan_shards(train_files, validation_files, reading, held_out)
+    job = CorpusJob(folder, shards, reading, keep_duplicates, corpus_tokenizer.fingerprint)
     if not shards[assigned_shards]:
         log.info("The input makes only %d shards, so this part has none to build.", len(shards))
-    if bucket and (uploaded := bucket.listing()) and bucket.read(PLAN) != job.plan:
-        contents = "another corpus" if PLAN in uploaded else "other files"
+    if bucket and (uploaded := bucket.listing()) and bucket.read_json(PLAN_FILE) != job.plan:
+        contents = "another corpus" if PLAN_FILE in uploaded else "other files"
         raise InputError(f"{out} already holds {contents}. Choose another --out.")
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    build(job, corpus_tokenizer, assigned_shards, workers or cores, progress)
+    build_shards(job, corpus_tokenizer, assigned_shards, workers or cores, progress)
     if bucket:
         _upload_shards(folder, bucket)
     summary = {"folder": str(out), "shards": len(shards), "missing": len(missing_shards(folder, len(shards)))}
     if summary["missing"]:
         if bucket:  # Other machines upload the remaining shards, and a run downloads them all.
-            summary["missing"] = len(shards) - sum(name.endswith(f"/{SUMMARY}") for name in bucket.listing())
+            summary["missing"] = len(shards) - sum(name.endswith(f"/{SUMMARY_FILE}") for name in bucket.listing())
         return summary
 
     manifest = write_manifest(folder)
@@ -170,22 +170,22 @@ def build_corpus(
     log.info("The input was read as %s.", "; and as ".join(KINDS[kind] for kind in input_kinds))
     if counts["tokens"] == counts["held_out_tokens"] and not (held_out == 1 and counts["tokens"]):
         raise InputError("The corpus has no training text. Check --field, --normalizer and --held-out, and delete it.")
-    if validation_files and (overlap := Corpus(folder).held_out_in_training()):
+    if validation_files and (overlap := Corpus(folder).count_leaked_documents()):
         total = counts["held_out_documents"]
         log.warning("%s of the %s held-out documents are in the training files too.", f"{overlap:,}", f"{total:,}")
     _warn_about_corpus(manifest)
     return summary | {"counts": counts, "read_as": input_kinds}
 
 
-def _find_files(files: Files) -> list[Part]:
-    return find_inputs([os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)])
+def _find_files(files: Files) -> list[FilePart]:
+    return find_corpus_files([os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)])
 
 
-def _find_corpus_files(files: Files, validation: Files, corpus_folder: Path) -> tuple[list[Part], list[Part]]:
+def _find_corpus_files(files: Files, validation: Files, corpus_folder: Path) -> tuple[list[FilePart], list[FilePart]]:
     """Return the training files and the validation files. A file that matches both is used for validation only."""
     validation_files = _find_files(validation) if validation else []
-    validation_locations = {file.place for file in validation_files}
-    train_files = [file for file in _find_files(files) if file.place not in validation_locations]
+    validation_locations = {file.real_address for file in validation_files}
+    train_files = [file for file in _find_files(files) if file.real_address not in validation_locations]
     if not train_files:
         raise InputError("Every file is a --validation file, so there is nothing to train on.")
     for file in train_files + validation_files:
@@ -203,9 +203,11 @@ def _parse_shard(shard: str | None) -> slice:
 
 def _upload_shards(folder: Path, bucket: Bucket) -> None:
     """Upload the corpus, except for the shards that the bucket already has in full, as their summary files show."""
-    bucket.put(folder / PLAN, PLAN)
+    bucket.put(folder / PLAN_FILE, PLAN_FILE)
     names = bucket.listing()
-    upload(folder, bucket, lambda name: name.startswith("shards/") and f"{name.rpartition('/')[0]}/{SUMMARY}" in names)
+    upload(
+        folder, bucket, lambda name: name.startswith("shards/") and f"{name.rpartition('/')[0]}/{SUMMARY_FILE}" in names
+    )
 
 
 def _warn_about_corpus(manifest: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from spanloom.devices.ranks import ranks_from_launcher
-from spanloom.distributed.job import as_one_job
+from spanloom.distributed.job import on_rank_0_only
 from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.loading import RecipeSource, load_recipe
@@ -15,7 +15,7 @@ from spanloom.recipe.overrides import Overrides
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.results import Results
 from spanloom.runs.sweeps import SweepFolder
-from spanloom.settings import seconds_in
+from spanloom.settings import parse_duration
 from spanloom.signals import StopRequest
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import Bucket, is_url
@@ -50,7 +50,7 @@ def run(
     if out is None and not _is_output_folder(recipe):
         raise InputError("Give the run a folder with --out DIR. To resume one, name its folder in place of the recipe.")
     try:
-        stop = StopRequest(time.monotonic() + seconds_in(stop_after) if stop_after else math.inf)
+        stop = StopRequest(time.monotonic() + parse_duration(stop_after) if stop_after else math.inf)
     except ValueError as error:
         raise InputError(f"--stop-after: {error}") from None
     if parallel < 1:
@@ -59,7 +59,7 @@ def run(
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     options = RunOptions(allowed_changes, stop, progress)
 
-    with as_one_job(str(recipe if out is None else out)):
+    with on_rank_0_only(str(recipe if out is None else out)):
         members = find_members(recipe, overrides, only)
         if members is None and parallel > 1:
             raise InputError("--parallel is for a sweep. To train one run on several devices, set hardware.devices.")
@@ -99,4 +99,4 @@ def _is_evaluation_folder(location: RecipeSource) -> bool:
     if not is_url(location):
         return RunFolder(expand_user(str(location))).is_evaluation
     bucket = Bucket(str(location))
-    return bool(bucket.read("results.json")) and not bucket.read("run.json")
+    return bool(bucket.read_json("results.json")) and not bucket.read_json("run.json")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner, label_classes
 from spanloom.evaluation.held_out import CorpusEvaluation
-from spanloom.evaluation.scoring import Evaluation, report
+from spanloom.evaluation.scoring import Evaluation, log_score
 from spanloom.models.architectures import architecture_of
 from spanloom.models.weights import parameter_count
 from spanloom.planning.corpus_data import CorpusData
@@ -17,7 +17,7 @@ from spanloom.recipe.schema import Recipe
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.sources.model_source import ModelSource
-from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings
+from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.record_store import Split
 
@@ -49,12 +49,12 @@ class Scorer:
             raise InputError("--out holds the scores of another model. Choose another folder.")
         for evaluation in self._evaluations:
             which = evaluation.task, self.split, step, fingerprint, evaluation.settings
-            score = files.saved(*which)
+            score = files.find_score(*which)
             if not score and self.keeps_one_model and files.read_score(evaluation.task, self.split, step):
                 log.warning(
                     "%s, %s: --out has a score with other settings, which is replaced.", evaluation.task, self.split
                 )
-            if not score and self.run and (score := ScoreFiles(self.run.path).saved(*which)):
+            if not score and self.run and (score := ScoreFiles(self.run.path).find_score(*which)):
                 ScoreFiles(self.run.path).copy_to(files, score)
             if score:
                 log.info("%s, %s: these weights have been scored already.", evaluation.task, self.split)
@@ -64,14 +64,14 @@ class Scorer:
                     generator = self.runner_of(source)
                 with self.progress.bar(f"{self.split} {evaluation.task}", len(evaluation.rows)) as bar:
                     score = evaluation.run(generator, step, fingerprint, files, bar)
-            report(score)
+            log_score(score)
             scores.append(score)
         self.scores[step] = scores
 
     def _evaluation(self, name: str, source: ModelSource) -> Evaluation | CorpusEvaluation:
         settings, split = self.recipe.tasks[name], self.splits[name]
         if isinstance(settings, CorpusSettings):
-            if isinstance(settings, MaskedSettings):
+            if isinstance(settings, MaskedLmSettings):
                 if not source.config.heads.masked_lm:
                     raise InputError(f"{name} needs a masked-LM head, which this model lacks.")
                 if settings.next_sentence and not source.config.heads.next_sentence:

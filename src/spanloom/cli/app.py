@@ -10,12 +10,12 @@ from typing import Annotated, Any
 from typer import Argument, Context, Exit, Option, Typer
 
 from spanloom.cli import catalog, checkpoints, comparisons, estimates, importers, jobs
+from spanloom.cli.corpora import corpus, repeat_validation_flag, tokenizer
 from spanloom.cli.options import AsJson, Encoding, Only, Overrides, api_keywords
 from spanloom.cli.output import print_json, print_json_or_text, print_results
-from spanloom.cli.preparing import corpus, tokenizer, with_each_validation_file_named
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
-from spanloom.processes import end_with
+from spanloom.processes import exit_with_parent
 from spanloom.version import __version__
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -173,11 +173,11 @@ def main() -> None:
     gc.set_threshold(50_000)  # Importing torch creates many objects and no garbage, so collect less often.
     terminal.install()
     if parent_pid := os.environ.pop("SPANLOOM_PARENT", None):  # A sweep started this process for one of its members.
-        end_with(int(parent_pid))
+        exit_with_parent(int(parent_pid))
     for signal_number in (signal.SIGTERM, signal.SIGUSR1):  # They act like Ctrl-C until a run installs its handlers.
         signal.signal(signal_number, signal.default_int_handler)
     try:
-        app(with_each_validation_file_named(sys.argv[1:]), prog_name="spanloom")
+        app(repeat_validation_flag(sys.argv[1:]), prog_name="spanloom")
     except SpanloomError as error:
         terminal.print(str(error) if isinstance(error, Stopped) else f"Error: {error}")
         sys.exit(error.exit_code)

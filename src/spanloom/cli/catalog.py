@@ -94,9 +94,9 @@ def _get_data(
     as_json: AsJson = False,
 ) -> None:
     """Download benchmark data into $SPANLOOM_DATA. Repeat the command to resume an interrupted download."""
-    from spanloom.api.builtins import get_data
+    from spanloom.api.builtins import download_data
 
-    downloads = get_data(names, split or [], terminal)
+    downloads = download_data(names, split or [], terminal)
     table = format_table([[download["name"], download["split"], download["files"][0]] for download in downloads])
     print_json_or_text(as_json, {"splits": downloads}, table)
 

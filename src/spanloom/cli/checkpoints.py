@@ -16,17 +16,17 @@ Step = Annotated[int, Argument(metavar="STEP", min=0, help="The checkpoint's tra
 @app.command("list")
 def _list(run: Run, as_json: AsJson = False) -> None:
     """List the checkpoints and where each is stored."""
-    from spanloom.api.checkpoints import listing
+    from spanloom.api.checkpoints import list_checkpoints
 
-    _print_checkpoints(as_json, listing(run))
+    _print_checkpoints(as_json, list_checkpoints(run))
 
 
 @app.command()
 def verify(run: Run, as_json: AsJson = False) -> None:
     """Check the checkpoints' files against their saved hashes."""
-    from spanloom.api.checkpoints import listing
+    from spanloom.api.checkpoints import list_checkpoints
 
-    entries = listing(run, verify=True)
+    entries = list_checkpoints(run, verify=True)
     _print_checkpoints(as_json, entries)
     if damaged := [str(entry["step"]) for entry in entries if entry["damage"]]:
         raise SpanloomError(f"Damaged: {', '.join(damaged)}.")

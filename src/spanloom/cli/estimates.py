@@ -8,7 +8,7 @@ from typer import Option
 from spanloom.cli.options import AsJson, Only, Overrides, RecipeName
 from spanloom.cli.output import escape_controls, format_table, print_json
 from spanloom.cli.terminal import terminal
-from spanloom.units import count, duration, gigabytes
+from spanloom.units import format_count, format_duration, format_gigabytes
 
 Estimate = dict[str, Any]  # Its "basis" maps each figure to a pair: how it was obtained, and from what.
 
@@ -40,7 +40,9 @@ def plan(
 
 
 def format_time_and_cost(estimate: Estimate) -> str:
-    return duration(estimate["seconds"]) + ("" if estimate["cost"] is None else f", costing {estimate['cost']:,.2f}")
+    return format_duration(estimate["seconds"]) + (
+        "" if estimate["cost"] is None else f", costing {estimate['cost']:,.2f}"
+    )
 
 
 def _run_table(estimate: Estimate) -> str:
@@ -48,15 +50,17 @@ def _run_table(estimate: Estimate) -> str:
     memory = estimate["memory"]
     rows = [("parameters", f"{estimate['parameters']:,}", "parameters")]  # a label, a figure and its key in "basis"
     if train["steps"]:
-        work = f"{train['steps']:,} steps, {count(train['tokens'])} tokens, {train['flops']:.2e} FLOPs"
+        work = f"{train['steps']:,} steps, {format_count(train['tokens'])} tokens, {train['flops']:.2e} FLOPs"
         rows += [("work", work, "train.flops"), ("training", format_time_and_cost(train), "train.seconds")]
     for split in ("validation", "test"):
         if rounds := estimate[split]["times"]:
             suffix = f" for {rounds:,} rounds" if rounds > 1 else ""
             rows.append((split, format_time_and_cost(estimate[split]) + suffix, f"{split}.seconds"))
-    rows.append(("memory", f"{gigabytes(memory['bytes'])} of {gigabytes(memory['available'])}", "memory.bytes"))
+    rows.append(
+        ("memory", f"{format_gigabytes(memory['bytes'])} of {format_gigabytes(memory['available'])}", "memory.bytes")
+    )
     if train["steps"]:
-        rows.append(("disk", gigabytes(estimate["disk"]["bytes"]), "disk.bytes"))
+        rows.append(("disk", format_gigabytes(estimate["disk"]["bytes"]), "disk.bytes"))
     return format_table([[label, text, ", ".join(filter(None, estimate["basis"][key]))] for label, text, key in rows])
 
 
@@ -72,11 +76,11 @@ def _sweep_table(members: list[Estimate]) -> str:
             "run": member["name"],
             "parameters": f"{member['parameters']:,}",
             "size increase": f"{member['parameters'] / previous['parameters']:.2f}x" if previous else "",
-            "training": duration(seconds) if trains else "",
-            "evaluation": duration(member["validation"]["seconds"] + member["test"]["seconds"]),
+            "training": format_duration(seconds) if trains else "",
+            "evaluation": format_duration(member["validation"]["seconds"] + member["test"]["seconds"]),
             "time increase": f"{seconds / previous_seconds:.2f}x" if previous_seconds else "",
             "cost": "" if member["cost"] is None else f"{member['cost']:,.2f}",
-            "memory": gigabytes(member["memory"]["bytes"]) + ("" if member["memory"]["fits"] else ": too much"),
+            "memory": format_gigabytes(member["memory"]["bytes"]) + ("" if member["memory"]["fits"] else ": too much"),
             "time is": member["basis"][f"{stages[0]}.seconds"][0],
             "memory is": member["basis"]["memory.bytes"][0],
         }

@@ -45,7 +45,7 @@ def cerebras(
             terminal.print("Only the settings were checked. Add --run to check the data and the model too.")
         return _print_recipe(as_json, job)
     _print_ignored(job.ignored)
-    results = job.carry_out(validate_only, terminal)
+    results = job.execute(validate_only, terminal)
     if results is None:
         print_json_or_text(as_json, {"valid": True}, "The job is valid. Nothing was trained.")
     else:
@@ -64,7 +64,7 @@ def bert(context: Context, run: RunNow = False, as_json: AsJson = False) -> None
     if not run:
         return _print_recipe(as_json, job)
     _print_ignored(job.ignored)
-    print_results(as_json, job.carry_out(terminal), f"{job.out}/model" if job.trains else None)
+    print_results(as_json, job.execute(terminal), f"{job.out}/model" if job.trains else None)
 
 
 def _print_recipe(as_json: bool, job: Any) -> None:

@@ -24,7 +24,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Run a recipe on a cluster. It is first checked, fetched and frozen here. Repeat the command to resume."""
-    from spanloom.launch.submitting import submit
+    from spanloom.launch.submission import submit
 
     jobs = submit(recipe, overrides or [], to=to, out=out, dry_run=dry_run, only=only or [], progress=terminal)
     print_submitted_jobs(as_json, jobs)
@@ -55,7 +55,7 @@ def print_submitted_jobs(as_json: bool, jobs: list[dict[str, Any]]) -> None:
 @app.command("list")
 def _list(as_json: AsJson = False) -> None:
     """List the submitted jobs and their states."""
-    from spanloom.launch.managing import list_jobs
+    from spanloom.launch.job_control import list_jobs
 
     jobs = list_jobs()
     rows = [["name", "on", "state", "submitted", "out"]]
@@ -71,7 +71,7 @@ def logs(
     follow: Annotated[bool, Option("--follow", help="Keep printing new output as it arrives.")] = False,
 ) -> None:
     """Print a job's output."""
-    from spanloom.launch.managing import logs_command
+    from spanloom.launch.job_control import logs_command
 
     raise Exit(1 if subprocess.run(logs_command(job, follow), check=False).returncode else 0)
 
@@ -83,10 +83,10 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Cancel jobs and free their machines. What they have saved is kept."""
-    from spanloom.launch.managing import cancel
+    from spanloom.launch.job_control import cancel_jobs
 
     if bool(names) == all_jobs:
         raise InputError("Either name the jobs to cancel, or pass --all.")
-    cancelled = cancel(names or [])
+    cancelled = cancel_jobs(names or [])
     text = "\n".join(f"{name} is cancelled." for name in cancelled) or "No job is active."
     print_json_or_text(as_json, {"cancelled": cancelled}, text)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spanloom.units import duration
+from spanloom.units import format_duration
 
 
 def escape_controls(text: str) -> str:
@@ -60,5 +60,5 @@ def print_results(as_json: bool, results: dict[str, Any], model_folder: Path | s
         steps = "1 step" if train["steps"] == 1 else f"{train['steps']:,} steps"
         speed = train["tokens"] / max(train["seconds"], 1e-3)
         cost = "" if results["cost"] is None else f", at a cost of {results['cost']:.2f}"
-        print(f"\nTrained {steps} at {speed:,.0f} tokens/s; {duration(results['wall_seconds'])} in total{cost}.")
+        print(f"\nTrained {steps} at {speed:,.0f} tokens/s; {format_duration(results['wall_seconds'])} in total{cost}.")
         print(f"The model from step {results['best_step']} is in {model_folder}")

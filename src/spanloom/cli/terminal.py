@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from spanloom.cli.output import escape_controls
 from spanloom.progress import Bar, Progress
-from spanloom.units import duration
+from spanloom.units import format_duration
 
 if TYPE_CHECKING:
     import rich.progress
@@ -82,7 +82,7 @@ class _BarStatus:
         if done == self.initial + 1:  # The first step includes warm-up, so measure the speed from the second.
             self._start_time = time.monotonic()
             self._start_count = done
-        return ", ".join(filter(None, [f"{done:,}/{self.total:,}", detail, f"{duration(remaining)} left"]))
+        return ", ".join(filter(None, [f"{done:,}/{self.total:,}", detail, f"{format_duration(remaining)} left"]))
 
 
 def _start_bars() -> "rich.progress.Progress":

@@ -30,13 +30,13 @@ class CerebrasJob(ImportedJob):
     checkpoint: str | None  # The model that `eval` scores. None means the newest checkpoint in `model_dir`.
     tokenizer_note: str  # Says which tokenizer was chosen, and why.
 
-    def carry_out(self, validate_only: bool, progress: Progress) -> Results | None:
+    def execute(self, validate_only: bool, progress: Progress) -> Results | None:
         """Build the corpus, then train or evaluate. With `validate_only`, only check the job, and return None."""
         from spanloom.api.evaluate import evaluate
         from spanloom.api.prepare import build_corpus
         from spanloom.api.run import run
         from spanloom.sources.model_source import find_model
-        from spanloom.trainer.pipeline import check
+        from spanloom.trainer.pipeline import dry_run
 
         model = self.checkpoint or self.model_dir
         checkpoint = None if self.checkpoint else "last"
@@ -53,7 +53,7 @@ class CerebrasJob(ImportedJob):
             results = evaluate(model, TASK, checkpoint=checkpoint, limit=limit, recipe=self.recipe, progress=progress)
             return None if validate_only else results
         if validate_only:
-            check(self.recipe, progress=progress)
+            dry_run(self.recipe, progress=progress)
             return None
         return run(self.recipe, out=self.model_dir, progress=progress)
 

@@ -59,16 +59,16 @@ class BertJob(ImportedJob):
     out: str  # A folder or a URL.
     trains: bool
 
-    def carry_out(self, progress: Progress) -> Results:
+    def execute(self, progress: Progress) -> Results:
         """Build the corpus if its text is known, then train or evaluate."""
         from spanloom.api.evaluate import evaluate
         from spanloom.api.prepare import build_corpus
         from spanloom.api.run import run
-        from spanloom.corpus.folder import PLAN
+        from spanloom.corpus.folder import PLAN_FILE
 
         if self.corpus["files"] and self.corpus["tokenizer"]:
             build_corpus(**self.corpus, progress=progress)
-        elif not Path(self.corpus["out"], PLAN).is_file():
+        elif not Path(self.corpus["out"], PLAN_FILE).is_file():
             raise InputError(f"{_NO_TFRECORDS} {self._corpus_command()}. Or give it as --input_file with --vocab_file.")
         if self.trains:
             # Google's script recomputes the linear decay whenever num_train_steps changes, so allow that.

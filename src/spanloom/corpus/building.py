@@ -18,35 +18,35 @@ from typing import Any
 from filelock import FileLock
 
 from spanloom.corpus.encoder import DocumentEncoder
-from spanloom.corpus.folder import PLAN, TOKENIZER, missing_shards, read_plan, shard_folder
-from spanloom.corpus.shards import SUMMARY, ShardInput, write_shard
+from spanloom.corpus.folder import PLAN_FILE, TOKENIZER_FOLDER, missing_shards, read_plan, shard_folder
+from spanloom.corpus.shards import SUMMARY_FILE, ShardInput, write_shard
 from spanloom.errors import InputError, SpanloomError
-from spanloom.processes import end_with
+from spanloom.processes import exit_with_parent
 from spanloom.progress import Progress
-from spanloom.readers.documents import Reading
-from spanloom.readers.inputs import Part
-from spanloom.storage.files import new_folder, read_json, remove_folder, write_json
-from spanloom.storage.formats import STAMP
-from spanloom.storage.lock import LOCK
+from spanloom.readers.corpus_files import FilePart
+from spanloom.readers.documents import ReadOptions
+from spanloom.storage.files import atomic_folder, read_json, remove_folder, write_json
+from spanloom.storage.formats import FORMAT_HEADER
+from spanloom.storage.lock import LOCK_FILE
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tokenization.normalizers import Normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 # Shards depend on the input alone. They are small enough to spread over cores, and few enough to open at once.
-SMALLEST_SHARD = 2**25
+MIN_SHARD_BYTES = 2**25
 _MAX_SHARD_BYTES = 2**28
 _TARGET_SHARD_COUNT = 1024
 _WorkItem = tuple[int, ShardInput, str]  # A shard's number, its input and its id in the plan.
 
 
 @dataclass(frozen=True)
-class Job:
+class CorpusJob:
     """The folder, the input and the settings of a corpus to build."""
 
     folder: Path
     shards: list[ShardInput]
-    reading: Reading
+    reading: ReadOptions
     keep_duplicates: bool
     tokenizer_hash: str
 
@@ -57,20 +57,22 @@ class Job:
         settings |= {"keep_duplicates": self.keep_duplicates, "tokenizer": self.tokenizer_hash}
         shards = [{"held_out": share, "parts": [part.identity for part in parts]} for parts, share in self.shards]
         shards = [shard | {"id": combined_hash([json.dumps([settings, shard])])} for shard in shards]
-        return {**STAMP, **settings, "shards": shards}
+        return {**FORMAT_HEADER, **settings, "shards": shards}
 
 
-def deal(train: list[Part], validation: list[Part], reading: Reading, held_out: float | None) -> list[ShardInput]:
+def plan_shards(
+    train: list[FilePart], validation: list[FilePart], reading: ReadOptions, held_out: float | None
+) -> list[ShardInput]:
     """Divide the files into shards. By default 5% is held out, up to about 10 MB, if there are no validation files."""
     # Rounding to a power of two means that fixing one record changes no shard but its own.
     total_bytes = 2 ** round(math.log2(sum(file.size for file in train)))
-    shard_bytes = min(max(SMALLEST_SHARD, total_bytes // _TARGET_SHARD_COUNT), _MAX_SHARD_BYTES)
+    shard_bytes = min(max(MIN_SHARD_BYTES, total_bytes // _TARGET_SHARD_COUNT), _MAX_SHARD_BYTES)
     if held_out is None:
         held_out = 0.0 if validation else min(0.05, 10**7 / total_bytes)
     shards = []
     for files, share in ((train, held_out), (validation, 1.0)):
         free_bytes = 0
-        for part in (part for file in files for part in reading.parts(file, shard_bytes)):
+        for part in (part for file in files for part in reading.split_file(file, shard_bytes)):
             if part.end - part.start > free_bytes:
                 shards.append(ShardInput([], share))
                 free_bytes = shard_bytes
@@ -79,7 +81,7 @@ def deal(train: list[Part], validation: list[Part], reading: Reading, held_out: 
     return shards
 
 
-def build(job: Job, tokenizer: Tokenizer, assigned: slice, workers: int, progress: Progress) -> None:
+def build_shards(job: CorpusJob, tokenizer: Tokenizer, assigned: slice, workers: int, progress: Progress) -> None:
     """Write those of this machine's `assigned` shards that don't exist yet."""
     _prepare_folder(job, tokenizer)
     numbers = range(len(job.shards))[assigned]
@@ -106,22 +108,22 @@ def build(job: Job, tokenizer: Tokenizer, assigned: slice, workers: int, progres
                 worker.write(*item, on_progress=partial(report, done))
 
 
-def _prepare_folder(job: Job, tokenizer: Tokenizer) -> None:
+def _prepare_folder(job: CorpusJob, tokenizer: Tokenizer) -> None:
     """Write the plan and a copy of the tokenizer, unless they are already up to date."""
     job.folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(job.folder / LOCK):
-        old_plan = read_plan(job.folder) if (job.folder / PLAN).is_file() else None
+    with FileLock(job.folder / LOCK_FILE):
+        old_plan = read_plan(job.folder) if (job.folder / PLAN_FILE).is_file() else None
         if old_plan != job.plan:
             if old_plan:
                 _remove_stale_shards(job, old_plan)
-            write_json(job.folder / PLAN, job.plan)
-        saved_tokenizer = job.folder / TOKENIZER / "tokenizer.json"
+            write_json(job.folder / PLAN_FILE, job.plan)
+        saved_tokenizer = job.folder / TOKENIZER_FOLDER / "tokenizer.json"
         if not saved_tokenizer.is_file() or file_hash(saved_tokenizer) != job.tokenizer_hash:
-            with new_folder(job.folder / TOKENIZER) as folder:
+            with atomic_folder(job.folder / TOKENIZER_FOLDER) as folder:
                 tokenizer.save(folder)
 
 
-def _remove_stale_shards(job: Job, old_plan: dict[str, Any]) -> None:
+def _remove_stale_shards(job: CorpusJob, old_plan: dict[str, Any]) -> None:
     """Delete the shards whose input has changed. Only an unfinished job may change, by fixing or dropping files."""
     count = len(old_plan["shards"])
     finished = sorted(set(range(count)) - set(missing_shards(job.folder, count)))
@@ -132,7 +134,7 @@ def _remove_stale_shards(job: Job, old_plan: dict[str, Any]) -> None:
         raise InputError(f"{job.folder} is a corpus that differs in {changes}. Choose another --out, or delete it.")
     new_ids = {number: shard["id"] for number, shard in enumerate(job.plan["shards"])}
     for number in finished:
-        if read_json(shard_folder(job.folder, number) / SUMMARY)["plan"] != new_ids.get(number):
+        if read_json(shard_folder(job.folder, number) / SUMMARY_FILE)["plan"] != new_ids.get(number):
             remove_folder(shard_folder(job.folder, number))
 
 
@@ -146,15 +148,17 @@ class _Worker:
     """Writes shards, in this process or as a copy in each process of a pool."""
 
     corpus: Path
-    reading: Reading
+    reading: ReadOptions
     keep_duplicates: bool
     threads: int
     characters_read: Any  # A multiprocessing.Value, which all the processes share.
 
     @cached_property
     def _encoder(self) -> DocumentEncoder:
-        is_presplit = Normalizer.named(self.reading.normalizer).splits_sentences
-        return DocumentEncoder(Tokenizer.load(self.corpus / TOKENIZER), self.threads, find_sentences=not is_presplit)
+        is_presplit = Normalizer.parse(self.reading.normalizer).splits_sentences
+        return DocumentEncoder(
+            Tokenizer.load(self.corpus / TOKENIZER_FOLDER), self.threads, find_sentences=not is_presplit
+        )
 
     def write(self, number: int, shard: ShardInput, plan_id: str, on_progress: Callable[[], None]) -> None:
         def count(characters: int) -> None:
@@ -164,9 +168,9 @@ class _Worker:
 
         destination = shard_folder(self.corpus, number)
         destination.parent.mkdir(exist_ok=True)
-        with FileLock(destination.with_name(f".{destination.name}{LOCK}")), new_folder(destination) as folder:
+        with FileLock(destination.with_name(f".{destination.name}{LOCK_FILE}")), atomic_folder(destination) as folder:
             summary = write_shard(folder, shard, self.reading, self._encoder, self.keep_duplicates, count)
-            write_json(folder / SUMMARY, {"plan": plan_id} | summary)
+            write_json(folder / SUMMARY_FILE, {"plan": plan_id} | summary)
 
 
 def _write_in_pool(worker: _Worker, work: Sequence[_WorkItem], processes: int, report: Callable[[int], None]) -> None:
@@ -198,7 +202,7 @@ def _init_child(worker: _Worker, parent_pid: int) -> None:
     _child_worker = worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
     os.environ["RAYON_NUM_THREADS"] = str(worker.threads)
-    end_with(parent_pid)
+    exit_with_parent(parent_pid)
 
 
 def _write_in_child(item: _WorkItem) -> None:

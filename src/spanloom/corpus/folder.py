@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from spanloom.corpus.shards import COUNT_KEYS, DOCUMENT_ENDS, HASHES, SENTENCE_ENDS, SUMMARY, tokens_file
+from spanloom.corpus.shards import COUNT_KEYS, DOCUMENT_ENDS, HASHES, SENTENCE_ENDS, SUMMARY_FILE, tokens_file
 from spanloom.errors import InputError
-from spanloom.storage.arrays import mapped
+from spanloom.storage.arrays import map_array
 from spanloom.storage.files import read_json, write_json
-from spanloom.storage.formats import STAMP, read_versioned
+from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.storage.manifest import MANIFEST, combined_hash
 from spanloom.tokenization.tokenizer import Tokenizer
 
-PLAN = "plan.json"  # The settings, and the input of each shard. It is written before any shard.
-TOKENIZER = "tokenizer"
+PLAN_FILE = "plan.json"  # The settings, and the input of each shard. It is written before any shard.
+TOKENIZER_FOLDER = "tokenizer"
 
 
 class _PlannedShard(BaseModel):
@@ -46,11 +46,13 @@ class _ShardSummary(BaseModel, strict=True):
 
 
 def read_plan(folder: Path) -> dict[str, Any]:
-    plan = read_versioned(folder / PLAN)
+    plan = read_versioned(folder / PLAN_FILE)
     try:
         _Plan.model_validate(plan)
     except ValidationError:
-        raise InputError(f"{folder / PLAN} is damaged. Restore it, or delete the corpus and build it again.") from None
+        raise InputError(
+            f"{folder / PLAN_FILE} is damaged. Restore it, or delete the corpus and build it again."
+        ) from None
     return plan
 
 
@@ -65,7 +67,7 @@ def missing_shards(folder: Path, count: int) -> list[int]:
 def _is_complete(shard: Path) -> bool:
     """Return whether a shard's summary is readable, and agrees with itself and with the sizes of the arrays."""
     with suppress(InputError, OSError, ValueError):
-        summary = _ShardSummary.model_validate(read_json(shard / SUMMARY))
+        summary = _ShardSummary.model_validate(read_json(shard / SUMMARY_FILE))
         counts = summary.counts
         if not counts.keys() >= set(COUNT_KEYS):
             return False
@@ -83,7 +85,7 @@ def _is_complete(shard: Path) -> bool:
 
 def _build_manifest(folder: Path) -> dict[str, Any]:
     """Derive the manifest from the shards, so that shards from several machines need only be copied together."""
-    if not (folder / PLAN).is_file():
+    if not (folder / PLAN_FILE).is_file():
         raise InputError(f"{folder} is not a corpus. Make one with: spanloom corpus FILE… --tokenizer T --out {folder}")
     plan = read_plan(folder)
     if missing := missing_shards(folder, len(plan["shards"])):
@@ -94,12 +96,12 @@ def _build_manifest(folder: Path) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     shards = []
     for number, planned in enumerate(plan["shards"]):
-        summary = read_json(shard_folder(folder, number) / SUMMARY)
+        summary = read_json(shard_folder(folder, number) / SUMMARY_FILE)
         if summary["plan"] != planned["id"]:
             raise InputError(f"{shard_folder(folder, number)} was made from other files or settings. Delete it.")
         counts.update(summary["counts"])
         shards.append({key: summary[key] for key in ("counts", "sha256", "first_skipped", "kinds")})
-    return {**STAMP, "tokenizer": plan["tokenizer"], "counts": dict(counts), "shards": shards}
+    return {**FORMAT_HEADER, "tokenizer": plan["tokenizer"], "counts": dict(counts), "shards": shards}
 
 
 def write_manifest(folder: Path) -> dict[str, Any]:
@@ -108,7 +110,7 @@ def write_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-class Stretch(NamedTuple):
+class ShardRange(NamedTuple):
     """Consecutive documents of one shard, and the range of their tokens."""
 
     shard: int
@@ -130,22 +132,24 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder / TOKENIZER)
+        return Tokenizer.load(self.folder / TOKENIZER_FOLDER)
 
-    def stretches(self, split: str) -> list[Stretch]:
+    def ranges(self, split: str) -> list[ShardRange]:
         """Return the ranges that make up "train" or "validation": at most one per shard, or two for a fraction."""
         ranges = []
         for number, counts in enumerate(shard["counts"] for shard in self._shards):
             documents, tokens = counts["held_out_documents"], counts["held_out_tokens"]  # These come first.
             if split == "train":
-                ranges.append(Stretch(number, range(documents, counts["documents"]), range(tokens, counts["tokens"])))
+                ranges.append(
+                    ShardRange(number, range(documents, counts["documents"]), range(tokens, counts["tokens"]))
+                )
             else:
-                ranges.append(Stretch(number, range(documents), range(tokens)))
+                ranges.append(ShardRange(number, range(documents), range(tokens)))
         if split == "train" and self._fraction < 1:
             ranges = [sample for full in ranges if full.tokens for sample in self._subsample(full)]
         return [shard_range for shard_range in ranges if shard_range.tokens]
 
-    def _subsample(self, full: Stretch) -> Iterator[Stretch]:
+    def _subsample(self, full: ShardRange) -> Iterator[ShardRange]:
         """Take a fraction of the documents, which are already shuffled, from a seeded offset and wrapping around."""
         ends = self.document_ends(full.shard)
         count = len(full.documents)
@@ -155,12 +159,12 @@ class Corpus:
         stop = start + math.floor(self._fraction * count + Fraction(draw >> 224, 2**32))
         for documents in filter(None, (full.documents[start:stop], full.documents[: max(0, stop - count)])):
             first_token = int(ends[documents.start - 1]) if documents.start else 0
-            yield Stretch(full.shard, documents, range(first_token, int(ends[documents[-1]])))
+            yield ShardRange(full.shard, documents, range(first_token, int(ends[documents[-1]])))
 
     def fingerprint(self, split: str) -> str:
-        return combined_hash(f"{self._shards[shard]['sha256']}{tokens}" for shard, _, tokens in self.stretches(split))
+        return combined_hash(f"{self._shards[shard]['sha256']}{tokens}" for shard, _, tokens in self.ranges(split))
 
-    def held_out_in_training(self) -> int:
+    def count_leaked_documents(self) -> int:
         """Count the held-out documents that are also in the training split, as those of --validation files can be."""
         held_out = np.sort(np.concatenate([np.zeros(0, np.uint64), *self._document_hashes("validation")]))
         is_leaked = np.zeros(len(held_out), bool)
@@ -169,7 +173,7 @@ class Corpus:
         return int(is_leaked.sum())
 
     def _document_hashes(self, split: str) -> Iterator[NDArray[np.uint64]]:
-        return (self._array(shard, HASHES)[rows.start : rows.stop] for shard, rows, _ in self.stretches(split))
+        return (self._array(shard, HASHES)[rows.start : rows.stop] for shard, rows, _ in self.ranges(split))
 
     def tokens(self, shard: int) -> NDArray[Any]:
         return self._array(shard, tokens_file(self.tokenizer.size))
@@ -190,4 +194,4 @@ def _map_array(folder: str, shard: int, name: str, sha256: str) -> NDArray[Any]:
     path = shard_folder(Path(folder), shard) / name
     if not path.is_file():
         raise InputError(f"{path} no longer exists.")
-    return mapped(path)
+    return map_array(path)

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.corpus.encoder import SENTENCE_END_FLAG, DocumentEncoder
-from spanloom.readers.documents import Documents, Reading
-from spanloom.readers.inputs import Part
-from spanloom.storage.arrays import append
+from spanloom.readers.corpus_files import FilePart
+from spanloom.readers.documents import Documents, ReadOptions
+from spanloom.storage.arrays import append_array
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tokenization.normalizers import Normalizer
 
-SUMMARY = "shard.json"
+SUMMARY_FILE = "shard.json"
 DOCUMENT_ENDS = "documents.i8"
 SENTENCE_ENDS = "sentences.i8"
 HASHES = "hashes.u8"
@@ -28,7 +28,7 @@ _TOKENS_PER_BATCH = 2**19
 
 
 class ShardInput(NamedTuple):
-    parts: list[Part]
+    parts: list[FilePart]
     held_out: float  # This share of the lowest hashes is held out, so duplicates are in the same split in all shards.
 
 
@@ -39,7 +39,7 @@ def tokens_file(vocabulary_size: int) -> str:
 def write_shard(
     folder: Path,
     shard: ShardInput,
-    reading: Reading,
+    reading: ReadOptions,
     encoder: DocumentEncoder,
     keep_duplicates: bool,
     on_characters_read: Callable[[int], None],
@@ -53,7 +53,7 @@ def write_shard(
     with tempfile.TemporaryFile(dir=folder) as spool:
         # First, tokenize the documents in input order into a temporary file.
         for part in shard.parts:
-            documents = Documents(part, reading, Normalizer.named(reading.normalizer).normalize)
+            documents = Documents(part, reading, Normalizer.parse(reading.normalizer).normalize)
             for texts in _batch_texts(documents):
                 ids, ends = encoder(texts, documents.are_pieces)
                 spool.write(ids.data)
@@ -78,13 +78,13 @@ def write_shard(
         for flagged_ids in _read_documents(spool, (np.cumsum(lengths) - lengths)[order], lengths[order]):
             ids = flagged_ids & np.uint32(SENTENCE_END_FLAG - 1)
             sentence_ends = counts["tokens"] + np.flatnonzero(flagged_ids >= SENTENCE_END_FLAG) + 1
-            append(folder / tokens_file(encoder.tokenizer.size), ids)
-            append(folder / SENTENCE_ENDS, sentence_ends)
+            append_array(folder / tokens_file(encoder.tokenizer.size), ids)
+            append_array(folder / SENTENCE_ENDS, sentence_ends)
             counts["sentences"] += len(sentence_ends)
             counts["unknown"] += int((ids == encoder.tokenizer.unknown_id).sum())
             counts["tokens"] += len(ids)
-    append(folder / DOCUMENT_ENDS, np.cumsum(lengths[order]))
-    append(folder / HASHES, hashes[order])
+    append_array(folder / DOCUMENT_ENDS, np.cumsum(lengths[order]))
+    append_array(folder / HASHES, hashes[order])
 
     held_out = order if shard.held_out >= 1 else order[hashes[order] < np.uint64(shard.held_out * 2**64)]
     counts.update(documents=len(order), held_out_documents=len(held_out), held_out_tokens=int(lengths[held_out].sum()))

@@ -29,12 +29,12 @@ class Engine:
     def autocast(self) -> AbstractContextManager[Any]:
         return self.hardware.autocast()
 
-    def prepared(self, model: Model) -> nn.Module:
+    def wrap_model(self, model: Model) -> nn.Module:
         """What the loop calls in place of the model. Across ranks it averages the gradients."""
         regions, blocks = model.compile_regions(), model.sharding_units() if self._recompute else []
         for module in dict.fromkeys([*regions, *blocks]):
             forward = type(module).forward.__get__(module)  # not an earlier phase's
-            forward = self.compiled(forward) if module in regions else forward
+            forward = self.compile(forward) if module in regions else forward
             module.forward = _recomputed(forward) if module in blocks else forward
         if self.hardware.group.size == 1 or any(map(is_sharded, model.parameters())):
             return model
@@ -55,10 +55,10 @@ class Engine:
             else nullcontext()
         )
 
-    def compiled(self, function: Callable[P, R]) -> Callable[P, R]:
+    def compile(self, function: Callable[P, R]) -> Callable[P, R]:
         return function
 
-    def repeated(self, function: Callable[P, R]) -> Callable[P, R]:
+    def wrap_step(self, function: Callable[P, R]) -> Callable[P, R]:
         """`function` made ready to be called on every step, with arguments that are on the host."""
 
         def call(*arguments: Any) -> R:

@@ -67,7 +67,7 @@ SINGLE_PROCESS = Group()
 
 
 @contextmanager
-def joined(ranks: Ranks, store: Store | None = None, children: Sequence[Popen[bytes]] = ()) -> Iterator[Group]:
+def join_group(ranks: Ranks, store: Store | None = None, children: Sequence[Popen[bytes]] = ()) -> Iterator[Group]:
     """Join the job's process group. When the leader leaves the block, the other ranks exit with its exit code."""
     monitor = None
     try:
@@ -82,7 +82,7 @@ def joined(ranks: Ranks, store: Store | None = None, children: Sequence[Popen[by
         message_group = dist.new_group(backend="gloo", timeout=_MESSAGE_TIMEOUT)
     except RuntimeError as error:
         if monitor:
-            monitor.dismiss(1)
+            monitor.shut_down(1)
         raise SpanloomError(
             f"The {ranks.size} processes could not connect at {ranks.host}:{ranks.port}: {str(error).splitlines()[0]} "
             "Across machines, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME must name a network that they share."
@@ -95,7 +95,7 @@ def joined(ranks: Ranks, store: Store | None = None, children: Sequence[Popen[by
         exit_code = getattr(error, "exit_code", Stopped.exit_code)
         raise
     finally:
-        monitor.dismiss(exit_code)
+        monitor.shut_down(exit_code)
         forced_exit = threading.Timer(30, os._exit, [exit_code or 1])  # NCCL may hang on a dead rank.
         forced_exit.start()
         dist.destroy_process_group()
@@ -103,12 +103,12 @@ def joined(ranks: Ranks, store: Store | None = None, children: Sequence[Popen[by
 
 
 @contextmanager
-def spawned(size: int, module: str) -> Iterator[Group]:
+def spawn_group(size: int, module: str) -> Iterator[Group]:
     """Start `size - 1` local processes that run `module`, and join them as rank 0. All listen on loopback only."""
     listener = socket.create_server(("127.0.0.1", 0))
     ranks = Ranks(size=size, local_size=size, host="127.0.0.1", port=listener.getsockname()[1])
     store = TCPStore(ranks.host, ranks.port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach())
-    threads = threads_for(size)
+    threads = threads_per_process(size)
     command = [sys.executable, "-P", "-m", module, str(os.getpid())]
     previous_threads = torch.get_num_threads()
     had_interface = "GLOO_SOCKET_IFNAME" in os.environ
@@ -122,7 +122,7 @@ def spawned(size: int, module: str) -> Iterator[Group]:
             # Each child gets a new session, so that Ctrl-C reaches only the leader.
             children.append(Popen(command, env=env, stdin=DEVNULL, stdout=DEVNULL, start_new_session=True))
         torch.set_num_threads(threads)
-        with joined(ranks, store, children) as group:
+        with join_group(ranks, store, children) as group:
             yield group
     finally:
         for child in children:
@@ -133,7 +133,7 @@ def spawned(size: int, module: str) -> Iterator[Group]:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
-def threads_for(processes: int) -> int:
+def threads_per_process(processes: int) -> int:
     """Return the threads for each of `processes` on this machine: OMP_NUM_THREADS if set, else an equal share."""
     requested = os.environ.get("OMP_NUM_THREADS", "")
     return int(requested) if requested.isdecimal() else max(1, torch.get_num_threads() // processes)

@@ -64,7 +64,7 @@ class Hardware:
             torch.accelerator.synchronize()
 
     @property
-    def memory(self) -> int:
+    def total_memory(self) -> int:
         """This process's total memory in bytes. Free memory would make derived settings vary between starts."""
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)

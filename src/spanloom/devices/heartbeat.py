@@ -16,7 +16,7 @@ from spanloom.errors import Stopped
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2  # Time is counted in ticks, not read from a clock, so that suspending a whole job is no timeout.
 _GRACE_TICKS = 50  # how long a rank has to exit by itself after a failure
-STOP, NO_MEMORY = "stop", "no memory"  # the events that any rank can publish
+STOP, OUT_OF_MEMORY = "stop", "no memory"  # the events that any rank can publish
 
 
 class HeartbeatMonitor:
@@ -34,19 +34,19 @@ class HeartbeatMonitor:
         self._silent_ticks = dict.fromkeys([0] if ranks.rank else range(1, ranks.size), 0)  # by watched rank
         self._done = threading.Event()
         self._outbox: set[str] = set()
-        self.heard: set[str] = set()  # the events that any rank has published
+        self.events: set[str] = set()  # the events that any rank has published
         # Called before a forced exit for lack of memory. It returns whether a restart is sure to use less.
-        self.on_no_memory: Callable[[], bool] = lambda: ranks.rank != 0
+        self.on_out_of_memory: Callable[[], bool] = lambda: ranks.rank != 0
         self.is_out_of_step = False  # set on the leader after a failure that not all ranks shared
-        self.loss: str | None = None  # why the job cannot continue
+        self.failure: str | None = None  # why the job cannot continue
         threading.Thread(target=self._poll_store, daemon=True).start()
         threading.Thread(target=self._exit_on_failure, daemon=True).start()
 
-    def say(self, event: str) -> None:
+    def publish(self, event: str) -> None:
         """Publish an event to all ranks. This is safe to call from a signal handler."""
         self._outbox.add(event)
 
-    def dismiss(self, exit_code: int) -> None:
+    def shut_down(self, exit_code: int) -> None:
         """Stop monitoring. On the leader, also tell the other ranks to exit with `exit_code`."""
         self._done.set()
         if self._rank != 0 or not self._store_lock.acquire(timeout=2):
@@ -66,13 +66,13 @@ class HeartbeatMonitor:
                 with self._store_lock:
                     self._exchange_heartbeats(last_beats)
         except RuntimeError:
-            self.loss = self.loss or "the leader is unreachable"
+            self.failure = self.failure or "the leader is unreachable"
 
     def _exchange_heartbeats(self, last_beats: dict[int, int]) -> None:
         self._store.add(f"beat {self._rank}", 1)
-        for event in self._outbox - self.heard:
+        for event in self._outbox - self.events:
             self._store.set(event, "")
-        self.heard |= {event for event in (STOP, NO_MEMORY) if self._store.check([event])}
+        self.events |= {event for event in (STOP, OUT_OF_MEMORY) if self._store.check([event])}
         for rank in last_beats:
             beats = self._store.add(f"beat {rank}", 0)
             if beats != last_beats[rank] or beats == 0:  # A rank that is still starting has a separate timeout.
@@ -89,18 +89,18 @@ class HeartbeatMonitor:
         for rank in self._silent_ticks:
             self._silent_ticks[rank] += 1
             if self._silent_ticks[rank] > self._timeout_seconds / _TICK_SECONDS:
-                self.loss = self.loss or f"rank {rank} has been silent for {self._timeout_seconds:.0f} s"
+                self.failure = self.failure or f"rank {rank} has been silent for {self._timeout_seconds:.0f} s"
         for rank, child in enumerate(self._children, 1):
             if child.poll() is not None:
-                self.loss = self.loss or f"rank {rank} has ended with code {child.returncode}"
-        if NO_MEMORY in self.heard:
-            self.loss = "a rank has run out of memory"
+                self.failure = self.failure or f"rank {rank} has ended with code {child.returncode}"
+        if OUT_OF_MEMORY in self.events:
+            self.failure = "a rank has run out of memory"
 
     def _exit_on_failure(self) -> None:
         ticks_since_failure = 0
         while not self._done.wait(_TICK_SECONDS):
             self._detect_failure()
-            if self.loss is None:
+            if self.failure is None:
                 continue
             ticks_since_failure += 1
             if ticks_since_failure == 1:
@@ -109,8 +109,8 @@ class HeartbeatMonitor:
             if ticks_since_failure > _GRACE_TICKS:
                 exit_code = 1
                 try:
-                    if NO_MEMORY in self.heard and self.on_no_memory():
+                    if OUT_OF_MEMORY in self.events and self.on_out_of_memory():
                         exit_code = Stopped.exit_code  # A cluster retries this code without limit.
                 finally:
-                    log.warning("Rank %d exits because %s. Run the same command to resume.", self._rank, self.loss)
+                    log.warning("Rank %d exits because %s. Run the same command to resume.", self._rank, self.failure)
                     os._exit(exit_code)

@@ -23,7 +23,9 @@ class DeviceCapacity(NamedTuple):
 
     @classmethod
     def of(cls, hardware: Hardware) -> "DeviceCapacity":
-        return cls(hardware.device.type, hardware.memory, hardware.group.size, hardware.precision, hardware.compile)
+        return cls(
+            hardware.device.type, hardware.total_memory, hardware.group.size, hardware.precision, hardware.compile
+        )
 
 
 class MemoryPlan(NamedTuple):

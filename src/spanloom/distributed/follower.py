@@ -9,13 +9,13 @@ from typing import Any, NoReturn, cast
 
 import torch
 
-from spanloom.devices.group import joined
-from spanloom.devices.heartbeat import NO_MEMORY, STOP
+from spanloom.devices.group import join_group
+from spanloom.devices.heartbeat import OUT_OF_MEMORY, STOP
 from spanloom.devices.ranks import Ranks, ranks_from_launcher
 from spanloom.distributed.worker import Worker
 from spanloom.errors import Stopped
-from spanloom.processes import end_with
-from spanloom.signals import SIGNALS
+from spanloom.processes import exit_with_parent
+from spanloom.signals import STOP_SIGNALS
 from spanloom.training.loop import NonFiniteError
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 def follow(ranks: Ranks, job_name: str | None = None) -> NoReturn:
     """Execute the `Worker` calls that rank 0 broadcasts. The heartbeat thread ends the process when rank 0 is done."""
     logging.getLogger("spanloom").setLevel(logging.ERROR)  # Rank 0 logs everything else.
-    with joined(ranks) as group:
+    with join_group(ranks) as group:
         heartbeat = group.heartbeat
         assert heartbeat is not None
-        for signal_number in SIGNALS:
-            signal.signal(signal_number, lambda *_: heartbeat.say(STOP))
+        for signal_number in STOP_SIGNALS:
+            signal.signal(signal_number, lambda *_: heartbeat.publish(STOP))
         try:
             if job_name is not None:
                 group.all_gather(job_name)  # Rank 0 checks that all ranks name the same job.
@@ -41,15 +41,15 @@ def follow(ranks: Ranks, job_name: str | None = None) -> NoReturn:
                 with suppress(NonFiniteError):  # Rank 0 gets the same error, and handles it.
                     method(worker, *arguments)
         except torch.OutOfMemoryError:
-            heartbeat.say(NO_MEMORY)
+            heartbeat.publish(OUT_OF_MEMORY)
             time.sleep(1)
             sys.exit(Stopped.exit_code)
         except Exception as error:
             time.sleep(3)  # If rank 0 failed first, it has the better message and will end this process.
-            log.error("Rank %d has failed: %s", ranks.rank, heartbeat.loss or f"{type(error).__name__}: {error}")
+            log.error("Rank %d has failed: %s", ranks.rank, heartbeat.failure or f"{type(error).__name__}: {error}")
             sys.exit(1)
 
 
 if __name__ == "__main__":
-    end_with(int(sys.argv[1]))
+    exit_with_parent(int(sys.argv[1]))
     follow(ranks_from_launcher() or Ranks())

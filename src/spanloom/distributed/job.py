@@ -7,7 +7,7 @@ from spanloom.devices.ranks import ranks_from_launcher
 
 
 @contextmanager
-def as_one_job(job_name: str) -> Iterator[None]:
+def on_rank_0_only(job_name: str) -> Iterator[None]:
     """Run the block on rank 0 only. The other ranks execute its calls, and exit when it leaves the block."""
     if not (ranks := ranks_from_launcher()):
         yield

@@ -35,7 +35,7 @@ from spanloom.training.phases import phase_ranges
 
 log = logging.getLogger(__name__)
 TRAINED, SCORED = "trained", "scored"  # the models that a worker may hold
-Stored = tuple[Path, bytes]  # a checkpoint's manifest, and its content
+ManifestFile = tuple[Path, bytes]  # a checkpoint's manifest, and its content
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Worker:
         config: ModelConfig,
         tokenizer: Tokenizer,
         shard: bool,
-        stored: Stored | None,
+        stored: ManifestFile | None,
         *,
         values: LazyTensors | None = None,
     ) -> None:
@@ -87,7 +87,9 @@ class Worker:
             result = error
         return group.all_gather(result)[: len(batches)]
 
-    def begin(self, orders: TrainingJob, *, tasks: Mapping[str, TaskData | CorpusData] | None = None) -> list[str]:
+    def start_training(
+        self, orders: TrainingJob, *, tasks: Mapping[str, TaskData | CorpusData] | None = None
+    ) -> list[str]:
         """Returns what keeps any rank from training."""
         self._orders, group, fault = orders, self.hardware.group, ""
         try:
@@ -105,8 +107,8 @@ class Worker:
         self._steps = self._all_steps()
         return [f"Rank {rank} can't train: {own}" for rank, own in enumerate(group.all_gather(fault)) if own]
 
-    def restore_optimizer(self, names: list[str], stored: Stored, *, values: LazyTensors | None = None) -> None:
-        state = self.optimizer.tensors()
+    def restore_optimizer(self, names: list[str], stored: ManifestFile, *, values: LazyTensors | None = None) -> None:
+        state = self.optimizer.state_tensors()
         self._fill({name: state[name] for name in names}, stored, "optimizer", values)
 
     def step(self) -> StepResult | None:
@@ -122,14 +124,16 @@ class Worker:
 
     def save(self, folder: Path) -> None:
         sharding.save(named_tensors(self.models[TRAINED]), folder / "weights", self.hardware)
-        sharding.save(self.optimizer.tensors(), folder / "optimizer", self.hardware)
+        sharding.save(self.optimizer.state_tensors(), folder / "optimizer", self.hardware)
 
     def held_bytes(self) -> list[int]:
         """Of weights and optimizer state, on each rank."""
-        tensors = *self.models[TRAINED].parameters(), *self.optimizer.tensors().values()
+        tensors = *self.models[TRAINED].parameters(), *self.optimizer.state_tensors().values()
         return self.hardware.group.all_gather(sum(sharding.local_shard(tensor).nbytes for tensor in tensors))
 
-    def _fill(self, tensors: Mapping[str, Any], stored: Stored | None, part: str, values: LazyTensors | None) -> None:
+    def _fill(
+        self, tensors: Mapping[str, Any], stored: ManifestFile | None, part: str, values: LazyTensors | None
+    ) -> None:
         if stored:
             sharding.load(tensors, stored[0].with_name(part), stored, values, self.hardware)
         else:

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from spanloom.devices.group import SINGLE_PROCESS, Group, joined, spawned
+from spanloom.devices.group import SINGLE_PROCESS, Group, join_group, spawn_group
 from spanloom.devices.hardware import device_kind
-from spanloom.devices.heartbeat import NO_MEMORY, STOP
+from spanloom.devices.heartbeat import OUT_OF_MEMORY, STOP
 from spanloom.devices.ranks import Ranks
 from spanloom.devices.settings import HardwareSettings
-from spanloom.distributed.worker import SCORED, Stored, Worker
+from spanloom.distributed.worker import SCORED, ManifestFile, Worker
 from spanloom.errors import InputError, SettingError, SpanloomError
 from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.tensor_files import open_weights
@@ -34,7 +34,7 @@ _launched_group: Group | None = None  # the group that torchrun or srun started,
 def lead(ranks: Ranks, job_name: str) -> Iterator[None]:
     """Join the launcher's process group as rank 0. The other ranks exit when the block ends, however it ends."""
     global _launched_group
-    with joined(ranks) as group:
+    with join_group(ranks) as group:
         names = sorted(set(group.all_gather(job_name)))
         if len(names) > 1:
             raise InputError(
@@ -54,7 +54,7 @@ def is_externally_launched() -> bool:
 
 
 @contextmanager
-def worker_group_for(settings: HardwareSettings) -> Iterator["WorkerGroup"]:
+def open_worker_group(settings: HardwareSettings) -> Iterator["WorkerGroup"]:
     """Use the launcher's processes if there are any. Otherwise start one for each device after the first."""
     if _launched_group is not None:
         if settings.devices not in (1, _launched_group.size):
@@ -68,7 +68,7 @@ def worker_group_for(settings: HardwareSettings) -> Iterator["WorkerGroup"]:
             problem = f"this process sees {torch.accelerator.device_count()} {kind.upper()} devices."
             advice = "For TPUs or several machines, use `spanloom submit` or torchrun."
             raise SettingError("hardware.devices", f"{problem} {advice}")
-        with spawned(settings.devices, "spanloom.distributed.follower") as group:
+        with spawn_group(settings.devices, "spanloom.distributed.follower") as group:
             yield WorkerGroup(group, settings)
 
 
@@ -100,7 +100,7 @@ class WorkerGroup:
         distribute = partial(self._distribute, slot) if self._group.size > 1 else None
         return make_runner(self.worker.models[slot], model.tokenizer, self.hardware, distribute)
 
-    def scoring(self, model: InitialModel, shard: bool, seed: int = 0) -> Runner:
+    def load_for_scoring(self, model: InitialModel, shard: bool, seed: int = 0) -> Runner:
         """Load a model for evaluation, beside any that is being trained, and return its runner."""
         self.load_model(SCORED, model, shard, seed)
         return self.runner(SCORED, model)
@@ -108,7 +108,7 @@ class WorkerGroup:
     @property
     def has_stop_signal(self) -> bool:
         """Whether one of the other ranks has received a signal to stop."""
-        return self._group.heartbeat is not None and STOP in self._group.heartbeat.heard
+        return self._group.heartbeat is not None and STOP in self._group.heartbeat.events
 
     def _distribute(self, slot: str, function: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
         """Yield `function(runner, batch)` for each batch in order, with one batch on each rank at a time."""
@@ -134,20 +134,20 @@ class WorkerGroup:
             if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
                 raise
             time.sleep(1)  # Give the heartbeat thread time to learn the cause.
-            if NO_MEMORY in heartbeat.heard:
+            if OUT_OF_MEMORY in heartbeat.events:
                 raise torch.OutOfMemoryError("Another rank has run out of memory.") from None
-            if heartbeat.loss or any(word in str(error).lower() for word in ("gloo", "nccl", "connection")):
-                cause = heartbeat.loss or "the connection to a rank is lost"
+            if heartbeat.failure or any(word in str(error).lower() for word in ("gloo", "nccl", "connection")):
+                cause = heartbeat.failure or "the connection to a rank is lost"
                 raise SpanloomError(f"The job failed: {cause}. Run it again to resume from its checkpoint.") from None
             raise
 
 
-def read_manifest(checkpoint: Path) -> Stored:
+def read_manifest(checkpoint: Path) -> ManifestFile:
     """Return the path and content of a checkpoint's manifest."""
     return (checkpoint / MANIFEST).absolute(), (checkpoint / MANIFEST).read_bytes()
 
 
-def _manifest_if_directly_loadable(model: InitialModel) -> Stored | None:
+def _manifest_if_directly_loadable(model: InitialModel) -> ManifestFile | None:
     """Each rank can read its own shards, provided that the source is a checkpoint with exactly the model's tensors."""
     source = model.source
     if not source or not source.is_checkpoint or model.before_added_tokens:

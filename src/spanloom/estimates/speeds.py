@@ -19,7 +19,7 @@ from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.config import ModelConfig
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
 from spanloom.planning.plan import Plan
-from spanloom.reports.stored import light_copy
+from spanloom.reports.stored_runs import open_without_weights
 from spanloom.runs.scores import ScoreFiles
 
 MEASURED, EXTRAPOLATED = "measured", "extrapolated"
@@ -47,7 +47,7 @@ class Speeds:
 
 def measured(plan: Plan, work: list[Work], hardware: Hardware, room: DeviceCapacity, fit: MemoryPlan) -> Speeds | None:
     """None if not even one layer can be held."""
-    config, alone = plan.initial_model.config, room._replace(memory=hardware.memory, devices=1)
+    config, alone = plan.initial_model.config, room._replace(memory=hardware.total_memory, devices=1)
     is_slow = room.kind == "cpu" and parameter_count(config) > _LARGEST_TIMED_WHOLE
     needs, own_fit = plan.memory_estimator, fit._replace(shard=False)
     is_whole = (
@@ -138,7 +138,7 @@ def _of_an_earlier_run(
     run: str | os.PathLike[str], machine: Machine | None, room: DeviceCapacity, table: dict[str, Chip]
 ) -> tuple[float, str]:
     """FLOP/s over all devices."""
-    folder = light_copy(run)
+    folder = open_without_weights(run)
     record, results = folder.read_record() if folder.exists else None, folder.read_results()
     if not (record and results and record.flops_per_token):
         raise InputError(f"--utilization {run}: give a share such as 0.3, or the folder of a run that has finished.")

@@ -103,8 +103,8 @@ class _Clock:
     """Times the functions that the loop hands to its engine, by their names."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._repeated = engine, engine.repeated
-        engine.repeated = self._timed  # type: ignore[method-assign]
+        self.engine, self._repeated = engine, engine.wrap_step
+        engine.wrap_step = self._timed  # type: ignore[method-assign]
         self._spent, self._began = dict[str, float](), time.perf_counter()
         self.lap()
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spanloom.evaluation.generation import batches_of
+from spanloom.evaluation.generation import generation_batches
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.config import ModelConfig
@@ -42,5 +42,5 @@ def _of_one(evaluation: Evaluation | CorpusEvaluation, config: ModelConfig) -> W
     is_known = evaluation.data.split.labelled and not (task.explains and not task.explanation)
     targets = np.array([len(evaluation.data.examples.targets[row]) if is_known else limit // 4 + 1 for row in rows])
     decoded = sum(decoder_flops(config.shape, *pair) for pair in zip(inputs.tolist(), targets.tolist(), strict=True))
-    passes = sum(int(targets[batch].max()) for batch in batches_of(np.arange(len(rows)), inputs, limit, ways))
+    passes = sum(int(targets[batch].max()) for batch in generation_batches(np.arange(len(rows)), inputs, limit, ways))
     return Workload(parallel, scale * ways * decoded, scale * passes)

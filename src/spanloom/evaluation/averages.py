@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from spanloom.metrics.intervals import Z
+from spanloom.metrics.intervals import Z_95
 from spanloom.runs.scores import Score
 from spanloom.tasks.settings import MixtureSettings
 
@@ -20,7 +20,7 @@ def average(name: str, groups: Sequence[Sequence[str]], scores: Iterable[Score])
         return None
     parts = [(by_task[task], 1 / len(group) / len(groups)) for group in groups for task in group]
     value = math.fsum(weight * fmean(own["value"] for own in score.metrics.values()) for score, weight in parts)
-    margin = Z * math.hypot(*(weight * score.mean_error for score, weight in parts))
+    margin = Z_95 * math.hypot(*(weight * score.mean_error for score, weight in parts))
     first, doubtful = parts[0][0], [score.task for score, _ in parts if score.note]
     return {
         "task": name,
@@ -36,7 +36,7 @@ def average(name: str, groups: Sequence[Sequence[str]], scores: Iterable[Score])
     } | ({"note": f"see the note on {', '.join(doubtful)}"} if doubtful else {})
 
 
-def entries(scores: Sequence[Score], mixtures: Mapping[str, MixtureSettings]) -> list[dict[str, Any]]:
+def score_entries(scores: Sequence[Score], mixtures: Mapping[str, MixtureSettings]) -> list[dict[str, Any]]:
     """The lines of results.json: for each split and step its scores, and the averages that they make whole."""
     lines: list[dict[str, Any]] = []
     for occasion in dict.fromkeys((score.split, score.step) for score in scores):

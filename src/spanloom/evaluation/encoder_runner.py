@@ -16,7 +16,7 @@ from spanloom.evaluation.generation import Generator
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import Classifier
 from spanloom.models.model import Model
-from spanloom.tasks.encoder_inputs import EncoderInput, frame
+from spanloom.tasks.encoder_inputs import EncoderInput, encode_for_encoder
 from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, HeadTargets
 from spanloom.tasks.outputs.base import Prediction
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
@@ -47,7 +47,7 @@ class EncoderRunner(BatchRunner):
         predictions: list[Prediction] = []
         truncated = 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            framed = frame(texts[start : start + _TEXTS_AT_ONCE], prompt, self.tokenizer)
+            framed = encode_for_encoder(texts[start : start + _TEXTS_AT_ONCE], prompt, self.tokenizer)
             inputs = [window for windows in framed for window in windows]
             logits = iter(self._run(inputs, CLASSIFIER, lambda n: on_progress(min(len(texts), len(predictions) + n))))
             for windows in framed:
@@ -64,7 +64,7 @@ class EncoderRunner(BatchRunner):
         masked_texts = [Text(text.replace("[MASK]", tokenizer.special_tokens["mask_token"])) for text in texts]
         inputs = [
             row._replace(positions=[index for index, id_ in enumerate(row.ids) if id_ == tokenizer.mask_id])
-            for (row,) in frame(masked_texts, prompt, tokenizer)
+            for (row,) in encode_for_encoder(masked_texts, prompt, tokenizer)
         ]
         if unmasked := sum(not row.positions for row in inputs):
             where = f"first {prompt.input_length} tokens"
@@ -110,7 +110,7 @@ def _run_batch(runner: EncoderRunner, inputs: list[EncoderInput], head: str) -> 
     for row in inputs:
         positions = np.array(row.positions, np.int64)
         targets = {head: HeadTargets(positions, labels=np.zeros_like(positions))}
-        examples.append(Example(np.array(row.ids), head_targets=targets, second_length=row.second))
+        examples.append(Example(np.array(row.ids), head_targets=targets, second_length=row.second_length))
     logits = runner.logits(examples)[head]
     if head != MASKED_LM:
         return logits

@@ -39,7 +39,9 @@ class Generator(BatchRunner):
         slots = _INPUT_SLOTS if self.decoder.caches_cross_attention(limit, beams) else _UNCACHED_INPUT_SLOTS
         for allow_sentinels in (False, True):
             banned = banned_ids(self.tokenizer, self.model.config.vocab_size, allow_sentinels)
-            batches = list(batches_of(np.flatnonzero(has_sentinel == allow_sentinels), lengths, limit, beams, slots))
+            batches = list(
+                generation_batches(np.flatnonzero(has_sentinel == allow_sentinels), lengths, limit, beams, slots)
+            )
             search = partial(_search, limit=limit, beams=beams, banned=banned)
             results = self.map_batches(search, ([inputs[row] for row in rows] for rows in batches))
             for rows, batch_outputs in zip(batches, results, strict=True):
@@ -61,7 +63,9 @@ class Generator(BatchRunner):
             prefixes = [(label + SEPARATOR).rstrip() for label in labels]
             continuations += [encoding.ids for encoding in self.tokenizer.encode(prefixes)]
         lengths = np.array([len(ids) for ids in inputs])
-        batches = list(batches_of(np.arange(len(inputs)), lengths, max(map(len, continuations)), len(continuations)))
+        batches = list(
+            generation_batches(np.arange(len(inputs)), lengths, max(map(len, continuations)), len(continuations))
+        )
         score = partial(_log_likelihoods, continuations=continuations)
         results = self.map_batches(score, ([inputs[row] for row in rows] for rows in batches))
         shares: dict[int, list[float]] = {}
@@ -92,7 +96,9 @@ def banned_ids(tokenizer: Tokenizer, vocabulary: int, allow_sentinels: bool) -> 
     return [*([] if allow_sentinels else tokenizer.sentinel_ids), *range(tokenizer.size, vocabulary)]
 
 
-def batches_of(rows: Ids, lengths: Ids, limit: int, beams: int, slots: int = _INPUT_SLOTS) -> Iterator[list[int]]:
+def generation_batches(
+    rows: Ids, lengths: Ids, limit: int, beams: int, slots: int = _INPUT_SLOTS
+) -> Iterator[list[int]]:
     """Yield rows of similar length. The longest come first, so that a lack of memory shows at once."""
     ordered: list[int] = rows[np.argsort(-lengths[rows], kind="stable")].tolist()
     start = 0

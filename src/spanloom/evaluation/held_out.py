@@ -16,9 +16,9 @@ from spanloom.errors import SpanloomError
 from spanloom.evaluation.batch_runner import BatchRunner
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.catalogue import Metric
-from spanloom.metrics.intervals import estimates
+from spanloom.metrics.intervals import estimate_metrics
 from spanloom.metrics.outcomes import Outcomes, Statistic
-from spanloom.metrics.ratios import RATIOS
+from spanloom.metrics.pretraining import PRETRAINING_METRICS
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.examples import NEXT_SENTENCE, Example
@@ -51,7 +51,7 @@ class CorpusEvaluation:
     @cached_property
     def settings(self) -> dict[str, Any]:
         own = {"data": self.fingerprint, "limit": len(self.rows) if len(self.rows) < len(self.data) else None}
-        metrics = [[name, name, RATIOS[name].method] for name in self.task_settings.named_metrics]
+        metrics = [[name, name, PRETRAINING_METRICS[name].method] for name in self.task_settings.named_metrics]
         return self.task_settings.model_dump(exclude={"corpus", "fraction", "split_seed"}) | own | {"metrics": metrics}
 
     def trial(self) -> "CorpusEvaluation":
@@ -79,7 +79,8 @@ class CorpusEvaluation:
             name: Metric(partial(_statistic, name, lines), extremes=()) for name in self.task_settings.named_metrics
         }
         values = {
-            name: own._asdict() for name, own in estimates(metrics, Outcomes([], [], np.arange(len(lines))))[0].items()
+            name: own._asdict()
+            for name, own in estimate_metrics(metrics, Outcomes([], [], np.arange(len(lines))))[0].items()
         }
         seconds = round(time.perf_counter() - began, 3)
         score = Score(self.task, self.split, step, checkpoint, self.settings, len(lines), seconds, {}, values, 0.0, "")
@@ -89,7 +90,7 @@ class CorpusEvaluation:
 
 
 def _statistic(name: str, lines: Sequence[dict[str, Any]], _: Outcomes) -> Statistic:
-    return RATIOS[name].statistic(lines)
+    return PRETRAINING_METRICS[name].statistic(lines)
 
 
 @torch.no_grad()

@@ -11,18 +11,18 @@ import numpy as np
 
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
-from spanloom.metrics.correlation import as_number
-from spanloom.metrics.intervals import estimates
-from spanloom.metrics.outcomes import outcomes_of
-from spanloom.readers.rows import clean
-from spanloom.runs.scores import FEATURES, Score, ScoreFiles
+from spanloom.metrics.intervals import estimate_metrics
+from spanloom.metrics.outcomes import parse_outcomes
+from spanloom.metrics.regression import parse_number
+from spanloom.readers.rows import clean_cell
+from spanloom.runs.scores import T5X_FEATURES, Score, ScoreFiles
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.examples import Ids
-from spanloom.tasks.explanations import label_and_explanations, names_candidate
+from spanloom.tasks.explanations import matches_referent, split_explanations
 from spanloom.tasks.outputs.base import Prediction, most_probable
 from spanloom.tasks.settings import TaskSettings
-from spanloom.tasks.splits import sample
+from spanloom.tasks.splits import sample_groups
 
 log = logging.getLogger(__name__)
 _LONGEST_LISTED = 32  # t5x writes a longer array as a summary
@@ -42,7 +42,7 @@ class Evaluation:
 
     @cached_property
     def rows(self) -> Ids:
-        return sample(self.data.split.groups(), self.limit)
+        return sample_groups(self.data.split.groups(), self.limit)
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
@@ -82,13 +82,13 @@ class Evaluation:
         outputs, at_limit = self._outputs(generator, on_progress)
         files.write_predictions(self.task, self.split, step, self._lines(outputs))
 
-        outcomes = outcomes_of(files.read_predictions(self.task, self.split, step), self.settings)
-        metrics, mean_error = estimates(self.metrics, outcomes)
+        outcomes = parse_outcomes(files.read_predictions(self.task, self.split, step), self.settings)
+        metrics, mean_error = estimate_metrics(self.metrics, outcomes)
         counts = {"outputs_at_limit": at_limit}
         if task.labels and task.output.single_answer:
             counts["outputs_not_labels"] = sum(text not in outcomes.labels for text in outcomes.predictions)
         if any(metric.needs == "numbers" for metric in self.metrics.values()):
-            counts["outputs_not_numbers"] = sum(as_number(text) is None for text in outcomes.predictions)
+            counts["outputs_not_numbers"] = sum(parse_number(text) is None for text in outcomes.predictions)
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
         score = Score(
@@ -127,8 +127,8 @@ class Evaluation:
         task = self.task_settings
         groups = np.unique(self.data.split.groups()[self.rows], return_inverse=True)[1].tolist()
         for row, group, output in zip(self.rows.tolist(), groups, outputs, strict=True):
-            record, prediction = self.data.split[row], clean(output.output)
-            cells = {f"{name}_column" if name in FEATURES else name: own for name, own in record.cells.items()}
+            record, prediction = self.data.split[row], clean_cell(output.output)
+            cells = {f"{name}_column" if name in T5X_FEATURES else name: own for name, own in record.cells.items()}
             features = cells | {
                 "inputs_pretokenized": record.input.string,
                 "targets_pretokenized": record.target or None,
@@ -141,17 +141,17 @@ class Evaluation:
                 }
             more: dict[str, Any] = {"references": record.references} if task.references else {}
             if task.explains:
-                prediction, explanations = label_and_explanations(prediction)
+                prediction, explanations = split_explanations(prediction)
                 more |= {"explanations": explanations, "target_explanations": record.explanations}
             if task.candidate:
-                named = names_candidate(prediction, record.target)
+                named = matches_referent(prediction, record.target)
                 prediction = "" if named is None else task.label_names[named]
             target = next(iter(record.references), None)
             raw = {key: value for key, value in output._asdict().items() if value is not None}
             yield {"input": features, "target": target} | raw | {"prediction": prediction, "group": group} | more
 
 
-def report(score: Score) -> None:
+def log_score(score: Score) -> None:
     """Say the score, and anything that casts doubt on it."""
     at_step = f" at step {score.step}" if score.step >= 0 else ""
     for metric, value in score.metrics.items():

@@ -16,8 +16,8 @@ from spanloom.inference.prompts import Prompting
 from spanloom.progress import SILENT, Progress
 from spanloom.readers import conll
 from spanloom.readers.files import TextFile
-from spanloom.readers.rows import TableFormat, Wanted, clean, joined_words, matching, missing_column
-from spanloom.readers.tables import is_table, read_table, with_columns
+from spanloom.readers.rows import ColumnSpec, TableFormat, clean_cell, find_columns, join_words, missing_column_error
+from spanloom.readers.tables import append_columns, is_table, read_table
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.encoding import encode_inputs
 from spanloom.tasks.outputs.base import most_probable
@@ -106,12 +106,12 @@ class Predictor:
         classifier = self._asking.classifier
         tags = classifier.labels if classifier else self._asking.own_labels
         may_be_conll = prompt.output.per_word and (file.suffix == ".tsv" or not is_table(file))
-        is_conll = may_be_conll and conll.holds_a_word_to_a_line(file, tags)
+        is_conll = may_be_conll and conll.looks_like_conll(file, tags)
         if not (is_conll or is_table(file)) and len(fields) == 1 and not _has_header(file, fields[0]):
-            answers = self._answers([{fields[0]: clean(line)} for line in file.lines()], prompt, beams, labels)
+            answers = self._answers([{fields[0]: clean_cell(line)} for line in file.lines()], prompt, beams, labels)
             return answers, answers.lines(asked)
         try:
-            wanted = Wanted(fields, words=fields if prompt.output.per_word else ())
+            wanted = ColumnSpec(fields, words=fields if prompt.output.per_word else ())
             table = read_table(file, wanted, TableFormat(conll=is_conll if may_be_conll else None))
             rows = list(table.rows)
         except InputError as error:
@@ -126,7 +126,7 @@ class Predictor:
         for name in (name for name in names if any(name in row.cells for row in rows)):
             raise InputError(f"{file.path} has a column {name!r} already. Rename it, so that both are kept.")
         answers = self._answers([row.fields for row in rows], prompt, beams, labels)
-        return answers, with_columns(table, rows, names, answers.cells(labels))
+        return answers, append_columns(table, rows, names, answers.cells(labels))
 
     @cached_property
     def _runner(self) -> Runner:
@@ -195,7 +195,7 @@ def _has_header(file: TextFile, field: str) -> bool:
     first = next(file.lines(), "")
     cells = re.split("[,;\t]", first.replace('"', ""))
     return not file.suffix and (
-        (first.startswith('{"') and f'"{field}"' in first) or (len(cells) > 1 and bool(matching(field, cells)))
+        (first.startswith('{"') and f'"{field}"' in first) or (len(cells) > 1 and bool(find_columns(field, cells)))
     )
 
 
@@ -208,16 +208,16 @@ def _fields(item: Input, fields: list[str], number: int) -> dict[str, str]:
     if isinstance(item, str):
         if len(fields) > 1:
             raise _needs_fields(fields, "give a dictionary with those keys for each input", "raw=True")
-        return {fields[0]: clean(item)}
+        return {fields[0]: clean_cell(item)}
     if not isinstance(item, Mapping):
         raise InputError(f"Input {number} is {type(item).__name__}, and must be a text or a dictionary.")
     columns, values, row = [str(key) for key in item], list(item.values()), {}
     for field in fields:
-        if not (found := matching(field, columns)):
-            raise missing_column(f"Input {number}", field, columns)
+        if not (found := find_columns(field, columns)):
+            raise missing_column_error(f"Input {number}", field, columns)
         value = values[found[0]]
-        value = joined_words(map(str, value)) if isinstance(value, list | tuple) else value
-        row[field] = "" if value is None else clean(str(value))
+        value = join_words(map(str, value)) if isinstance(value, list | tuple) else value
+        row[field] = "" if value is None else clean_cell(str(value))
     return row
 
 

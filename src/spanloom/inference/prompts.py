@@ -7,11 +7,11 @@ from spanloom.errors import InputError, suggest
 from spanloom.exporters.huggingface import DEFAULT_OUTPUT_TOKENS
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import Classifier
-from spanloom.readers.rows import clean
+from spanloom.readers.rows import clean_cell
 from spanloom.runs.provenance import TrainedTask
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import LONGEST, Prompt
+from spanloom.tasks.settings import MAX_TOKENS, Prompt
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Prompting:
         return list(dict.fromkeys(label for task in self._tasks for label in task.labels))
 
     def prompt(self, raw: bool, max_tokens: int | None) -> Prompt:
-        if max_tokens is not None and not 1 <= max_tokens <= LONGEST:
-            raise InputError(f"--max-tokens must be between 1 and {LONGEST:,}.")
+        if max_tokens is not None and not 1 <= max_tokens <= MAX_TOKENS:
+            raise InputError(f"--max-tokens must be between 1 and {MAX_TOKENS:,}.")
         config, prompts = self.source.config, [task.prompt for task in self._tasks]
         longest = max((prompt.target_length or 0 for prompt in prompts), default=DEFAULT_OUTPUT_TOKENS)
         if raw or not prompts:
@@ -66,7 +66,7 @@ class Prompting:
         return prompt.scoring == "likelihood"
 
     def labels(self, given: Sequence[str] | None, prompt: Prompt) -> list[str]:
-        labels = list(dict.fromkeys(map(clean, given or self.own_labels)))
+        labels = list(dict.fromkeys(map(clean_cell, given or self.own_labels)))
         if architecture_of(self.source.config).generates:
             if len(labels) < 2 or not all(labels):
                 raise InputError("Probabilities need two or more labels. Name them, as in --label yes --label no.")

@@ -18,8 +18,8 @@ INLINE vec reduce_sums(vec x[LANES]) {
      spans   [inputs, 2], where each input's tokens start and end
      q, out  [inputs, queries, heads, dim]
      k, v    [tokens, heads, dim] */
-void attend_inputs(i64 threads, i64 inputs, i64 queries, i64 heads, i64 dim, const i64 *spans, const float *q,
-                   const float *k, const float *v, float *out) {
+void decode_cross_attention(i64 threads, i64 inputs, i64 queries, i64 heads, i64 dim, const i64 *spans, const float *q,
+                            const float *k, const float *v, float *out) {
   i64 stride = heads * dim;
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic, heads)
   for (i64 input = 0; input < inputs; input++)
@@ -65,8 +65,8 @@ void attend_inputs(i64 threads, i64 inputs, i64 queries, i64 heads, i64 dim, con
      kv_cache     [max_length, slots, 2, heads, dim]
      bias         [heads, max_length], indexed by key position - query position + max_length - 1
      out          [rows, heads, dim] */
-void attend_past(i64 threads, i64 rows, i64 heads, i64 dim, i64 length, i64 max_length, i64 slots,
-                 const i64 *cache_slots, const float *qkv, float *kv_cache, const float *bias, float *out) {
+void decode_self_attention(i64 threads, i64 rows, i64 heads, i64 dim, i64 length, i64 max_length, i64 slots,
+                           const i64 *cache_slots, const float *qkv, float *kv_cache, const float *bias, float *out) {
   i64 stride = heads * dim;
   i64 pitch = ceil_div(length, LANES) * LANES; /* between rows of weights */
 #pragma omp parallel for num_threads(threads)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanloom.storage.cache import cached
+from spanloom.storage.cache import get_or_build
 
 log = logging.getLogger(__name__)
 _SOURCE_FOLDER = Path(__file__).parent
@@ -76,7 +76,7 @@ def _load_library(target: str) -> ctypes.CDLL | None:
 
     try:
         key = [sources, target, cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
-        return ctypes.CDLL(str(cached("kernels", key, build).folder / "kernels.so"))
+        return ctypes.CDLL(str(get_or_build("kernels", key, build).folder / "kernels.so"))
     except (OSError, subprocess.CalledProcessError) as error:
         output = str(getattr(error, "stderr", None) or error)
         reason = next((line for line in output.splitlines() if "error" in line), output.strip())

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from spanloom.recipe.document import read_document
-from spanloom.recipe.loading import validated
-from spanloom.settings import Count, Natural, NonNegative, Settings, invalid, seconds_in
+from spanloom.recipe.loading import validate_settings
+from spanloom.settings import Count, Natural, NonNegative, Settings, invalid_key, parse_duration
 from spanloom.storage.files import expand_user
 
 SECTIONS = ("slurm", "kubernetes", "cloud")
@@ -63,13 +63,13 @@ class Slurm(LauncherSettings):
     @classmethod
     def _check_duration(cls, text: str, info: ValidationInfo) -> str:
         if info.field_name == "warning" or not _SLURM_TIME.fullmatch(text):
-            seconds_in(text)  # This raises ValueError for a malformed duration.
+            parse_duration(text)  # This raises ValueError for a malformed duration.
         return text
 
     @model_validator(mode="after")
     def _check_warning_fits(self) -> Self:
         if self.warning_seconds >= min(self.time_seconds, 65_536):
-            raise invalid("warning", "this must be shorter than `time`, and under 18 hours.")
+            raise invalid_key("warning", "this must be shorter than `time`, and under 18 hours.")
         return self
 
     @property
@@ -78,11 +78,11 @@ class Slurm(LauncherSettings):
         if match := _SLURM_TIME.fullmatch(self.time):
             units = (86400, 3600, 60, 1) if match[1] or match[4] else (0, 60, 1, 0)
             return sum(int(number or 0) * unit for number, unit in zip(match.groups(), units, strict=True))
-        return round(seconds_in(self.time))
+        return round(parse_duration(self.time))
 
     @property
     def warning_seconds(self) -> int:
-        return round(seconds_in(self.warning))
+        return round(parse_duration(self.warning))
 
     @property
     def gpu_count(self) -> int:
@@ -165,13 +165,13 @@ class Cluster(Settings):
         return values | {sections[0]: values[sections[0]] or {}}
 
     @property
-    def place(self) -> Slurm | Kubernetes | Cloud:
+    def launcher_settings(self) -> Slurm | Kubernetes | Cloud:
         """The one section that the file has."""
         return next(section for section in (self.slurm, self.kubernetes, self.cloud) if section)
 
     @property
     def devices(self) -> int:
-        return self.place.nodes * self.place.processes_per_node
+        return self.launcher_settings.nodes * self.launcher_settings.processes_per_node
 
 
 def read_cluster(file: str | os.PathLike[str]) -> Cluster:
@@ -183,7 +183,7 @@ def read_cluster(file: str | os.PathLike[str]) -> Cluster:
         local = path.absolute().parent / expand_user(cloud["install"])
         if os.path.exists(local):  # noqa: PTH110  (unlike Path.exists, it never raises)
             cloud["install"] = str(local.resolve())
-    cluster = validated(Cluster, document.values, document)
+    cluster = validate_settings(Cluster, document.values, document)
     if cluster.slurm and not cluster.slurm.container and "python" not in cluster.slurm.model_fields_set:
         return cluster.model_copy(update={"slurm": cluster.slurm.model_copy(update={"python": sys.executable})})
     return cluster

@@ -12,18 +12,18 @@ from spanloom.metrics.words import split_on_spaces
 _DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def squad_rule(text: str) -> list[str]:
+def squad_tokenize(text: str) -> list[str]:
     """Tokenize as SQuAD's official script does, for English only: lowercase, without ASCII punctuation or articles."""
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_DELETE_PUNCTUATION)).split()
 
 
-def multilingual_rule(text: str) -> list[str]:
+def multilingual_tokenize(text: str) -> list[str]:
     """Tokenize in lowercase, dropping the punctuation of every script but no words."""
     text = text.lower().translate(_DELETE_PUNCTUATION)
     return split_on_spaces("".join(char for char in text if not unicodedata.category(char).startswith("P")))
 
 
-def answer_match(tokenize: Callable[[str], list[str]], outcomes: Outcomes) -> Statistic:
+def answer_exact_match(tokenize: Callable[[str], list[str]], outcomes: Outcomes) -> Statistic:
     return mean_of_best_reference(lambda reference, prediction: tokenize(reference) == tokenize(prediction), outcomes)
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spanloom.errors import suggest
-from spanloom.metrics import classification, correlation, explanations, label_sets, overlap, tagging
-from spanloom.metrics.answers import answer_f1, answer_match, multilingual_rule, squad_rule
-from spanloom.metrics.classification import Counts, from_counts
+from spanloom.metrics import classification, explanations, label_sets, overlap, regression, tagging
+from spanloom.metrics.answers import answer_exact_match, answer_f1, multilingual_tokenize, squad_tokenize
+from spanloom.metrics.classification import ClassCounts, statistic_from_counts
 from spanloom.metrics.custom import IMPORT_PATH, CustomMetric
 from spanloom.metrics.outcomes import Outcomes, Statistic
 
@@ -34,21 +34,27 @@ METRICS = {
         classification.group_exact_match, "all outputs of a group are right", is_proportion=True, needs="group_by"
     ),
     "f1": Metric(classification.f1_binary, "of the second label; an output that is no label counts as the wrong one"),
-    "f1_macro": Metric(partial(from_counts, Counts.f1_macro), "mean over the labels that occur"),
-    "f1_macro_all": Metric(classification.f1_over_labels, "mean over all labels", needs="labels"),
-    "f1_weighted": Metric(partial(from_counts, Counts.f1_weighted), "weighted by each label's references"),
-    "f1_micro": Metric(partial(from_counts, Counts.f1_micro), "over all labels at once"),
+    "f1_macro": Metric(partial(statistic_from_counts, ClassCounts.f1_macro), "mean over the labels that occur"),
+    "f1_macro_all": Metric(classification.f1_macro_all, "mean over all labels", needs="labels"),
+    "f1_weighted": Metric(
+        partial(statistic_from_counts, ClassCounts.f1_weighted), "weighted by each label's references"
+    ),
+    "f1_micro": Metric(partial(statistic_from_counts, ClassCounts.f1_micro), "over all labels at once"),
     "matthews_corrcoef": Metric(
         classification.matthews, "outputs that are no label form one more class", extremes=(100,)
     ),
-    "pearson_corrcoef": Metric(correlation.pearson, _NUMBERS, extremes=(100,), needs="numbers"),
-    "spearman_corrcoef": Metric(correlation.spearman, _NUMBERS, extremes=(100,), needs="numbers"),
-    "rmse": Metric(correlation.rmse, _NUMBERS, extremes=(), needs="numbers"),
-    "mae": Metric(correlation.mae, _NUMBERS, extremes=(), needs="numbers"),
-    "squad_em": Metric(partial(answer_match, squad_rule), "SQuAD 1.1 rule, best reference", is_proportion=True),
-    "squad_f1": Metric(partial(answer_f1, squad_rule), "SQuAD 1.1 rule, best reference"),
-    "qa_em": Metric(partial(answer_match, multilingual_rule), "multilingual rule, best reference", is_proportion=True),
-    "qa_f1": Metric(partial(answer_f1, multilingual_rule), "multilingual rule, best reference"),
+    "pearson_corrcoef": Metric(regression.pearson, _NUMBERS, extremes=(100,), needs="numbers"),
+    "spearman_corrcoef": Metric(regression.spearman, _NUMBERS, extremes=(100,), needs="numbers"),
+    "rmse": Metric(regression.rmse, _NUMBERS, extremes=(), needs="numbers"),
+    "mae": Metric(regression.mae, _NUMBERS, extremes=(), needs="numbers"),
+    "squad_em": Metric(
+        partial(answer_exact_match, squad_tokenize), "SQuAD 1.1 rule, best reference", is_proportion=True
+    ),
+    "squad_f1": Metric(partial(answer_f1, squad_tokenize), "SQuAD 1.1 rule, best reference"),
+    "qa_em": Metric(
+        partial(answer_exact_match, multilingual_tokenize), "multilingual rule, best reference", is_proportion=True
+    ),
+    "qa_f1": Metric(partial(answer_f1, multilingual_tokenize), "multilingual rule, best reference"),
     **{kind: Metric(partial(overlap.rouge, kind), _ROUGE) for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum")},
     "bleu": Metric(overlap.bleu, _BLEU),
     "chrf": Metric(overlap.chrf, "sacreBLEU, all references, case:mixed|eff:yes|nc:6|nw:0|space:no"),
@@ -66,13 +72,15 @@ _PER_CLASS = ("precision", "recall", "f1")
 _AVERAGED = ("f1_macro", "f1_micro", "f1_weighted")
 LABEL_METRICS = ("accuracy", "exact_match", "group_exact_match", "f1", "f1_macro_all", "matthews_corrcoef", *_AVERAGED)
 ENTITY_METRICS = {
-    f"entity_{measure}": Metric(partial(tagging.of_entities, measure), "whole entities, as conlleval reads them")
+    f"entity_{measure}": Metric(partial(tagging.entity_statistic, measure), "whole entities, as conlleval reads them")
     for measure in _PER_CLASS
 }
 
 
 def _by_word(metric: Metric) -> Metric:
-    return Metric(partial(tagging.by_word, metric.statistic), f"by word; {metric.method}", extremes=metric.extremes)
+    return Metric(
+        partial(tagging.word_statistic, metric.statistic), f"by word; {metric.method}", extremes=metric.extremes
+    )
 
 
 class _Variant(NamedTuple):
@@ -83,14 +91,14 @@ class _Variant(NamedTuple):
 
 
 def _from_counts(value: Callable[..., Any], method: str) -> Metric:
-    return Metric(partial(from_counts, value), method)
+    return Metric(partial(statistic_from_counts, value), method)
 
 
 def _from_label_sets(value: Callable[..., Any], method: str) -> Metric:
-    return Metric(partial(label_sets.from_counts, value), method)
+    return Metric(partial(label_sets.statistic_from_counts, value), method)
 
 
-_SAME_LABELS = Metric(label_sets.same_labels, "all labels of a row are right", is_proportion=True)
+_SAME_LABELS = Metric(label_sets.subset_accuracy, "all labels of a row are right", is_proportion=True)
 _VARIANTS = {  # by the task's `predicts`
     "tags": _Variant(
         {name: _by_word(METRICS[name]) for name in ("accuracy", *_AVERAGED)}
@@ -99,7 +107,7 @@ _VARIANTS = {  # by the task's `predicts`
     ),
     "labels": _Variant(
         {"accuracy": _SAME_LABELS, "exact_match": _SAME_LABELS}
-        | {name: _from_label_sets(getattr(Counts, name), METRICS[name].method) for name in _AVERAGED},
+        | {name: _from_label_sets(getattr(ClassCounts, name), METRICS[name].method) for name in _AVERAGED},
         _from_label_sets,
     ),
 }
@@ -135,7 +143,9 @@ def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Me
         classes = [label] if label in labels else label.split("+")
         for one in (one for one in classes if one not in labels):
             raise ValueError(f"{one!r} is not among the task's `labels`. {suggest(one, labels) or 'List them.'}")
-        value = partial(Counts.of_classes, measure=measure, classes=[list(labels).index(one) for one in classes])
+        value = partial(
+            ClassCounts.mean_over_classes, measure=measure, classes=[list(labels).index(one) for one in classes]
+        )
         method = "of that label against all others" if len(classes) == 1 else "the plain mean over those labels"
         return make_metric(value, method)
     if name not in metrics:

@@ -9,7 +9,7 @@ import numpy as np
 from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, weighted_mean
 
 
-class Counts(NamedTuple):
+class ClassCounts(NamedTuple):
     """Weighted counts per class. An extra last entry counts the predictions that are not a valid label."""
 
     actual: Weights
@@ -39,7 +39,7 @@ class Counts(NamedTuple):
     def f1_weighted(self) -> float:
         return float(self.f1 @ self.actual / max(self.actual.sum(), 1e-12))
 
-    def of_classes(self, measure: str, classes: list[int]) -> float:
+    def mean_over_classes(self, measure: str, classes: list[int]) -> float:
         """Average `measure`, which is "precision", "recall" or "f1", over the class indices `classes`."""
         return float(getattr(self, measure)[classes].mean())
 
@@ -63,9 +63,9 @@ def group_exact_match(outcomes: Outcomes) -> Statistic:
     return lambda weights: mean_over_groups(weights[first_rows])
 
 
-def f1_over_labels(outcomes: Outcomes) -> Statistic:
+def f1_macro_all(outcomes: Outcomes) -> Statistic:
     """Score the unweighted mean F1 of all the task's labels, whether they occur or not."""
-    return from_counts(lambda counts: counts.f1[: len(outcomes.labels)].mean(), outcomes)
+    return statistic_from_counts(lambda counts: counts.f1[: len(outcomes.labels)].mean(), outcomes)
 
 
 def f1_binary(outcomes: Outcomes) -> Statistic:
@@ -73,14 +73,14 @@ def f1_binary(outcomes: Outcomes) -> Statistic:
     negative, positive = outcomes.labels
     opposite = {negative: positive, positive: negative}
     predictions = [text if text in opposite else opposite[references[0]] for references, text in outcomes.pairs()]
-    return from_counts(lambda counts: counts.f1[1], replace(outcomes, predictions=predictions))
+    return statistic_from_counts(lambda counts: counts.f1[1], replace(outcomes, predictions=predictions))
 
 
 def matthews(outcomes: Outcomes) -> Statistic:
-    return from_counts(Counts.matthews, outcomes)
+    return statistic_from_counts(ClassCounts.matthews, outcomes)
 
 
-def from_counts(score: Callable[[Counts], float], outcomes: Outcomes) -> Statistic:
+def statistic_from_counts(score: Callable[[ClassCounts], float], outcomes: Outcomes) -> Statistic:
     """Build the statistic that applies `score` to the per-class counts, in percent."""
     class_ids = {label: index for index, label in enumerate(dict.fromkeys([*outcomes.labels, *outcomes.targets]))}
     targets = np.array([class_ids[target] for target in outcomes.targets])
@@ -90,6 +90,6 @@ def from_counts(score: Callable[[Counts], float], outcomes: Outcomes) -> Statist
         actual = np.bincount(targets, weights, len(class_ids) + 1).astype(float)
         predicted = np.bincount(predictions, weights, len(actual)).astype(float)
         correct = np.bincount(targets, weights * (targets == predictions), len(actual)).astype(float)
-        return 100 * float(score(Counts(actual, predicted, correct)))
+        return 100 * float(score(ClassCounts(actual, predicted, correct)))
 
     return statistic

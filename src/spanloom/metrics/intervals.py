@@ -12,7 +12,7 @@ from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.metrics.outcomes import Outcomes, Weights
 
-Z = 1.959963984540054  # The 97.5th percentile of the standard normal distribution.
+Z_95 = 1.959963984540054  # The 97.5th percentile of the standard normal distribution.
 
 
 class Estimate(NamedTuple):
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-def estimates(metrics: Mapping[str, Metric], outcomes: Outcomes) -> tuple[dict[str, Estimate], float]:
+def estimate_metrics(metrics: Mapping[str, Metric], outcomes: Outcomes) -> tuple[dict[str, Estimate], float]:
     """Return each metric's value and interval, and the standard error of the mean of all the metrics."""
     results = {name: _bootstrap(metric, outcomes) for name, metric in metrics.items()}
     # All metrics see the same resamples, so their mean can be taken resample by resample.
@@ -34,7 +34,7 @@ def _bootstrap(metric: Metric, outcomes: Outcomes) -> tuple[Estimate, list[float
     statistic = metric.statistic(outcomes)
     value = statistic(np.ones(len(outcomes.groups)))
     resampled = []
-    for weights in resamples(outcomes.groups, metric.resamples, seed=0):
+    for weights in bootstrap_weights(outcomes.groups, metric.resamples, seed=0):
         with suppress(UndefinedScore):  # For example, a custom precision on a resample with no positive prediction.
             resampled.append(statistic(weights))
     resampled = resampled or [value]
@@ -47,7 +47,7 @@ def _bootstrap(metric: Metric, outcomes: Outcomes) -> tuple[Estimate, list[float
     return Estimate(value, min(bounds), max(bounds)), resampled
 
 
-def resamples(groups: NDArray[np.int64], count: int, seed: int) -> Iterator[Weights]:
+def bootstrap_weights(groups: NDArray[np.int64], count: int, seed: int) -> Iterator[Weights]:
     """Yield the example weights of `count` bootstrap resamples. Examples with one id in `groups` are drawn together."""
     generator = np.random.default_rng(seed)
     size = int(groups.max()) + 1
@@ -58,7 +58,7 @@ def resamples(groups: NDArray[np.int64], count: int, seed: int) -> Iterator[Weig
 def wilson_interval(percent: float, trials: int) -> tuple[float, float]:
     """Return the score interval of Wilson (1927) for a proportion, in percent."""
     p = percent / 100
-    shrinkage = Z**2 / trials
+    shrinkage = Z_95**2 / trials
     centre = (p + shrinkage / 2) / (1 + shrinkage)
     margin = math.sqrt(shrinkage * (p * (1 - p) + shrinkage / 4)) / (1 + shrinkage)
     return max(0.0, 100 * (centre - margin)), min(100.0, 100 * (centre + margin))

@@ -29,7 +29,7 @@ class Outcomes:
         return zip(self.references, self.predictions, strict=True)
 
 
-def outcomes_of(lines: Iterable[Mapping[str, Any]], settings: Mapping[str, Any]) -> Outcomes:
+def parse_outcomes(lines: Iterable[Mapping[str, Any]], settings: Mapping[str, Any]) -> Outcomes:
     """Build the outcomes from the lines of a predictions file, and the settings stored with their score."""
     references = []
     predictions = []

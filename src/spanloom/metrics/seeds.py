@@ -18,14 +18,14 @@ from spanloom.metrics.intervals import Estimate
 _DOF_SAFETY_FACTOR = 4
 
 
-class Resampled(NamedTuple):
+class RunScore(NamedTuple):
     """One run's score, on all examples and on each bootstrap resample of them."""
 
     value: float
-    values: NDArray[np.float64]  # [resamples]
+    resampled_values: NDArray[np.float64]  # [resamples]
 
-    def minus(self, other: "Resampled") -> "Resampled":
-        return Resampled(self.value - other.value, self.values - other.values)
+    def minus(self, other: "RunScore") -> "RunScore":
+        return RunScore(self.value - other.value, self.resampled_values - other.resampled_values)
 
 
 class Difference(NamedTuple):
@@ -35,14 +35,14 @@ class Difference(NamedTuple):
     p: float  # The two-sided p-value.
 
 
-def mean_over_seeds(runs: Sequence[Resampled]) -> Estimate:
+def mean_over_seeds(runs: Sequence[RunScore]) -> Estimate:
     mean = _mean(runs)
     error, dof = _standard_error(mean, [runs])
     margin = float(stdtrit(dof, 0.975)) * error
     return Estimate(mean.value, mean.value - margin, mean.value + margin)
 
 
-def difference(runs: Sequence[Resampled], baseline: Sequence[Resampled], discordant: int, by_seed: bool) -> Difference:
+def compare_runs(runs: Sequence[RunScore], baseline: Sequence[RunScore], discordant: int, by_seed: bool) -> Difference:
     """Return the mean of `runs` minus that of `baseline`. Their outputs differ on `discordant` groups of examples.
 
     All runs must share their examples, unless `by_seed` is set: then only each run and its baseline run must.
@@ -59,20 +59,24 @@ def difference(runs: Sequence[Resampled], baseline: Sequence[Resampled], discord
     return Difference(delta.value, delta.value - margin, delta.value + margin, p)
 
 
-def _mean(runs: Sequence[Resampled]) -> Resampled:
-    return Resampled(math.fsum(run.value for run in runs) / len(runs), np.mean([run.values for run in runs], axis=0))
+def _mean(runs: Sequence[RunScore]) -> RunScore:
+    return RunScore(
+        math.fsum(run.value for run in runs) / len(runs), np.mean([run.resampled_values for run in runs], axis=0)
+    )
 
 
-def _standard_error(score: Resampled, samples: Sequence[Sequence[Resampled]]) -> tuple[float, float]:
+def _standard_error(score: RunScore, samples: Sequence[Sequence[RunScore]]) -> tuple[float, float]:
     """Return the standard error of `score`, made from `samples`, and its degrees of freedom by Satterthwaite (1946)."""
     seed_variance = dof_divisor = 0.0
     for runs in samples:
         if len(runs) > 1:
             between = float(np.var([run.value for run in runs], ddof=1)) / len(runs)
             # Seeds differ on single examples by chance, and resampling the examples has counted that already.
-            by_chance = float(np.var([run.values - run.value for run in runs], axis=0, ddof=1).mean()) / len(runs)
+            by_chance = float(np.var([run.resampled_values - run.value for run in runs], axis=0, ddof=1).mean()) / len(
+                runs
+            )
             seed_variance += between - by_chance
             dof_divisor += _DOF_SAFETY_FACTOR * between * max(0.0, between - by_chance) / (len(runs) - 1)
-    variance = float(score.values.var()) + max(0.0, seed_variance)
+    variance = float(score.resampled_values.var()) + max(0.0, seed_variance)
     min_dof = sum(len(runs) - 1 for runs in samples)
     return math.sqrt(variance), max(min_dof, variance**2 / dof_divisor) if dof_divisor else 1e9

@@ -10,7 +10,7 @@ from spanloom.metrics.outcomes import Outcomes, Statistic, Weights
 _BILOU_TO_BIOES = {"L": "E", "U": "S"}
 
 
-def by_word(metric: Callable[[Outcomes], Statistic], outcomes: Outcomes) -> Statistic:
+def word_statistic(metric: Callable[[Outcomes], Statistic], outcomes: Outcomes) -> Statistic:
     """Apply a classification metric to the words. They are still resampled by sentence."""
     targets, predictions = _split_tags(outcomes)
     sentence_ids = np.repeat(np.arange(len(targets)), [len(tags) for tags in targets])
@@ -19,7 +19,7 @@ def by_word(metric: Callable[[Outcomes], Statistic], outcomes: Outcomes) -> Stat
     return lambda weights: statistic(weights[sentence_ids])
 
 
-def of_entities(measure: str, outcomes: Outcomes) -> Statistic:
+def entity_statistic(measure: str, outcomes: Outcomes) -> Statistic:
     """Score the "precision", "recall" or "f1" of entities. An entity is correct if its type, start and end all are."""
     targets, predictions = _split_tags(outcomes)
     pairs = zip(map(_find_entities, targets), map(_find_entities, predictions), strict=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from spanloom.corpus.folder import Corpus
 from spanloom.errors import InputError, SettingError
 from spanloom.evaluation.held_out import CorpusEvaluation
-from spanloom.tasks.corpus_settings import CorpusSettings, SpanSettings
+from spanloom.tasks.corpus_settings import CorpusSettings, SpanCorruptionSettings
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class CorpusData:
             )
         names = [split for split in settings.available_splits if split in wanted]
         splits: Mapping[str, SpanCorruptionExamples | MaskedLmExamples]
-        if isinstance(settings, SpanSettings):
+        if isinstance(settings, SpanCorruptionSettings):
             splits = _corrupted(key, settings, corpus, names)
         else:
             splits = {split: MaskedLmExamples(corpus, split, settings) for split in names}
@@ -62,14 +62,16 @@ class CorpusData:
             outputs = "targets of up to %d" if isinstance(own, SpanCorruptionExamples) else "up to %d predictions"
             log.info(
                 f"%s, %s: %s tokens in %s pieces of up to %d, which give inputs of up to %d and {outputs}.",
-                *(self.name, split, f"{own.tokens:,}", f"{len(own):,}", own.raw_length, *own.longest),
+                *(self.name, split, f"{own.num_tokens:,}", f"{len(own):,}", own.raw_length, *own.longest),
             )
 
 
-def _corrupted(key: str, settings: SpanSettings, corpus: Corpus, names: list[str]) -> dict[str, SpanCorruptionExamples]:
+def _corrupted(
+    key: str, settings: SpanCorruptionSettings, corpus: Corpus, names: list[str]
+) -> dict[str, SpanCorruptionExamples]:
     tokenizer = corpus.tokenizer
     raw_length = settings.spans.raw_length(settings.input_length)
-    spans = max(settings.spans.counts(tokens)[1] for tokens in range(2, raw_length + 1))
+    spans = max(settings.spans.noise_counts(tokens)[1] for tokens in range(2, raw_length + 1))
     if spans > len(tokenizer.sentinel_ids):
         raise SettingError(
             f"{key}.input_length",

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from spanloom.errors import SettingError, quote
 from spanloom.metrics.catalogue import ENTITY_METRICS, find_metric
 from spanloom.metrics.tagging import is_entity_tag
-from spanloom.readers.rows import clean
+from spanloom.readers.rows import clean_cell
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
-from spanloom.tasks.split_statistics import MOST_LABELS, Lengths, Tally
+from spanloom.tasks.split_statistics import MAX_LABELS, Lengths, Tally
 from spanloom.tasks.template import Template
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -43,8 +43,8 @@ def check_overlap(training: Mapping[str, Split], scored: Mapping[tuple[str, str]
     """Report the inputs of each (task, split) that are trained on, in that task or in any other."""
     for (name, split), own in scored.items():
         for trained, other in training.items():
-            if (seen := own.among(other.keys())).any():
-                share, first = _share(int(seen.sum()), own, "inputs"), own[int(seen.argmax())].place
+            if (seen := own.contains_keys(other.keys())).any():
+                share, first = _share(int(seen.sum()), own, "inputs"), own[int(seen.argmax())].location
                 place = "train" if trained == name else f"the train split of {trained}"
                 log.warning("%s, %s: %s occur in %s too (the first is %s).", name, split, share, place, first)
 
@@ -82,7 +82,7 @@ def _check_lengths(where: str, name: str, settings: TaskSettings, data: Tokenize
 def _check_inputs(where: str, data: Tokenized, unknown: str) -> None:
     survey = data.statistics
     for field, tally in survey.empty.items():
-        first = data.split[tally.first].place
+        first = data.split[tally.first].location
         log.info(
             "%s: %r is empty in %s (the first is %s).", where, field, _share(tally.count, data.split, "rows"), first
         )
@@ -102,7 +102,7 @@ def _check_inputs(where: str, data: Tokenized, unknown: str) -> None:
 
 def _check_targets(name: str, split: str, settings: TaskSettings, data: Tokenized, tokenizer: Tokenizer) -> None:
     def written(text: str) -> str:
-        return clean(tokenizer.decode([tokenizer.encode([text])[0].ids])[0])
+        return clean_cell(tokenizer.decode([tokenizer.encode([text])[0].ids])[0])
 
     survey = data.statistics
     if not survey.changed.count:
@@ -116,7 +116,7 @@ def _check_targets(name: str, split: str, settings: TaskSettings, data: Tokenize
     problem = (
         f"{_share(survey.changed.count, data.split, 'targets')} can't be written exactly with this vocabulary: "
         f"{quote(record.target[start:])} comes back as {quote(back[start:])}. "
-        f"At fault: {_named(survey.lacking_in_targets, data.split) or record.place}."
+        f"At fault: {_named(survey.lacking_in_targets, data.split) or record.location}."
     )
     too_many = survey.unwritable.count > TOLERATED_LOSS * len(data.split)
     lost_label = not settings.candidate and any(written(label) != label for label in settings.label_names)
@@ -140,7 +140,7 @@ def _check_labels(name: str, split: str, settings: TaskSettings, data: Tokenized
                 f"tasks.{name}.metrics", f"entities need tags such as B-PER, I-PER and O, and {split} has {quote(tag)}."
             )
     absent = [label for label in settings.label_names if label not in found]
-    if split == "train" and absent and not settings.candidate and len(data.statistics.answers) <= MOST_LABELS:
+    if split == "train" and absent and not settings.candidate and len(data.statistics.answers) <= MAX_LABELS:
         advice = " If -1 is a label in this file, map the values, as in {-1: bad, 0: fair, 1: good}."
         advice *= "without a label" in data.split.dropped
         log.warning("%s, train: no row has the label %s.%s", name, " or ".join(map(quote, absent[:5])), advice)
@@ -161,7 +161,7 @@ def _check_numbers(name: str, settings: TaskSettings, data: Tokenized) -> None:
             record = data.split[row]
             raise SettingError(
                 f"tasks.{name}.metrics",
-                f"{metric} needs targets that are numbers, such as 3.8, and {record.place} has "
+                f"{metric} needs targets that are numbers, such as 3.8, and {record.location} has "
                 f"{quote(record.references[0])}.",
             )
 
@@ -169,13 +169,13 @@ def _check_numbers(name: str, settings: TaskSettings, data: Tokenized) -> None:
 def _named(rows: Mapping[str, int], split: Split) -> str:
     by_place: dict[str, list[str]] = {}
     for part, row in list(rows.items())[:_MOST_NAMED]:
-        by_place.setdefault(split[row].place.rpartition("/")[2], []).append(repr(part))
+        by_place.setdefault(split[row].location.rpartition("/")[2], []).append(repr(part))
     more = f"; and {len(rows) - _MOST_NAMED} more" if len(rows) > _MOST_NAMED else ""
     return "; ".join(f"{' '.join(names)} ({place})" for place, names in by_place.items()) + more
 
 
 def _found(tally: Tally, split: Split, what: str, fault: str) -> str:
-    return f"{_share(tally.count, split, what)} {fault} (the first is {split[tally.first].place})."
+    return f"{_share(tally.count, split, what)} {fault} (the first is {split[tally.first].location})."
 
 
 def _share(count: int, split: Split, what: str) -> str:

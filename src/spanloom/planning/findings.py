@@ -7,7 +7,7 @@ from logging.handlers import BufferingHandler
 
 
 @contextmanager
-def recorded() -> Iterator[list[dict[str, str]]]:
+def recorded_logs() -> Iterator[list[dict[str, str]]]:
     """The block's notes and warnings, whatever the caller's level of logging is. They are passed on at its end."""
     logger, keeper, findings = logging.getLogger("spanloom"), BufferingHandler(2**30), list[dict[str, str]]()
     level, handlers, propagates = logger.level, logger.handlers, logger.propagate

@@ -7,7 +7,7 @@ from spanloom.errors import SettingError, quote
 from spanloom.models.config import Classifier, Heads
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
-from spanloom.tasks.corpus_settings import MaskedSettings
+from spanloom.tasks.corpus_settings import MaskedLmSettings
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 
@@ -17,7 +17,7 @@ _FEWEST_FOR_FREE_TEXT = 20
 
 def heads_for(tasks: Mapping[str, TaskData | CorpusData], stored: Heads, is_resumed: bool) -> Heads:
     """`stored` are those of the model that the run starts from, or of its own checkpoint."""
-    masked = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedSettings)]
+    masked = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedLmSettings)]
     classifier = _classifier({name: own for name, own in tasks.items() if isinstance(own, TaskData)}, stored.classifier)
     if is_resumed and classifier and stored.classifier not in (None, classifier):
         raise SettingError(

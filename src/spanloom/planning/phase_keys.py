@@ -14,7 +14,7 @@ def phase_of(key: str) -> int | None:
     return int(parts[1] or 0) if (parts := _KEY.fullmatch(key)) else None
 
 
-def in_todays_terms(settings: Mapping[str, Any], phases: int) -> dict[str, Any]:
+def renumber_phase_keys(settings: Mapping[str, Any], phases: int) -> dict[str, Any]:
     """For a recipe that now has so many `phases`."""
 
     def renamed(key: str) -> str:
@@ -34,7 +34,7 @@ def phase_ends(settings: Mapping[str, Any]) -> list[int]:
     return ends
 
 
-def of_begun_phases(settings: Mapping[str, Any], step: int) -> dict[str, Any]:
+def started_phase_keys(settings: Mapping[str, Any], step: int) -> dict[str, Any]:
     ends = phase_ends(settings)
     return {
         key: own for key, own in settings.items() if (at := phase_of(key)) is not None and (not at or ends[at] < step)

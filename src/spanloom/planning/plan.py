@@ -16,21 +16,21 @@ from spanloom.planning.corpus_data import CorpusData, open_corpus
 from spanloom.planning.data_checks import Tokenized, check_overlap
 from spanloom.planning.flops import training_flops
 from spanloom.planning.heads import heads_for
-from spanloom.planning.phase_keys import in_todays_terms, of_begun_phases
+from spanloom.planning.phase_keys import renumber_phase_keys, started_phase_keys
 from spanloom.planning.run_checks import check_fractions, check_passes, check_schedule, report_mixture
 from spanloom.planning.task_data import TaskData
 from spanloom.progress import Progress
-from spanloom.recipe.defaults import is_pretraining, model_of, with_data_defaults, with_plain_defaults
+from spanloom.recipe.defaults import is_pretraining, model_settings, with_data_defaults, with_family_defaults
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.provenance import Provenance
-from spanloom.runs.trained import TrainedRows, noted
-from spanloom.sources.initial_model import InitialModel, extended, find_initial_model, recipe_config
+from spanloom.runs.trained import TrainedRows, note_overlap
+from spanloom.sources.initial_model import InitialModel, find_initial_model, recipe_config, with_added_characters
 from spanloom.sources.model_source import ModelSource
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.mixtures import shares, tasks_in
+from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
 from spanloom.training.phases import PhaseRange, phase_ranges
@@ -60,12 +60,12 @@ class Plan:
     def sizes(self) -> dict[str, int]:
         return {name: len(task.examples) for name, task in self.tasks.items() if task.examples}
 
-    def shares(self, phase: TrainSettings) -> dict[str, float]:
-        return shares(phase.task or "", self.recipe.mixtures, self.sizes)
+    def task_probabilities(self, phase: TrainSettings) -> dict[str, float]:
+        return task_probabilities(phase.task or "", self.recipe.mixtures, self.sizes)
 
     def order(self, phase: TrainSettings) -> DataOrder:
         examples = {name: task.examples for name, task in self.tasks.items() if task.examples}
-        return DataOrder(examples, self.shares(phase), self.recipe.seed)
+        return DataOrder(examples, self.task_probabilities(phase), self.recipe.seed)
 
     def steps_for(self, phase: TrainSettings, epochs: float) -> int:
         """The fewest batches that hold so many passes over the phase's one task."""
@@ -143,13 +143,13 @@ class Plan:
         return {name: task.splits["train"] for name, task in self._tables.items() if "train" in task.splits}
 
     @property
-    def contents(self) -> dict[str, str]:
+    def file_fingerprints(self) -> dict[str, str]:
         """Of each task's training files, before any of its keys are applied."""
         files = {name: data.split.content for name, data in self._trained.items()}
         corpora = {name: self.tasks[name].fingerprints["train"] for name in self.sizes if name not in files}
         return {f"files of tasks.{name}": content for name, content in (files | corpora).items()}
 
-    def note_rows(self, trained: TrainedRows) -> None:
+    def record_trained_rows(self, trained: TrainedRows) -> None:
         for data in self._trained.values():
             trained.add(data.split, data.fingerprint)
 
@@ -164,7 +164,7 @@ class Plan:
         begun = (
             phase for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True) if extent.first < step
         )
-        has_tasks = any(self.shares(phase).keys() & self._tables.keys() for phase in begun)
+        has_tasks = any(self.task_probabilities(phase).keys() & self._tables.keys() for phase in begun)
         return self.provenance.model_copy(update={"step": step} | ({} if has_tasks else {"tasks": {}}))
 
     @property
@@ -184,7 +184,7 @@ class Plan:
         )
         of_corpora = dict.fromkeys((task for task in self.sizes if task not in self._tables), 0.0)
         for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True):
-            mix = self.shares(phase)
+            mix = self.task_probabilities(phase)
             check_schedule(
                 phase, extent, is_pretraining(phase, self.recipe), architecture_of(self.initial_model.config)
             )
@@ -216,12 +216,13 @@ def make_plan(
     progress: Progress,
 ) -> Plan:
     """`resumed` is the checkpoint to go on from, and `earlier` the settings with which the run began."""
-    recipe = with_plain_defaults(recipe, recipe_config(model_of(recipe), resumed))
+    recipe = with_family_defaults(recipe, recipe_config(model_settings(recipe), resumed))
     assert recipe.model is not None
     wanted: dict[str, list[str]] = {}
     for phase in recipe.train:  # A task with a rate of 0 is there to be scored, and its training files are not needed.
         wanted |= {
-            task: ["train"] for task in shares(phase.task or "", recipe.mixtures, dict.fromkeys(recipe.tasks, 1))
+            task: ["train"]
+            for task in task_probabilities(phase.task or "", recipe.mixtures, dict.fromkeys(recipe.tasks, 1))
         }
     for task in (task for name in recipe.evaluate.task or () for task in tasks_in(name, recipe.mixtures)):
         wanted.setdefault(task, []).extend(["validation", "test"])
@@ -237,15 +238,17 @@ def make_plan(
         *([trained] if trained else []),
     ]
     for name, read in records.items():
-        read |= {split: noted(read[split], seen) for split in read if split in tables[name].shares}
+        read |= {split: note_overlap(read[split], seen) for split in read if split in tables[name].shares}
     named = {*wanted, *(task for name in recipe.mixtures for task in tasks_in(name, recipe.mixtures))}
-    if unused := [name for name in recipe.tasks if name not in named and builtin.task(name)]:
+    if unused := [name for name in recipe.tasks if name not in named and builtin.find_task(name)]:
         log.warning("This run does not use %s. Its tasks are %s.", ", ".join(unused), ", ".join(wanted))
 
     start = find_initial_model(recipe.model, resumed, opened[0].tokenizer if opened else None)
     if recipe.tokenizer.add and not resumed:
         needed = [own["train"].characters for own in records.values() if "train" in own]
-        start = extended(start, "".join(needed if recipe.tokenizer.add == ["missing"] else recipe.tokenizer.add))
+        start = with_added_characters(
+            start, "".join(needed if recipe.tokenizer.add == ["missing"] else recipe.tokenizer.add)
+        )
     tasks: dict[str, TaskData | CorpusData] = {}
     for name, own in corpora.items():
         tasks[name] = CorpusData.open(name, own, wanted[name], start.tokenizer)
@@ -268,11 +271,13 @@ def make_plan(
         tasks = {name: task.for_head(labels) if isinstance(task, TaskData) else task for name, task in tasks.items()}
 
     draft = Plan(recipe, start, tasks)
-    if not all(map(draft.shares, recipe.train)):
+    if not all(map(draft.task_probabilities, recipe.train)):
         raise SettingError("train.task", "no task with a rate above 0 has rows to train on.")
     if (select := recipe.evaluate.select or "").partition("/")[0] in corpora and "validation" not in tasks[
         select.partition("/")[0]
     ].splits:
         raise SettingError("evaluate.select", "that corpus has no held-out part. Select `last`.")
-    begun = of_begun_phases(in_todays_terms(earlier, len(recipe.train)), resumed.provenance.step if resumed else 0)
+    begun = started_phase_keys(
+        renumber_phase_keys(earlier, len(recipe.train)), resumed.provenance.step if resumed else 0
+    )
     return Plan(with_data_defaults(recipe, draft.steps_for, begun), start, tasks, resumed is None)

@@ -75,7 +75,7 @@ def check_fractions(tasks: Mapping[str, CorpusSettings]) -> None:
             )
 
 
-def disk_need(recipe: Recipe, weights: int, state: int, saved: int, steps_left: int) -> int:
+def required_disk_bytes(recipe: Recipe, weights: int, state: int, saved: int, steps_left: int) -> int:
     """`weights` and `state` are bytes, and `saved` is the number of checkpoints that the run has already."""
     assert recipe.evaluate.every is not None
     keep = recipe.checkpoints.keep

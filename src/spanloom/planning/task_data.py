@@ -14,7 +14,7 @@ from spanloom.tasks.encoding import default_target_length, encode_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
-from spanloom.tasks.split_statistics import MOST_LABELS
+from spanloom.tasks.split_statistics import MAX_LABELS
 from spanloom.tokenization.tokenizer import Tokenizer
 
 _UNKNOWN_TARGET = 128  # tokens, where no target shows how long an output may be
@@ -86,6 +86,6 @@ class TaskData:
         ):
             # A few targets that keep recurring are labels, even though the recipe doesn't list them.
             answers = train.statistics.answers
-            labels = sorted(answers) if len(answers) <= min(MOST_LABELS, len(train.split) / 4) else []
+            labels = sorted(answers) if len(answers) <= min(MAX_LABELS, len(train.split) / 4) else []
         fills_gaps = any(data.statistics.has_gaps for data in self.splits.values())
         return TrainedTask(prompt=self.settings.prompt, labels=labels, fills_gaps=fills_gaps)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spanloom.errors import quote
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.objects import object_row
-from spanloom.readers.rows import Row, Table, TableFormat, Wanted, clean
+from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat, clean_cell
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _CONLLU_COLUMNS = ("id", "words", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -23,11 +23,11 @@ class _Line(NamedTuple):
     cells: list[str]  # empty unless the line holds a word
 
 
-def read_conll(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+def read_conll(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     return Table(_read_rows(file, wanted, format), is_conll=True)
 
 
-def holds_a_word_to_a_line(file: TextFile, tags: Collection[str]) -> bool:
+def looks_like_conll(file: TextFile, tags: Collection[str]) -> bool:
     """Guess from its first lines whether a file has one word on each line, as opposed to one sentence."""
     lines = [line.strip() for line in islice(file.lines(), _SAMPLE_LINES)]
     words = list(filter(None, (_split_line(line, None) for line in lines if line and not line.startswith("# "))))
@@ -47,7 +47,7 @@ def append_tags(row: Row, tags: str) -> Iterator[str]:
     yield ""
 
 
-def _read_rows(file: TextFile, wanted: Wanted, format: TableFormat) -> Iterator[Row]:
+def _read_rows(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Iterator[Row]:
     names = format.columns or []
     for lines in _read_sentences(file, format):
         words = [line for line in lines if line.cells]
@@ -97,7 +97,7 @@ def _read_sentences(file: TextFile, format: TableFormat) -> Iterator[list[_Line]
 def _split_line(text: str, delimiter: str | None) -> list[str]:
     """Return a line's cells, or an empty list if the line holds no word."""
     delimiter = delimiter or ("\t" if "\t" in text else None)
-    cells = [clean(cell) for cell in (text.split(delimiter) if delimiter else re.split(" +", text.strip(" ")))]
+    cells = [clean_cell(cell) for cell in (text.split(delimiter) if delimiter else re.split(" +", text.strip(" ")))]
     # A hashtag is a word, and so is `#` itself in CoNLL-2003.
     is_comment = text.startswith("#") and "\t" not in text and ("=" in text or text.startswith(("# new", "#begin")))
     is_range_or_node = len(cells) == len(_CONLLU_COLUMNS) and _RANGE_OR_EMPTY_NODE.fullmatch(cells[0])

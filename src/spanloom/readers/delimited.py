@@ -8,12 +8,12 @@ from typing import Literal
 from spanloom.errors import InputError
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.grid import MAX_TITLE_LINES, Grid, best_header, filled_width, grid_rows, log_skipped_title
-from spanloom.readers.rows import Table, TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, Table, TableFormat
 
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
-def read_delimited(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+def read_delimited(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
     delimiters = format.delimiter or ("\t,;|" if file.suffix in (".tsv", ".tab") else ",;\t|")
     if format.columns:
@@ -52,7 +52,7 @@ def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool) -> G
         raise file.error(line, f"a quoted cell does not close properly ({error}). {hint}") from None
 
 
-def _find_header(file: TextFile, wanted: Wanted, delimiters: str) -> tuple[int, str]:
+def _find_header(file: TextFile, wanted: ColumnSpec, delimiters: str) -> tuple[int, str]:
     """Return the line number and delimiter that give the most wanted columns. Earlier delimiters win ties."""
     lines = [line[:65536] for line in islice(file.lines(), MAX_TITLE_LINES + 1)]
     candidates = []

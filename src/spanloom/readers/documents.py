@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError, suggest
+from spanloom.readers.corpus_files import CorpusFile, FilePart
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile, find_decompressor
-from spanloom.readers.inputs import CorpusFile, Part
 from spanloom.readers.objects import MISSING, lookup
-from spanloom.readers.rows import TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, TableFormat
 from spanloom.readers.tables import detect_format, read_table
 
 KINDS = {
@@ -34,7 +34,7 @@ _NumberedTexts = Iterator[tuple[int, str]]  # each text with the number of its f
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The user's options for reading corpus files."""
 
     field: str = "text"  # the column or JSON field that holds the text
@@ -68,7 +68,7 @@ class Reading:
         words = " ".join(lines).split()
         return "pieces" if 20 * sum(word.startswith("▁") for word in words) > len(words) else self.documents
 
-    def parts(self, part: Part, size: int) -> list[Part]:
+    def split_file(self, part: FilePart, size: int) -> list[FilePart]:
         """Split a whole file between documents into parts of about `size` bytes, if it is local and uncompressed."""
         if part.is_remote or part.size <= size:
             return [part]
@@ -82,7 +82,7 @@ class Reading:
 class Documents:
     """Iterates over the normalized text of each non-empty document in a part of a file."""
 
-    def __init__(self, part: Part, options: Reading, normalize: Callable[[str], str]) -> None:
+    def __init__(self, part: FilePart, options: ReadOptions, normalize: Callable[[str], str]) -> None:
         self._part = part
         self._options = options
         self._normalize = normalize
@@ -116,7 +116,7 @@ class Documents:
 
     def _read_texts(self, file: TextFile, whole_file: TextFile) -> _NumberedTexts:
         if self.kind == "table":
-            rows = read_table(file, Wanted([self._options.field]), TableFormat()).rows
+            rows = read_table(file, ColumnSpec([self._options.field]), TableFormat()).rows
             return ((row.line, row.fields[self._options.field]) for row in rows)
         lines = self._read_lines(file, whole_file.encoding)
         if self.kind == "jsonl":

@@ -23,7 +23,7 @@ from spanloom.storage.download import WEB_PAGE
 from spanloom.storage.files import expand_user
 from spanloom.storage.hub_data import hub_files
 from spanloom.storage.manifest import file_hash
-from spanloom.storage.remote_files import remote_file, remote_files
+from spanloom.storage.remote_files import cached_download, list_remote_files
 
 log = logging.getLogger(__name__)
 MAX_LINE_LENGTH = 2**24  # in characters
@@ -41,7 +41,7 @@ def find_files(pattern: str) -> list[Path]:
     if pattern.startswith("hf://"):
         return hub_files(pattern)
     if "://" in pattern:
-        return [remote_file(url, info) for url, info in sorted(remote_files(pattern).items())]
+        return [cached_download(url, info) for url, info in sorted(list_remote_files(pattern).items())]
     path = expand_user(pattern)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file, or a glob such as {path / '*.csv'}.")
@@ -118,9 +118,7 @@ class TextFile:
         if self._named_encoding:
             return self._named_encoding
         data = self.read_bytes(self.sample_size)
-        encoding = chardet.detect(data, max_bytes=len(data) or 1)["encoding"]  # chardet rejects a limit of 0.
-        if encoding is None:
-            raise InputError(f"{self.path} does not look like text. If it is, {_ENCODING_HINT}")
+        encoding = chardet.detect(data, max_bytes=len(data) or 1)["encoding"] or "utf-8"  # It rejects a limit of 0.
         if encoding.lower() in ("ascii", "utf-8", "utf-8-sig"):  # An ASCII sample may be the start of a UTF-8 file.
             return "utf-8"
         log_encoding(self.path, encoding)
@@ -147,12 +145,12 @@ class TextFile:
         with self.open() as file:
             return file.read(size)
 
-    def lines(self, any_length: bool = False, only_at_line_feeds: bool = False) -> Iterator[str]:
+    def lines(self, any_length: bool = False, lf_only: bool = False) -> Iterator[str]:
         """Yield each line with its ending. `any_length` lifts the length limit, for a file that may be one line.
 
         With `only_at_line_feeds`, a file with line feeds is split only there, as by `wc -l`: web text has stray CRs.
         """
-        newline = "\n" if only_at_line_feeds and (b"\n" in self.head or b"\r" not in self.head) else ""
+        newline = "\n" if lf_only and (b"\n" in self.head or b"\r" not in self.head) else ""
         with self.open() as binary:
             text = io.TextIOWrapper(binary, self.encoding, newline=newline)
             number = 0

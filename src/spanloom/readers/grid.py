@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spanloom.errors import InputError
-from spanloom.readers.rows import Row, Wanted, clean, matching, missing_column
+from spanloom.readers.rows import ColumnSpec, Row, clean_cell, find_columns, missing_column_error
 
 log = logging.getLogger(__name__)
 MAX_TITLE_LINES = 30  # how many lines may come before the header
@@ -23,11 +23,11 @@ class HeaderScore(NamedTuple):
     filled_cells: int
 
 
-def best_header(top_rows: Sequence[tuple[int, list[str]]], wanted: Wanted) -> tuple[HeaderScore, int]:
+def best_header(top_rows: Sequence[tuple[int, list[str]]], wanted: ColumnSpec) -> tuple[HeaderScore, int]:
     """Return the score and line number of the row that is most likely the header."""
     candidates = []
     for index, (line, names) in enumerate(top_rows):
-        found = sum(bool(matching(name, names)) for name in {*wanted, *wanted.hints})
+        found = sum(bool(find_columns(name, names)) for name in {*wanted, *wanted.hints})
         filled = sum(bool(name.strip()) for name in names)
         is_title = False
         if index + 2 < len(top_rows):
@@ -44,18 +44,20 @@ def log_skipped_title(path: Path, header_line: int) -> None:
     log.info("%s: the header is on line %d, and the lines above it are skipped.", path, header_line)
 
 
-def grid_rows(path: Path, header_line: int, header: list[str], grid: Grid, wanted: Wanted, hint: str) -> Iterator[Row]:
+def grid_rows(
+    path: Path, header_line: int, header: list[str], grid: Grid, wanted: ColumnSpec, hint: str
+) -> Iterator[Row]:
     """Check the header now, and each row as it is read. `hint` tells the user how to fix a row of the wrong width."""
     location = f"{path}, line {header_line}"
     column_indices = {}
     for name in wanted:
-        found = matching(name, header)
+        found = find_columns(name, header)
         if len(found) > 1:
             raise InputError(f"{location}: {len(found)} columns are named {name!r}. Rename all but one.")
         if found:
             column_indices[name] = found[0]
         elif name in wanted.required:
-            raise missing_column(location, name, header)
+            raise missing_column_error(location, name, header)
 
     def rows() -> Iterator[Row]:
         width = filled_width(header)
@@ -65,7 +67,7 @@ def grid_rows(path: Path, header_line: int, header: list[str], grid: Grid, wante
             # Spreadsheets add empty cells at the ends of rows, the header included.
             if len(row) != len(header) and not filled_width(row) <= width <= len(row):
                 raise InputError(f"{path}, line {line}: it has {len(row)} fields, and the header has {width}. {hint}")
-            fields = {name: clean(row[index]) for name, index in column_indices.items()}
+            fields = {name: clean_cell(row[index]) for name, index in column_indices.items()}
             yield Row(fields, dict(zip(header, row, strict=False)), path, line, row)
 
     return rows()

@@ -9,7 +9,7 @@ from typing import Any
 from spanloom.errors import InputError
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.objects import MISSING, lookup, object_row
-from spanloom.readers.rows import Row, Table, TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat
 
 _MAX_DEPTH = 64
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -18,7 +18,7 @@ _LINE_BREAK = re.compile(r"[\r\n][ \t\r\n]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_json_rows(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+def read_json_rows(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     if file.first_character == "[":
         return Table(parse_row(file, line, text, wanted) for line, text in _array_items(file))
     if file.suffix == ".json" and not _is_json_lines(file):
@@ -27,7 +27,7 @@ def read_json_rows(file: TextFile, wanted: Wanted, format: TableFormat) -> Table
     return Table(parse_row(file, line, text, wanted) for line, text in lines if text.strip("\x1a"))
 
 
-def parse_row(file: TextFile, line: int, text: str, wanted: Wanted, unit: str = "line") -> Row:
+def parse_row(file: TextFile, line: int, text: str, wanted: ColumnSpec, unit: str = "line") -> Row:
     """Parse the text of one JSON object. `unit` says whether `line` counts lines or rows."""
     if len(text) > MAX_LINE_LENGTH:
         raise InputError(f"{file.path}, {unit} {line}: it is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
@@ -56,7 +56,7 @@ def _array_items(file: TextFile) -> Iterator[tuple[int, str]]:
         line += item.count("\n")
 
 
-def _read_object(file: TextFile, wanted: Wanted) -> Iterator[Row]:
+def _read_object(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
     """Yield the rows of a file that is one object: SQuAD's questions, its one list of objects, or the object itself."""
     text = "".join(file.lines(any_length=True))
     root = _parse(file, 1, text)

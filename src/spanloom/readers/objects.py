@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError
-from spanloom.readers.rows import Row, Wanted, clean, joined_words, matching, missing_column
+from spanloom.readers.rows import ColumnSpec, Row, clean_cell, find_columns, join_words, missing_column_error
 
 MISSING = object()  # what `lookup` returns for a name that is not there, since None is a JSON value
 _MAX_INDEX_DIGITS = 18  # `int` raises an error on thousands of digits.
 
 
-def object_row(cells: dict[str, Any], wanted: Wanted, path: Path, line: int, unit: str, original: str = "") -> Row:
+def object_row(cells: dict[str, Any], wanted: ColumnSpec, path: Path, line: int, unit: str, original: str = "") -> Row:
     """Build a row whose fields are the wanted values of `cells`, as text."""
     fields: dict[str, str] = {}
     lists: dict[str, list[str]] = {}
@@ -20,15 +20,15 @@ def object_row(cells: dict[str, Any], wanted: Wanted, path: Path, line: int, uni
         value = lookup(cells, name)
         if value is MISSING:
             if name in wanted.required:
-                raise missing_column(row.place, name, cells)
+                raise missing_column_error(row.location, name, cells)
         elif name in wanted.words and _is_flat_list(value):
-            fields[name] = joined_words(map(_to_text, value))
+            fields[name] = join_words(map(_to_text, value))
         elif name in wanted.lists and _is_flat_list(value):
             lists[name] = [_to_text(item) for item in value]
             fields[name] = lists[name][0] if value else ""
         elif isinstance(value, dict | list):
             key = next(iter(value), "key") if isinstance(value, dict) else 0
-            raise InputError(f"{row.place}: {name!r} is not text. Name a value inside it, such as {{{name}.{key}}}.")
+            raise InputError(f"{row.location}: {name!r} is not text. Name a value inside it, such as {{{name}.{key}}}.")
         else:
             fields[name] = _to_text(value)
     return row
@@ -39,20 +39,20 @@ def lookup(value: Any, name: str) -> Any:
     if isinstance(value, dict):
         if name in value:
             return value[name]
-        if found := matching(name, list(value)):
+        if found := find_columns(name, list(value)):
             return list(value.values())[found[0]]
     elif isinstance(value, list) and "." not in name:
         if not name.isdecimal():
             values = [lookup(item, name) for item in value]
             return MISSING if MISSING in values else values
-        if (index := position(name, len(value))) is not None:
+        if (index := parse_index(name, len(value))) is not None:
             return value[index]
         return MISSING if value else None  # An empty list is an empty cell, as for a question with no answer.
     outer, dot, rest = name.partition(".")
     return lookup(lookup(value, outer), rest) if dot else MISSING
 
 
-def position(name: str, length: int) -> int | None:
+def parse_index(name: str, length: int) -> int | None:
     """Parse `name` as an index into a list of that length. Return None if it is no number or is out of range."""
     return int(name) if name.isdecimal() and len(name) <= _MAX_INDEX_DIGITS and int(name) < length else None
 
@@ -63,5 +63,5 @@ def _is_flat_list(value: Any) -> bool:
 
 def _to_text(value: Any) -> str:
     if isinstance(value, str):
-        return clean(value)
+        return clean_cell(value)
     return "" if value is None else json.dumps(value)

@@ -9,14 +9,14 @@ from typing import Any
 from spanloom.errors import InputError
 from spanloom.readers.files import TextFile
 from spanloom.readers.json_rows import parse_row
-from spanloom.readers.rows import Row, Table, TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat
 
 
-def read_parquet(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+def read_parquet(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     return Table(_read_rows(file, wanted))
 
 
-def _read_rows(file: TextFile, wanted: Wanted) -> Iterator[Row]:
+def _read_rows(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:

@@ -45,7 +45,7 @@ class Row(NamedTuple):
     word_lines: frozenset[int] = frozenset()  # for CoNLL, the indices of the lines in `original` that hold a word
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.path}, {self.unit} {self.line}"
 
 
@@ -61,7 +61,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """The columns to read from a table. Iterating gives the name of each required or optional column once."""
 
     required: Sequence[str]
@@ -74,12 +74,12 @@ class Wanted:
         return iter(dict.fromkeys([*self.required, *self.optional]))
 
 
-def clean(cell: str) -> str:
+def clean_cell(cell: str) -> str:
     """Strip a cell, and normalize its line endings, no-break spaces and accents (NFC)."""
     return unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
 
 
-def joined_words(words: Iterable[str]) -> str:
+def join_words(words: Iterable[str]) -> str:
     """Join words with spaces. A space inside one, as in "10 000", becomes U+202F, where `word_spans` does not split."""
     return " ".join(re.sub(r"[ \t\r\n]+", "\u202f", word) or "\ufffd" for word in words)
 
@@ -89,19 +89,19 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 
 @lru_cache(4096)
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Normalize a column name, so that case, invisible characters and the separators of its words don't matter."""
     visible = "".join(c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c) != "Cf")
     return re.sub(r"[\s_-]+", " ", visible).strip().casefold()
 
 
-def matching(name: str, columns: Sequence[str]) -> list[int]:
+def find_columns(name: str, columns: Sequence[str]) -> list[int]:
     """Return the indices of the columns called `name`. Other spellings count only if there is no exact match."""
     exact = [index for index, column in enumerate(columns) if column.strip() == name]
-    return exact or [index for index, column in enumerate(columns) if folded(column) == folded(name)]
+    return exact or [index for index, column in enumerate(columns) if fold_name(column) == fold_name(name)]
 
 
-def missing_column(location: str, name: str, columns: Iterable[str]) -> InputError:
+def missing_column_error(location: str, name: str, columns: Iterable[str]) -> InputError:
     names = [column.strip()[:40] for column in columns if column.strip()]
     hint = " If the file has one word on each line, set `predicts: tags`." if name in ("words", "tags") else ""
     return InputError(f"{location}: there is no column {name!r}. {suggest(name, names)}".strip() + hint)

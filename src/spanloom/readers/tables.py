@@ -9,12 +9,12 @@ from typing import NamedTuple
 from spanloom.errors import InputError
 from spanloom.readers import conll, delimited, json_rows, parquet, xlsx
 from spanloom.readers.files import PARQUET_MAGIC, ZIP_MAGIC, TextFile
-from spanloom.readers.rows import Row, Table, TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat
 from spanloom.storage.files import json_line
 
 
 class Reader(NamedTuple):
-    read: Callable[[TextFile, Wanted, TableFormat], Table]  # It builds its rows with `grid_rows` or `parse_row`.
+    read: Callable[[TextFile, ColumnSpec, TableFormat], Table]  # It builds its rows with `grid_rows` or `parse_row`.
     suffixes: tuple[str, ...] = ()
     magic: tuple[bytes, ...] = ()  # the bytes that such a file may begin with
     has_sheets: bool = False
@@ -42,7 +42,7 @@ def is_table(file: TextFile) -> bool:
     return detect_format(file) is not None
 
 
-def read_table(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+def read_table(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     """Read the wanted columns of a table. A file that no reader claims is taken for CoNLL, JSON or delimited text."""
     name = detect_format(file)
     if name is None and wanted.words and not _JSON_OBJECT_START.match(file.head):
@@ -56,7 +56,7 @@ def read_table(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
     return READERS[name].read(file, wanted, format)
 
 
-def with_columns(
+def append_columns(
     table: Table, rows: Iterable[Row], names: Sequence[str], values: Iterable[Sequence[str | float]]
 ) -> Iterator[str]:
     """Yield the table's lines with new columns added. Values that a spreadsheet would run as formulas are escaped."""

@@ -10,20 +10,20 @@ from typing import Any
 from spanloom.errors import InputError, suggest
 from spanloom.readers.files import TextFile
 from spanloom.readers.grid import MAX_TITLE_LINES, Grid, best_header, filled_width, grid_rows, log_skipped_title
-from spanloom.readers.rows import Table, TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, Table, TableFormat
 
-WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
+_WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
 _MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
 _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")  # the number formats that display 7 as 007, and 1.5 as 1.50
 
 
 def split_sheet(pattern: str, format: TableFormat) -> tuple[str, TableFormat]:
     """Split `FILE#SHEET` into FILE and a copy of `format` that selects SHEET. Other patterns are left as they are."""
-    match = WITH_SHEET.fullmatch(pattern)
+    match = _WITH_SHEET.fullmatch(pattern)
     return (match[1], format.model_copy(update={"sheet": match[2]})) if match else (pattern, format)
 
 
-def read_xlsx(file: TextFile, wanted: Wanted, format: TableFormat) -> Table:
+def read_xlsx(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     """Read the sheet that `format` names, or else the one with the most wanted columns."""
     import openpyxl
 

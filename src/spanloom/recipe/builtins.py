@@ -16,7 +16,7 @@ def add_builtins(values: dict[str, Any], also: Iterable[str]) -> None:
     sections = [values.get(key) for key in ("train", "evaluate")]
     named = [*also, *_strings([_values_of(section, "task") for section in sections])]
     for name in [*mixtures, *named, *_members(mixtures)]:
-        declared, own = builtin.mixture(name), mixtures.get(name) or {}
+        declared, own = builtin.find_mixture(name), mixtures.get(name) or {}
         if declared and name not in tasks and isinstance(own, dict) and "tasks" not in own:
             mixtures[name] = declared | own
     for name in dict.fromkeys([*tasks, *named, *_members(mixtures)]):
@@ -35,12 +35,12 @@ def _resolved(name: str, own: dict[str, Any], tasks: dict[str, Any], within: tup
         if like in within or not isinstance(tasks[like] or {}, dict):
             raise SettingError(f"tasks.{name}.like", f"{like} must be a task that does not lead back to {name}.")
         base = _resolved(like, tasks[like] or {}, tasks, (*within, name))
-    elif base := builtin.task(str(like or name)) or {}:
+    elif base := builtin.find_task(str(like or name)) or {}:
         # The odd character that T5 lacks is no reason to refuse a benchmark. In the user's own files it may be.
         base |= {} if has_files else {"allow_unknown": "true"}
     elif like is not None:
         raise SettingError(
-            f"tasks.{name}.like", f"there is no task {like!r}. {suggest(str(like), [*tasks, *builtin.names()])}"
+            f"tasks.{name}.like", f"there is no task {like!r}. {suggest(str(like), [*tasks, *builtin.all_names()])}"
         )
     if like is not None and has_files:  # Another task's splits are no match for these files.
         base = {key: value for key, value in base.items() if key not in (*SPLITS, "allow_unknown")}

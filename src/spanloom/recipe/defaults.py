@@ -9,7 +9,7 @@ from spanloom.errors import SettingError, suggest
 from spanloom.evaluation.averages import AVERAGE
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig, PhaseDefaults, TrainingDefaults
-from spanloom.recipe.families import for_family
+from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.schema import ModelSettings, Recipe
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
@@ -21,16 +21,16 @@ EPOCHS = 3
 _CHECKPOINTS = 10
 
 
-def model_of(recipe: Recipe) -> ModelSettings:
+def model_settings(recipe: Recipe) -> ModelSettings:
     if recipe.model is None:
         raise SettingError("model", "this key is needed, as in `model: google-t5/t5-small`.")
     return recipe.model
 
 
-def with_plain_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
+def with_family_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
     """Fill in the defaults of the model's family, and all others that need no look at the data."""
     defaults = architecture_of(config).defaults
-    given_model = model_of(recipe)
+    given_model = model_settings(recipe)
     phases: list[TrainSettings] = []
     for index, given in enumerate(recipe.train):
         phase = _phase_defaults(given, phase_key(index, len(recipe.train)), recipe, defaults)
@@ -42,7 +42,7 @@ def with_plain_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
     )
     scored = [task for name in names for task in tasks_in(name, recipe.mixtures)]
     trained = [task for phase in phases for task in tasks_in(phase.task or "", recipe.mixtures)]
-    recipe = for_family(recipe, dict.fromkeys([*trained, *scored]), config)
+    recipe = adapt_tasks(recipe, dict.fromkeys([*trained, *scored]), config)
 
     only_pretrains = all(is_pretraining(phase, recipe) for phase in phases)
     model: dict[str, object] = {"dropout_rate": defaults.for_phase(only_pretrains).dropout}

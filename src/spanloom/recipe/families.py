@@ -10,12 +10,12 @@ from spanloom.models.architectures import architecture_of
 from spanloom.models.config import Architecture, ModelConfig
 from spanloom.recipe.schema import Recipe
 from spanloom.settings import first_validation_error
-from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings, SpanSettings
+from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.examples import NEXT_SENTENCE
 from spanloom.tasks.settings import TaskSettings
 
 
-def for_family(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Recipe:
+def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Recipe:
     """Return the recipe with the tasks `names` adapted to this model. Doing it again changes nothing."""
     family = architecture_of(config)
     tasks = dict(recipe.tasks)
@@ -38,14 +38,14 @@ def for_family(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Rec
 def _with_objective(key: str, task: CorpusSettings, family: Architecture) -> CorpusSettings:
     """Give a corpus the family's pre-training objective. One that names none is parsed as span corruption."""
     if family.generates:
-        if isinstance(task, MaskedSettings):
+        if isinstance(task, MaskedLmSettings):
             raise SettingError(f"{key}.objective", f"masked_lm is for encoders. {family.name} takes span_corruption.")
         return task
-    if isinstance(task, SpanSettings):
-        if "objective" in task.model_fields_set or task.model_fields_set - MaskedSettings.model_fields.keys():
+    if isinstance(task, SpanCorruptionSettings):
+        if "objective" in task.model_fields_set or task.model_fields_set - MaskedLmSettings.model_fields.keys():
             raise SettingError(f"{key}.objective", f"span_corruption needs a decoder. {family.name} takes masked_lm.")
         try:
-            task = MaskedSettings(**task.model_dump(exclude_unset=True))
+            task = MaskedLmSettings(**task.model_dump(exclude_unset=True))
         except ValidationError as error:
             raise SettingError(key, first_validation_error(error)) from None
     if task.next_sentence and NEXT_SENTENCE not in family.outputs:

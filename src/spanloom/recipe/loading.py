@@ -19,15 +19,15 @@ from spanloom.models.architectures import DROPOUT_KEYS, PRESETS, architecture_of
 from spanloom.recipe.builtins import add_builtins
 from spanloom.recipe.document import Document, Keys, from_mapping, read_document
 from spanloom.recipe.overrides import Overrides, apply_overrides
-from spanloom.recipe.paths import Anchored, anchored
+from spanloom.recipe.paths import RelativePath, anchor_paths
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.folder import RunFolder
 from spanloom.settings import Settings
 from spanloom.storage.files import expand_user, read_json
-from spanloom.storage.remote_files import remote_file, remote_files
-from spanloom.storage.stores import is_url, joined
+from spanloom.storage.remote_files import cached_download, list_remote_files
+from spanloom.storage.stores import is_url, join_address
 from spanloom.tasks import builtin
-from spanloom.tasks.mixtures import members
+from spanloom.tasks.mixtures import expand_mixture
 from spanloom.training.phases import phase_key
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Document
@@ -42,8 +42,8 @@ def shipped_recipes() -> dict[str, Path]:
 
 def find_recipe(name: str | os.PathLike[str]) -> Path:
     if is_url(name):
-        url = str(name) if str(name).endswith((".yaml", ".yml")) else joined(str(name), "recipe.yaml")
-        return remote_file(*next(iter(remote_files(url).items())))
+        url = str(name) if str(name).endswith((".yaml", ".yml")) else join_address(str(name), "recipe.yaml")
+        return cached_download(*next(iter(list_remote_files(url).items())))
     path, shipped = expand_user(name), shipped_recipes()
     if ((run := RunFolder(path)).exists or run.is_evaluation) and run.recipe.is_file():
         return run.recipe
@@ -74,7 +74,7 @@ def read_recipe(source: RecipeSource) -> Document:
     else:
         path = find_recipe(source)
         document, base = read_document(path), path.absolute().parent
-    document.values = anchored(document.values, (), base)
+    document.values = anchor_paths(document.values, (), base)
     return document
 
 
@@ -92,13 +92,13 @@ def parse_recipe(document: Document, also: Iterable[str] = ()) -> Recipe:
     with errors_located_in(document):
         add_builtins(values, also)
         _add_config_file(values.get("model"))
-    recipe = validated(Recipe, values, document)
+    recipe = validate_settings(Recipe, values, document)
     with errors_located_in(document):
         _check_references(recipe)
     return recipe
 
 
-def validated(kind: type[S], values: dict[str, Any], document: Document) -> S:
+def validate_settings(kind: type[S], values: dict[str, Any], document: Document) -> S:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -138,7 +138,7 @@ def _with_blocks(value: Any) -> Any:
 
 def unknown_task(name: str, recipe: Recipe) -> str:
     unset = " A variable in it is not set under `vars`." if _VARIABLE.search(name) else ""
-    near = suggest(name, [*recipe.tasks, *recipe.mixtures, *builtin.names()], 0)
+    near = suggest(name, [*recipe.tasks, *recipe.mixtures, *builtin.all_names()], 0)
     own = suggest(name, [*recipe.tasks, *recipe.mixtures])
     return f"there is no task {name!r}.{unset} {near or f'{own} `spanloom tasks` lists the built-in ones.'.strip()}"
 
@@ -152,7 +152,7 @@ def _filled(value: Any, variables: Mapping[str, Any]) -> Any:
     if not isinstance(value, str):
         return value
     text = str(_VARIABLE.sub(lambda found: str(variables.get(found[1], found[0])), value))
-    return value.absolute(text) if isinstance(value, Anchored) else text
+    return value.absolute(text) if isinstance(value, RelativePath) else text
 
 
 def _add_config_file(model: Any) -> None:
@@ -181,7 +181,7 @@ def _check_references(recipe: Recipe) -> None:
         if name not in recipe.tasks and name not in recipe.mixtures:
             raise SettingError(key, unknown_task(name, recipe))
     for name in recipe.mixtures:
-        members(name, recipe.mixtures)
+        expand_mixture(name, recipe.mixtures)
     if recipe.trains and recipe.evaluate.split:
         raise SettingError("evaluate.split", "this is for a recipe with no `train`. A run validates, and tests once.")
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
-from spanloom.readers.objects import position
+from spanloom.readers.objects import parse_index
 from spanloom.recipe.document import DEEPEST, Document, Keys, from_mapping, parse, whole_characters
-from spanloom.recipe.paths import Anchored, anchored
-from spanloom.storage.stores import is_url, without_credentials
+from spanloom.recipe.paths import RelativePath, anchor_paths
+from spanloom.storage.stores import is_url, reject_credentials
 from spanloom.tasks.settings import TEMPLATES
 from spanloom.training.settings import ALTERNATIVES, inherited
 
@@ -37,7 +37,7 @@ def changes_in(overrides: Overrides) -> list[Change]:
         return [Change(tuple(key.split(".")), value, f"the override {key}") for key, value in given.items()]
     changes = []
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        key, equals, text = (without_credentials(override) if is_url(override) else override).partition("=")
+        key, equals, text = (reject_credentials(override) if is_url(override) else override).partition("=")
         key, text = whole_characters(key, "An override"), whole_characters(text, "An override", may_name_a_file=True)
         keys, origin = tuple(key.strip().split(".")), f"the override {override}"
         if not equals or not all(keys):
@@ -59,7 +59,7 @@ def _refuse_stray_bytes(value: Any, key: str) -> None:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             _refuse_stray_bytes(inner, key)
-    elif isinstance(value, str) and (not isinstance(value, Anchored) or value.kind == "metric"):
+    elif isinstance(value, str) and (not isinstance(value, RelativePath) or value.kind == "metric"):
         whole_characters(value, f"the override {key}")
 
 
@@ -77,7 +77,7 @@ def apply(document: Document, keys: Keys, value: Any, origin: str) -> None:
         if isinstance(section, list) and len(section) == 1 and isinstance(section[0], dict) and not key.isdecimal():
             section = section[0]  # One stage or phase may be addressed without its number.
         if isinstance(section, list):
-            if (slot := position(key, len(section))) is None:
+            if (slot := parse_index(key, len(section))) is None:
                 where = ".".join(keys[:depth])
                 raise InputError(f"{origin}: {where} is a list of {len(section)}. Name an item by its number, from 0.")
         elif not isinstance(section, dict):
@@ -94,7 +94,7 @@ def apply(document: Document, keys: Keys, value: Any, origin: str) -> None:
                 and isinstance(value, str)
             ):
                 section.setdefault("tasks", list(section["rates"]))
-            section[slot] = anchored(value, keys, Path.cwd())
+            section[slot] = anchor_paths(value, keys, Path.cwd())
             if keys[0] not in ("vars", "sweep"):  # These may yet become part of a path.
                 _refuse_stray_bytes(section[slot], ".".join(keys))
             break

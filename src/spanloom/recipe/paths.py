@@ -8,13 +8,13 @@ from spanloom.metrics.catalogue import is_custom_metric
 from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.recipe.document import Keys
 from spanloom.storage.files import expand_user
-from spanloom.storage.stores import is_rclone, is_url, without_credentials
+from spanloom.storage.stores import is_rclone, is_url, reject_credentials
 from spanloom.tasks.settings import SPLITS, parse_fraction
 
 Kind = Literal["model", "data", "metric", "store"]
 
 
-class Anchored(str):
+class RelativePath(str):
     """A value that may be a path. It is made absolute last, when its variables have been filled in."""
 
     base: Path
@@ -24,7 +24,7 @@ class Anchored(str):
         if self.kind == "metric":
             return self._function(text)
         if is_url(text) or (self.kind == "store" and (is_rclone(text) or text.startswith(":"))):
-            return without_credentials(text)
+            return reject_credentials(text)
         if self.kind == "data" and parse_fraction(text) is not None:
             return text
         path = self._joined(text)
@@ -45,15 +45,15 @@ class Anchored(str):
         return Path(os.path.normpath(self.base / (text if "\0" in text else expand_user(text))))
 
 
-def anchored(value: Any, keys: Keys, base: Path) -> Any:
+def anchor_paths(value: Any, keys: Keys, base: Path) -> Any:
     """`value`, which stands under `keys`, with each path in it tied to the folder `base`."""
     if isinstance(value, dict):
-        return {key: anchored(inner, (*keys, key), base) for key, inner in value.items()}
+        return {key: anchor_paths(inner, (*keys, key), base) for key, inner in value.items()}
     if isinstance(value, list):
-        return [anchored(inner, keys, base) for inner in value]
-    if not isinstance(value, str) or isinstance(value, Anchored) or not (kind := _kind(keys)):
+        return [anchor_paths(inner, keys, base) for inner in value]
+    if not isinstance(value, str) or isinstance(value, RelativePath) or not (kind := _kind(keys)):
         return value
-    marked = Anchored(value)
+    marked = RelativePath(value)
     marked.base, marked.kind = base, kind
     return marked
 

@@ -20,9 +20,9 @@ from spanloom.evaluation.settings import EvaluateSettings
 from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, PRESETS
 from spanloom.runs.scores import file_stem
 from spanloom.runs.settings import CheckpointSettings, DivergenceSettings, LogSettings
-from spanloom.settings import Count, Natural, Settings, invalid
+from spanloom.settings import Count, Natural, Settings, invalid_key
 from spanloom.tasks import builtin
-from spanloom.tasks.corpus_settings import CorpusSettings, MaskedSettings, SpanSettings
+from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.settings import MixtureSettings, Names, TaskSettings
 from spanloom.training.settings import TrainSettings, inherited
 
@@ -40,7 +40,7 @@ def _typed(key: str, value: Any) -> Any:
             return TypeAdapter(type_, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
         except ValidationError as error:
             errors.append(error.errors()[0]["msg"].removeprefix("Input should be "))
-    raise invalid(key, f"it should be {', or '.join(dict.fromkeys(errors))}; this is {value!r}.")
+    raise invalid_key(key, f"it should be {', or '.join(dict.fromkeys(errors))}; this is {value!r}.")
 
 
 class ModelSettings(Settings):
@@ -60,7 +60,7 @@ class ModelSettings(Settings):
         config = {key: value for key, value in given.items() if key not in _SOURCE_KEYS and value is not None}
         known = dict.fromkeys([*_SOURCE_KEYS, "config", *CONFIG_KEYS])
         for key in (key for key in config if key not in known):
-            raise invalid(key, f"unknown key. {suggest(key, known)}")
+            raise invalid_key(key, f"unknown key. {suggest(key, known)}")
         return {key: given.get(key) for key in _SOURCE_KEYS} | {key: _typed(key, own) for key, own in config.items()}
 
     @field_validator("preset")
@@ -86,9 +86,9 @@ def _kind_of_task(task: Any) -> str:
     if not isinstance(task, dict):
         return (
             "(spans)"
-            if isinstance(task, SpanSettings)
+            if isinstance(task, SpanCorruptionSettings)
             else "(masked)"
-            if isinstance(task, MaskedSettings)
+            if isinstance(task, MaskedLmSettings)
             else "(table)"
         )
     if not {"corpus", "objective"} & task.keys():
@@ -97,11 +97,11 @@ def _kind_of_task(task: Any) -> str:
     return "(spans)" if objective == "span_corruption" else "(masked)"
 
 
-_MASKED_ONLY = MaskedSettings.model_fields.keys() - SpanSettings.model_fields.keys()
+_MASKED_ONLY = MaskedLmSettings.model_fields.keys() - SpanCorruptionSettings.model_fields.keys()
 AnyTask = Annotated[
     Annotated[TaskSettings, Tag("(table)")]
-    | Annotated[SpanSettings, Tag("(spans)")]
-    | Annotated[MaskedSettings, Tag("(masked)")],
+    | Annotated[SpanCorruptionSettings, Tag("(spans)")]
+    | Annotated[MaskedLmSettings, Tag("(masked)")],
     Discriminator(_kind_of_task),
 ]
 
@@ -140,8 +140,10 @@ class Recipe(Settings):
     @classmethod
     def _names_fit_in_file_names(cls, section: Any) -> Any:
         for name in section if isinstance(section, dict) else ():
-            if not (_NAME.fullmatch(name) or builtin.task(name)):
-                raise invalid(name, "a name is up to 100 letters, digits, `_` and `-`, since files are named after it.")
+            if not (_NAME.fullmatch(name) or builtin.find_task(name)):
+                raise invalid_key(
+                    name, "a name is up to 100 letters, digits, `_` and `-`, since files are named after it."
+                )
         return section
 
     @field_validator("train", mode="before")
@@ -152,16 +154,18 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         for name in self.tasks.keys() & self.mixtures.keys():
-            raise invalid(f"mixtures.{name}", "a task has this name too.")
+            raise invalid_key(f"mixtures.{name}", "a task has this name too.")
         for name, mixture in self.mixtures.items():
             if any(
                 isinstance(self.tasks.get(task), CorpusSettings) for group in mixture.average or () for task in group
             ):
-                raise invalid(f"mixtures.{name}.average", "a corpus's loss can't be averaged with scores.")
+                raise invalid_key(f"mixtures.{name}.average", "a corpus's loss can't be averaged with scores.")
         stems: dict[str, str] = {}
         for name in self.tasks:
             if (other := stems.setdefault(file_stem(name).casefold(), name)) != name:
-                raise invalid(f"tasks.{name}", f"its files would have the same names as those of {other}. Rename one.")
+                raise invalid_key(
+                    f"tasks.{name}", f"its files would have the same names as those of {other}. Rename one."
+                )
         return self
 
     @property

@@ -13,13 +13,13 @@ from statistics import fmean
 from typing import Any
 
 from spanloom.errors import InputError, quote, suggest
-from spanloom.metrics.correlation import as_number
+from spanloom.metrics.regression import parse_number
 from spanloom.metrics.tagging import is_entity_tag
 from spanloom.readers.files import TextFile, find_files
 from spanloom.readers.objects import object_row
-from spanloom.readers.rows import Row, TableFormat, Wanted, folded, matching
+from spanloom.readers.rows import ColumnSpec, Row, TableFormat, find_columns, fold_name
 from spanloom.readers.tables import read_table
-from spanloom.readers.xlsx import WITH_SHEET
+from spanloom.readers.xlsx import split_sheet
 from spanloom.storage.files import expand_user
 
 log = logging.getLogger(__name__)
@@ -56,15 +56,16 @@ class _Column:
 
     @property
     def is_numbers(self) -> bool:
-        return all(as_number(value) is not None for value in self.values)
+        return all(parse_number(value) is not None for value in self.values)
 
 
 def starter_recipe(pattern: str, folder: Path, target: str | None, format: TableFormat) -> str:
     """The text of a recipe that is to lie in `folder`."""
-    if sheet := WITH_SHEET.fullmatch(pattern):
-        pattern, format = sheet[1], format.model_copy(update={"sheet": sheet[2]})
+    pattern, format = split_sheet(pattern, format)
     files = [TextFile(path, format.encoding) for path in find_files(pattern)]
-    rows = list(islice((row for file in files for row in read_table(file, Wanted([]), format).rows), _ROWS_LOOKED_AT))
+    rows = list(
+        islice((row for file in files for row in read_table(file, ColumnSpec([]), format).rows), _ROWS_LOOKED_AT)
+    )
     place = pattern if "://" in pattern or expand_user(pattern).is_absolute() else os.path.relpath(pattern, folder)
     if rows and rows[0].word_lines:
         return "\n".join(_tagging_lines(place, format, target or "tags", rows)) + "\n"
@@ -77,7 +78,7 @@ def starter_recipe(pattern: str, folder: Path, target: str | None, format: Table
         )
     answer = _named(target, columns) if target else _likely_target(columns)
     others = [column for column in columns if column is not answer]
-    texts = [c for c in others if not (c.is_numbers or _ID_NAMES.fullmatch(folded(c.name.replace(".", " "))))]
+    texts = [c for c in others if not (c.is_numbers or _ID_NAMES.fullmatch(fold_name(c.name.replace(".", " "))))]
     inputs = [column for column in texts if column.words >= 2 and not column.labels] or texts[:1] or others[:1]
     words = re.findall(r"[^\W_]+", files[0].path.name.partition(".")[0].lower())
     _warn_of_spreadsheet_habits(answer)
@@ -90,7 +91,7 @@ def _warn_of_spreadsheet_habits(answer: _Column) -> None:
         log.warning(
             "%r has error cells, which would be learnt as answers: %s. Clear them.", answer.name, " ".join(errors)
         )
-    elif not answer.is_numbers and all(as_number(value.replace(",", ".")) is not None for value in answer.values):
+    elif not answer.is_numbers and all(parse_number(value.replace(",", ".")) is not None for value in answer.values):
         log.warning(
             "%r is read as text. If it holds numbers, save them with a decimal point and no comma.", answer.name
         )
@@ -99,7 +100,7 @@ def _warn_of_spreadsheet_habits(answer: _Column) -> None:
 def _columns(rows: list[Row]) -> list[_Column]:
     names = dict.fromkeys(name for row in rows[:100] for name in _leaves(row.cells, ""))
     usable = [name for name in names if name and not {"{", "}"} & set(name)]
-    fields = [object_row(row.cells, Wanted([], usable), row.path, row.line, row.unit).fields for row in rows]
+    fields = [object_row(row.cells, ColumnSpec([], usable), row.path, row.line, row.unit).fields for row in rows]
     columns = (_Column(name, [own[name] for own in fields if own.get(name)]) for name in usable)
     return [column for column in columns if column.values]
 
@@ -115,14 +116,14 @@ def _leaves(value: Any, name: str) -> Iterator[str]:
 
 def _named(target: str, columns: list[_Column]) -> _Column:
     names = [column.name for column in columns]
-    if not (found := matching(target, names)):
+    if not (found := find_columns(target, names)):
         raise InputError(f"--target: there is no column {target!r} with anything in it. {suggest(target, names)}")
     return columns[found[0]]
 
 
 def _likely_target(columns: list[_Column]) -> _Column:
     def merit(column: _Column) -> tuple[bool, ...]:
-        name = folded(column.name.replace(".", " "))
+        name = fold_name(column.name.replace(".", " "))
         is_named = _TARGET_NAMES.search(name)
         signs = (
             not _ID_NAMES.fullmatch(name),
@@ -145,7 +146,7 @@ def _lines(
     columns: list[_Column],
     rows: int,
 ) -> Iterator[str]:
-    fields = [f"{folded(column.name)}: {{{column.name}}}" for column in inputs]
+    fields = [f"{fold_name(column.name)}: {{{column.name}}}" for column in inputs]
     template = " ".join(fields) if len(inputs) > 1 else f"{name.replace('_', ' ')}: {{{inputs[0].name}}}"
     letters = [c for column in (*inputs, answer) for value in column.values[:200] for c in value if c.isalpha()]
     is_latin = sum(c < "\u0250" for c in letters) >= 0.9 * len(letters)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from spanloom.units import count
+from spanloom.units import format_count
 
 WIDTH, HEIGHT = 440, 250  # of the image, in pixels
 LEFT, RIGHT, TOP, BOTTOM = 54, 424, 12, 208  # the edges of the plot area
@@ -49,7 +49,7 @@ def make_chart(
     for name, xs, ys, lows, highs, has_dots in all_series:
         band = svg_points([*xs, *xs[::-1]], [*lows, *highs[::-1]]) if lows and not has_dots else ""
         dots = [
-            (x_pixel(x), y_pixel(y), y_pixel(low), y_pixel(high), f"{name}: {y:.4g} at {count(x)}")
+            (x_pixel(x), y_pixel(y), y_pixel(low), y_pixel(high), f"{name}: {y:.4g} at {format_count(x)}")
             for x, y, low, high in zip(xs, ys, lows or ys, highs or ys, strict=True)
         ]
         shapes.append({"name": name, "line": svg_points(xs, ys), "band": band, "dots": dots if has_dots else []})
@@ -69,7 +69,7 @@ def _linear_axis(low: float, high: float, start_pixel: float, end_pixel: float) 
     step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= _TARGET_TICKS + 1)
     ticks = [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
     abbreviate = step >= max(500, high / 100)  # Labels such as 60.5M must still tell the ticks apart.
-    return to_pixel, [(to_pixel(tick), count(tick) if abbreviate else f"{tick:,.6g}") for tick in ticks]
+    return to_pixel, [(to_pixel(tick), format_count(tick) if abbreviate else f"{tick:,.6g}") for tick in ticks]
 
 
 def _log_axis(low: float, high: float, start_pixel: float, end_pixel: float) -> Axis:
@@ -77,5 +77,5 @@ def _log_axis(low: float, high: float, start_pixel: float, end_pixel: float) -> 
     exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     factors = (1, 2, 5) if len(exponents) < 5 else (1,)
     values = [factor * 10.0**exponent for exponent in exponents for factor in factors]
-    ticks = [(log_to_pixel(math.log10(value)), count(value)) for value in values]
+    ticks = [(log_to_pixel(math.log10(value)), format_count(value)) for value in values]
     return lambda x: log_to_pixel(math.log10(x)), [tick for tick in ticks if start_pixel <= tick[0] <= end_pixel]

@@ -9,7 +9,7 @@ from typing import Any
 
 from spanloom.errors import InputError, suggest
 from spanloom.reports.groups import SeedGroup, group_by_experiment
-from spanloom.reports.stored import ScoreKey, find_runs, is_within
+from spanloom.reports.stored_runs import ScoreKey, find_runs, is_within
 from spanloom.runs.sweeps import VARIANT
 from spanloom.storage.files import expand_user
 from spanloom.tasks.settings import SPLITS

@@ -11,9 +11,9 @@ import numpy as np
 
 from spanloom.errors import InputError
 from spanloom.metrics.catalogue import is_better_low, value_range
-from spanloom.metrics.seeds import Difference, Resampled, difference, mean_over_seeds
+from spanloom.metrics.seeds import Difference, RunScore, compare_runs, mean_over_seeds
 from spanloom.reports.resampling import Predictions
-from spanloom.reports.stored import ScoreKey, StoredRun
+from spanloom.reports.stored_runs import ScoreKey, StoredRun
 from spanloom.runs.scores import ScoreFiles
 
 
@@ -77,7 +77,7 @@ class SeedGroup:
                 part_pairs = zip(_score_parts(run, key), _score_parts(baseline_run, baseline_key), strict=True)
                 for (a, _, _), (b, _, _) in part_pairs:
                     disagreements |= {(a.examples_hash, group) for group in a.disagreeing_groups(b)}
-        return difference(resampled, baseline_resampled, len(disagreements), split_follows_seed)
+        return compare_runs(resampled, baseline_resampled, len(disagreements), split_follows_seed)
 
     def require_same_examples(self, key: ScoreKey, other: "SeedGroup", other_key: ScoreKey) -> None:
         """Raise unless all runs were scored on the same examples, or the two groups match seed by seed."""
@@ -101,7 +101,7 @@ class SeedGroup:
         metrics = score.settings["metrics"] if score else []
         return next((kind for name, kind, _ in metrics if name == key.metric), key.metric)
 
-    def _resample(self, key: ScoreKey) -> list[Resampled]:
+    def _resample(self, key: ScoreKey) -> list[RunScore]:
         """Return each run's bootstrap scores, or nothing if the score involves a custom metric."""
         resampled = []
         for run in self.runs:
@@ -110,8 +110,8 @@ class SeedGroup:
                 part = predictions.resample(metric)
                 if part is None:
                     return []
-                weighted_values.append(weight * part.values)
-            resampled.append(Resampled(run.scores[key]["value"], np.sum(weighted_values, axis=0)))
+                weighted_values.append(weight * part.resampled_values)
+            resampled.append(RunScore(run.scores[key]["value"], np.sum(weighted_values, axis=0)))
         return resampled
 
 

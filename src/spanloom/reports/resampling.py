@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from spanloom.metrics.catalogue import find_metric
-from spanloom.metrics.intervals import resamples
-from spanloom.metrics.outcomes import outcomes_of
-from spanloom.metrics.ratios import RATIOS
-from spanloom.metrics.seeds import Resampled
-from spanloom.runs.scores import FEATURES, Score
+from spanloom.metrics.intervals import bootstrap_weights
+from spanloom.metrics.outcomes import parse_outcomes
+from spanloom.metrics.pretraining import PRETRAINING_METRICS
+from spanloom.metrics.seeds import RunScore
+from spanloom.runs.scores import T5X_FEATURES, Score
 
 _RESAMPLES = 1000
 
@@ -34,21 +34,21 @@ class Predictions:
             row["group"] = group_ids.setdefault(row.get("group", index), len(group_ids))
         self._groups = np.array([row["group"] for row in self._rows], np.int64)
         self.examples_hash = hashlib.sha256(b"".join(key for key, _ in keyed_rows) + self._groups.tobytes()).hexdigest()
-        self._cache: dict[str, Resampled] = {}
+        self._cache: dict[str, RunScore] = {}
 
-    def resample(self, metric: str) -> Resampled | None:
+    def resample(self, metric: str) -> RunScore | None:
         """Return the metric on each resample, or None for a user's function, which a comparison never runs."""
         settings = self.score.settings
         kind = next(kind for name, kind, _ in settings["metrics"] if name == metric)
         if kind != "own" and metric not in self._cache:  # "own" is the stored kind of a user's function.
             if self._is_corpus:
-                statistic = RATIOS[kind].statistic(self._rows)
+                statistic = PRETRAINING_METRICS[kind].statistic(self._rows)
             else:
                 definition = find_metric(kind, settings["labels"], settings["predicts"])
-                statistic = definition.statistic(outcomes_of(self._rows, settings))
+                statistic = definition.statistic(parse_outcomes(self._rows, settings))
             seed = int(self.examples_hash[:15], 16)
-            values = [statistic(resample) for resample in resamples(self._groups, _RESAMPLES, seed)]
-            self._cache[metric] = Resampled(self.score.metrics[metric]["value"], np.array(values))
+            values = [statistic(resample) for resample in bootstrap_weights(self._groups, _RESAMPLES, seed)]
+            self._cache[metric] = RunScore(self.score.metrics[metric]["value"], np.array(values))
         return self._cache.get(metric)
 
     def disagreeing_groups(self, other: "Predictions") -> set[int]:
@@ -61,7 +61,7 @@ class Predictions:
         if self._is_corpus:  # The settings determine both the text and its masking.
             identity = [{key: value for key, value in self.score.settings.items() if key != "metrics"}, row["row"]]
         else:
-            cells = sorted(str(cell) for column, cell in row["input"].items() if column not in FEATURES)
+            cells = sorted(str(cell) for column, cell in row["input"].items() if column not in T5X_FEATURES)
             identity = [cells, row.get("references", [row["target"]])]
         return hashlib.blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=12).digest()
 

@@ -11,7 +11,7 @@ from spanloom.reports.tables import Table
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.storage.files import write_lines
-from spanloom.units import count, duration
+from spanloom.units import format_count, format_duration
 
 _MAX_PREDICTION_ROWS = 4000  # for all tasks together
 
@@ -53,9 +53,15 @@ def _overview(record: RunRecord | None, results: dict[str, Any] | None) -> dict[
         if record.best_step:
             overview["selected"] = f"{record.best_step:,}"
     if results:
-        overview |= {"parameters": count(results["parameters"]), "total time": duration(results["wall_seconds"])}
+        overview |= {
+            "parameters": format_count(results["parameters"]),
+            "total time": format_duration(results["wall_seconds"]),
+        }
         if results["train"]["steps"]:
-            overview |= {"training": duration(results["train"]["seconds"]), "tokens": count(results["train"]["tokens"])}
+            overview |= {
+                "training": format_duration(results["train"]["seconds"]),
+                "tokens": format_count(results["train"]["tokens"]),
+            }
         if results["cost"] is not None:
             overview["cost"] = f"{results['cost']:,.2f}"
     if record and record.hardware:
@@ -74,7 +80,7 @@ def _score_table(entries: list[dict[str, Any]]) -> Table:
             f"{entry['value']:.2f}",
             f"{entry['low']:.2f} to {entry['high']:.2f}",
             f"{entry['examples']:,}",
-            duration(entry["seconds"]),
+            format_duration(entry["seconds"]),
         ]
         for entry in entries
     ]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from spanloom.reports.comparison import Comparison
-from spanloom.units import count, duration
+from spanloom.units import format_count, format_duration
 
 _SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#!@:]|(?<=www)\.")
@@ -44,9 +44,9 @@ def comparison_table(comparison: Comparison) -> Table:
             "sd": "" if score["sd"] is None else f"{score['sd']:.2f}",
             "difference": "baseline" if run["name"] in comparison["baselines"] else "",
             "p": "",
-            "parameters": count(run["parameters"]),
-            "training": duration(run["train_seconds"]) if run["train_seconds"] else "",
-            "evaluation": duration(score["seconds"]),
+            "parameters": format_count(run["parameters"]),
+            "training": format_duration(run["train_seconds"]) if run["train_seconds"] else "",
+            "evaluation": format_duration(score["seconds"]),
             "run's cost": "" if run["cost"] is None else f"{run['cost']:,.2f}",
         }
         if difference := score["difference"]:

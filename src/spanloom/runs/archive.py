@@ -11,10 +11,10 @@ from spanloom.errors import InputError, SpanloomError
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.settings import ArchiveSettings
-from spanloom.storage.files import new_folder, read_json, write_json
-from spanloom.storage.formats import STAMP, read_versioned
+from spanloom.storage.files import atomic_folder, read_json, write_json
+from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.storage.manifest import MANIFEST, file_hash, find_damage
-from spanloom.storage.stores import StoreError, joined, open_store
+from spanloom.storage.stores import StoreError, join_address, open_store
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +30,37 @@ class Archive:
         index = self._folder.archive_index
         return list(read_versioned(index)["copies"]) if index.is_file() else []
 
-    def current(self) -> list[dict[str, Any]]:
+    def current_copies(self) -> list[dict[str, Any]]:
         """List the copies that no rewind has made obsolete."""
         return [copy for copy in self.copies() if not copy.get("rewound")]
 
-    def due(self, rule: ArchiveSettings) -> list[Checkpoint]:
+    def pending(self, settings: ArchiveSettings) -> list[Checkpoint]:
         """List the checkpoints that the settings select and that are not archived yet."""
-        archived = {(copy["step"], copy["weights"]) for copy in self.current() if copy["to"] == rule.to}
+        archived = {(copy["step"], copy["weights"]) for copy in self.current_copies() if copy["to"] == settings.to}
         return [
             checkpoint
             for checkpoint in Checkpoints(self._folder.checkpoints).all()
-            if checkpoint.step % rule.every == 0 and not checkpoint.is_unreadable()
+            if checkpoint.step % settings.every == 0 and not checkpoint.is_unreadable()
             if (checkpoint.step, checkpoint.fingerprint) not in archived
         ]
 
-    def catch_up(self, rule: ArchiveSettings, gives_up: Callable[[], bool] = lambda: False) -> list[int]:
+    def archive_pending(self, settings: ArchiveSettings, should_stop: Callable[[], bool] = lambda: False) -> list[int]:
         """Archive the pending checkpoints, skipping damaged ones, and return their steps."""
         steps = []
-        for checkpoint in self.due(rule):
-            if not gives_up() and not checkpoint.damage():
-                self.add(checkpoint, rule.to)
+        for checkpoint in self.pending(settings):
+            if not should_stop() and not checkpoint.find_damage():
+                self.add(checkpoint, settings.to)
                 log.info("Archived checkpoint %d.", checkpoint.step)
                 steps.append(checkpoint.step)
         return steps
 
-    def add(self, checkpoint: Checkpoint, to: str) -> None:
+    def add(self, checkpoint: Checkpoint, destination: str) -> None:
         """Copy a checkpoint, which the caller has verified, to `destination`, and record the copy."""
-        if not checkpoint.has_optimizer and self._has_copy_with_optimizer(checkpoint, to):
+        if not checkpoint.has_optimizer and self._has_copy_with_optimizer(checkpoint, destination):
             return
         hashes = {name: file["sha256"] for name, file in read_json(checkpoint.path / MANIFEST)["files"].items()}
         hashes[MANIFEST] = file_hash(checkpoint.path / MANIFEST)  # It goes last, because it commits the copy.
-        store = open_store(joined(to, self._folder.name, str(checkpoint.step)))
+        store = open_store(join_address(destination, self._folder.name, str(checkpoint.step)))
         if MANIFEST in store.listing() and store.sha256(MANIFEST) != hashes[MANIFEST]:
             # The folder is taken by another run of the same name, or by this run from before a rewind.
             store = open_store(f"{store.url}-{hashes[MANIFEST][:8]}")
@@ -70,14 +70,14 @@ class Archive:
                 store.put(checkpoint.path / name, name)
                 if store.sha256(name) != expected:
                     raise StoreError(f"{store.url}: the copy of {name} differs from the file.")
-        added = {"step": checkpoint.step, "weights": checkpoint.fingerprint, "to": to, "address": store.url}
+        added = {"step": checkpoint.step, "weights": checkpoint.fingerprint, "to": destination, "address": store.url}
         added["optimizer"] = checkpoint.has_optimizer
         others = [copy for copy in self.copies() if copy != added]
-        write_json(self._folder.archive_index, STAMP | {"copies": [*others, added]})
+        write_json(self._folder.archive_index, FORMAT_HEADER | {"copies": [*others, added]})
 
     def _has_copy_with_optimizer(self, checkpoint: Checkpoint, destination: str) -> bool:
         """Return whether an intact copy has these weights, and also the optimizer state that the run has dropped."""
-        for copy in self.current():
+        for copy in self.current_copies():
             if copy["step"] != checkpoint.step or copy["to"] != destination or not copy.get("optimizer"):
                 continue
             with suppress(StoreError, InputError), tempfile.TemporaryDirectory() as scratch:
@@ -90,13 +90,13 @@ class Archive:
                     return True
         return False
 
-    def restore(self, step: int, place: Path) -> None:
+    def restore(self, step: int, path: Path) -> None:
         """Download the newest intact copy of a checkpoint to `path`, preferring one with the optimizer state."""
         errors = []
-        candidates = [copy for copy in reversed(self.current()) if copy["step"] == step]
+        candidates = [copy for copy in reversed(self.current_copies()) if copy["step"] == step]
         for copy in sorted(candidates, key=lambda copy: not copy["optimizer"]):
             try:
-                with new_folder(place) as folder:
+                with atomic_folder(path) as folder:
                     store = open_store(copy["address"])
                     for name in store.listing():
                         store.get(name, folder / name)
@@ -109,11 +109,11 @@ class Archive:
             raise SpanloomError(f"No copy of checkpoint {step} could be downloaded intact. {'; '.join(errors)}")
         if obsolete := [copy["address"] for copy in self.copies() if copy["step"] == step]:
             raise InputError(f"Checkpoint {step} is from before a rewind. Its copy is still at {obsolete[-1]}.")
-        steps = ", ".join(dict.fromkeys(str(copy["step"]) for copy in self.current())) or "none"
+        steps = ", ".join(dict.fromkeys(str(copy["step"]) for copy in self.current_copies())) or "none"
         raise InputError(f"Checkpoint {step} has not been archived. Archived steps: {steps}.")
 
     def mark_rewound_after(self, step: int) -> None:
         """Mark the copies of later steps as no longer part of this run. Their files stay where they are."""
         if copies := self.copies():
             marked = [copy | {"rewound": True} if copy["step"] > step else copy for copy in copies]
-            write_json(self._folder.archive_index, STAMP | {"copies": marked})
+            write_json(self._folder.archive_index, FORMAT_HEADER | {"copies": marked})

@@ -15,23 +15,23 @@ from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.position import Position
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.settings import KeepSettings
-from spanloom.storage.files import new_folder, read_json, remove_folder, write_json
-from spanloom.storage.formats import STAMP, read_versioned
+from spanloom.storage.files import atomic_folder, read_json, remove_folder, write_json
+from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.storage.manifest import MANIFEST, combined_hash, drop_from_manifest, find_damage, write_manifest
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-STATE = "state.json"
+STATE_FILE = "state.json"
 
 
 @dataclass(frozen=True)
-class State:
+class CheckpointState:
     """The training state besides tensors, as stored in a checkpoint's state.json."""
 
     position: Position
     optimizer: str  # the optimizer's name
     validate: bool  # whether a validation was due at this step
-    watch: DivergenceDetector = field(default_factory=DivergenceDetector)
+    detector: DivergenceDetector = field(default_factory=DivergenceDetector)
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Checkpoint:
         return int(self.path.name)
 
     @property
-    def state(self) -> State:
-        document = read_versioned(self.path / STATE)
+    def state(self) -> CheckpointState:
+        document = read_versioned(self.path / STATE_FILE)
         position = Position(**{key: document[key] for key in asdict(Position())})
         detector = DivergenceDetector(**document.get("watch", {}))
-        return State(position, document["optimizer"], document["validate"], detector)
+        return CheckpointState(position, document["optimizer"], document["validate"], detector)
 
     @property
     def fingerprint(self) -> str:
@@ -65,7 +65,7 @@ class Checkpoint:
             drop_from_manifest(self.path, "optimizer/")
         remove_folder(self.path / "optimizer")
 
-    def damage(self) -> str | None:
+    def find_damage(self) -> str | None:
         """Hash every file, and describe the first that does not match the manifest. Return None if all match."""
         return find_damage(self.path)
 
@@ -76,7 +76,7 @@ class Checkpoint:
         except (InputError, LookupError, TypeError):
             return True
 
-    def optimizer_values(self) -> LazyTensors:
+    def optimizer_tensors(self) -> LazyTensors:
         return open_tensor_files(sorted((self.path / "optimizer").glob("*.safetensors")))
 
 
@@ -89,52 +89,54 @@ class Checkpoints:
         found = [Checkpoint(path) for path in self.folder.glob("*") if path.name.isdecimal() and path.is_dir()]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
-    def newest_whole(self, before: float = math.inf) -> Checkpoint | None:
+    def newest_resumable(self, before: float = math.inf) -> Checkpoint | None:
         """Return the newest checkpoint before step `before` that training can resume from."""
         for checkpoint in reversed(self.all()):
             if checkpoint.step < before:
-                damage = checkpoint.damage()
+                damage = checkpoint.find_damage()
                 if not damage and checkpoint.has_optimizer:
                     return checkpoint
-                log.warning("Passing over checkpoint %d: %s.", checkpoint.step, damage or "it has only its weights")
+                log.warning("Skipping checkpoint %d: %s.", checkpoint.step, damage or "it has only its weights")
         return None
 
     def save(
         self,
-        state: State,
+        state: CheckpointState,
         config: ModelConfig,
         write: Callable[[Path], None],
         tokenizer: Tokenizer,
         provenance: Provenance,
     ) -> None:
         """Save a checkpoint. `write` must put `weights/` and `optimizer/` into the folder that it is passed."""
-        with new_folder(self.folder / str(state.position.step)) as folder:
+        with atomic_folder(self.folder / str(state.position.step)) as folder:
             save_config(config, folder)
             tokenizer.save(folder)
             provenance.write(folder)
             write(folder)
-            details = {"optimizer": state.optimizer, "validate": state.validate, "watch": asdict(state.watch)}
-            write_json(folder / STATE, STAMP | asdict(state.position) | details)
+            details = {"optimizer": state.optimizer, "validate": state.validate, "watch": asdict(state.detector)}
+            write_json(folder / STATE_FILE, FORMAT_HEADER | asdict(state.position) | details)
             write_manifest(folder)
 
-    def set_aside(self, checkpoint: Checkpoint) -> None:
+    def quarantine(self, checkpoint: Checkpoint) -> None:
         """Move a damaged checkpoint to the run's `damaged/` folder, since parts of it may still be useful."""
         damaged = self.folder.with_name("damaged")
         damaged.mkdir(exist_ok=True)
         names = (f"{checkpoint.step}-{number}" if number > 1 else str(checkpoint.step) for number in count(1))
         checkpoint.path.rename(next(damaged / name for name in names if not (damaged / name).exists()))
 
-    def prune(self, keep: KeepSettings, ranking: list[int], pinned: Collection[int], whole: Collection[int]) -> None:
+    def prune(
+        self, keep: KeepSettings, ranking: list[int], pinned: Collection[int], resumable: Collection[int]
+    ) -> None:
         """Delete all but the newest and the best checkpoints. `ranking` lists the steps that have a score, best first.
 
         The steps in `pinned` are kept too, and those in `resumable` are kept with their optimizer state.
         """
         checkpoints = self.all()
         newest_steps = [checkpoint.step for checkpoint in checkpoints[-keep.last :]]
-        kept_steps = {*newest_steps, *ranking[: keep.best], *pinned, *whole}
+        kept_steps = {*newest_steps, *ranking[: keep.best], *pinned, *resumable}
         older = checkpoints[: -keep.optimizer] if keep.optimizer else []
         for checkpoint in checkpoints:
             if checkpoint.step not in kept_steps:
                 remove_folder(checkpoint.path)
-            elif checkpoint in older and checkpoint.step not in whole and not checkpoint.is_unreadable():
+            elif checkpoint in older and checkpoint.step not in resumable and not checkpoint.is_unreadable():
                 checkpoint.drop_optimizer()

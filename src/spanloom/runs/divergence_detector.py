@@ -15,7 +15,7 @@ class DivergenceDetector:
     best: float | None = None  # the lowest that the mean has been
     high: int = 0  # how many of the latest steps in a row had a loss far above `best`
 
-    def after(self, loss: float) -> "DivergenceDetector":
+    def with_loss(self, loss: float) -> "DivergenceDetector":
         """Return the statistics after one more step. High losses enter the mean too, as they are normal in mixtures."""
         count = self.count + 1
         mean = self.mean + (loss - self.mean) / min(count, _MEAN_WINDOW)

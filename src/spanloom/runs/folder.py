@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError
-from spanloom.storage.files import PARTIAL, read_json, write_json
-from spanloom.storage.formats import STAMP, read_versioned
-from spanloom.storage.lock import LOCK
+from spanloom.storage.files import PARTIAL_SUFFIX, read_json, write_json
+from spanloom.storage.formats import FORMAT_HEADER, read_versioned
+from spanloom.storage.lock import LOCK_FILE
 
 WORKING_COPY_MARKER = ".seat"  # A remote run's local copy that lacks this file was deleted, and is not uploaded.
 
@@ -78,7 +78,7 @@ class RunFolder:
     def is_evaluation(self) -> bool:
         """Whether the folder was written without training, by `eval --out` or by a recipe that only evaluates."""
         has_scores = self.results.is_file() and self.scores.is_dir()
-        return not self.exists and self.recipe.is_file() and (has_scores or (self.path / LOCK).is_file())
+        return not self.exists and self.recipe.is_file() and (has_scores or (self.path / LOCK_FILE).is_file())
 
     def read_record(self) -> RunRecord:
         document = read_versioned(self.record_file)
@@ -92,7 +92,7 @@ class RunFolder:
         return None
 
     def write_record(self, record: RunRecord) -> None:
-        write_json(self.record_file, STAMP | asdict(record))
+        write_json(self.record_file, FORMAT_HEADER | asdict(record))
 
 
 def require_unused(path: Path) -> None:
@@ -100,6 +100,8 @@ def require_unused(path: Path) -> None:
     advice = "Choose a new or empty folder for --out."
     if blocker := next(filter(Path.is_file, [path, *path.parents]), None):
         raise InputError(f"{blocker} is a file, so {path} can't be a folder. {advice}")
-    bookkeeping = (LOCK, WORKING_COPY_MARKER)
-    if path.is_dir() and any(entry.name not in bookkeeping and entry.suffix != PARTIAL for entry in path.iterdir()):
+    bookkeeping = (LOCK_FILE, WORKING_COPY_MARKER)
+    if path.is_dir() and any(
+        entry.name not in bookkeeping and entry.suffix != PARTIAL_SUFFIX for entry in path.iterdir()
+    ):
         raise InputError(f"{path} already holds other files. {advice}")

@@ -12,14 +12,14 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from spanloom.runs.folder import RunFolder
-from spanloom.runs.tracker import Tracker
+from spanloom.runs.tracker import WandbTracker
 from spanloom.storage.files import json_line
 
 
 class TrainLog:
     """Appends to the logs of a run that continues from `step`, after dropping their entries for later steps."""
 
-    def __init__(self, folder: Path, step: int, tracker: Tracker | None = None) -> None:
+    def __init__(self, folder: Path, step: int, tracker: WandbTracker | None = None) -> None:
         run = RunFolder(folder)
         self._tracker = tracker
         self._file = run.train_log.open("a+b")
@@ -41,7 +41,7 @@ class TrainLog:
         if self._tracker:
             self._tracker.close()
 
-    def add_points(self, step: int, values: Mapping[str, float]) -> None:
+    def add_scalars(self, step: int, values: Mapping[str, float]) -> None:
         """Log scalars to TensorBoard and to the tracker."""
         scalars = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
         self._write_event(step=step, summary={"value": scalars})

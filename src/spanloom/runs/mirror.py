@@ -16,11 +16,11 @@ from pydantic import BaseModel, Field
 from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import WORKING_COPY_MARKER, RunFolder
-from spanloom.storage.background import Background
-from spanloom.storage.cache import cache_place
-from spanloom.storage.files import new_folder, read_json, write_json
+from spanloom.storage.background import BackgroundWorker
+from spanloom.storage.cache import cache_path
+from spanloom.storage.files import atomic_folder, read_json, write_json
 from spanloom.storage.lease import LEASE, Lease
-from spanloom.storage.lock import locked
+from spanloom.storage.lock import lock_folder
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket
 
@@ -51,7 +51,7 @@ class Mirror:
 
     def __init__(self, url: str) -> None:
         self._store = Bucket(url)
-        self._cache = cache_place("runs", self._store.url)
+        self._cache = cache_path("runs", self._store.url)
         self.folder = RunFolder(self._cache / "run", self._store.url)
         self._marker = self.folder.path / WORKING_COPY_MARKER
         self._is_mirrored = self.folder.file_pattern().fullmatch  # Other files at the URL are the user's.
@@ -62,7 +62,7 @@ class Mirror:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(locked(self._cache, self._store.url))
+            stack.enter_context(lock_folder(self._cache, self._store.url))
             with suppress(InputError):
                 self._state = _State(**read_json(self._cache / "mirror.json"))
             names = self._store.listing().keys() - {LEASE}
@@ -71,7 +71,7 @@ class Mirror:
             self._save_state()
             self._lease = stack.enter_context(Lease(self._store, self._state.seat))
             self._update_working_copy()
-            self._uploader = Background(f"The upload to {self._store.url}", self._upload_pending)
+            self._uploader = BackgroundWorker(f"The upload to {self._store.url}", self._upload_pending)
             stack.callback(self._uploader.close)
             self._cleanup = stack.pop_all()
         return self
@@ -110,7 +110,7 @@ class Mirror:
         """Download the run if the working copy is missing or stale. Otherwise only repair its checkpoints."""
         shutil.rmtree(self._cache / "outgoing", ignore_errors=True)
         names = set(filter(self._is_mirrored, self._store.listing()))
-        writer = self._store.read(_WRITER).get("id")
+        writer = self._store.read_json(_WRITER).get("id")
         # A commit that this copy does not know of was written without a Mirror, such as through a mounted bucket.
         unknown = names - self._state.uploaded.keys()
         has_foreign_commit = any(_is_commit(name) and not name.startswith("rewound/") for name in unknown)
@@ -131,7 +131,7 @@ class Mirror:
             log.info("Fetching the run from %s.", self._store.url)
         self._state.writers = []  # If the download is interrupted, the next start repeats it.
         self._save_state()
-        with new_folder(self.folder.path) as folder:
+        with atomic_folder(self.folder.path) as folder:
             (folder / WORKING_COPY_MARKER).touch()
             for name in wanted:
                 self._store.get(name, folder / name)
@@ -142,7 +142,7 @@ class Mirror:
     def _repair_checkpoints(self, names: set[str]) -> None:
         """Download the newest checkpoints again if they are damaged, so that the store's intact ones are not lost."""
         for checkpoint in reversed(Checkpoints(self.folder.checkpoints).all()):
-            if not checkpoint.damage():
+            if not checkpoint.find_damage():
                 return
             if _manifest_name(checkpoint.step) in names and len(self._rewind_steps()) == self._state.rewinds:
                 files = sorted(name for name in names if _step(name) == checkpoint.step)
@@ -199,7 +199,7 @@ class Mirror:
             writer = uuid.uuid4().hex
             self._state.writers.append(writer)  # Until the write succeeds, the store may hold either id.
             self._save_state()
-            self._apply(lambda name: self._store.write(name, {"id": writer}), [_WRITER], {})
+            self._apply(lambda name: self._store.write_json(name, {"id": writer}), [_WRITER], {})
             self._state.writers = [writer]
             self._is_last_writer = True
             self._save_state()

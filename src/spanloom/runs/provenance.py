@@ -7,10 +7,10 @@ from pydantic import ValidationError
 from spanloom.errors import InputError
 from spanloom.settings import Settings
 from spanloom.storage.files import write_json
-from spanloom.storage.formats import STAMP, read_versioned
+from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.tasks.settings import Prompt
 
-PROVENANCE = "spanloom.json"
+PROVENANCE_FILE = "spanloom.json"
 
 
 class TrainedTask(Settings):
@@ -28,13 +28,13 @@ class Provenance(Settings):
     @classmethod
     def read(cls, folder: Path) -> "Provenance":
         """Read a model folder's provenance. It is empty for a model that Spanloom did not train."""
-        if not (folder / PROVENANCE).is_file():
+        if not (folder / PROVENANCE_FILE).is_file():
             return cls()
-        document = read_versioned(folder / PROVENANCE)
+        document = read_versioned(folder / PROVENANCE_FILE)
         try:
             return cls.model_validate({key: document[key] for key in cls.model_fields if key in document})
         except ValidationError as error:
-            raise InputError(f"{folder / PROVENANCE} is damaged: {error.errors()[0]['msg']}") from None
+            raise InputError(f"{folder / PROVENANCE_FILE} is damaged: {error.errors()[0]['msg']}") from None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / PROVENANCE, STAMP | self.model_dump())
+        write_json(folder / PROVENANCE_FILE, FORMAT_HEADER | self.model_dump())

@@ -12,22 +12,22 @@ class ResourceUsage(NamedTuple):
     machine_seconds: float  # the billed time, which is lower when the members of a sweep share a machine
 
 
-def results(
+def build_results(
     best_step: int | None,
     parameters: int,
-    spent: ResourceUsage,
+    usage: ResourceUsage,
     price_per_hour: float | None,
     scores: list[dict[str, Any]],
-    trained: Position,
+    position: Position,
     devices: int,
 ) -> Results:
     return {
         "best_step": best_step,
         "parameters": parameters,
         "devices": devices,
-        "wall_seconds": round(spent.wall_seconds, 3),
-        "machine_seconds": round(spent.machine_seconds, 3),
-        "cost": None if price_per_hour is None else round(price_per_hour * spent.machine_seconds / 3600, 6),
+        "wall_seconds": round(usage.wall_seconds, 3),
+        "machine_seconds": round(usage.machine_seconds, 3),
+        "cost": None if price_per_hour is None else round(price_per_hour * usage.machine_seconds / 3600, 6),
         "scores": scores,
-        "train": {"steps": trained.step, "tokens": trained.tokens, "seconds": round(trained.seconds, 3)},
+        "train": {"steps": position.step, "tokens": position.tokens, "seconds": round(position.seconds, 3)},
     }

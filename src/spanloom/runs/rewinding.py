@@ -41,7 +41,7 @@ def complete_rewind(folder: RunFolder, record: RunRecord) -> None:
     scores = ScoreFiles(folder.path)
     exported = [folder.model / name for name in record.exported]
     checkpoints = [checkpoint.path for checkpoint in Checkpoints(folder.checkpoints).all() if checkpoint.step > step]
-    for path in (folder.results, folder.report, *exported, *scores.after(step), *checkpoints):
+    for path in (folder.results, folder.report, *exported, *scores.files_after(step), *checkpoints):
         if path.exists():
             target = backup / path.relative_to(folder.path)
             target.parent.mkdir(parents=True, exist_ok=True)

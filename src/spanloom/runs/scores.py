@@ -17,7 +17,7 @@ _REPORTED_SETTINGS += ("objective", "documents", "noise_density", "mean_span_len
 _REPORTED_SETTINGS += ("next_sentence", "whole_word", "masked_lm_prob", "max_predictions", "short_seq_prob")
 _STEP_FILE = re.compile(r".+-(\d{6,})\.jsonl?")
 # The keys that t5x gives each prediction, besides the columns of its row.
-FEATURES = ("inputs", "targets", "inputs_pretokenized", "targets_pretokenized")
+T5X_FEATURES = ("inputs", "targets", "inputs_pretokenized", "targets_pretokenized")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class ScoreFiles:
     def all(self) -> Iterator[Score]:
         return filter(None, map(_read_score, self._folder.glob("*/*.json")))
 
-    def saved(self, task: str, split: str, step: int, checkpoint: str, settings: dict[str, Any]) -> Score | None:
+    def find_score(self, task: str, split: str, step: int, checkpoint: str, settings: dict[str, Any]) -> Score | None:
         """Return the stored score if it was computed with the same weights (by hash) and the same settings."""
         score = self.read_score(task, split, step)
         return score if score and score.settings == settings and score.checkpoint == checkpoint else None
@@ -106,7 +106,7 @@ class ScoreFiles:
         else:
             path.unlink(missing_ok=True)
 
-    def after(self, step: int) -> list[Path]:
+    def files_after(self, step: int) -> list[Path]:
         """List the prediction and score files of the steps after `step`."""
         matches = {path: _STEP_FILE.fullmatch(path.name) for path in sorted(self._folder.glob("*/*"))}
         return [path for path, match in matches.items() if match and int(match[1]) > step]
@@ -118,7 +118,7 @@ class ScoreFiles:
                 write_lines(path, [json_line(line) for line in lines if line["step"] <= step])
 
     def drop_after(self, step: int) -> None:
-        for path in self.after(step):
+        for path in self.files_after(step):
             path.unlink()
 
 

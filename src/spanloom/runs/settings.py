@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import TypeAdapter, field_validator
 
 from spanloom.errors import InputError
-from spanloom.settings import Count, Natural, Settings, seconds_in
-from spanloom.storage.stores import without_credentials
+from spanloom.settings import Count, Natural, Settings, parse_duration
+from spanloom.storage.stores import reject_credentials
 
 
 class KeepSettings(Settings):
@@ -27,7 +27,7 @@ class ArchiveSettings(Settings):
     @classmethod
     def _holds_no_secret(cls, to: str) -> str:
         try:
-            return without_credentials(to)
+            return reject_credentials(to)
         except InputError as error:
             raise ValueError(str(error)) from None
 
@@ -45,7 +45,7 @@ class CheckpointSettings(Settings):
         try:
             if not isinstance(every, str) or every[-1:].isdigit():
                 return TypeAdapter(Count).validate_python(every)
-            seconds_in(every)
+            parse_duration(every)
         except ValueError:
             raise ValueError(f"write a number of steps, `epoch`, or a time such as 30m; this is {every!r}.") from None
         return every
@@ -56,7 +56,7 @@ class CheckpointSettings(Settings):
 
     @property
     def seconds(self) -> float | None:
-        return seconds_in(self.every) if isinstance(self.every, str) and self.every != "epoch" else None
+        return parse_duration(self.every) if isinstance(self.every, str) and self.every != "epoch" else None
 
 
 class DivergenceSettings(Settings):

@@ -9,14 +9,14 @@ from typing import Any, TypedDict
 from spanloom.errors import InputError
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.storage.files import expand_user, write_json
-from spanloom.storage.formats import STAMP, check_format, read_versioned
-from spanloom.storage.stores import Bucket, is_url, joined
+from spanloom.storage.formats import FORMAT_HEADER, check_format, read_versioned
+from spanloom.storage.stores import Bucket, is_url, join_address
 
-SWEEP = "sweep.json"
+SWEEP_FILE = "sweep.json"
 VARIANT = "variant"  # the key in a member's `values` that names its variant of the recipe
 
 
-class Listed(TypedDict):
+class MemberEntry(TypedDict):
     name: str
     values: dict[str, str]  # the member's value for each swept key
     recipe: dict[str, Any]  # with variables filled in and paths absolute
@@ -30,25 +30,27 @@ class SweepFolder:
         self.address = self.store.url if self.store else str(self.path)
         self._write_lock = threading.Lock()
 
-    def place(self, name: str) -> str:
+    def address_of(self, name: str) -> str:
         """Return the URL or absolute path of `name` within the sweep's folder."""
-        return joined(self.address, name) if self.store else str(self.path.absolute() / name)
+        return join_address(self.address, name) if self.store else str(self.path.absolute() / name)
 
-    def members(self) -> list[Listed]:
+    def members(self) -> list[MemberEntry]:
         """List the members. A folder that is not a sweep has none."""
         if self.store:
-            document = self.store.read(SWEEP)
-            document = document and check_format(document, self.place(SWEEP))
+            document = self.store.read_json(SWEEP_FILE)
+            document = document and check_format(document, self.address_of(SWEEP_FILE))
         else:
-            document = read_versioned(self.path / SWEEP) if (self.path / SWEEP).is_file() else {}
-        members: list[Listed] = document.get("members", [])
+            document = read_versioned(self.path / SWEEP_FILE) if (self.path / SWEEP_FILE).is_file() else {}
+        members: list[MemberEntry] = document.get("members", [])
         if any(Path(member["name"]).name != member["name"] or member["name"].startswith(".") for member in members):
-            raise InputError(f"{self.place(SWEEP)} names a member outside its folder.")
+            raise InputError(f"{self.address_of(SWEEP_FILE)} names a member outside its folder.")
         return members
 
     def results_of(self, name: str) -> dict[str, Any] | None:
         """Return a member's results, which exist only once it has finished."""
-        return self.store.read(f"{name}/results.json") if self.store else RunFolder(self.path / name).read_results()
+        return (
+            self.store.read_json(f"{name}/results.json") if self.store else RunFolder(self.path / name).read_results()
+        )
 
     def require_usable(self) -> None:
         """Raise unless the folder is new, empty or already a sweep."""
@@ -59,7 +61,7 @@ class SweepFolder:
         elif self.store.listing():
             raise InputError(f"{self.address} already holds other files. Choose a new --out.")
 
-    def add(self, members: list[Listed]) -> None:
+    def add(self, members: list[MemberEntry]) -> None:
         """Add or replace these members in sweep.json, and keep those that earlier commands listed."""
         with self._write_lock:
             before = self.members()
@@ -67,12 +69,12 @@ class SweepFolder:
             if merged == before:
                 return
             if self.store:
-                self.store.write(SWEEP, STAMP | {"members": merged})
+                self.store.write_json(SWEEP_FILE, FORMAT_HEADER | {"members": merged})
             else:
-                write_json(self.path / SWEEP, STAMP | {"members": merged})
+                write_json(self.path / SWEEP_FILE, FORMAT_HEADER | {"members": merged})
 
     @contextmanager
-    def relisted(self, member: Listed) -> Iterator[None]:
+    def replace_member(self, member: MemberEntry) -> Iterator[None]:
         """Replace a member's entry. If its run rejects the new recipe, restore the old one, which it can resume."""
         before = [entry for entry in self.members() if entry["name"] == member["name"]]
         self.add([member])

@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 3600  # Retries are rare because an attempt to connect can block training for a minute.
 
 
-def check_tracker(settings: WandbSettings | None) -> None:
+def require_wandb(settings: WandbSettings | None) -> None:
     if settings and not find_spec("wandb"):
         raise SettingError("log.wandb", "install spanloom[wandb] for this.")
 
 
-class Tracker:
+class WandbTracker:
     """A Weights & Biases run, which connects when the first values are logged."""
 
     def __init__(self, settings: WandbSettings, folder: Path, id: str, name: str, recipe: dict[str, Any]) -> None:

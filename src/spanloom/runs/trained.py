@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from spanloom.runs.folder import RunFolder
-from spanloom.storage.arrays import append, mapped
-from spanloom.storage.files import new_folder, remove_folder
+from spanloom.storage.arrays import append_array, map_array
+from spanloom.storage.files import atomic_folder, remove_folder
 from spanloom.tasks.record_store import Keys, Split
 
 _CHUNK_SIZE = 2**19
@@ -21,21 +21,21 @@ class TrainedRows:
     def add(self, split: Split, fingerprint: str) -> None:
         path = self._folder / fingerprint[:16]
         if not path.is_dir():
-            with new_folder(path) as folder:
+            with atomic_folder(path) as folder:
                 for keys in split.keys():  # noqa: SIM118
-                    append(folder / "keys.u8", keys)
+                    append_array(folder / "keys.u8", keys)
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         remove_folder(self._folder)
 
     def keys(self) -> Iterator[Keys]:
-        for keys in map(mapped, self._folder.glob("[!.]*/keys.u8")):
+        for keys in map(map_array, self._folder.glob("[!.]*/keys.u8")):
             yield from (keys[start : start + _CHUNK_SIZE] for start in range(0, len(keys), _CHUNK_SIZE))
 
 
-def noted(split: Split, trained: Iterable[Split | TrainedRows]) -> Split:
+def note_overlap(split: Split, trained: Iterable[Split | TrainedRows]) -> Split:
     """Return `split`, with a warning added to its note if any of its rows are in the `trained` data."""
-    count = int(split.among(keys for rows in trained for keys in rows.keys()).sum())  # noqa: SIM118
+    count = int(split.contains_keys(keys for rows in trained for keys in rows.keys()).sum())  # noqa: SIM118
     if not count:
         return split
     note = f"the run's training data holds {count:,} of its {len(split):,} rows"

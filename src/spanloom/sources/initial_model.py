@@ -76,7 +76,7 @@ def find_initial_model(
     return InitialModel(source, config, tokenizer)
 
 
-def extended(start: InitialModel, characters: str) -> InitialModel:
+def with_added_characters(start: InitialModel, characters: str) -> InitialModel:
     """With a token for each of `characters` that the vocabulary lacks. The embedding's spare rows are used first."""
     if not (lacking := start.tokenizer.missing_characters(characters)):
         log.info("tokenizer.add: the vocabulary lacks none of the characters.")

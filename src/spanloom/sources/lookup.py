@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from spanloom.corpus.folder import PLAN, TOKENIZER
+from spanloom.corpus.folder import PLAN_FILE, TOKENIZER_FOLDER
 from spanloom.errors import InputError, suggest
 from spanloom.models.architectures import ARCHITECTURES, config_file
 from spanloom.models.released import hub_name
@@ -12,7 +12,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.storage.copies import local_copy
 from spanloom.storage.files import expand_user, read_json
 from spanloom.storage.hub import HubModel
-from spanloom.storage.remote_files import remote_file, remote_files
+from spanloom.storage.remote_files import cached_download, list_remote_files
 from spanloom.storage.stores import is_url
 from spanloom.tokenization.tokenizer import FILES, Tokenizer
 
@@ -25,13 +25,13 @@ TOKENIZER_FILES = (*FILES, "tokenizer_config.json", "added_tokens.json")
 def find_tokenizer(name: ModelName) -> Tokenizer:
     """Of a model, a run or a corpus; or a tokenizer's own folder or file."""
     if is_url(name) and str(name).endswith((".json", ".model", ".txt")):
-        return Tokenizer.load(remote_file(*next(iter(remote_files(str(name)).items()))))
+        return Tokenizer.load(cached_download(*next(iter(list_remote_files(str(name)).items()))))
     path = local_model(hub_name(name) if isinstance(name, str) else name)
     if (run := RunFolder(path)).exists:
         return load_tokenizer(next(iter(sorted(run.checkpoints.glob("[0-9]*"))), run.model))
     if path.exists():
-        return load_tokenizer(path / TOKENIZER if (path / PLAN).is_file() else path)
-    hub = on_hub(hub_name(name) if isinstance(name, str) else name)
+        return load_tokenizer(path / TOKENIZER_FOLDER if (path / PLAN_FILE).is_file() else path)
+    hub = hub_model(hub_name(name) if isinstance(name, str) else name)
     for file in TOKENIZER_FILES:
         hub.fetch(file)
     return load_tokenizer(hub.folder)
@@ -58,7 +58,7 @@ def local_model(name: ModelName, *parts: str) -> Path:
     )
 
 
-def on_hub(name: ModelName) -> HubModel:
+def hub_model(name: ModelName) -> HubModel:
     """For a name that is no folder here."""
     path, text = Path(name), str(name)
     if path.is_file():

@@ -12,10 +12,10 @@ from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import load_model, read_config
 from spanloom.models.released import hub_name, refuse_other_formats
 from spanloom.models.tensor_files import weights_fingerprint
-from spanloom.runs.checkpoints import STATE, Checkpoint, Checkpoints
+from spanloom.runs.checkpoints import STATE_FILE, Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
-from spanloom.runs.provenance import PROVENANCE, Provenance
-from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, load_tokenizer, local_model, on_hub
+from spanloom.runs.provenance import PROVENANCE_FILE, Provenance
+from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, hub_model, load_tokenizer, local_model
 from spanloom.storage.files import read_json
 from spanloom.storage.manifest import MANIFEST, find_damage
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -45,7 +45,9 @@ class ModelSource:
 
     @property
     def is_checkpoint(self) -> bool:
-        return (self.folder / "weights").is_dir() and any((self.folder / name).exists() for name in (STATE, MANIFEST))
+        return (self.folder / "weights").is_dir() and any(
+            (self.folder / name).exists() for name in (STATE_FILE, MANIFEST)
+        )
 
     @property
     def run(self) -> RunFolder | None:
@@ -102,7 +104,7 @@ def find_config(name: ModelName) -> ModelConfig:
         refuse_other_formats(path)
     if path.is_dir():
         return _config_in(path if config_file(path) else find_model(name).folder, name)
-    return _config_in(on_hub(name).folder, name)
+    return _config_in(hub_model(name).folder, name)
 
 
 def _config_in(folder: Path, name: ModelName) -> ModelConfig:
@@ -126,9 +128,9 @@ def _in_run(run: RunFolder, which: str) -> Path:
 
 
 def _download(name: ModelName) -> Path:
-    hub = on_hub(name)
+    hub = hub_model(name)
     _config_in(hub.folder, name)  # before gigabytes are fetched
-    for file in (*TOKENIZER_FILES, PROVENANCE):
+    for file in (*TOKENIZER_FILES, PROVENANCE_FILE):
         hub.fetch(file)
     for file in ("model.safetensors", "pytorch_model.bin"):
         if hub.fetch(file):

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-def append(path: Path, values: ArrayLike) -> None:
+def append_array(path: Path, values: ArrayLike) -> None:
     with path.open("ab") as file:
         file.write(np.ascontiguousarray(values, _dtype(path)).data)
 
 
-def mapped(path: Path) -> NDArray[Any]:
+def map_array(path: Path) -> NDArray[Any]:
     """Memory-map the file as a read-only array. A missing file gives an empty array."""
     if not path.exists() or not path.stat().st_size:
         return np.empty(0, _dtype(path))

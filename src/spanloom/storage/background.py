@@ -9,28 +9,28 @@ FIRST_PAUSE = 1.0  # seconds before the first retry
 _LONGEST_PAUSE = 300.0
 
 
-class Background:
+class BackgroundWorker:
     """Calls `work` in a thread after each `wake`, and retries it with exponential backoff until it succeeds."""
 
-    def __init__(self, what: str, work: Callable[[], object]) -> None:
+    def __init__(self, description: str, work: Callable[[], object]) -> None:
         self.failure: str | None = None  # the error of the last attempt, if it failed
         self._changed = threading.Condition()
         self._requested = self._completed = self._failure_count = 0
         self._is_closed = self._retry_now = False
-        threading.Thread(target=self._work_until_closed, args=(what, work), daemon=True).start()
+        threading.Thread(target=self._work_until_closed, args=(description, work), daemon=True).start()
 
     def wake(self) -> None:
         with self._changed:
             self._requested += 1
             self._changed.notify_all()
 
-    def finish(self, tries: int, gives_up: Callable[[], bool] = lambda: False) -> bool:
+    def finish(self, max_attempts: int, should_stop: Callable[[], bool] = lambda: False) -> bool:
         """Retry at once, wait through at most `max_attempts` more failures, and return whether all work is done."""
         with self._changed:
-            failure_limit = self._failure_count + tries
+            failure_limit = self._failure_count + max_attempts
             self._retry_now = True
             self._changed.notify_all()
-            while self._completed < self._requested and self._failure_count < failure_limit and not gives_up():
+            while self._completed < self._requested and self._failure_count < failure_limit and not should_stop():
                 self._changed.wait(0.1)
             return self._completed == self._requested
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from spanloom.storage.files import expand_user, new_folder, read_json, write_json
+from spanloom.storage.files import atomic_folder, expand_user, read_json, write_json
 from spanloom.storage.manifest import find_damage, write_manifest
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,9 @@ _MAX_UNUSED_DAYS = 30
 _NAME_LENGTH = 32  # An entry is named by this many hex digits of its key's hash.
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     folder: Path
-    facts: dict[str, Any]  # what the `build` function returned
+    metadata: dict[str, Any]  # what the `build` function returned
 
 
 def is_switched_on(variable: str) -> bool:
@@ -42,28 +42,28 @@ def cache_folder() -> Path:
     return expand_user(os.environ.get("SPANLOOM_CACHE") or user_cache())
 
 
-def cache_place(kind: str, key: object) -> Path:
+def cache_path(kind: str, key: object) -> Path:
     """Return the path of the entry for a JSON-serializable `key`, and mark the entry as used if it exists."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    path = _writable(cache_folder() / kind) / digest[:_NAME_LENGTH]
+    path = _prepare_folder(cache_folder() / kind) / digest[:_NAME_LENGTH]
     with suppress(OSError):
         os.utime(path)
     return path
 
 
-def cached(kind: str, key: object, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def get_or_build(kind: str, key: object, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
     """Return the entry for `key`. If it is missing or damaged, `build` fills a new folder while other callers wait."""
-    path = cache_place(kind, key)
+    path = cache_path(kind, key)
     with FileLock(path.with_suffix(".lock")):
         if find_damage(path):
-            with new_folder(path) as folder:
+            with atomic_folder(path) as folder:
                 write_json(folder / "facts.json", build(folder))
                 write_manifest(folder)
-        return Entry(path, read_json(path / "facts.json"))
+        return CacheEntry(path, read_json(path / "facts.json"))
 
 
 @cache
-def _writable(folder: Path) -> Path:
+def _prepare_folder(folder: Path) -> Path:
     """Create `folder` and evict its old entries, once per process. If it is not writable, use a temporary folder."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # It is private because it holds the user's text.

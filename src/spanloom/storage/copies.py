@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from spanloom.errors import InputError
-from spanloom.storage.cache import cache_place, is_switched_on
-from spanloom.storage.files import PARTIAL, expand_user, read_json, write_json
+from spanloom.storage.cache import cache_path, is_switched_on
+from spanloom.storage.files import PARTIAL_SUFFIX, expand_user, read_json, write_json
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket, StoreError, is_url
 
@@ -19,17 +19,17 @@ log = logging.getLogger(__name__)
 _UPLOADED_LAST = (MANIFEST, "shard.json", "config.json")  # Each of these marks its folder as complete.
 
 
-def local_copy(url: str, wanted: Callable[[str], bool] = lambda name: True, purpose: str = "") -> Path:
+def local_copy(url: str, is_wanted: Callable[[str], bool] = lambda name: True, purpose: str = "") -> Path:
     """Return a cached copy of the folder at `url`, holding at least the files that `is_wanted` accepts.
 
     Only changes are downloaded. If the store is unreachable, the last copy is used. Each `purpose` has a separate copy.
     """
     store = Bucket(url)
-    entry = cache_place("copies", url.rstrip("/") + purpose)
+    entry = cache_path("copies", url.rstrip("/") + purpose)
     folder = entry / "files"
     with FileLock(entry.with_suffix(".lock")):
         old_listing = read_json(entry / "listing.json") if (entry / "listing.json").is_file() else {}
-        old_files = [folder / name for name in old_listing if wanted(name)]
+        old_files = [folder / name for name in old_listing if is_wanted(name)]
         is_complete = bool(old_files) and all(path.is_file() for path in old_files)
         if is_complete and is_switched_on("HF_HUB_OFFLINE"):  # This is set on compute nodes, whose inputs are cached.
             log.info("HF_HUB_OFFLINE is set, so the cached copy of %s is used.", url)
@@ -42,7 +42,7 @@ def local_copy(url: str, wanted: Callable[[str], bool] = lambda name: True, purp
             log.warning("Using the cached copy. %s", error)
             return folder
         listing = {name: version for name, version in listing.items() if _is_committed(name, listing)}
-        if not any(map(wanted, listing)):
+        if not any(map(is_wanted, listing)):
             raise InputError(f"There is nothing at {url}.")
         changed = [name for name in old_listing | listing if listing.get(name) != old_listing.get(name)]
         for name in changed:
@@ -52,10 +52,10 @@ def local_copy(url: str, wanted: Callable[[str], bool] = lambda name: True, purp
                     (folder / parent).rmdir()
         write_json(entry / "listing.json", listing)
         for name in listing:
-            if wanted(name) and not (folder / name).is_file():
-                store.get(name, entry / PARTIAL)
+            if is_wanted(name) and not (folder / name).is_file():
+                store.get(name, entry / PARTIAL_SUFFIX)
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (entry / PARTIAL).replace(folder / name)
+                (entry / PARTIAL_SUFFIX).replace(folder / name)
     return folder
 
 
@@ -65,16 +65,16 @@ def _is_committed(name: str, listing: Container[str]) -> bool:
     return not checkpoint or checkpoint[0] + MANIFEST in listing
 
 
-def upload(folder: Path, store: Bucket, is_there: Callable[[str], bool] = lambda name: False) -> None:
+def upload(folder: Path, store: Bucket, is_uploaded: Callable[[str], bool] = lambda name: False) -> None:
     """Upload the files in `folder`, except hidden ones and those for which `is_uploaded` is true."""
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     for name in sorted(names, key=lambda name: (name.endswith(_UPLOADED_LAST), -name.count("/"), name)):
-        if not (is_there(name) or name.startswith(".") or "/." in name):
+        if not (is_uploaded(name) or name.startswith(".") or "/." in name):
             store.put(folder / name, name)
 
 
 @contextmanager
-def written_to(out: object) -> Iterator[Path]:
+def output_folder(out: object) -> Iterator[Path]:
     """Yield the folder `out`. For a URL, yield a temporary folder, and upload it if the block succeeds."""
     if not is_url(out):
         yield expand_user(str(out))

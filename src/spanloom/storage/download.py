@@ -12,7 +12,7 @@ from urllib.request import Request, urlopen
 from spanloom.errors import InputError
 from spanloom.progress import Progress
 from spanloom.storage.cache import is_switched_on
-from spanloom.storage.files import PARTIAL
+from spanloom.storage.files import PARTIAL_SUFFIX
 from spanloom.storage.manifest import file_hash
 from spanloom.version import __version__
 
@@ -31,8 +31,8 @@ def is_offline() -> bool:
 
 def download(url: str, folder: Path, sha256: str | None, progress: Progress) -> Path:
     """Download `url` to a hidden file in `folder`, and return its path. An interrupted download is resumed."""
-    path = folder / f".{hashlib.sha256(url.encode()).hexdigest()[:16]}{PARTIAL}"
-    version_file = path.with_suffix(f".version{PARTIAL}")  # holds the server's ETag or Last-Modified header
+    path = folder / f".{hashlib.sha256(url.encode()).hexdigest()[:16]}{PARTIAL_SUFFIX}"
+    version_file = path.with_suffix(f".version{PARTIAL_SUFFIX}")  # holds the server's ETag or Last-Modified header
     if not (sha256 and path.is_file() and file_hash(path) == sha256):
         _fetch_with_retries(url, path, version_file, bool(sha256), progress)
     version_file.unlink(missing_ok=True)

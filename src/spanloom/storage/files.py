@@ -10,7 +10,7 @@ from typing import Any
 
 from spanloom.errors import InputError
 
-PARTIAL = ".partial"  # the suffix of a file or folder that is still being written, or is being deleted
+PARTIAL_SUFFIX = ".partial"  # the suffix of a file or folder that is still being written, or is being deleted
 
 
 def expand_user(name: str | os.PathLike[str]) -> Path:
@@ -52,7 +52,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary folder that replaces `path` if the block succeeds."""
     partial = _partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
@@ -69,10 +69,10 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def filled_folder(path: Path) -> Iterator[Path]:
+def fill_folder(path: Path) -> Iterator[Path]:
     """Like `atomic_folder`, but move the files into `path` if it exists: it may be a mount or the current folder."""
     staged = _partial_path(path / "new") if path.exists() else path
-    with new_folder(staged) as folder:
+    with atomic_folder(staged) as folder:
         yield folder
     if staged != path:
         for entry in list(staged.iterdir()):
@@ -90,7 +90,7 @@ def remove_folder(path: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Delete the partial files that a killed process left behind. The caller must hold the folder's lock."""
-    for entry in sorted(folder.rglob(f".*{PARTIAL}"), reverse=True):
+    for entry in sorted(folder.rglob(f".*{PARTIAL_SUFFIX}"), reverse=True):
         if entry.is_dir():
             shutil.rmtree(entry)
         else:
@@ -107,7 +107,7 @@ def sync(path: Path) -> None:
 
 
 def _partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL}")
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
 def _commit(partial: Path, path: Path) -> None:

@@ -7,7 +7,7 @@ from spanloom.errors import InputError
 from spanloom.storage.files import read_json
 
 FORMAT = 1
-STAMP = {"format": FORMAT, "needs": "0.1"}  # "needs" is the first Spanloom release that reads this format.
+FORMAT_HEADER = {"format": FORMAT, "needs": "0.1"}  # "needs" is the first Spanloom release that reads this format.
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from spanloom.errors import InputError
-from spanloom.storage.cache import cache_place
+from spanloom.storage.cache import cache_path
 from spanloom.storage.download import DownloadError, is_offline
 from spanloom.storage.files import read_json, write_json
 
@@ -38,7 +38,7 @@ class HubPath(NamedTuple):
                 return cls("dataset" if is_dataset else "model", repository, revision and unquote(revision), pattern)
         raise InputError(f"{url} is not a file on the hub. Write hf://datasets/OWNER/NAME/FILE, or a glob.")
 
-    def listed(self) -> list[HubFile]:
+    def list_files(self) -> list[HubFile]:
         """Ask the hub for the files that match, and return them sorted by name."""
         from huggingface_hub import HfApi, hf_hub_url
         from huggingface_hub.hf_api import RepoFile
@@ -96,10 +96,10 @@ class HubPath(NamedTuple):
 def hub_files(url: str) -> list[Path]:
     """Download the files that an hf:// URL names. If the hub is unreachable, return those that it named last time."""
     hub_path = HubPath.parse(url)
-    last_listing = cache_place("listings", url).with_suffix(".json")
+    last_listing = cache_path("listings", url).with_suffix(".json")
     try:
         try:
-            names = [file.name for file in hub_path.listed()]
+            names = [file.name for file in hub_path.list_files()]
         except DownloadError:
             if not last_listing.is_file():
                 raise

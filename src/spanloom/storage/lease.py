@@ -34,21 +34,21 @@ class Lease:
         self._lock = threading.RLock()  # On a plain file system, a read during a renewal would find nothing.
 
     def __enter__(self) -> Self:
-        previous = self._store.read(LEASE)
+        previous = self._store.read_json(LEASE)
         is_same_copy = previous.get("seat") == self._identity["seat"]
         if previous and not is_same_copy:
             # Clocks differ between machines, so watch for a renewal instead of comparing timestamps.
             holder = previous.get("holder")
             log.info("%s has a lease on %s. Waiting up to %.0f s for it to expire.", holder, self._store.url, SECONDS)
             deadline = time.monotonic() + SECONDS
-            while time.monotonic() < deadline and (current := self._store.read(LEASE)):
+            while time.monotonic() < deadline and (current := self._store.read_json(LEASE)):
                 if current != previous:
                     raise self._in_use_error(current.get("holder"))
                 time.sleep(SECONDS / 30)
-        self._store.write(LEASE, self._identity | {"beat": 0})
+        self._store.write_json(LEASE, self._identity | {"beat": 0})
         if not is_same_copy:
             time.sleep(SECONDS / 60)  # If two processes write at once, the later wins, and the other finds out here.
-            current = self._store.read(LEASE)
+            current = self._store.read_json(LEASE)
             if current.get("id") != self._identity["id"]:
                 raise self._in_use_error(current.get("holder"))
         self._renewal_thread.start()
@@ -64,7 +64,7 @@ class Lease:
     def is_held(self) -> bool:
         """Ask the store whether this process holds the lease. Once taken over, it stays lost even if it is released."""
         with self._lock:
-            self.is_lost = self.is_lost or self._store.read(LEASE).get("id") != self._identity["id"]
+            self.is_lost = self.is_lost or self._store.read_json(LEASE).get("id") != self._identity["id"]
         return not self.is_lost
 
     def _renew_until_released(self) -> None:
@@ -73,7 +73,7 @@ class Lease:
             with suppress(StoreError), self._lock:
                 if self.is_held() and not self._released.is_set():
                     heartbeat += 1
-                    self._store.write(LEASE, self._identity | {"beat": heartbeat})
+                    self._store.write_json(LEASE, self._identity | {"beat": heartbeat})
 
     def _in_use_error(self, holder: str | None) -> InputError:
         return InputError(f"{self._store.url} is in use by {holder}. Wait for it, or choose another --out.")

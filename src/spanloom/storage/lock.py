@@ -8,14 +8,14 @@ from filelock import FileLock, Timeout
 
 from spanloom.errors import InputError
 
-LOCK = ".lock"
+LOCK_FILE = ".lock"
 
 
 @contextmanager
-def locked(folder: Path, name: str | None = None) -> Iterator[None]:
+def lock_folder(folder: Path, name: str | None = None) -> Iterator[None]:
     """Hold the folder's lock, or raise if another process has it. The error calls the folder `name`, if given."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
+    lock = FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(timeout=0.5)  # This outlasts the moment for which `is_locked` holds the lock.
     except Timeout:
@@ -29,7 +29,7 @@ def locked(folder: Path, name: str | None = None) -> Iterator[None]:
 def is_locked(folder: Path) -> bool:
     """Return whether a live process holds the folder's lock."""
     try:
-        with FileLock(folder / LOCK, timeout=0):
+        with FileLock(folder / LOCK_FILE, timeout=0):
             return False
     except OSError:  # This includes Timeout. A read-only folder can't be tested, so it counts as locked.
         return True

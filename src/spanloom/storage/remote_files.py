@@ -10,20 +10,22 @@ from typing import Any
 from filelock import FileLock
 
 from spanloom.errors import InputError
-from spanloom.storage.cache import cache_place, cached, is_switched_on
+from spanloom.storage.cache import cache_path, get_or_build, is_switched_on
 from spanloom.storage.files import read_json, write_lines
-from spanloom.storage.stores import file_version, list_recursively, without_credentials
+from spanloom.storage.stores import file_version, list_recursively, reject_credentials
 
 log = logging.getLogger(__name__)
 
 
-def remote_file(url: str, info: dict[str, Any]) -> Path:
+def cached_download(url: str, info: dict[str, Any]) -> Path:
     """Return a cached copy of a file. It is downloaded again when `info`, from `list_remote_files`, shows a change."""
-    entry = cached("copies", [url, file_version(info)], lambda folder: {"name": fetch(url, folder / "file").name})
-    return entry.folder / "file" / str(entry.facts["name"])
+    entry = get_or_build(
+        "copies", [url, file_version(info)], lambda folder: {"name": download_file(url, folder / "file").name}
+    )
+    return entry.folder / "file" / str(entry.metadata["name"])
 
 
-def fetch(url: str, folder: Path) -> Path:
+def download_file(url: str, folder: Path) -> Path:
     """Download a file into `folder`, without caching it, and return its path."""
     folder.mkdir(exist_ok=True)
     with _open_filesystem(url) as (filesystem, path):
@@ -32,9 +34,9 @@ def fetch(url: str, folder: Path) -> Path:
     return local_path
 
 
-def remote_files(url: str) -> dict[str, dict[str, Any]]:
+def list_remote_files(url: str) -> dict[str, dict[str, Any]]:
     """Map the URL of each file that `url` names, matches or contains to fsspec's metadata for it."""
-    last_listing = cache_place("listings", without_credentials(url))
+    last_listing = cache_path("listings", reject_credentials(url))
     if is_switched_on("HF_HUB_OFFLINE") and last_listing.is_file():
         log.info("HF_HUB_OFFLINE is set, so the cached copy of %s is used.", url)
         return read_json(last_listing)

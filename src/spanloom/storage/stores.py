@@ -30,7 +30,7 @@ def is_rclone(name: str) -> bool:
     return _RCLONE_REMOTE.match(name) is not None and not is_url(name)
 
 
-def without_credentials(url: str) -> str:
+def reject_credentials(url: str) -> str:
     """Return `url`, or raise if it holds a secret. The error does not quote it."""
     if _SECRET.search(url):
         raise InputError(
@@ -44,7 +44,7 @@ def open_store(address: str) -> "Bucket | Rclone":
     return Rclone(address) if is_rclone(address) else Bucket(address)
 
 
-def joined(address: str, *names: str) -> str:
+def join_address(address: str, *names: str) -> str:
     """Append path components to a URL, a local path or an rclone remote."""
     prefix = address if address.endswith(":") else f"{address.rstrip('/')}/"
     return prefix + "/".join(names)
@@ -56,7 +56,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         import fsspec
 
-        self.url = without_credentials(url).rstrip("/")
+        self.url = reject_credentials(url).rstrip("/")
         try:
             self._filesystem, root = fsspec.core.url_to_fs(self.url)
         except (ImportError, ValueError) as error:
@@ -94,7 +94,7 @@ class Bucket:
                     digest.update(block)
         return digest.hexdigest()
 
-    def read(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         """Read a small JSON object. A missing or half-written file gives an empty dict."""
         with self._translate_errors(), suppress(FileNotFoundError):
             content = self._filesystem.cat_file(f"{self._root}/{name}")
@@ -102,7 +102,7 @@ class Bucket:
                 return dict(json.loads(content))
         return {}
 
-    def write(self, name: str, document: dict[str, Any]) -> None:
+    def write_json(self, name: str, document: dict[str, Any]) -> None:
         with self._translate_errors():
             self._filesystem.pipe_file(self._writable_path(name), json.dumps(document).encode())
 
@@ -130,7 +130,7 @@ class Rclone:
     def __init__(self, address: str) -> None:
         if not (program := shutil.which("rclone")):
             raise InputError(f"{address} is an rclone remote, but rclone is not installed.")
-        self.url = without_credentials(address)
+        self.url = reject_credentials(address)
         self._program = program
 
     def listing(self) -> dict[str, str]:
@@ -138,13 +138,13 @@ class Rclone:
         return {file["Path"]: f"{file['Size']} {file['ModTime']}" for file in files if _is_safe_name(file["Path"])}
 
     def put(self, path: Path, name: str) -> None:
-        self._run(["copyto", "--ignore-times"], str(path.absolute()), joined(self.url, name))
+        self._run(["copyto", "--ignore-times"], str(path.absolute()), join_address(self.url, name))
 
     def get(self, name: str, path: Path) -> None:
-        self._run(["copyto", "--ignore-times"], joined(self.url, name), str(path.absolute()))
+        self._run(["copyto", "--ignore-times"], join_address(self.url, name), str(path.absolute()))
 
     def sha256(self, name: str) -> str:
-        return self._run(["hashsum", "--download"], "sha256", joined(self.url, name)).partition(" ")[0]
+        return self._run(["hashsum", "--download"], "sha256", join_address(self.url, name)).partition(" ")[0]
 
     def _run(self, subcommand: list[str], *arguments: str) -> str:
         command = [self._program, *subcommand, "--retries=1", "--", *arguments]

@@ -12,7 +12,7 @@ from spanloom.recipe.loading import RecipeSource, parse_recipe, read_recipe, res
 from spanloom.recipe.overrides import Change, Overrides, apply, changes_in
 from spanloom.recipe.schema import Recipe
 from spanloom.recipe.sweeps import Member, members_of
-from spanloom.runs.sweeps import VARIANT, Listed, SweepFolder
+from spanloom.runs.sweeps import VARIANT, MemberEntry, SweepFolder
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 from spanloom.tasks.corpus_settings import CorpusSettings
@@ -52,16 +52,18 @@ def resolve_after(member: Member, folder: SweepFolder) -> Member:
     if member.after is None:
         return member
     document = copy.deepcopy(member.document)
-    apply(document, ("model",), folder.place(member.after), f"`after` of {member.name}")
+    apply(document, ("model",), folder.address_of(member.after), f"`after` of {member.name}")
     return replace(member, document=document)
 
 
-def sweep_entry(member: Member) -> Listed:
+def sweep_entry(member: Member) -> MemberEntry:
     """Return the member's entry for sweep.json."""
-    return Listed(name=member.name, values=member.values, recipe=resolve_values(member.document), after=member.after)
+    return MemberEntry(
+        name=member.name, values=member.values, recipe=resolve_values(member.document), after=member.after
+    )
 
 
-def _load_members(entries: list[Listed], changes: list[Change]) -> list[Member]:
+def _load_members(entries: list[MemberEntry], changes: list[Change]) -> list[Member]:
     members = [Member(row["name"], row["values"], read_recipe(row["recipe"]), row["after"]) for row in entries]
     for change in changes:
         if change.keys[0] in ("sweep", "vars") or any(".".join(change.keys) in member.values for member in members):
@@ -89,13 +91,13 @@ def _resolve_sweep_model(member: Member) -> None:
     if len(matches) != 1:
         problem = f"{len(matches)} of its members agree ({', '.join(matches[:4])})" if matches else "no member agrees"
         raise document.error(("model",), f"{source} is a sweep, and {problem} with this one. Name a member's folder.")
-    run_folder = folder.place(matches[0])
+    run_folder = folder.address_of(matches[0])
     if not folder.results_of(matches[0]):  # An unfinished run's best checkpoint would be mistaken for its final model.
         raise document.error(("model",), f"it starts from {run_folder}, which has not finished.")
     apply(document, ("model", "from"), run_folder, document.origin(("model",)) or "model")
 
 
-def standing_in(member: Member, recipes: Mapping[str, Recipe]) -> Document:
+def planning_document(member: Member, recipes: Mapping[str, Recipe]) -> Document:
     """Return the recipe to plan with. Its `after` run does not exist yet, so that run's initial model substitutes."""
     if member.after is None:
         return member.document

@@ -14,7 +14,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
-from spanloom.processes import SHARERS
+from spanloom.processes import CONCURRENT_RUNS_VARIABLE
 from spanloom.recipe.document import Document
 from spanloom.recipe.loading import parse_recipe, resolve_values, to_yaml
 from spanloom.recipe.sweeps import Member
@@ -23,9 +23,9 @@ from spanloom.reports.formats import write_comparison
 from spanloom.runs.results import Results
 from spanloom.runs.sweeps import SweepFolder
 from spanloom.signals import StopRequest
-from spanloom.storage.cache import cache_place
+from spanloom.storage.cache import cache_path
 from spanloom.storage.files import write_json, write_lines
-from spanloom.storage.lock import locked
+from spanloom.storage.lock import lock_folder
 from spanloom.sweeps.members import resolve_after, sweep_entry
 
 log = logging.getLogger(__name__)
@@ -33,20 +33,25 @@ RunRecipe = Callable[[Document, str], Results]  # Runs a recipe into an output f
 
 
 def run_sweep(
-    members: list[Member], folder: SweepFolder, run_one: RunRecipe, parallel: int, allowed: list[str], stop: StopRequest
+    members: list[Member],
+    folder: SweepFolder,
+    run_recipe: RunRecipe,
+    parallel: int,
+    allow_change: list[str],
+    stop: StopRequest,
 ) -> Results:
-    """Run the members, `parallel` at a time, and return the sweep's results. `allowed` is --allow-change."""
+    """Run the members, `parallel` at a time, and return the sweep's results."""
     members = [resolve_after(member, folder) for member in members]
     folder.require_usable()
-    local_folder = cache_place("sweeps", folder.address) if folder.store else folder.path
-    runner = _SweepRunner(folder, stop, allowed)
-    with locked(local_folder, folder.address):
+    local_folder = cache_path("sweeps", folder.address) if folder.store else folder.path
+    runner = _SweepRunner(folder, stop, allow_change)
+    with lock_folder(local_folder, folder.address):
         listed_names = {entry["name"] for entry in folder.members()}
         folder.add([sweep_entry(member) for member in members if member.name not in listed_names])
         if parallel > 1:
             runner.run_in_parallel(members, min(parallel, len(members)))
         else:
-            runner.run_in_sequence(members, run_one)
+            runner.run_in_sequence(members, run_recipe)
         results = runner.write_summary(local_folder)
     errors = {name: outcome for name, outcome in runner.outcomes.items() if isinstance(outcome, Exception)}
     if len(runner.outcomes) < len(members) or any(isinstance(error, Stopped) for error in errors.values()):
@@ -72,8 +77,8 @@ class _SweepRunner:
             log.info("== %s (%d of %d)", member.name, number, len(members))
             try:
                 self._require_predecessor(member)
-                with self.folder.relisted(sweep_entry(member)):
-                    self.outcomes[member.name] = run_recipe(member.document, self.folder.place(member.name))
+                with self.folder.replace_member(sweep_entry(member)):
+                    self.outcomes[member.name] = run_recipe(member.document, self.folder.address_of(member.name))
             except Stopped:
                 return
             except Exception as error:  # No failure of one member should keep the others from running.
@@ -117,10 +122,17 @@ class _SweepRunner:
 
     def _run_in_slot(self, member: Member, env: dict[str, str]) -> Results:
         self._require_predecessor(member)
-        with self.folder.relisted(sweep_entry(member)), tempfile.TemporaryDirectory() as scratch:
+        with self.folder.replace_member(sweep_entry(member)), tempfile.TemporaryDirectory() as scratch:
             recipe = Path(scratch, f"{member.name}.yaml")
             write_lines(recipe, [to_yaml(resolve_values(member.document))])
-            command = [sys.executable, "-m", "spanloom", "run", str(recipe), f"--out={self.folder.place(member.name)}"]
+            command = [
+                sys.executable,
+                "-m",
+                "spanloom",
+                "run",
+                str(recipe),
+                f"--out={self.folder.address_of(member.name)}",
+            ]
             command += ["--json", *(f"--allow-change={key}" for key in self.allow_change)]
             return self._run_process(member.name, command, env)
 
@@ -181,9 +193,9 @@ def _slot_environments(slots: int, devices: int) -> list[dict[str, str]]:
     """Return the variables that give each slot its cores and GPUs. Slots share GPUs if there are too few."""
     import torch
 
-    from spanloom.devices.group import threads_for
+    from spanloom.devices.group import threads_per_process
 
-    env = {"OMP_NUM_THREADS": str(threads_for(slots * devices)), SHARERS: str(slots)}
+    env = {"OMP_NUM_THREADS": str(threads_per_process(slots * devices)), CONCURRENT_RUNS_VARIABLE: str(slots)}
     gpu_count = torch.cuda.device_count()
     if gpu_count < devices:
         return [env] * slots

@@ -32,15 +32,17 @@ _CIRCA_STUDY_NAMES: dict[str, tuple[str, list[str] | None]] = {  # Li et al.'s (
 _CIRCA_SPLIT_AND_SEED = r"((?:un)?matched)(\d{1,12})"
 
 
-def task(name: str) -> Declaration | None:
+def find_task(name: str) -> Declaration | None:
     """Return a built-in task's declaration, with its `like` key resolved."""
     declared = _read_yaml()["tasks"].get(name) or _read_yaml()["registered"].get(name) or _task_from_pattern(name)
     if declared and "like" in declared:
-        declared = (task(declared["like"]) or {}) | {key: value for key, value in declared.items() if key != "like"}
+        declared = (find_task(declared["like"]) or {}) | {
+            key: value for key, value in declared.items() if key != "like"
+        }
     return copy.deepcopy(declared)
 
 
-def mixture(name: str) -> Declaration | None:
+def find_mixture(name: str) -> Declaration | None:
     """Return a built-in mixture's declaration. It always lists `tasks`, because an override may replace the rates."""
     mixtures = _read_yaml()["mixtures"]
     declared = copy.deepcopy(mixtures.get(name))
@@ -58,7 +60,7 @@ def mixture(name: str) -> Declaration | None:
     return {"tasks": list(declared.get("rates", ()))} | declared if declared else None
 
 
-def short_names() -> list[str]:
+def task_names() -> list[str]:
     """Return the names of the tasks to list, with one for each of Circa's options."""
     circa_options = ("unmatched", "strict", "explain", "premise_only", "hypothesis_only")
     return ["circa", *(f"circa/{option}" for option in circa_options), *_read_yaml()["tasks"]]
@@ -70,11 +72,11 @@ def mixture_names() -> list[str]:
     return [*_read_yaml()["mixtures"], *examples]
 
 
-def names() -> list[str]:
+def all_names() -> list[str]:
     """Return all the task and mixture names that are worth suggesting for a misspelt one."""
-    members = [member for name in mixture_names() for member in (mixture(name) or {})["tasks"]]
+    members = [member for name in mixture_names() for member in (find_mixture(name) or {})["tasks"]]
     circa = [f"{stem}_relaxed_{kind}13" for stem in _CIRCA_STUDY_NAMES for kind in ("matched", "unmatched")]
-    return list(dict.fromkeys([*short_names(), *mixture_names(), *_read_yaml()["registered"], *members, *circa]))
+    return list(dict.fromkeys([*task_names(), *mixture_names(), *_read_yaml()["registered"], *members, *circa]))
 
 
 @cache
@@ -85,7 +87,7 @@ def _read_yaml() -> dict[str, dict[str, Declaration]]:
 
 def _task_from_pattern(name: str) -> Declaration | None:
     if match := re.fullmatch(r"super_glue_(\w+)_v102|glue_(\w+)_v002", name):
-        return task(f"superglue/{match[1]}" if match[1] else f"glue/{match[2]}")
+        return find_task(f"superglue/{match[1]}" if match[1] else f"glue/{match[2]}")
     if match := re.fullmatch(r"(esnli|cos_e)_explanations_take(\d{1,6})_v0(?:10|01)", name):
         return {"like": match[1], "splits": ["train"], "take": match[2]}
     if match := re.fullmatch(r"(esnli|cos_e)_labels_skip(\d{1,6})_v0(?:10|01)", name):

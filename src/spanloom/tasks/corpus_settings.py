@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from spanloom.corpus.folder import Corpus
-from spanloom.settings import Count, Natural, Positive, Settings, invalid
+from spanloom.settings import Count, Natural, Positive, Settings, invalid_key
 from spanloom.storage.copies import local_copy
 from spanloom.storage.stores import is_url
 from spanloom.tasks.settings import Length
@@ -25,9 +25,9 @@ class _CorpusSettings(Settings):
     @classmethod
     def _names_its_corpus(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("corpus") is None:
-            raise invalid("corpus", "name the folder that `spanloom corpus` made, here or as this key's override.")
+            raise invalid_key("corpus", "name the folder that `spanloom corpus` made, here or as this key's override.")
         if isinstance(given, dict) and given.get("objective") not in (None, "span_corruption", "masked_lm"):
-            raise invalid("objective", "write span_corruption, for T5, or masked_lm, for BERT.")
+            raise invalid_key("objective", "write span_corruption, for T5, or masked_lm, for BERT.")
         return given
 
     @field_validator("fraction")
@@ -54,7 +54,7 @@ class _CorpusSettings(Settings):
         return ["train", "validation"]
 
 
-class SpanSettings(_CorpusSettings):
+class SpanCorruptionSettings(_CorpusSettings):
     objective: Literal["span_corruption"] = "span_corruption"
     input_length: Annotated[Length, Field(ge=4)] = 512
     target_length: Length | None = None  # None: what the other lengths need
@@ -71,7 +71,7 @@ class SpanSettings(_CorpusSettings):
         return {name: name for name in ("loss", "perplexity", "token_accuracy")}
 
 
-class MaskedSettings(_CorpusSettings):
+class MaskedLmSettings(_CorpusSettings):
     objective: Literal["masked_lm"] = "masked_lm"
     input_length: Annotated[Length, Field(ge=8)] = 128
     documents: Literal["joined", "apart"] = "apart"
@@ -84,7 +84,7 @@ class MaskedSettings(_CorpusSettings):
     @model_validator(mode="after")
     def _pairs_need_documents(self) -> Self:
         if self.next_sentence and self.documents == "joined":
-            raise invalid("documents", "next-sentence prediction needs them `apart`.")
+            raise invalid_key("documents", "next-sentence prediction needs them `apart`.")
         return self
 
     @property
@@ -93,4 +93,4 @@ class MaskedSettings(_CorpusSettings):
         return {f"{head}_{name}": f"{head}_{name}" for head in heads for name in ("loss", "accuracy")}
 
 
-CorpusSettings = SpanSettings | MaskedSettings
+CorpusSettings = SpanCorruptionSettings | MaskedLmSettings

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from spanloom.corpus.folder import Corpus, Stretch
-from spanloom.storage.arrays import append, mapped
-from spanloom.storage.cache import cached
+from spanloom.corpus.folder import Corpus, ShardRange
+from spanloom.storage.arrays import append_array, map_array
+from spanloom.storage.cache import get_or_build
 from spanloom.tasks.examples import Ids
 
 _BLOCK_SIZE = 1024  # documents per entry of the index
@@ -24,7 +24,7 @@ class JoinedWindows:
     """Concatenates the documents without separators, as T5 does, and cuts them every `length` tokens."""
 
     def __init__(self, corpus: Corpus, split: str, length: int) -> None:
-        self._stretches = corpus.stretches(split)
+        self._stretches = corpus.ranges(split)
         self._length = length
         self._first_rows = np.cumsum([0, *(_count_windows(len(stretch.tokens), length) for stretch in self._stretches)])
 
@@ -44,12 +44,12 @@ class DocumentWindows:
 
     def __init__(self, corpus: Corpus, split: str, length: int) -> None:
         self._corpus = corpus
-        self._stretches = corpus.stretches(split)
+        self._stretches = corpus.ranges(split)
         self._length = length
         blocks = [math.ceil(len(stretch.documents) / _BLOCK_SIZE) for stretch in self._stretches]
         self._first_blocks = np.cumsum([0, *blocks])
-        folder = cached("pieces", [corpus.fingerprint(split), length, _BLOCK_SIZE], self._write_index).folder
-        self._first_rows = mapped(folder / "starts.i8")
+        folder = get_or_build("pieces", [corpus.fingerprint(split), length, _BLOCK_SIZE], self._write_index).folder
+        self._first_rows = map_array(folder / "starts.i8")
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
@@ -66,7 +66,7 @@ class DocumentWindows:
         start = int(bounds[document] + (row - ends[document] + counts[document]) * self._length)
         return stretch.shard, start, min(start + self._length, int(bounds[document + 1]))
 
-    def _document_bounds(self, stretch: Stretch, first: int, count: int) -> Ids:
+    def _document_bounds(self, stretch: ShardRange, first: int, count: int) -> Ids:
         """Return the token offsets at which `count` documents from `first` on start, and at which the last one ends."""
         ends = self._corpus.document_ends(stretch.shard)
         documents = stretch.documents[first : first + count]
@@ -75,13 +75,13 @@ class DocumentWindows:
 
     def _write_index(self, folder: Path) -> dict[str, Any]:
         total = 0
-        append(folder / "starts.i8", [total])
+        append_array(folder / "starts.i8", [total])
         chunk_size = _BLOCK_SIZE * _BLOCKS_PER_CHUNK
         for stretch in self._stretches:
             for first in range(0, len(stretch.documents), chunk_size):
                 counts = _count_windows(np.diff(self._document_bounds(stretch, first, chunk_size)), self._length)
                 ends = total + np.add.reduceat(counts, np.arange(0, len(counts), _BLOCK_SIZE)).cumsum()
-                append(folder / "starts.i8", ends)
+                append_array(folder / "starts.i8", ends)
                 total = int(ends[-1])
         return {}
 
@@ -93,7 +93,7 @@ class CorpusExamples:
         self._corpus = corpus
         self._windows = (JoinedWindows if join_documents else DocumentWindows)(corpus, split, raw_length)
         self.raw_length = raw_length
-        self.tokens = sum(len(stretch.tokens) for stretch in corpus.stretches(split))
+        self.num_tokens = sum(len(stretch.tokens) for stretch in corpus.ranges(split))
 
     def __len__(self) -> int:
         return len(self._windows)

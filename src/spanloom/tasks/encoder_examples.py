@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
-from spanloom.storage.cache import cached
-from spanloom.tasks.encoder_inputs import frame
-from spanloom.tasks.encoding import chunks
+from spanloom.storage.cache import get_or_build
+from spanloom.tasks.encoder_inputs import encode_for_encoder
+from spanloom.tasks.encoding import record_chunks
 from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets, Ids, Sequences
 from spanloom.tasks.loading import code_fingerprint
 from spanloom.tasks.outputs.base import OutputType
@@ -82,14 +82,14 @@ def encode_encoder_split(
         references_hash = hashlib.sha256()
         done = 0
         with progress.bar("tokenize", len(split)) as bar:
-            for records in chunks(split):
-                framed = frame([record.input for record in records], prompt, tokenizer)
+            for records in record_chunks(split):
+                framed = encode_for_encoder([record.input for record in records], prompt, tokenizer)
                 rows = []
                 for record, windows in zip(records, framed, strict=True):
                     labels = _encode_target(record, prompt.output, label_ids) if split.labelled else []
                     for window in windows:
                         count = len(window.positions) if prompt.output.per_word else len(labels)
-                        rows.append((window.ids, [window.second, *window.positions], labels[:count]))
+                        rows.append((window.ids, [window.second_length, *window.positions], labels[:count]))
                         labels = labels[count:]
                     tokens_hash.update(json.dumps([rows[-len(windows) :], record.references[:1]]).encode())
                     references_hash.update(json.dumps([record.references, record.explanations, record.group]).encode())
@@ -105,7 +105,7 @@ def encode_encoder_split(
         return {"statistics": statistics.model_dump(), "names": list(label_ids), "digests": digests}
 
     key = code_fingerprint(), split.key, tokenizer.fingerprint, prompt.input_length, prompt.truncate, prompt.predicts
-    folder, metadata = cached("splits", key, build)
+    folder, metadata = get_or_build("splits", key, build)
     inputs, positions, labels = (Sequences.mapped(folder / name) for name in _ARRAYS)
     examples = EncoderExamples(prompt.output, inputs, positions, labels, metadata["names"])
     statistics = SplitStatistics.model_validate(metadata["statistics"])
@@ -119,4 +119,4 @@ def _encode_target(record: Record, output: OutputType, label_ids: dict[str, int]
             raise ValueError(f"there are over {MAX_CLASSES:,} labels. If they are free text, use an encoder-decoder.")
         return output.encode(record.references[0], label_ids)
     except ValueError as error:
-        raise InputError(f"{record.place}: {error}") from None
+        raise InputError(f"{record.location}: {error}") from None

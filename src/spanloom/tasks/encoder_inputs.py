@@ -9,18 +9,18 @@ from tokenizers import Encoding
 from spanloom.readers.rows import word_spans
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
-from spanloom.tasks.truncation import kept_tokens
+from spanloom.tasks.truncation import indices_to_keep
 from spanloom.tokenization.tokenizer import Tokenizer
 
 
 class EncoderInput(NamedTuple):
     ids: list[int]
-    second: int  # how many of them belong to the second text
+    second_length: int  # how many of them belong to the second text
     positions: list[int]  # of the tokens that the head looks at: the first, or the first piece of each word
     length: int  # before any cut
 
 
-def frame(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
+def encode_for_encoder(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
     """One for each text. Words that are to be tagged can't be cut away, so too many of them give several."""
     if prompt.output.per_word:
         # Words of the template's own would have no tags, and are left out.
@@ -40,7 +40,7 @@ def _pair(text: Text, first: Encoding, second: Encoding, prompt: Prompt, tokeniz
     length = len(a) + len(b) + 2 + len(between)
     if len(a) + len(b) > room:
         ends = [end for _, end in first.offsets] + [text.second_start + end for _, end in second.offsets]
-        kept = kept_tokens(ends, text.spans, room, prompt.truncate)
+        kept = indices_to_keep(ends, text.spans, room, prompt.truncate)
         a, b = [a[at] for at in kept if at < len(a)], [b[at - len(a)] for at in kept if at >= len(a)]
     return EncoderInput(
         [tokenizer.start_id, *a, *between, *b, tokenizer.end_id], len(b) + 1 if between else 0, [0], length

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from spanloom.progress import SILENT, Progress
-from spanloom.storage.cache import cached
+from spanloom.storage.cache import get_or_build
 from spanloom.tasks.examples import Examples, Sequences
 from spanloom.tasks.loading import code_fingerprint
 from spanloom.tasks.record_store import Split
@@ -18,7 +18,7 @@ from spanloom.tasks.records import Record
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.split_statistics import SplitStatistics
 from spanloom.tasks.template import Text
-from spanloom.tasks.truncation import kept_tokens
+from spanloom.tasks.truncation import indices_to_keep
 from spanloom.tokenization.tokenizer import Tokenizer
 
 LONGEST_DEFAULT_TARGET = 512
@@ -47,7 +47,7 @@ def _encoded(split: Split, prompt: Prompt, limit: int, tokenizer: Tokenizer, pro
     def build(folder: Path) -> dict[str, Any]:
         survey, digests, done = SplitStatistics(), [hashlib.sha256() for _ in range(3)], 0
         with progress.bar("tokenize", len(split)) as bar:
-            for records in chunks(split):
+            for records in record_chunks(split):
                 inputs, lengths, shown = encode_inputs([record.input for record in records], prompt, tokenizer)
                 distinct = list(dict.fromkeys(record.target for record in records))
                 written = dict(zip(distinct, (own.ids for own in tokenizer.encode(distinct)), strict=True))
@@ -65,7 +65,7 @@ def _encoded(split: Split, prompt: Prompt, limit: int, tokenizer: Tokenizer, pro
         return {"survey": survey.model_dump(), "digests": [digest.hexdigest() for digest in digests]}
 
     key = code_fingerprint(), split.key, tokenizer.fingerprint, prompt.input_length, prompt.truncate, limit
-    folder, facts = cached("splits", key, build)
+    folder, facts = get_or_build("splits", key, build)
     examples = Examples(Sequences.mapped(folder / "inputs"), Sequences.mapped(folder / "targets"))
     fingerprints = (hashlib.sha256("".join(facts["digests"][:count]).encode()).hexdigest() for count in (2, 3))
     return EncodedSplit(split, examples, SplitStatistics.model_validate(facts["survey"]), *fingerprints)
@@ -81,7 +81,7 @@ def encode_inputs(
         lengths.append(len(ids) + 1)
         if len(ids) >= prompt.input_length:
             ends = [0, *(end for _, end in encoding.offsets)]
-            kept = kept_tokens(ends[1:], text.spans, prompt.input_length - 1, prompt.truncate)
+            kept = indices_to_keep(ends[1:], text.spans, prompt.input_length - 1, prompt.truncate)
             ids, shown[row] = [ids[at] for at in kept], "".join(text.string[ends[at] : ends[at + 1]] for at in kept)
         sequences.append([*ids, tokenizer.end_id])
     return Sequences.of(sequences), lengths, shown
@@ -92,7 +92,7 @@ def default_target_length(longest: int) -> int:
     return min(LONGEST_DEFAULT_TARGET, max(8, 1 << (longest + longest // 4).bit_length()))
 
 
-def chunks(split: Split) -> Iterator[list[Record]]:
+def record_chunks(split: Split) -> Iterator[list[Record]]:
     chunk, size = [], 0
     for record in split:
         chunk.append(record)

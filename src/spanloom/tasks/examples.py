@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.storage.arrays import append, mapped
+from spanloom.storage.arrays import append_array, map_array
 
 Ids = NDArray[np.int64]
 
@@ -70,14 +70,14 @@ class Sequences:
 
     @classmethod
     def mapped(cls, stem: Path) -> "Sequences":
-        return cls(*map(mapped, _files(stem)))
+        return cls(*map(map_array, _files(stem)))
 
     def append_to(self, stem: Path) -> None:
         files = _files(stem)
         before = files[0].stat().st_size // self.ids.itemsize if files[0].exists() else 0
-        append(files[0], self.ids)
-        append(files[1], self.lengths)
-        append(files[2], self.ends + before)
+        append_array(files[0], self.ids)
+        append_array(files[1], self.lengths)
+        append_array(files[2], self.ends + before)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -10,16 +10,16 @@ _DETERMINERS = frozenset(
 )
 
 
-def with_explanation(label: str, explanations: Sequence[str]) -> str:
+def join_explanations(label: str, explanations: Sequence[str]) -> str:
     return SEPARATOR.join([label, *explanations])
 
 
-def label_and_explanations(text: str) -> tuple[str, list[str]]:
+def split_explanations(text: str) -> tuple[str, list[str]]:
     label, *explanations = text.split(SEPARATOR)
     return label, explanations
 
 
-def names_candidate(output: str, candidate: str) -> bool | None:
+def matches_referent(output: str, candidate: str) -> bool | None:
     """Return whether either phrase contains all the words of the other, or None if `output` has no content words."""
     output_words, candidate_words = (set(text.lower().split()) - _DETERMINERS for text in (output, candidate))
     if not output_words:

@@ -12,15 +12,15 @@ from spanloom.errors import InputError, SettingError
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.aligned import read_aligned
 from spanloom.readers.files import TextFile, find_files, log_encoding
-from spanloom.readers.rows import Row, TableFormat, Wanted
+from spanloom.readers.rows import ColumnSpec, Row, TableFormat
 from spanloom.readers.tables import read_table
 from spanloom.readers.xlsx import split_sheet
-from spanloom.storage.arrays import append, mapped
-from spanloom.storage.cache import Entry, cached
+from spanloom.storage.arrays import append_array, map_array
+from spanloom.storage.cache import CacheEntry, get_or_build
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tasks.benchmarks.catalogue import DATASETS
-from spanloom.tasks.benchmarks.fetching import MissingData, obtain
-from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, Split, Store, write_store
+from spanloom.tasks.benchmarks.fetching import MissingData, find_or_download
+from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, RecordStore, Split, write_store
 from spanloom.tasks.records import RecordMaker
 from spanloom.tasks.settings import SPLITS, Files, TaskSettings
 from spanloom.tasks.splits import hold_out
@@ -34,7 +34,7 @@ _DECIDE_NO_RECORD |= {"input_length", "target_length", "truncate"}
 
 class _Source(NamedTuple):
     files: list[TextFile]
-    read: Callable[[Wanted], Iterable[Row]]
+    read: Callable[[ColumnSpec], Iterable[Row]]
     cache_key: object = None  # whatever decides the rows besides the files, such as sheet names
     note: str = ""  # a caveat that is shown with every score on these rows
 
@@ -79,8 +79,8 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
     shares = settings.shares if split == "train" else {}
     labels_optional = split == "test" or not (training or shares)
     records = _read_store(f"{name}, {split}", settings, source, labels_optional, progress)
-    store = Store(records.folder, paths)
-    summary = records.facts
+    store = RecordStore(records.folder, paths)
+    summary = records.metadata
 
     def select_rows(folder: Path) -> dict[str, Any]:
         """Write the indices of each split's records, and count the records that were dropped."""
@@ -94,7 +94,8 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
         unlabelled = len(flags) - len(rows)
         if unlabelled and not settings.labels:
             raise InputError(
-                f"{store[int((flags & LABELLED).argmin())].place}: the target's column {summary['lacking']!r} is empty"
+                f"{store[int((flags & LABELLED).argmin())].location}: the target's column {summary['lacking']!r}"
+                " is empty"
                 f"{f' ({unlabelled:,} rows in all)' if unlabelled > 1 else ''}. Fill it in or remove the row; or list "
                 "the task's `labels` to skip such rows. If a row may have any number of labels, set `predicts: labels`."
             )
@@ -112,16 +113,16 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
             if part == "train":
                 kept = usable[settings.skip or 0 :][: settings.take]
                 dropped["by `skip` or `take`"] = len(usable) - len(kept)
-            append(folder / f"{part}.i8", kept)
+            append_array(folder / f"{part}.i8", kept)
         return {"labelled": is_labelled, "dropped": {reason: count for reason, count in dropped.items() if count}}
 
     selection_key = records.folder.name, split, list(shares.items()), settings.skip, settings.take, training
-    folder, selection = cached("splits", selection_key, select_rows)
+    folder, selection = get_or_build("splits", selection_key, select_rows)
     characters = summary["characters"]
     content = summary["content"]
     splits = {}
     for part in (split, *shares):
-        rows = mapped(folder / f"{part}.i8")
+        rows = map_array(folder / f"{part}.i8")
         read, dropped = (summary["read"], selection["dropped"]) if part == split else (None, {})
         if not len(rows):
             raise SettingError(f"tasks.{name}.{part}", _why_empty(paths[0], summary["read"], dropped, part in shares))
@@ -130,7 +131,9 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
     return splits
 
 
-def _read_store(name: str, task: TaskSettings, source: _Source, labels_optional: bool, progress: Progress) -> Entry:
+def _read_store(
+    name: str, task: TaskSettings, source: _Source, labels_optional: bool, progress: Progress
+) -> CacheEntry:
     """Return the cache entry with the source's records. A cache hit logs the same warnings as the first read did."""
     maker = RecordMaker(task)
 
@@ -142,11 +145,11 @@ def _read_store(name: str, task: TaskSettings, source: _Source, labels_optional:
         return summary | {"encodings": encodings, "unmatched": maker.unmatched()}
 
     options = task.model_dump(exclude=_DECIDE_NO_RECORD), task.label_names, labels_optional, source.cache_key
-    records = cached("splits", [code_fingerprint(), [file.fingerprint for file in source.files], options], build)
-    for file, encoding in zip(source.files, records.facts["encodings"], strict=True):
+    records = get_or_build("splits", [code_fingerprint(), [file.fingerprint for file in source.files], options], build)
+    for file, encoding in zip(source.files, records.metadata["encodings"], strict=True):
         if encoding and not file.detected_encoding:
             log_encoding(file.path, encoding)
-    for problem in records.facts["unmatched"]:
+    for problem in records.metadata["unmatched"]:
         log.warning("%s: %s", name, problem)
     return records
 
@@ -162,7 +165,7 @@ def _find_source(settings: TaskSettings, split: str, progress: Progress) -> _Sou
     """Find a split's files: those of a built-in data set, or the user's tables or aligned text files."""
     dataset = DATASETS.get(settings.dataset or "")
     if dataset and (dataset_split := settings.dataset_splits.get(split)):
-        paths, note = obtain(dataset, dataset_split, progress)
+        paths, note = find_or_download(dataset, dataset_split, progress)
         files = [TextFile(path) for path in paths]
         if not dataset_split.startswith(split):
             note = "; ".join(filter(None, [f"the data set's {dataset_split} split stands in for {split}", note]))
@@ -186,5 +189,5 @@ def _find_source(settings: TaskSettings, split: str, progress: Progress) -> _Sou
         return _Source(files, lambda wanted: (row for x in sets for row in read_aligned(x, wanted)), list(patterns))
     sheets = [format.sheet for format in formats.values()]
     if dataset:
-        return _Source(files, lambda wanted: dataset.own_rows(formats, wanted), sheets)
+        return _Source(files, lambda wanted: dataset.rows_from_user_files(formats, wanted), sheets)
     return _Source(files, lambda wanted: (row for f in files for row in read_table(f, wanted, formats[f]).rows), sheets)

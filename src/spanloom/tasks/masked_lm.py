@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.corpus.folder import Corpus
-from spanloom.tasks.corpus_settings import MaskedSettings
+from spanloom.tasks.corpus_settings import MaskedLmSettings
 from spanloom.tasks.corpus_windows import CorpusExamples
 from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example, HeadTargets, Ids, random_words, row_key
 
@@ -38,7 +38,7 @@ class MaskedLmExamples(CorpusExamples):
     Its random choices depend only on its row and `noise`, a seed that changes every epoch.
     """
 
-    def __init__(self, corpus: Corpus, split: str, settings: MaskedSettings) -> None:
+    def __init__(self, corpus: Corpus, split: str, settings: MaskedLmSettings) -> None:
         tokenizer = corpus.tokenizer
         self._settings = settings
         self._num_special = 2 + (len(tokenizer.separator_ids) if settings.next_sentence else 0)

@@ -9,25 +9,25 @@ from spanloom.tasks.settings import MixtureSettings
 Mixtures = Mapping[str, MixtureSettings]
 
 
-def members(name: str, mixtures: Mixtures, parents: tuple[str, ...] = ()) -> list[str]:
+def expand_mixture(name: str, mixtures: Mixtures, parents: tuple[str, ...] = ()) -> list[str]:
     """Return `name`, followed by all the tasks and mixtures nested in it."""
     if name in parents:
         raise SettingError(f"mixtures.{parents[-1]}.tasks", f"{name} contains itself: {' > '.join([*parents, name])}.")
     children = mixtures[name].tasks if name in mixtures else []
-    nested = [member for child in children for member in members(child, mixtures, (*parents, name))]
+    nested = [member for child in children for member in expand_mixture(child, mixtures, (*parents, name))]
     return list(dict.fromkeys([name, *nested]))
 
 
 def tasks_in(name: str, mixtures: Mixtures) -> list[str]:
-    return [member for member in members(name, mixtures) if member not in mixtures]
+    return [member for member in expand_mixture(name, mixtures) if member not in mixtures]
 
 
-def shares(name: str, mixtures: Mixtures, sizes: Mapping[str, int]) -> dict[str, float]:
+def task_probabilities(name: str, mixtures: Mixtures, sizes: Mapping[str, int]) -> dict[str, float]:
     """Return each task's sampling probability. A task with no training rows is only evaluated, and is left out."""
     if name not in mixtures:
         return {name: 1.0} if sizes.get(name) else {}
     mixture = mixtures[name]
-    nested = {child: shares(child, mixtures, sizes) for child in mixture.tasks}
+    nested = {child: task_probabilities(child, mixtures, sizes) for child in mixture.tasks}
     rates = {child: _rate(mixture, child, sum(sizes[t] for t in tasks)) for child, tasks in nested.items() if tasks}
     probabilities: dict[str, float] = defaultdict(float)
     for child, rate in rates.items():

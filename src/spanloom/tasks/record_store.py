@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from spanloom.metrics.label_sets import NO_LABELS
 from spanloom.readers.rows import Row
-from spanloom.storage.arrays import append, mapped
+from spanloom.storage.arrays import append_array, map_array
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.records import Record, RecordMaker
 from spanloom.tasks.template import Span, Text
@@ -35,13 +35,13 @@ class Columns(NamedTuple):
     flags: NDArray[np.uint8]
 
 
-class Store:
+class RecordStore:
     """All records of some files. The files' names are no part of it, so that they can move."""
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
-        self._text, self._ends, self._paths = mapped(folder / "records.u1"), mapped(folder / "ends.i8"), paths
-        inputs, rows, groups, labels = mapped(folder / "keys.u8").reshape(-1, 4).T
-        self.columns = Columns(inputs, rows, groups, labels, mapped(folder / "flags.u1"))
+        self._text, self._ends, self._paths = map_array(folder / "records.u1"), map_array(folder / "ends.i8"), paths
+        inputs, rows, groups, labels = map_array(folder / "keys.u8").reshape(-1, 4).T
+        self.columns = Columns(inputs, rows, groups, labels, map_array(folder / "flags.u1"))
 
     def __getitem__(self, row: int) -> Record:
         line = self._text[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes()
@@ -75,10 +75,10 @@ def write_store(
     pending, size = records(), 0
     while chunk := list(islice(pending, _RECORDS_AT_ONCE)):
         ends = size + np.cumsum([len(line) for _, line in chunk])
-        append(folder / "records.u1", np.frombuffer(b"".join(line for _, line in chunk), np.uint8))
-        append(folder / "ends.i8", ends)
-        append(folder / "keys.u8", np.frombuffer(b"".join(_keys(record) for record, _ in chunk), "<u8"))
-        append(folder / "flags.u1", [_flags(record) for record, _ in chunk])
+        append_array(folder / "records.u1", np.frombuffer(b"".join(line for _, line in chunk), np.uint8))
+        append_array(folder / "ends.i8", ends)
+        append_array(folder / "keys.u8", np.frombuffer(b"".join(_keys(record) for record, _ in chunk), "<u8"))
+        append_array(folder / "flags.u1", [_flags(record) for record, _ in chunk])
         size = ends[-1]
         on_progress(facts["read"])
     return facts | {"characters": "".join(sorted(characters)), "content": content.hexdigest()}
@@ -88,7 +88,7 @@ def write_store(
 class Split:
     """Some of a store's records, in order."""
 
-    store: Store
+    store: RecordStore
     rows: Ids
     key: str  # of its content, for the cache
     labelled: bool
@@ -113,7 +113,7 @@ class Split:
         for start in range(0, len(self), _KEYS_AT_ONCE):
             yield from (column[self.rows[start : start + _KEYS_AT_ONCE]] for column in (columns.inputs, columns.rows))
 
-    def among(self, keys: Iterable[Keys]) -> NDArray[np.bool_]:
+    def contains_keys(self, keys: Iterable[Keys]) -> NDArray[np.bool_]:
         """For each record, whether its input or its row has one of these keys."""
         own = np.stack([self.store.columns.inputs[self.rows], self.store.columns.rows[self.rows]])
         found = np.zeros(own.shape, bool)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from spanloom.errors import quote, suggest
-from spanloom.readers.rows import Row, Wanted, clean, missing_column
-from spanloom.tasks.explanations import with_explanation
+from spanloom.readers.rows import ColumnSpec, Row, clean_cell, missing_column_error
+from spanloom.tasks.explanations import join_explanations
 from spanloom.tasks.labels import Labels
 from spanloom.tasks.outputs.base import render_all
 from spanloom.tasks.settings import TaskSettings, Templates
@@ -21,7 +21,7 @@ class Record(NamedTuple):
     explanations: list[str]
     group: str | None  # the row's `group_by` value
     cells: dict[str, Any]
-    place: str  # its file and line
+    location: str  # its file and line
     is_trained: bool = True
     is_scored: bool = True
 
@@ -35,19 +35,19 @@ class RecordMaker:
         self._candidate = Template(settings.candidate) if settings.candidate else None
         self._references, self._explanations = _templates(settings.references), _templates(settings.explanation)
         self._where = {
-            column: {clean(x).casefold() for x in values} for column, values in (settings.where or {}).items()
+            column: {clean_cell(x).casefold() for x in values} for column, values in (settings.where or {}).items()
         }
         self._seen: dict[str, set[str]] = {column: set() for column in self._where}
         self._lists = [name for template in (*self._references, *self._explanations) for name in template.fields]
 
-    def wanted(self, may_be_unlabelled: bool) -> Wanted:
+    def wanted(self, may_be_unlabelled: bool) -> ColumnSpec:
         columns = [*self._input.fields, *self._where, *filter(None, [self._settings.group_by])]
         columns += self._candidate.fields if self._candidate else []
         answers, lists = [*self._target.fields, *self._lists], self._lists
         lists = [*lists, *self._target.fields] if self._settings.output.target_is_list else lists
         words = [*self._input.fields, *self._target.fields] if self._settings.output.per_word else []
         required, optional = (columns, answers) if may_be_unlabelled else (columns + answers, [])
-        return Wanted(required, optional, lists, words)
+        return ColumnSpec(required, optional, lists, words)
 
     def keeps(self, row: Row) -> bool:
         values = {column: row.fields[column].casefold() for column in self._where}
@@ -74,19 +74,21 @@ class RecordMaker:
         """The row's record; and one more for each further reference, if those are trained on."""
         target = self._settings.output.read_target(row, self._input, self._target, self._labels)
         for name in (name for name in self._lists if target and name not in row.fields):
-            raise missing_column(row.place, name, row.cells)  # Only a row without its label may lack these too.
+            raise missing_column_error(
+                row.location, name, row.cells
+            )  # Only a row without its label may lack these too.
         others = (self._labels.target(text, row) for text in render_all(self._references, row))
         references = list(dict.fromkeys(filter(None, [target, *others]))) if target else []
         explanations = list(render_all(self._explanations, row))
         group = row.fields[self._settings.group_by] or None if self._settings.group_by else None
-        record = Record(self._input.render(row.fields), "", references, explanations, group, row.cells, row.place)
+        record = Record(self._input.render(row.fields), "", references, explanations, group, row.cells, row.location)
         if self._candidate:
             # Where the candidate is wrong, what the model should have written is not known.
             written = self._candidate.render(row.fields).string.strip()
             yield record._replace(target=written, is_trained=target == self._settings.label_names[1])
             return
         for number, text in enumerate(references[: None if self._settings.train_on_references else 1]):
-            yield record._replace(target=with_explanation(text, explanations[:1]), is_scored=not number)
+            yield record._replace(target=join_explanations(text, explanations[:1]), is_scored=not number)
         if not references:
             yield record
 

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from spanloom.errors import suggest
 from spanloom.metrics.catalogue import ENTITY_METRICS, METRICS, find_metric, reported_name
 from spanloom.readers import conll
-from spanloom.readers.rows import TableFormat, clean
-from spanloom.settings import Count, Natural, NonNegative, Settings, invalid
+from spanloom.readers.rows import TableFormat, clean_cell
+from spanloom.settings import Count, Natural, NonNegative, Settings, invalid_key
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.outputs.base import OutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES, Kind
@@ -17,12 +17,12 @@ from spanloom.tasks.template import Template
 
 SPLITS = ("train", "validation", "test")
 TEMPLATES = ("input", "encoder_input", "target", "references", "explanation", "candidate")
-LONGEST = 16384  # tokens of an input or a target
+MAX_TOKENS = 16384  # tokens of an input or a target
 _CONLL = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
 
 Names = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda x: x if isinstance(x, list) else [x])]
-Length = Annotated[Count, Field(ge=2, le=LONGEST)]
+Length = Annotated[Count, Field(ge=2, le=MAX_TOKENS)]
 # A file or a glob; several; or, for aligned text files, the file of each column.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
 Templates = str | Annotated[list[str], Field(min_length=1)]
@@ -66,11 +66,11 @@ class Prompt(Settings):
     def _cuts_a_field(self) -> Self:
         fields = Template(self.input).fields
         if self.truncate is not None and self.truncate not in fields:
-            raise invalid(
+            raise invalid_key(
                 "truncate", f"{self.truncate!r} is not a field of the input. {suggest(self.truncate, fields)}"
             )
         if self.output.per_word and len(fields) > 1:
-            raise invalid("input", 'tags belong to the words of one column, as in "{words}".')
+            raise invalid_key("input", 'tags belong to the words of one column, as in "{words}".')
         return self
 
     @property
@@ -127,54 +127,56 @@ class TaskSettings(Prompt):
     @model_validator(mode="after")
     def _known_metrics(self) -> Self:
         if not self.named_metrics:
-            raise invalid("metrics", "with `scoring: likelihood` there are no explanations to score. Add accuracy.")
+            raise invalid_key("metrics", "with `scoring: likelihood` there are no explanations to score. Add accuracy.")
         if isinstance(self.metrics, list) and len(set(map(reported_name, self.metrics))) < len(self.metrics):
-            raise invalid("metrics", "two have the same name. Name each, as in {mine: metrics.py:score}.")
+            raise invalid_key("metrics", "two have the same name. Name each, as in {mine: metrics.py:score}.")
         for name, metric in self.named_metrics.items():
             try:
                 needs = find_metric(metric, self.label_names, self.predicts).needs
             except ValueError as error:
-                raise invalid("metrics", str(error)) from None
+                raise invalid_key("metrics", str(error)) from None
             if name == "step":
-                raise invalid("metrics", "`step` is taken. Give the metric another name.")
+                raise invalid_key("metrics", "`step` is taken. Give the metric another name.")
             if not getattr(self, needs, True):
-                raise invalid("metrics", f"{metric} needs the task's `{needs}`.")
+                raise invalid_key("metrics", f"{metric} needs the task's `{needs}`.")
         return self
 
     @model_validator(mode="after")
     def _outputs_can_be_read(self) -> Self:
         if self.scoring == "likelihood" and (len(self.label_names) < 2 or self.candidate):
-            raise invalid("scoring", "likelihood compares the labels that the model writes. List them as `labels`.")
+            raise invalid_key("scoring", "likelihood compares the labels that the model writes. List them as `labels`.")
         if self.candidate and (len(self.label_names) != 2 or self.explains or self.references):
-            raise invalid("candidate", "this needs two `labels`, for no and yes, and no explanations or references.")
+            raise invalid_key(
+                "candidate", "this needs two `labels`, for no and yes, and no explanations or references."
+            )
         if not self.output.single_answer:
             for key in (key for key in ("references", "explanation", "candidate") if getattr(self, key)):
-                raise invalid(key, f"a task that predicts {self.predicts} can't have this.")
+                raise invalid_key(key, f"a task that predicts {self.predicts} can't have this.")
             if self.scoring == "likelihood" or (self.labels and self.output.fixed_outputs):
-                raise invalid("predicts", "`scoring: likelihood` is for one label, and a number has no `labels`.")
+                raise invalid_key("predicts", "`scoring: likelihood` is for one label, and a number has no `labels`.")
         for label in self.label_names:
             if self.output.labels_in(label) != [label]:
-                raise invalid("labels", f"{label!r} holds a character that stands between {self.predicts}.")
+                raise invalid_key("labels", f"{label!r} holds a character that stands between {self.predicts}.")
         if self.train_on_references and not self.references:
-            raise invalid("train_on_references", "the task has no `references`.")
+            raise invalid_key("train_on_references", "the task has no `references`.")
         return self
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
         if self.dataset is not None and self.dataset not in DATASETS:
-            raise invalid("dataset", f"unknown data set. {suggest(self.dataset, DATASETS, len(DATASETS))}")
+            raise invalid_key("dataset", f"unknown data set. {suggest(self.dataset, DATASETS, len(DATASETS))}")
         if self.splits is not None and not self.dataset:
-            raise invalid("splits", "this chooses among the splits of a `dataset`, which this task lacks.")
+            raise invalid_key("splits", "this chooses among the splits of a `dataset`, which this task lacks.")
         for ours, theirs in self.dataset_splits.items():
             for name, known in ((ours, SPLITS), (theirs, DATASETS[self.dataset or ""].splits)):
                 if name not in known:
-                    raise invalid("splits", f"there is no split {name!r}. {suggest(name, known)}")
+                    raise invalid_key("splits", f"there is no split {name!r}. {suggest(name, known)}")
         if not self.available_splits:
-            raise invalid("train", "a task needs a file, as `train`, `validation` or `test`.")
+            raise invalid_key("train", "a task needs a file, as `train`, `validation` or `test`.")
         if self.shares and "train" not in self.available_splits:
-            raise invalid(next(iter(self.shares)), "a share is taken from `train`, which this task lacks.")
+            raise invalid_key(next(iter(self.shares)), "a share is taken from `train`, which this task lacks.")
         if sum(self.shares.values()) >= 1:
-            raise invalid("test", "the shares for validation and test leave nothing to train on.")
+            raise invalid_key("test", "the shares for validation and test leave nothing to train on.")
         return self
 
     @property
@@ -204,7 +206,7 @@ class TaskSettings(Prompt):
     @property
     def label_names(self) -> list[str]:
         names = self.labels.values() if isinstance(self.labels, dict) else self.labels or ()
-        return list(dict.fromkeys(map(clean, names)))
+        return list(dict.fromkeys(map(clean_cell, names)))
 
     @property
     def prompt(self) -> Prompt:
@@ -234,12 +236,12 @@ class MixtureSettings(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if len(set(self.tasks)) < len(self.tasks):
-            raise invalid("tasks", "a task is listed twice. Use `rates` to give it more weight.")
+            raise invalid_key("tasks", "a task is listed twice. Use `rates` to give it more weight.")
         for key in ("cap", "temperature"):
             if getattr(self, key) is not None and self.rates != "proportional":
-                raise invalid(key, "this applies to `rates: proportional` only.")
+                raise invalid_key(key, "this applies to `rates: proportional` only.")
         if isinstance(self.rates, dict) and (set(self.rates) != set(self.tasks) or not any(self.rates.values())):
-            raise invalid("rates", f"give one rate for each of {', '.join(self.tasks)}, and not all zero.")
+            raise invalid_key("rates", f"give one rate for each of {', '.join(self.tasks)}, and not all zero.")
         for task in (task for group in self.average or () for task in group if task not in self.tasks):
-            raise invalid("average", f"{task!r} is not among the mixture's tasks. {suggest(task, self.tasks)}")
+            raise invalid_key("average", f"{task!r} is not among the mixture's tasks. {suggest(task, self.tasks)}")
         return self

@@ -3,7 +3,7 @@
 import numpy as np
 
 from spanloom.corpus.folder import Corpus
-from spanloom.tasks.corpus_settings import SpanSettings
+from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.corpus_windows import CorpusExamples
 from spanloom.tasks.examples import Example, Ids, row_key
 
@@ -11,7 +11,7 @@ from spanloom.tasks.examples import Example, Ids, row_key
 class SpanCorruptionExamples(CorpusExamples):
     """The examples of one split. Their spans depend only on the row and `noise`, a seed that changes every epoch."""
 
-    def __init__(self, corpus: Corpus, split: str, settings: SpanSettings) -> None:
+    def __init__(self, corpus: Corpus, split: str, settings: SpanCorruptionSettings) -> None:
         self._spans = settings.spans
         super().__init__(corpus, split, self._spans.raw_length(settings.input_length), settings.documents == "joined")
         # The input and target lengths, indexed by the length of a window.

@@ -14,14 +14,14 @@ class SpanCorruption:
     density: float = 0.15  # the fraction of tokens that are noise, which the model has to predict
     mean_length: float = 3.0  # of a span of noise
 
-    def counts(self, length: int) -> tuple[int, int]:
+    def noise_counts(self, length: int) -> tuple[int, int]:
         """Return how many noise tokens and spans `length` >= 2 tokens get. Halves round to even, as in T5."""
         num_noise = min(max(round(length * self.density), 1), length - 1)
         return num_noise, min(max(round(num_noise / self.mean_length), 1), num_noise, length - num_noise)
 
     def lengths(self, length: int) -> tuple[int, int]:
         """Return the lengths of the input and the target that corrupting `length` tokens gives."""
-        num_noise, num_spans = self.counts(length)
+        num_noise, num_spans = self.noise_counts(length)
         return length - num_noise + num_spans + 1, num_noise + num_spans + 1
 
     def raw_length(self, input_length: int) -> int:
@@ -36,7 +36,7 @@ class SpanCorruption:
 
         Clean spans and noise spans alternate, starting with a clean one.
         """
-        num_noise, num_spans = self.counts(len(ids))
+        num_noise, num_spans = self.noise_counts(len(ids))
         draws = random_words(seed, len(ids))
         clean_bounds = _random_partition(draws[num_noise:], num_spans)
         noise_bounds = _random_partition(draws[:num_noise], num_spans)

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from pydantic import BaseModel, Field
 
-from spanloom.metrics.correlation import as_number
-from spanloom.readers.rows import clean
+from spanloom.metrics.regression import parse_number
+from spanloom.readers.rows import clean_cell
 from spanloom.tasks.examples import Sequences
 from spanloom.tasks.records import Record
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary_files import END, PAD, UNKNOWN
 
-MOST_LABELS = 1000
+MAX_LABELS = 1000
 
 
 class Tally(BaseModel):
@@ -79,7 +79,9 @@ class SplitStatistics(BaseModel):
         rows_of = defaultdict(list)
         for row, record in enumerate(records, start):
             rows_of[record.target].append(row)
-        for (target, own), written in zip(ids.items(), map(clean, tokenizer.decode(list(ids.values()))), strict=True):
+        for (target, own), written in zip(
+            ids.items(), map(clean_cell, tokenizer.decode(list(ids.values()))), strict=True
+        ):
             rows = rows_of[target]
             self.targets.counts[len(own) + 1] += len(rows)
             self.targets.cut.add(rows if len(own) >= limit else ())
@@ -98,9 +100,9 @@ class SplitStatistics(BaseModel):
     def add_answers(self, start: int, records: Sequence[Record]) -> None:
         answers = ["".join(record.references[:1]) for record in records]
         if self.first_not_a_number is None:
-            others = (row for row, answer in enumerate(answers, start) if as_number(answer) is None)
+            others = (row for row, answer in enumerate(answers, start) if parse_number(answer) is None)
             self.first_not_a_number = next(others, None)
-        self.answers = list(dict.fromkeys([*self.answers, *answers]))[: MOST_LABELS + 1]
+        self.answers = list(dict.fromkeys([*self.answers, *answers]))[: MAX_LABELS + 1]
 
 
 def _with_unknown(known: dict[str, int], texts: Mapping[int, str], tokenizer: Tokenizer) -> dict[str, int]:

@@ -45,7 +45,7 @@ def hold_out(inputs: Keys, groups: Keys, labels: Keys, fractions: Mapping[str, f
     return {name: np.flatnonzero(splits[cluster_of_row] == split) for split, name in enumerate(("train", *fractions))}
 
 
-def sample(groups: Ids, limit: int | None) -> Ids:
+def sample_groups(groups: Ids, limit: int | None) -> Ids:
     """Return a fixed sample of at most `limit` rows, in whole `groups`. If no group fits, return the smallest one."""
     if limit is None or limit >= len(groups):
         return np.arange(len(groups))

@@ -7,7 +7,7 @@ import numpy as np
 from spanloom.tasks.template import Span
 
 
-def kept_tokens(ends: Sequence[int], spans: Sequence[Span], limit: int, first_field: str | None) -> list[int]:
+def indices_to_keep(ends: Sequence[int], spans: Sequence[Span], limit: int, first_field: str | None) -> list[int]:
     """Return the indices of at most `limit` tokens to keep. `ends` holds the character offset of each token's end.
 
     Tokens are dropped from the end of `first_field`, and then of the longest fields. The template's fixed text is cut

@@ -40,12 +40,12 @@ _PRESETS = {
 }
 
 
-def rules_named(names: Iterable[str]) -> list[Any]:
+def build_rules(names: Iterable[str]) -> list[Any]:
     """Build the `tokenizers` normalizers of these character-level steps."""
     return [rule for name in names for rule in CHARACTER_RULES[name]()]
 
 
-def stored_rules(name: str) -> list[dict[str, Any]]:
+def rules_as_json(name: str) -> list[dict[str, Any]]:
     """Return a character-level step's normalizers as they are written in tokenizer.json."""
     return [json.loads(rule.__getstate__()) for rule in CHARACTER_RULES[name]()]
 
@@ -55,7 +55,7 @@ class Normalizer:
     steps: tuple[str, ...] = ()
 
     @classmethod
-    def named(cls, text: str | None) -> "Normalizer":
+    def parse(cls, text: str | None) -> "Normalizer":
         """Parse comma-separated presets and steps. The prefix `no-` removes one, as in `arabic,no-diacritics`."""
         chosen: set[str] = set()
         for word in re.findall(r"[^,\s]+", (text or "").lower()):
@@ -93,4 +93,4 @@ class Normalizer:
 
     @cached_property
     def _backend(self) -> Any:
-        return normalizers.Sequence(rules_named(self.character_rules))
+        return normalizers.Sequence(build_rules(self.character_rules))

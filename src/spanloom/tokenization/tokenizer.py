@@ -14,16 +14,16 @@ from tokenizers import decoders, normalizers, processors
 
 from spanloom.errors import InputError
 from spanloom.storage.files import write_json
-from spanloom.tokenization.normalizers import CHARACTER_RULES, rules_named, stored_rules
+from spanloom.tokenization.normalizers import CHARACTER_RULES, build_rules, rules_as_json
 from spanloom.tokenization.vocabulary_files import (
-    BERT_TOKENS,
     END,
     PAD,
     SENTINEL,
     UNKNOWN,
-    from_json,
-    from_pieces,
-    from_sentencepiece,
+    WORDPIECE_TOKENS,
+    load_piece_list,
+    load_sentencepiece,
+    load_tokenizer_json,
 )
 
 _LAYOUT = ("\t", "\n")
@@ -45,7 +45,9 @@ class TokenizerSpec(NamedTuple):
 _UNIGRAM_TOKENS = {"pad_token": PAD, "eos_token": END, "unk_token": UNKNOWN}
 _BOS_EOS_TOKENS = _UNIGRAM_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "sep_token": END, "mask_token": "<mask>"}
 UNIGRAM = TokenizerSpec("unigram", _UNIGRAM_TOKENS, f"$A {END}", f"$A {END} $B {END}")
-WORDPIECE = TokenizerSpec("wordpiece", BERT_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", token_types=True)
+WORDPIECE = TokenizerSpec(
+    "wordpiece", WORDPIECE_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", token_types=True
+)
 BOS_EOS = TokenizerSpec("<s> … </s>", _BOS_EOS_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}")
 
 
@@ -89,9 +91,9 @@ class Tokenizer:
         files = [file for file in ([path / name for name in FILES] if path.is_dir() else [path]) if file.is_file()]
         if not files:
             raise InputError(f"{path} has no tokenizer: expected tokenizer.json, spiece.model or vocab.txt.")
-        readers = {".json": from_json, ".txt": from_pieces, ".vocab": from_pieces}
+        readers = {".json": load_tokenizer_json, ".txt": load_piece_list, ".vocab": load_piece_list}
         try:
-            backend = readers.get(files[0].suffix, from_sentencepiece)(files[0])
+            backend = readers.get(files[0].suffix, load_sentencepiece)(files[0])
             return cls(backend, specs, next((file for file in files if file.suffix not in readers), None))
         except Exception as error:  # Both libraries raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {error}.") from None
@@ -115,7 +117,7 @@ class Tokenizer:
         """The steps of `--normalizer` that it applies."""
         stored = json.loads(self._backend.normalizer.__getstate__()) if self._backend.normalizer else {}
         steps = stored.get("normalizers", [])
-        return [name for name in CHARACTER_RULES if all(rule in steps for rule in stored_rules(name))]
+        return [name for name in CHARACTER_RULES if all(rule in steps for rule in rules_as_json(name))]
 
     @property
     def folds_case(self) -> bool:
@@ -128,9 +130,9 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         own = [backend.normalizer] if backend.normalizer else []
         if self.rules:
-            own = [backend.normalizer[at] for at in range(len(rules_named(self.rules)), len(backend.normalizer))]
+            own = [backend.normalizer[at] for at in range(len(build_rules(self.rules)), len(backend.normalizer))]
         wanted = [name for name in CHARACTER_RULES if name in names or name in self.rules]
-        backend.normalizer = normalizers.Sequence([*rules_named(wanted), *own])
+        backend.normalizer = normalizers.Sequence([*build_rules(wanted), *own])
         return Tokenizer(backend, [self.spec])
 
     def is_compatible_with(self, other: "Tokenizer") -> bool:

@@ -13,11 +13,11 @@ from tokenizers import models, trainers
 
 from spanloom.errors import InputError
 from spanloom.progress import Progress
-from spanloom.readers.documents import Documents, Reading
-from spanloom.readers.inputs import Part
+from spanloom.readers.corpus_files import FilePart
+from spanloom.readers.documents import Documents, ReadOptions
 from spanloom.tokenization.normalizers import Normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
-from spanloom.tokenization.vocabulary_files import BERT_TOKENS, wordpiece_pipeline
+from spanloom.tokenization.vocabulary_files import WORDPIECE_TOKENS, wordpiece_pipeline
 
 log = logging.getLogger(__name__)
 KINDS = ("unigram", "wordpiece")
@@ -26,7 +26,9 @@ _PASSAGE = re.compile(r"\S(?:[^\n]{0,998}\S(?!\S)|[^\s]{0,999})")  # SentencePie
 _MIN_ALPHABET_LIMIT = 1000
 
 
-def sample(parts: list[Part], reading: Reading, max_bytes: int, seed: int, progress: Progress) -> tuple[list[str], int]:
+def sample_passages(
+    parts: list[FilePart], reading: ReadOptions, max_bytes: int, seed: int, progress: Progress
+) -> tuple[list[str], int]:
     """Return distinct, shuffled passages of at most `max_bytes` in total, and the number of bytes that were read.
 
     The passages with the lowest hashes are kept, so every file is represented, whatever the order of the files.
@@ -37,7 +39,7 @@ def sample(parts: list[Part], reading: Reading, max_bytes: int, seed: int, progr
     hash_limit = 2**64
     with progress.bar("sample", len(parts)) as bar:
         for done, part in enumerate(parts, 1):
-            documents = Documents(part, reading, Normalizer.named(reading.normalizer).normalize)
+            documents = Documents(part, reading, Normalizer.parse(reading.normalizer).normalize)
             for passage in (passage.encode() for text in documents for passage in _PASSAGE.findall(text)):
                 bytes_read += len(passage)
                 passage_hash = int.from_bytes(hashlib.blake2b(passage, digest_size=8, key=b"%d" % seed).digest())
@@ -97,7 +99,7 @@ def train_unigram(passages: Sequence[str], size: int, lowercase: bool, folder: P
 
 def train_wordpiece(passages: Sequence[str], size: int, lowercase: bool, strip_accents: bool) -> Tokenizer:
     """Train at most `size` tokens, of which BERT's five special tokens come first."""
-    special = list(BERT_TOKENS.values())
+    special = list(WORDPIECE_TOKENS.values())
     draft = wordpiece_pipeline(models.WordPiece(unk_token="[UNK]"), lowercase, strip_accents)
     normalize = draft.normalizer.normalize_str
     counts = Counter(char for passage in passages for char in normalize(passage) if char != " ")
@@ -118,7 +120,7 @@ def train_wordpiece(passages: Sequence[str], size: int, lowercase: bool, strip_a
     return Tokenizer(backend)
 
 
-def quality(tokenizer: Tokenizer, passages: list[str]) -> dict[str, float]:
+def measure_quality(tokenizer: Tokenizer, passages: list[str]) -> dict[str, float]:
     """Measure the tokens per word, and the percentages of unknown and byte-fallback tokens."""
     counts = Counter(id_ for ids in tokenizer.plain_ids(passages) for id_ in ids)
     total = max(1, counts.total())

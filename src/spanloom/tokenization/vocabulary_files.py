@@ -18,14 +18,16 @@ UNKNOWN = "<unk>"
 SENTINEL = re.compile(r"▁?<extra_id_\d+>")
 _SENTINEL_COUNT = 100
 _CONFIG = "tokenizer_config.json"
-BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}  # In id order.
+WORDPIECE_TOKENS = {
+    f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")
+}  # In id order.
 
 
-def from_json(path: Path) -> Tokenizer:
+def load_tokenizer_json(path: Path) -> Tokenizer:
     return Tokenizer.from_file(str(path))
 
 
-def from_sentencepiece(path: Path) -> Tokenizer:
+def load_sentencepiece(path: Path) -> Tokenizer:
     """Convert a SentencePiece unigram model, for releases such as T5 1.1 and mT5 that ship no tokenizer.json."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
@@ -41,12 +43,12 @@ def from_sentencepiece(path: Path) -> Tokenizer:
     return backend
 
 
-def from_pieces(path: Path) -> Tokenizer:
+def load_piece_list(path: Path) -> Tokenizer:
     """Load BERT's vocab.txt, or a list of SentencePiece pieces, one per line, such as Cerebras publishes.
 
     SentencePiece pieces get T5's special ids, and equal scores unless a second column gives them.
     """
-    lines = [line.rstrip("\r\n") for line in TextFile(path).lines(only_at_line_feeds=True)]
+    lines = [line.rstrip("\r\n") for line in TextFile(path).lines(lf_only=True)]
     if "[CLS]" in map(str.strip, lines):
         return _from_wordpieces(lines, path)
     rows = [line.split("\t") for line in lines if line.strip()]
@@ -85,7 +87,7 @@ def _from_wordpieces(lines: list[str], path: Path) -> Tokenizer:
     model = models.WordPiece(ids, unk_token="[UNK]")
     split_cjk = config.get("tokenize_chinese_chars", True)
     backend = wordpiece_pipeline(model, bool(lowercase), bool(strip_accents), split_cjk)
-    backend.add_special_tokens([token for token in BERT_TOKENS.values() if token in ids])
+    backend.add_special_tokens([token for token in WORDPIECE_TOKENS.values() if token in ids])
     _add_tokens(backend, path)
     return backend
 

@@ -11,7 +11,7 @@ from spanloom.planning.run_checks import free_bytes
 from spanloom.runs.archive import Archive
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder
-from spanloom.storage.background import Background
+from spanloom.storage.background import BackgroundWorker
 from spanloom.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ class Checkpointer:
         self._trainer = trainer
         self._checkpoints = Checkpoints(folder.checkpoints)
         self._archive = Archive(folder)
-        self._archiver: Background | None = None
+        self._archiver: BackgroundWorker | None = None
         self._closed = Event()
         self._last_save_time = time.monotonic()
 
     def __enter__(self) -> None:
         if archive := self._settings.archive:
-            work = partial(self._archive.catch_up, archive, self._closed.is_set)
-            self._archiver = Background(f"Archiving to {archive.to}", work)
+            work = partial(self._archive.archive_pending, archive, self._closed.is_set)
+            self._archiver = BackgroundWorker(f"Archiving to {archive.to}", work)
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
@@ -62,7 +62,7 @@ class Checkpointer:
         """Delete unwanted checkpoints and wake the archiver. Call this only when no validation is outstanding."""
         archive = self._settings.archive
         keep = self._settings.keep
-        to_archive = [checkpoint.step for checkpoint in self._archive.due(archive)] if archive else []
+        to_archive = [checkpoint.step for checkpoint in self._archive.pending(archive)] if archive else []
         to_keep = [saved.step for saved in self._checkpoints.all() if keep.every and saved.step % keep.every == 0]
         if archive and archive.move:
             to_keep = [step for step in to_keep if step % archive.every != 0]
@@ -78,7 +78,7 @@ class Checkpointer:
         self.prune(ranking, selected_steps)
 
     def full_disk_advice(self) -> str:
-        waiting = len(self._archive.due(self._settings.archive)) if self._settings.archive else 0
+        waiting = len(self._archive.pending(self._settings.archive)) if self._settings.archive else 0
         if waiting > 1:
             return f"{waiting} checkpoints are waiting for the archive: fix it, or set checkpoints.archive=null"
         return "Free some space, or keep fewer with checkpoints.keep.last=1"

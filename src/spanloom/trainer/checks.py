@@ -3,16 +3,16 @@
 import logging
 
 from spanloom.distributed.worker import Worker
-from spanloom.distributed.worker_group import worker_group_for
+from spanloom.distributed.worker_group import open_worker_group
 from spanloom.models.weights import parameter_count
-from spanloom.planning.findings import recorded
+from spanloom.planning.findings import recorded_logs
 from spanloom.planning.plan import Plan
-from spanloom.planning.run_checks import check_disk, disk_need
+from spanloom.planning.run_checks import check_disk, required_disk_bytes
 from spanloom.recipe.loading import to_yaml
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.folder import RunRecord
-from spanloom.runs.tracker import check_tracker
+from spanloom.runs.tracker import require_wandb
 from spanloom.storage.stores import open_store
 from spanloom.trainer.memory_plan import choose_memory_plan
 from spanloom.trainer.resolving import Attempt, ResolvedRun
@@ -24,19 +24,21 @@ log = logging.getLogger(__name__)
 def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     """Check the data, services, memory, disk and metrics. That needs the model, so return the loaded trainer."""
     plan = run.plan
-    with recorded() as run.record.checks:
+    with recorded_logs() as run.record.checks:
         plan.check()
-    check_tracker(plan.recipe.log.wandb)
+    require_wandb(plan.recipe.log.wandb)
     if plan.recipe.checkpoints.archive:
         open_store(plan.recipe.checkpoints.archive.to)  # This fails on a missing client library, but not on an outage.
 
-    workers = attempt.resources.enter_context(worker_group_for(plan.recipe.hardware))
+    workers = attempt.resources.enter_context(open_worker_group(plan.recipe.hardware))
     memory_plan = choose_memory_plan(plan, workers.hardware, run.record, run.has_begun)
     trainer = Trainer(plan, workers, run.checkpoint, memory_plan, attempt.options.stop)
     if any(change["step"] == trainer.step and not change["key"].endswith("steps") for change in run.record.changes):
         trainer.detector = DivergenceDetector()  # With other settings, the loss settles at another level.
     saved = len(Checkpoints(attempt.folder.checkpoints).all())
-    check_disk(disk_need(plan.recipe, *trainer.state_bytes, saved, plan.steps - trainer.step), attempt.folder.path)
+    check_disk(
+        required_disk_bytes(plan.recipe, *trainer.state_bytes, saved, plan.steps - trainer.step), attempt.folder.path
+    )
     trainer.try_evaluation()
 
     log_settings(plan, trainer)

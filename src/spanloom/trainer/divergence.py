@@ -13,7 +13,7 @@ class Diverged(SpanloomError):
 
     def __init__(self, session: Session, reason: str, first_bad_step: int, failed_step: int) -> None:
         plan = session.plan
-        checkpoint = session.checkpoints.newest_whole(before=first_bad_step)
+        checkpoint = session.checkpoints.newest_resumable(before=first_bad_step)
         self.reason = reason
         self.step = checkpoint.step if checkpoint else 0
         already_skipped = sum(count for step, count in plan.recipe.skips.items() if self.step <= step < failed_step)

@@ -6,7 +6,7 @@ import os
 import time
 from contextlib import ExitStack
 
-from spanloom.distributed.worker_group import is_externally_launched, worker_group_for
+from spanloom.distributed.worker_group import is_externally_launched, open_worker_group
 from spanloom.errors import InputError, Stopped
 from spanloom.planning.plan import make_plan
 from spanloom.progress import SILENT, Progress
@@ -23,7 +23,7 @@ from spanloom.trainer import checks, resolving, stages
 from spanloom.trainer.divergence import Diverged
 from spanloom.trainer.memory_plan import choose_memory_plan
 from spanloom.trainer.options import RunOptions
-from spanloom.trainer.run_location import opened
+from spanloom.trainer.run_location import open_run
 from spanloom.trainer.session import open_session
 from spanloom.trainer.trainer import OutOfMemory, Trainer
 
@@ -55,7 +55,7 @@ def run_training(
 ) -> Results:
     """Start or resume the run in `out`. If no recipe is `loaded` yet, use the run's stored recipe with `overrides`."""
     start_time = time.monotonic()
-    with opened(out) as (folder, mirror):
+    with open_run(out) as (folder, mirror):
         if loaded is None and not folder.exists:
             raise InputError(f"There is no run at {folder.address}.")
         recipe, document = loaded or load_recipe(folder.path, overrides)
@@ -93,13 +93,13 @@ def _run_with_retries(
         gc.collect()  # Free the old model before the next attempt allocates a new one.
 
 
-def check(source: RecipeSource, progress: Progress = SILENT) -> None:
+def dry_run(source: RecipeSource, progress: Progress = SILENT) -> None:
     """Check that a recipe could start training, and write nothing."""
     recipe, document = load_recipe(source)
     with errors_located_in(document):
         plan = make_plan(recipe, None, {}, None, progress)
         plan.check()
-        with worker_group_for(plan.recipe.hardware) as workers:
+        with open_worker_group(plan.recipe.hardware) as workers:
             memory_plan = choose_memory_plan(plan, workers.hardware, RunRecord(), has_begun=False)
             trainer = Trainer(plan, workers, None, memory_plan, StopRequest())
             trainer.try_evaluation()

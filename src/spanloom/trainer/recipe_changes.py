@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from spanloom.errors import InputError, suggest
 from spanloom.models.architectures import DROPOUT_KEYS
-from spanloom.planning.phase_keys import in_todays_terms, phase_ends, phase_of
+from spanloom.planning.phase_keys import phase_ends, phase_of, renumber_phase_keys
 from spanloom.planning.plan import Plan
 from spanloom.runs.folder import RunRecord
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
-from spanloom.tasks.mixtures import members
+from spanloom.tasks.mixtures import expand_mixture
 from spanloom.tasks.settings import SPLITS, TaskSettings
 from spanloom.training.settings import ALTERNATIVES
 
@@ -41,7 +41,7 @@ def deciding_settings(plan: Plan) -> dict[str, Any]:
     """Return the settings that determine the trained weights, by dotted key."""
     recipe = plan.recipe
     written = recipe.as_written()
-    used = [member for phase in recipe.train for member in members(phase.task or "", recipe.mixtures)]
+    used = [member for phase in recipe.train for member in expand_mixture(phase.task or "", recipe.mixtures)]
     tasks = {
         name: {
             key: value
@@ -61,7 +61,7 @@ def deciding_settings(plan: Plan) -> dict[str, Any]:
 
 def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection[str]) -> list[dict[str, Any]]:
     """Return the changes that take effect after `step`, for run.json. Refuse any that needs a missing permission."""
-    before = in_todays_terms(record.settings, len(plan.phase_ranges))
+    before = renumber_phase_keys(record.settings, len(plan.phase_ranges))
     after = deciding_settings(plan)
     known = [*after, *record.settings, *plan.fingerprints]
     for name in allowed:
@@ -153,7 +153,7 @@ def _join(changes: list[_Change]) -> str:
 
 def _has_other_files(task: str, plan: Plan, record: RunRecord) -> bool:
     key = f"files of {task}"
-    return key in plan.contents and record.fingerprints.get(key) != plan.contents[key]
+    return key in plan.file_fingerprints and record.fingerprints.get(key) != plan.file_fingerprints[key]
 
 
 def _flatten(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:

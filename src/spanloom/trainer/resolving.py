@@ -15,7 +15,7 @@ from spanloom.runs.mirror import Mirror
 from spanloom.runs.rewinding import complete_rewind, rewound_skips
 from spanloom.runs.trained import TrainedRows
 from spanloom.sources.model_source import ModelSource
-from spanloom.storage.lock import locked
+from spanloom.storage.lock import lock_folder
 from spanloom.storage.manifest import combined_hash
 from spanloom.trainer.options import RunOptions
 from spanloom.trainer.recipe_changes import review_changes
@@ -48,7 +48,7 @@ def resolve(recipe: Recipe, attempt: Attempt) -> ResolvedRun:
     if is_new:
         require_unused(folder.path)
     else:
-        attempt.resources.enter_context(locked(folder.path))
+        attempt.resources.enter_context(lock_folder(folder.path))
     record = RunRecord() if is_new else folder.read_record()
     complete_rewind(folder, record)
     checkpoint = _find_checkpoint_to_resume(folder)
@@ -94,14 +94,14 @@ def is_finished(folder: RunFolder, recipe: Recipe, data_fingerprints: dict[str, 
 def _find_checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
     """Return the newest checkpoint that training can resume from. If the folder has none, try the run's archive."""
     checkpoints = Checkpoints(folder.checkpoints)
-    if newest := checkpoints.newest_whole():
+    if newest := checkpoints.newest_resumable():
         return newest
     if not folder.exists or folder.read_results():
         return None
     # A run that once fell back to an earlier step also cut its logs and scores, so a later copy would leave a gap.
     reached_step = folder.read_record().step
     archive = Archive(folder)
-    archived_steps = {entry["step"] for entry in archive.current() if entry["step"] <= reached_step}
+    archived_steps = {entry["step"] for entry in archive.current_copies() if entry["step"] <= reached_step}
     for step in sorted(archived_steps, reverse=True):
         try:
             archive.restore(step, folder.checkpoints / str(step))
@@ -110,8 +110,8 @@ def _find_checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
         else:
             log.warning("Checkpoint %d was restored from the archive.", step)
             if Checkpoint(folder.checkpoints / str(step)).has_optimizer:
-                return checkpoints.newest_whole()
-    if archived_steps or any(not checkpoint.damage() for checkpoint in checkpoints.all()):
+                return checkpoints.newest_resumable()
+    if archived_steps or any(not checkpoint.find_damage() for checkpoint in checkpoints.all()):
         raise InputError(
             f"{folder.address} has checkpoints, but none that training can resume from. Restore one once its archive "
             f"can be reached, or start over after: spanloom checkpoints rewind {folder.address} 0"

@@ -11,7 +11,7 @@ from spanloom.storage.stores import is_url
 
 
 @contextmanager
-def opened(location: str | os.PathLike[str]) -> Iterator[tuple[RunFolder, Mirror | None]]:
+def open_run(location: str | os.PathLike[str]) -> Iterator[tuple[RunFolder, Mirror | None]]:
     """Yield the local folder to work in and, for a URL, the mirror that uploads it. Exiting waits for the upload."""
     if is_url(location):
         with Mirror(str(location)) as mirror:

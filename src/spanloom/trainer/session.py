@@ -14,10 +14,10 @@ from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.logs import TrainLog
 from spanloom.runs.results import ResourceUsage
-from spanloom.runs.tracker import Tracker
+from spanloom.runs.tracker import WandbTracker
 from spanloom.runs.trained import TrainedRows
 from spanloom.storage.files import remove_leftovers, write_lines
-from spanloom.storage.lock import locked
+from spanloom.storage.lock import lock_folder
 from spanloom.trainer.checkpointer import Checkpointer
 from spanloom.trainer.memory_plan import shrink_memory_plan
 from spanloom.trainer.recipe_changes import deciding_settings
@@ -81,18 +81,18 @@ def open_session(run: ResolvedRun, trainer: Trainer, attempt: Attempt) -> Iterat
     """Mark the run as running, discard its work after the resumed step, and open its logs."""
     folder = attempt.folder
     if run.is_new:
-        attempt.resources.enter_context(locked(folder.path))
+        attempt.resources.enter_context(lock_folder(folder.path))
         require_unused(folder.path)  # Another process may have taken the folder during the checks.
     _record_start(run, trainer, folder)
     _prepare_folder(run, trainer.step, folder)
     session = Session(run, trainer, attempt)
     if heartbeat := trainer.workers.hardware.group.heartbeat:
-        heartbeat.on_no_memory = session.reduce_memory_before_exit  # Its thread calls this if rank 0 is stuck.
+        heartbeat.on_out_of_memory = session.reduce_memory_before_exit  # Its thread calls this if rank 0 is stuck.
     with _record_failure(session):
         session.validator.drop_scores_after(trainer.step)
         tracker = None
         if wandb := run.plan.recipe.log.wandb:
-            tracker = Tracker(wandb, folder.path, run.record.id, folder.name, run.plan.recipe.as_written())
+            tracker = WandbTracker(wandb, folder.path, run.record.id, folder.name, run.plan.recipe.as_written())
         with attempt.options.stop, session.checkpointer, TrainLog(folder.path, trainer.step, tracker) as session.logs:
             yield session
 
@@ -129,7 +129,7 @@ def _record_start(run: ResolvedRun, trainer: Trainer, folder: RunFolder) -> None
         record.fingerprints = {"model.tokenizer": (model.before_added_tokens or model).tokenizer.fingerprint}
         if model.source:
             record.fingerprints["model.from"] = model.source.fingerprint
-    record.fingerprints |= plan.fingerprints | {"recipe": recipe_fingerprint(plan.recipe)} | plan.contents
+    record.fingerprints |= plan.fingerprints | {"recipe": recipe_fingerprint(plan.recipe)} | plan.file_fingerprints
     record.state = "running"
     record.step = trainer.step
     record.settings = deciding_settings(plan)
@@ -150,11 +150,11 @@ def _prepare_folder(run: ResolvedRun, step: int, folder: RunFolder) -> None:
     checkpoints = Checkpoints(folder.checkpoints)
     for checkpoint in checkpoints.all():
         if checkpoint.step > step:
-            checkpoints.set_aside(checkpoint)
+            checkpoints.quarantine(checkpoint)
     for path in (folder.results, folder.report):  # A resumed run has no result until it finishes again.
         path.unlink(missing_ok=True)
     trained_rows = TrainedRows(folder.path)
     if not run.has_begun:
-        trained_rows.forget()
+        trained_rows.clear()
     if step < run.plan.steps:
-        run.plan.note_rows(trained_rows)
+        run.plan.record_trained_rows(trained_rows)

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.averages import entries
+from spanloom.evaluation.averages import score_entries
 from spanloom.exporters.formats import Export
 from spanloom.models.weights import parameter_count
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.logs import TrainLog
-from spanloom.runs.results import Results, results
+from spanloom.runs.results import Results, build_results
 from spanloom.runs.scores import Score
-from spanloom.storage.files import new_folder, read_json, write_json
+from spanloom.storage.files import atomic_folder, read_json, write_json
 from spanloom.trainer.divergence import Diverged, guarded_steps
 from spanloom.trainer.session import Session
 from spanloom.training.loop import NonFiniteError, StepResult
@@ -70,14 +70,14 @@ def test(session: Session, best: Checkpoint) -> list[dict[str, Any]]:
     session.validator.score(best, "test")
     test_scores = session.validator.saved_scores(best, "test")
     _log_scores(session.logs, "test", test_scores)
-    return entries(session.validator.saved_scores(best, "validation") + test_scores, session.plan.recipe.mixtures)
+    return score_entries(session.validator.saved_scores(best, "validation") + test_scores, session.plan.recipe.mixtures)
 
 
 def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> None:
     """Write `best` to model/ as a Hugging Face folder, and then archive and prune the checkpoints one last time."""
     recipe = session.plan.recipe
     record = session.record
-    with new_folder(session.folder.model) as folder:
+    with atomic_folder(session.folder.model) as folder:
         provenance = session.plan.provenance_at(best.step)
         Export(session.trainer.model_at(best), provenance, scores, recipe.as_written(), seed=recipe.seed).write(folder)
         exported = sorted(path.name for path in folder.iterdir())
@@ -92,7 +92,7 @@ def report(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> 
     parameters = parameter_count(session.plan.initial_model.config)
     price = session.plan.recipe.hardware.price_per_hour
     devices = session.trainer.workers.hardware.group.size
-    document = results(best.step, parameters, session.usage(), price, scores, session.trainer.position, devices)
+    document = build_results(best.step, parameters, session.usage(), price, scores, session.trainer.position, devices)
     write_json(session.folder.results, document)
     session.save_record("finished")
     write_report(session.folder)
@@ -146,9 +146,9 @@ def _should_stop_early(session: Session) -> bool:
 
 def _verify(session: Session, checkpoint: Checkpoint) -> bool:
     """Return whether the checkpoint matches its manifest. If it does not, move it to damaged/."""
-    if damage := checkpoint.damage():
+    if damage := checkpoint.find_damage():
         log.warning("Checkpoint %d is damaged, and is set aside: %s.", checkpoint.step, damage)
-        session.checkpoints.set_aside(checkpoint)
+        session.checkpoints.quarantine(checkpoint)
     return damage is None
 
 
@@ -168,10 +168,10 @@ def _log_step(logs: TrainLog, result: StepResult, tokens_per_second: float) -> N
     values = {"loss": result.loss, "learning_rate": result.learning_rate, "gradient_norm": result.gradient_norm}
     logs.add_step({"step": position.step} | values | {"tokens": position.tokens, "seconds": round(position.seconds, 4)})
     values["tokens_per_second"] = tokens_per_second
-    logs.add_points(position.step, {f"train/{name}": value for name, value in values.items()})
+    logs.add_scalars(position.step, {f"train/{name}": value for name, value in values.items()})
 
 
 def _log_scores(logs: TrainLog, split: str, scores: list[Score]) -> None:
     for score in scores:
         values = {f"{split}/{score.task}/{name}": metric["value"] for name, metric in score.metrics.items()}
-        logs.add_points(score.step, values)
+        logs.add_scalars(score.step, values)

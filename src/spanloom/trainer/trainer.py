@@ -15,7 +15,7 @@ from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.planning.plan import Plan
-from spanloom.runs.checkpoints import Checkpoint, Checkpoints, State
+from spanloom.runs.checkpoints import Checkpoint, Checkpoints, CheckpointState
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.position import Position
 from spanloom.runs.scores import ScoreFiles
@@ -43,18 +43,18 @@ class Trainer:
         self.memory = memory
         self.phase_ends = [phase.last for phase in plan.phase_ranges]
         self.position = resume_from.state.position if resume_from else Position()
-        self.detector = resume_from.state.watch if resume_from else DivergenceDetector()
+        self.detector = resume_from.state.detector if resume_from else DivergenceDetector()
 
         workers.load_model(TRAINED, plan.initial_model, memory.shard, plan.recipe.seed)
-        shares = [plan.shares(phase) for phase in plan.recipe.train]
+        shares = [plan.task_probabilities(phase) for phase in plan.recipe.train]
         fingerprints = {name: plan.tasks[name].fingerprints["train"] for name in plan.sizes}
         job = TrainingJob(plan.recipe, shares, fingerprints, self.position, memory)
-        if errors := workers.call(Worker.begin, job, tasks=plan.tasks):
+        if errors := workers.call(Worker.start_training, job, tasks=plan.tasks):
             raise InputError(errors[0])
         optimizer = workers.worker.optimizer
         if resume_from and resume_from.state.optimizer == optimizer.settings.name:
-            values = resume_from.optimizer_values()  # These lack any head that a later phase has added.
-            if values.keys() - optimizer.tensors().keys():
+            values = resume_from.optimizer_tensors()  # These lack any head that a later phase has added.
+            if values.keys() - optimizer.state_tensors().keys():
                 raise SpanloomError(f"{resume_from.path}: the optimizer's state does not fit the model.")
             workers.call(Worker.restore_optimizer, list(values), read_manifest(resume_from.path), values=values)
         elif resume_from:
@@ -69,7 +69,9 @@ class Trainer:
         """The size of the weights, and the size of the optimizer's state, over all ranks."""
         worker = self.workers.worker
         weights = sum(tensor.numel() * tensor.element_size() for tensor in worker.models[TRAINED].parameters())
-        return weights, sum(tensor.numel() * tensor.element_size() for tensor in worker.optimizer.tensors().values())
+        return weights, sum(
+            tensor.numel() * tensor.element_size() for tensor in worker.optimizer.state_tensors().values()
+        )
 
     def should_stop(self) -> bool:
         """Return whether the time limit has passed, or any rank has received a signal."""
@@ -89,7 +91,7 @@ class Trainer:
         """Return a runner that evaluates the checkpoint. Its weights are loaded unless they are the current ones."""
         if checkpoint.step == self.step:
             return self.workers.runner(TRAINED, self._plan.initial_model)
-        return self.workers.scoring(self.model_at(checkpoint), self.memory.shard, self._plan.recipe.seed)
+        return self.workers.load_for_scoring(self.model_at(checkpoint), self.memory.shard, self._plan.recipe.seed)
 
     def try_evaluation(self) -> None:
         """Evaluate two rows of each split, so that a broken evaluation fails now and not hours into training."""
@@ -105,7 +107,7 @@ class Trainer:
             while result := self.workers.call(Worker.step):
                 if self.step in (0, *self.phase_ends):  # The loss settles at a different level in each phase.
                     self.detector = DivergenceDetector()
-                self.detector = self.detector.after(result.loss)
+                self.detector = self.detector.with_loss(result.loss)
                 self.position = result.position
                 yield result
         except torch.OutOfMemoryError:
@@ -115,7 +117,9 @@ class Trainer:
         # The training loop checks the loss and the gradient, but a huge learning rate can overflow the update itself.
         if not self.workers.call(Worker.is_finite):
             raise NonFiniteError(f"Step {self.step} makes the weights overflow.")
-        state = State(self.position, self.workers.worker.optimizer.settings.name, needs_validation, self.detector)
+        state = CheckpointState(
+            self.position, self.workers.worker.optimizer.settings.name, needs_validation, self.detector
+        )
         model = self._plan.initial_model
         checkpoints.save(state, model.config, self._write_tensors, model.tokenizer, self._plan.provenance_at(self.step))
 

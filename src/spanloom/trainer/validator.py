@@ -4,9 +4,9 @@ from collections import defaultdict
 from functools import partial
 from statistics import fmean
 
-from spanloom.evaluation.averages import entries
+from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.held_out import CorpusEvaluation
-from spanloom.evaluation.scoring import Evaluation, report
+from spanloom.evaluation.scoring import Evaluation, log_score
 from spanloom.metrics.catalogue import is_better_low
 from spanloom.planning.plan import Plan
 from spanloom.progress import Bar, Progress
@@ -27,7 +27,9 @@ class Validator:
         # A checkpoint from before training on the validated tasks began could only win by chance, so it is not ranked.
         tasks = {item.task for item in self._evaluations["validation"] if isinstance(item, Evaluation)}
         phases = zip(plan.recipe.train, plan.phase_ranges, strict=True)
-        self._ranked_after = next((steps.first for phase, steps in phases if tasks & plan.shares(phase).keys()), 0)
+        self._ranked_after = next(
+            (steps.first for phase, steps in phases if tasks & plan.task_probabilities(phase).keys()), 0
+        )
 
     def drop_scores_after(self, step: int) -> None:
         self._files.drop_after(step)
@@ -54,7 +56,7 @@ class Validator:
             with self._progress.bar(f"{split} {evaluation.task}", len(evaluation.rows)) as bar:
                 on_progress = partial(self._advance, bar)
                 scores.append(evaluation.run(runner, checkpoint.step, checkpoint.fingerprint, self._files, on_progress))
-            report(scores[-1])
+            log_score(scores[-1])
         return scores
 
     def rank(self, checkpoints: list[Checkpoint]) -> list[int]:
@@ -105,7 +107,7 @@ class Validator:
             # Average the first metric of each task. Corpora, which have an objective, are left out.
             firsts = [(score, next(iter(score.metrics))) for score in scores if "objective" not in score.settings]
             return fmean(signed(score.task, metric, score.metrics[metric]["value"]) for score, metric in firsts)
-        rows = entries(scores, self._plan.recipe.mixtures)
+        rows = score_entries(scores, self._plan.recipe.mixtures)
         row = next(row for row in rows if f"{row['task']}/{row['metric']}" == self._select)
         return signed(row["task"], row["metric"], row["value"])
 
@@ -114,4 +116,6 @@ class Validator:
 
     def _read_score(self, checkpoint: Checkpoint, evaluation: Evaluation | CorpusEvaluation) -> Score | None:
         step = checkpoint.step
-        return self._files.saved(evaluation.task, evaluation.split, step, checkpoint.fingerprint, evaluation.settings)
+        return self._files.find_score(
+            evaluation.task, evaluation.split, step, checkpoint.fingerprint, evaluation.settings
+        )

@@ -23,7 +23,7 @@ _EXAMPLES_TO_FIT_ROWS = 20_000
 _BATCHES_TO_FIT_ROWS = 32
 
 
-class Share(NamedTuple):
+class RankBatch(NamedTuple):
     """One rank's micro-batches, with the figures of the whole batch."""
 
     micro_batches: Sequence[Batch]
@@ -59,7 +59,7 @@ class Phase:
         )
         return examples, self.micro_batches(examples) if examples else []
 
-    def share_after(self, drawn: int) -> Share:
+    def rank_batch(self, drawn: int) -> RankBatch:
         """Every rank gets as many micro-batches, with the same heads, or an exchange of gradients would never end."""
         examples, batches = self.batch_after(drawn)
         tokens = sum(len(example.input) + len(example.target) for example in examples)
@@ -73,7 +73,7 @@ class Phase:
                 batches = [*batches, *[self._filler(heads)] * missing]
             padding = {head: form.padding(1) for head, form in heads.items()}
             batches = [batch._replace(targets=padding | batch.targets) for batch in batches]
-        return Share(batches, counts, sum(own[1] for own in every), sum(own[2] for own in every))
+        return RankBatch(batches, counts, sum(own[1] for own in every), sum(own[2] for own in every))
 
     @cached_property
     def _heads(self) -> dict[str, HeadBatch]:

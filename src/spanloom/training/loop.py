@@ -36,8 +36,8 @@ def train(
     model: Model, optimizer: Optimizer, phase: Phase, engine: Engine, seed: int, position: Position
 ) -> Iterator[StepResult]:
     """Take the steps of `phase` that remain after `position`, and yield after each."""
-    forward, group = engine.prepared(model), engine.hardware.group
-    optimizer.update = engine.compiled(optimizer.plain_update)
+    forward, group = engine.wrap_model(model), engine.hardware.group
+    optimizer.update = engine.compile(optimizer.eager_update)
     parameters: list[Tensor] = list(model.parameters())
     model.zero_grad()
 
@@ -65,14 +65,14 @@ def train(
 
     settings = phase.settings
     assert settings.steps is not None and settings.task is not None
-    run_backward, run_update = engine.repeated(backward), engine.repeated(update)
-    run_gradient_norm = engine.repeated(gradient_norm)
+    run_backward, run_update = engine.wrap_step(backward), engine.wrap_step(update)
+    run_gradient_norm = engine.wrap_step(gradient_norm)
     upcoming = None
     while position.step < phase.first + settings.steps:
         began, step, drawn = time.perf_counter(), position.step + 1, position.drawn.get(settings.task, 0)
         if position.step in phase.skips:
             drawn, upcoming = phase.past_skips(position.step, drawn), None
-        share = upcoming or phase.share_after(drawn)
+        share = upcoming or phase.rank_batch(drawn)
         drawn += share.examples
 
         # Gradients are averaged over the ranks, so each divides by its part of the count.
@@ -87,7 +87,7 @@ def train(
         norm, mean = run_gradient_norm(), group.all_reduce(torch.stack(parts).sum()) / group.size
 
         # An accelerator is still busy with the above, so the next batch is built in time that is free.
-        upcoming = phase.share_after(drawn)
+        upcoming = phase.rank_batch(drawn)
         loss, norm_value = torch.stack([mean, norm]).tolist()  # the step's one wait
         if not math.isfinite(loss + norm_value):
             raise NonFiniteError(f"Step {step} has a loss of {loss:g} and a gradient norm of {norm_value:g}.")

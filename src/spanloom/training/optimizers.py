@@ -49,13 +49,13 @@ class Optimizer(ABC):
         self._group = group
         self.state = {name: self._new_state(tensor.detach()) for name, tensor in parameters.items()}
         self.steps = local_shard(next(iter(parameters.values()))).new_zeros((), dtype=torch.int64)  # of this optimizer
-        self.update: Callable[..., None] = self.plain_update  # The training loop may swap in a compiled version.
+        self.update: Callable[..., None] = self.eager_update  # The training loop may swap in a compiled version.
 
     @abstractmethod
     def _new_state(self, parameter: Tensor) -> State: ...
 
     @abstractmethod
-    def plain_update(
+    def eager_update(
         self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
     ) -> None:
         """Update this rank's shard of a parameter and its state in place. `lr` and `step` (from 1) are scalars."""
@@ -68,10 +68,10 @@ class Optimizer(ABC):
             if parameter.grad is not None:  # A head has no gradient if none of its tasks is in the batch.
                 sharding = Sharding(len(parameter), parameter.numel(), self._group if is_sharded(parameter) else None)
                 state = {key: local_shard(tensor) for key, tensor in self.state[name].items()}
-                update = self.plain_update if sharding.group else self.update
+                update = self.eager_update if sharding.group else self.update
                 update(local_shard(parameter.detach()), local_shard(parameter.grad), state, lr, step, sharding)
 
-    def tensors(self) -> dict[str, Tensor]:
+    def state_tensors(self) -> dict[str, Tensor]:
         """Return all state tensors by name, for a checkpoint to save or to load into."""
         tensors = {f"{name}.{key}": tensor for name, state in self.state.items() for key, tensor in state.items()}
         return tensors | {"steps": self.steps}
@@ -89,7 +89,7 @@ class Adafactor(Optimizer):
             return {"rows": zeros_for_rows(parameter), "columns": local_shard(parameter).new_zeros(parameter.shape[1])}
         return {"squares": torch.zeros_like(parameter)}
 
-    def plain_update(
+    def eager_update(
         self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
     ) -> None:
         ema_weight = step**_DECAY_EXPONENT
@@ -137,7 +137,7 @@ class Adam(Optimizer):
         """Return the first and the second moment."""
         return {"mean": torch.zeros_like(parameter), "squares": torch.zeros_like(parameter)}
 
-    def plain_update(
+    def eager_update(
         self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
     ) -> None:
         beta1, beta2 = self.settings.beta1, self.settings.beta2

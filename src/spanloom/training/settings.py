@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from spanloom.settings import Count, Natural, NonNegative, Positive, Settings, Share, invalid
+from spanloom.settings import Count, Natural, NonNegative, Positive, Probability, Settings, invalid_key
 
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 _OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
@@ -18,8 +18,8 @@ _OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
 class OptimizerSettings(Settings):
     name: Literal["adafactor", "adam", "adamw", "adamw_scaled", "bert_adam"] = "adafactor"
     scale_parameter: bool = False  # the rate is relative to each tensor's RMS
-    beta1: Share | None = None
-    beta2: Share | None = None
+    beta1: Probability | None = None
+    beta2: Probability | None = None
     eps: Positive | None = None
     weight_decay: NonNegative | None = None
 
@@ -34,7 +34,7 @@ class OptimizerSettings(Settings):
             name, given = "adamw", {"scale_parameter": True, "eps": 1e-6, "weight_decay": 0.0} | given
         for key in _OPTIMIZER_DEFAULTS["adam"]:
             if name == "adafactor" and given.get(key) is not None:
-                raise invalid(key, "Adafactor has no such setting; it belongs to adam and adamw.")
+                raise invalid_key(key, "Adafactor has no such setting; it belongs to adam and adamw.")
         return _OPTIMIZER_DEFAULTS.get(name, {}) | given | {"name": name}
 
 
@@ -60,11 +60,13 @@ class Stage(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.schedule == "inverse_sqrt" and not self.warmup:
-            raise invalid("warmup", "inverse_sqrt falls as sqrt(warmup / step), so it needs a warm-up of 1 or more.")
+            raise invalid_key(
+                "warmup", "inverse_sqrt falls as sqrt(warmup / step), so it needs a warm-up of 1 or more."
+            )
         if self.end and not self.falls_to_its_end:
-            raise invalid("end", f"a {self.schedule} schedule has no end value; linear, cosine and wsd do.")
+            raise invalid_key("end", f"a {self.schedule} schedule has no end value; linear, cosine and wsd do.")
         if self.start and not self.warmup:
-            raise invalid("start", "this is the rate at which the warm-up starts, and there is no warm-up.")
+            raise invalid_key("start", "this is the rate at which the warm-up starts, and there is no warm-up.")
         return self
 
 
@@ -85,21 +87,21 @@ class TrainSettings(Settings):
     restart: Annotated[list[Literal["optimizer", "schedule"]], _listed] | None = None  # None: whichever has changed
     clip_norm: NonNegative | None = None  # 0: none
     z_loss: NonNegative = 0.0
-    label_smoothing: Share = 0.0
+    label_smoothing: Probability = 0.0
 
     @field_validator("learning_rate")
     @classmethod
     def _stages_have_lengths(cls, stages: list[Stage]) -> list[Stage]:
         for index, stage in enumerate(stages[:-1]):
             if stage.steps is None:
-                raise invalid(str(index), "every stage but the last needs `steps`, its own length.")
+                raise invalid_key(str(index), "every stage but the last needs `steps`, its own length.")
         return stages
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
         for key, other in ALTERNATIVES:
             if getattr(self, key) is not None and getattr(self, other) is not None:
-                raise invalid(other, f"give `{key}` or `{other}`, not both.")
+                raise invalid_key(other, f"give `{key}` or `{other}`, not both.")
         return self
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
-from spanloom.settings import Count, Natural, Positive, Share, invalid
+from spanloom.settings import Count, Natural, Positive, Probability, invalid_key
 from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE
 from spanloom.tasks.outputs.table import ENCODER_OUTPUTS
 from spanloom.tokenization.tokenizer import BOS_EOS, WORDPIECE
@@ -25,9 +25,9 @@ class BertConfig(ModelConfig):
     num_attention_heads: Count = 12
     intermediate_size: Count = 3072
     hidden_act: Activation = "gelu"
-    hidden_dropout_prob: Share = 0.1
-    attention_probs_dropout_prob: Share = 0.1
-    classifier_dropout: Share | None = None  # None: hidden_dropout_prob
+    hidden_dropout_prob: Probability = 0.1
+    attention_probs_dropout_prob: Probability = 0.1
+    classifier_dropout: Probability | None = None  # None: hidden_dropout_prob
     max_position_embeddings: Count = 512
     type_vocab_size: Count = 2
     initializer_range: Positive = 0.02
@@ -38,7 +38,7 @@ class BertConfig(ModelConfig):
     def _check_head_count(self) -> Self:
         if self.hidden_size % self.num_attention_heads:
             problem = f"{self.num_attention_heads} does not divide hidden_size, {self.hidden_size}."
-            raise invalid("num_attention_heads", problem)
+            raise invalid_key("num_attention_heads", problem)
         return self
 
     @classmethod

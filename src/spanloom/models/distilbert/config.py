@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from spanloom.models.bert.config import BERT, Activation, BertConfig
 from spanloom.models.config import ModelConfig, Shape
-from spanloom.settings import Count, Natural, Positive, Share, invalid
+from spanloom.settings import Count, Natural, Positive, Probability, invalid_key
 from spanloom.tasks.examples import NEXT_SENTENCE
 from spanloom.tokenization.tokenizer import WORDPIECE
 
@@ -21,9 +21,9 @@ class DistilBertConfig(ModelConfig):
     n_heads: Count = 12
     hidden_dim: Count = 3072  # the feed-forward width
     activation: Activation = "gelu"
-    dropout: Share = 0.1
-    attention_dropout: Share = 0.1
-    seq_classif_dropout: Share = 0.2
+    dropout: Probability = 0.1
+    attention_dropout: Probability = 0.1
+    seq_classif_dropout: Probability = 0.2
     max_position_embeddings: Count = 512
     initializer_range: Positive = 0.02
     pad_token_id: Natural = 0
@@ -31,7 +31,7 @@ class DistilBertConfig(ModelConfig):
     @model_validator(mode="after")
     def _check_head_count(self) -> Self:
         if self.dim % self.n_heads:
-            raise invalid("n_heads", f"{self.n_heads} does not divide dim, {self.dim}.")
+            raise invalid_key("n_heads", f"{self.n_heads} does not divide dim, {self.dim}.")
         return self
 
     def as_bert(self) -> BertConfig:

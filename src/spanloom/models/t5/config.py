@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
-from spanloom.settings import Count, Natural, Positive, Share
+from spanloom.settings import Count, Natural, Positive, Probability
 from spanloom.tasks.examples import TEXT
 from spanloom.tokenization.tokenizer import UNIGRAM, Tokenizer
 
@@ -28,7 +28,7 @@ class T5Config(ModelConfig):
     feed_forward_proj: Literal["relu", "gelu", "silu", "gated-relu", "gated-gelu", "gated-silu"] = "relu"
     norm: Literal["rms", "layer"] = "rms"  # Not a key of transformers, whose T5 always has RMS norms.
     layer_norm_epsilon: Positive = 1e-6
-    dropout_rate: Share = 0.1
+    dropout_rate: Probability = 0.1
     initializer_factor: Positive = 1.0
     # These two are independent, although T5 1.0 has both and its successors have neither.
     tie_word_embeddings: bool = True  # the output layer is the embedding

@@ -102,7 +102,7 @@ class NativeState:
         for packed, cache, memory in zip(self._decoder.blocks, self._cache, self._memory, strict=True):
             block = packed.block
             qkv = packed.qkv(block.self_attention.norm(x))
-            call_kernel("attend_past", *sizes, self._history, qkv, cache, self._bias, attended)
+            call_kernel("decode_self_attention", *sizes, self._history, qkv, cache, self._bias, attended)
             packed.o(attended, add_to=x)
             q = packed.cross_q(block.cross_attention.norm(x))
             packed.cross_o(self._cross_attend(q, packed, memory), add_to=x)
@@ -127,7 +127,7 @@ class NativeState:
             q = packed.absorbed[0](q)
             sizes = beams * config.num_heads, 1, config.d_model
         result = torch.empty_like(q)
-        call_kernel("attend_inputs", rows, *sizes, self._bounds, q, *memory, result)
+        call_kernel("decode_cross_attention", rows, *sizes, self._bounds, q, *memory, result)
         return packed.absorbed[1](result) if self._is_absorbed else result
 
 

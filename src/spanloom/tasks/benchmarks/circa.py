@@ -52,7 +52,7 @@ def _select_split(all_rows: Iterable[Row], split: str, seed: int, matched: bool)
         raise InputError(f"{file} has {len(rows):,} rows. The published splits need all {len(ids):,}, with their ids.")
     for row in rows:
         if row.cells.get("context") not in CONTEXTS:
-            raise InputError(f"{row.place}: the context is not one of Circa's ten.")
+            raise InputError(f"{row.location}: the context is not one of Circa's ten.")
 
     contexts = list(CONTEXTS)
     generator = random.Random(seed)  # Both shuffles must draw from it, in this order.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from spanloom.errors import InputError
 from spanloom.readers.files import TextFile
 from spanloom.readers.objects import object_row
-from spanloom.readers.rows import Row, TableFormat, Wanted, folded
+from spanloom.readers.rows import ColumnSpec, Row, TableFormat, fold_name
 from spanloom.readers.tables import read_table
 
 Cells = dict[str, Any]  # A row's values by column name.
@@ -63,7 +63,7 @@ class TableReader(NamedTuple):
             # No benchmark's TSV quotes its cells, and several contain quotes that would be misread as quoting.
             format = self.formats.get(file) or TableFormat(quoting="none" if file.suffix == ".tsv" else "auto")
             format = format.model_copy(update={"columns": format.columns or columns})
-            yield from read_table(file, Wanted([], hints=self.likely_columns), format).rows
+            yield from read_table(file, ColumnSpec([], hints=self.likely_columns), format).rows
 
 
 @dataclass(frozen=True)
@@ -75,17 +75,17 @@ class Dataset:
     aliases: Mapping[str, str] = field(default_factory=dict)  # From a column's name on the hub to its other name.
     select_split: Callable[[Iterable[Row], str, int], Iterable[Row]] | None = None  # If all splits share one file.
 
-    def rows(self, files: Sequence[TextFile], wanted: Wanted, split: str, seed: int) -> Iterator[Row]:
+    def rows(self, files: Sequence[TextFile], wanted: ColumnSpec, split: str, seed: int) -> Iterator[Row]:
         """Yield the standard rows of a split, from the data set's own files."""
         rows = self.read(files, TableReader({}))
         for row in self.select_split(rows, split, seed) if self.select_split else rows:
             for cells in self._convert_row(row, row.cells):
                 yield object_row(cells, wanted, row.path, row.line, row.unit)
 
-    def own_rows(self, formats: Mapping[TextFile, TableFormat], wanted: Wanted) -> Iterator[Row]:
+    def rows_from_user_files(self, formats: Mapping[TextFile, TableFormat], wanted: ColumnSpec) -> Iterator[Row]:
         """Read a user's files in one of the data set's layouts. Extra columns are kept, and names can have any case."""
         for row in self.read(list(formats), TableReader(formats, list(wanted))):
-            snake_case = {folded(name).replace(" ", "_"): value for name, value in row.cells.items()}
+            snake_case = {fold_name(name).replace(" ", "_"): value for name, value in row.cells.items()}
             for cells in self._convert_row(row, snake_case | row.cells):
                 yield object_row(row.cells | cells, wanted, row.path, row.line, row.unit)
 
@@ -95,4 +95,4 @@ class Dataset:
             return list(self.convert(cells))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else f"a value is invalid ({error})"
-            raise InputError(f"{row.place} is not a row of {self.title}: {reason}.") from None
+            raise InputError(f"{row.location} is not a row of {self.title}: {reason}.") from None

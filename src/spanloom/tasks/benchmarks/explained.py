@@ -53,7 +53,7 @@ def _read_cos_e(files: Sequence[TextFile], read_tables: TableReader) -> Iterator
     for row in rows:
         if "question" in row.cells:
             if explanations and row.cells.get("id") not in explanations:
-                raise InputError(f"{row.place}: CoS-E's file of explanations has no entry for this question.")
+                raise InputError(f"{row.location}: CoS-E's file of explanations has no entry for this question.")
             yield row._replace(cells=explanations.get(row.cells.get("id"), {}) | row.cells)
 
 

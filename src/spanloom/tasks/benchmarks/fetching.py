@@ -12,9 +12,9 @@ from filelock import FileLock
 
 from spanloom.errors import InputError
 from spanloom.progress import Progress
-from spanloom.storage.cache import cache_place, user_cache
+from spanloom.storage.cache import cache_path, user_cache
 from spanloom.storage.download import DownloadError, download, is_offline
-from spanloom.storage.files import PARTIAL, expand_user
+from spanloom.storage.files import PARTIAL_SUFFIX, expand_user
 from spanloom.storage.hub_data import HubPath
 from spanloom.tasks.benchmarks.dataset import Dataset, SplitSource
 
@@ -35,7 +35,7 @@ def data_folder() -> Path:
     return expand_user(os.environ.get("SPANLOOM_DATA") or user_cache() / "data")
 
 
-def on_disk(source: SplitSource, allow_stand_in: bool = True) -> SplitFiles | None:
+def find_on_disk(source: SplitSource, allow_stand_in: bool = True) -> SplitFiles | None:
     """Return the files of the first layout that is complete in the data folder."""
     for layout in source.layouts:
         matches = [sorted(data_folder().glob(pattern)) for pattern in layout.globs]
@@ -50,28 +50,30 @@ def _is_complete(files: list[Path]) -> bool:
     return bool(files) and all(int(shard["count"]) == len(files) for shard in shards)
 
 
-def obtain(dataset: Dataset, split: str, progress: Progress, stand_in: bool = True) -> SplitFiles:
+def find_or_download(dataset: Dataset, split: str, progress: Progress, allow_stand_in: bool = True) -> SplitFiles:
     """Return a split's files. Download them from the publisher, or else the hub, if no usable copy is on disk."""
     source = dataset.splits[split]
-    if found := on_disk(source, stand_in):
+    if found := find_on_disk(source, allow_stand_in):
         return found
     errors = []
-    with FileLock(cache_place("downloads", str(data_folder().absolute())).with_suffix(".lock")):
+    with FileLock(cache_path("downloads", str(data_folder().absolute())).with_suffix(".lock")):
         for fetch in (_fetch_from_publisher, _fetch_from_hub):
-            if not is_offline() and not on_disk(source, allow_stand_in=False):  # Another process may have fetched it.
+            if not is_offline() and not find_on_disk(
+                source, allow_stand_in=False
+            ):  # Another process may have fetched it.
                 try:
                     fetch(source, progress)
                 except DownloadError as error:
                     errors.append(str(error))
-    if found := on_disk(source, allow_stand_in=False):
+    if found := find_on_disk(source, allow_stand_in=False):
         log.info("Fetched the %s split of %s into %s.", split, dataset.title, found.files[0].parent)
         return found
     reason = "downloads are switched off" if is_offline() else "; ".join(errors) or "the download does not contain it"
     problem = f"The {split} split of {dataset.title} is not in {data_folder()}, and can't be fetched: {reason}."
-    raise MissingData(f"{problem} {by_hand(source)}")
+    raise MissingData(f"{problem} {manual_instructions(source)}")
 
 
-def by_hand(source: SplitSource) -> str:
+def manual_instructions(source: SplitSource) -> str:
     """Return instructions for downloading a split manually."""
     folder = data_folder()
     steps = [
@@ -102,7 +104,7 @@ def _unzip(archive: Path, folder: Path) -> None:
         for member in zipped.infolist():
             path = PurePosixPath(member.filename)
             if len(path.parts) == 2 and not (member.is_dir() or path.name[0] == "." or (folder / path.name).exists()):
-                partial = folder / f".{path.name}{PARTIAL}"
+                partial = folder / f".{path.name}{PARTIAL_SUFFIX}"
                 with zipped.open(member) as source, partial.open("wb") as target:
                     shutil.copyfileobj(source, target)
                 partial.replace(folder / path.name)
@@ -112,7 +114,7 @@ def _unzip(archive: Path, folder: Path) -> None:
 def _fetch_from_hub(source: SplitSource, progress: Progress) -> None:
     hub = source.hub
     folder = (data_folder() / hub.folder / hub.pattern).parent
-    files = HubPath("dataset", hub.repository, hub.revision, hub.pattern).listed()
+    files = HubPath("dataset", hub.repository, hub.revision, hub.pattern).list_files()
     # No shard gets its final name until all have been downloaded.
     temporary_paths = [download(file.url, folder, file.sha256, progress) for file in files]
     for file, path in zip(files, temporary_paths, strict=True):

@@ -7,7 +7,7 @@ from functools import partial
 from spanloom.errors import InputError
 from spanloom.readers.aligned import read_aligned
 from spanloom.readers.files import TextFile
-from spanloom.readers.rows import Row, Wanted
+from spanloom.readers.rows import ColumnSpec, Row
 from spanloom.tasks.benchmarks.dataset import Cells, Dataset, HubFiles, Layout, SplitSource, TableReader
 
 _EDITIONS = {  # For each target language, the edition of WMT and the names of its evaluation sets.
@@ -25,7 +25,7 @@ def _read(files: Sequence[TextFile], read_tables: TableReader, language: str) ->
     if len(english) != len(foreign):
         raise InputError(f"{files[0].path}: each .en file needs a matching .{language} file, and vice versa.")
     for source, target in zip(english, foreign, strict=True):
-        yield from read_aligned({"en": _strip_sgml(source), language: _strip_sgml(target)}, Wanted([]))
+        yield from read_aligned({"en": _strip_sgml(source), language: _strip_sgml(target)}, ColumnSpec([]))
     yield from read_tables([file for file in files if file not in english + foreign])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.metrics.label_sets import labels_in, listed
+from spanloom.metrics.label_sets import join_labels, split_labels
 from spanloom.readers.rows import Row
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.labels import Labels
@@ -29,7 +29,7 @@ class MultiLabel(OutputType):
         return labels.several(items, row)
 
     def labels_in(self, target: str) -> list[str]:
-        return labels_in(target)
+        return split_labels(target)
 
     def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[np.float32]:
         return (baseline + np.bincount(classes[encoded], minlength=len(baseline))).astype(np.float32)[None]
@@ -37,13 +37,13 @@ class MultiLabel(OutputType):
     def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
         sigmoids = np.exp(-np.logaddexp(0, -logits[0]))
         probabilities = dict(zip(labels, sigmoids.tolist(), strict=True))
-        return Prediction(listed(label for label in labels if probabilities[label] > 0.5), probabilities)
+        return Prediction(join_labels(label for label in labels if probabilities[label] > 0.5), probabilities)
 
     def error(self, references: Sequence[str], prediction: str) -> float:
-        return set(labels_in(references[0])) != set(labels_in(prediction))
+        return set(split_labels(references[0])) != set(split_labels(prediction))
 
 
 def _split_cell(cell: str) -> list[str]:
     if cell.startswith("[") and cell.endswith("]"):  # pandas writes a list into a cell as ['a', 'b'].
-        return [item.strip("'\"") for item in labels_in(cell[1:-1])]
-    return labels_in(cell)
+        return [item.strip("'\"") for item in split_labels(cell[1:-1])]
+    return split_labels(cell)

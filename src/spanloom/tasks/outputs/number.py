@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.errors import quote
-from spanloom.metrics.correlation import as_number
+from spanloom.metrics.regression import parse_number
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.outputs.base import Logits, OutputType, Prediction
 
@@ -19,7 +19,7 @@ class Number(OutputType):
 
     def encode(self, target: str, label_ids: dict[str, int]) -> list[int]:
         """The cache holds integers, so this returns the bits of a float32."""
-        number = as_number(target)
+        number = parse_number(target)
         if number is None or abs(number) > 1e30:
             raise ValueError(f"the task predicts a number, such as 3.8, and this is {quote(target)}.")
         return [int(np.float32(number).view(np.int32))]

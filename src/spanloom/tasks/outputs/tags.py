@@ -20,7 +20,7 @@ class Tags(OutputType):
         tags = [labels.target(text[start:end], row) for start, end in word_spans(text)]
         words = len(word_spans(row.fields[input_.fields[0]]))
         if len(tags) != words:
-            raise InputError(f"{row.place}: there are {words} words and {len(tags)} tags, and each word needs one.")
+            raise InputError(f"{row.location}: there are {words} words and {len(tags)} tags, and each word needs one.")
         return " ".join("_".join(tag.split()) for tag in tags if tag) if all(tags) else None
 
     def labels_in(self, target: str) -> list[str]:

@@ -27,7 +27,7 @@ def _percent(fraction: float) -> float:
 
 
 # The columns "right" and "pair_right" count correct predictions.
-RATIOS = {
+PRETRAINING_METRICS = {
     "loss": _Ratio("loss", "tokens", "cross-entropy in nats for each target token, sentinels and end token included"),
     "perplexity": _Ratio("loss", "tokens", "e to the loss", lambda loss: float(np.exp(min(700, loss)))),
     "token_accuracy": _Ratio(

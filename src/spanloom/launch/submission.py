@@ -10,10 +10,10 @@ from pathlib import Path
 from spanloom.api.plan import Estimate, Planner
 from spanloom.errors import InputError
 from spanloom.estimates.accelerators import chips, find_machine
-from spanloom.launch.freezing import freeze_recipe, local_inputs
+from spanloom.launch.frozen_recipe import freeze_recipe, local_inputs
+from spanloom.launch.job_control import launcher_of, make_launcher
 from spanloom.launch.jobs import RECIPE_FILE, RECORD_FILE, Job, JobRecord, read_records
 from spanloom.launch.kubernetes import KubernetesLauncher
-from spanloom.launch.managing import launcher_of, make_launcher
 from spanloom.launch.settings import SECTIONS, Cluster, read_cluster
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
@@ -26,10 +26,10 @@ from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.sweeps import SweepFolder
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.storage.files import expand_user, write_json, write_lines
-from spanloom.storage.formats import STAMP
+from spanloom.storage.formats import FORMAT_HEADER
 from spanloom.storage.hub import HubModel
-from spanloom.storage.stores import is_url, without_credentials
-from spanloom.sweeps.members import find_members, resolve_after, standing_in, sweep_entry
+from spanloom.storage.stores import is_url, reject_credentials
+from spanloom.sweeps.members import find_members, planning_document, resolve_after, sweep_entry
 
 log = logging.getLogger(__name__)
 PathOrUrl = str | os.PathLike[str]
@@ -74,7 +74,7 @@ def submit(
         if cluster.price_per_hour is not None:
             apply_overrides(member.document, {"hardware.price_per_hour": cluster.price_per_hour})
         document = resolve_after(member, sweep).document
-        job = _checked_job(parse_recipe(document), sweep.place(member.name) if members else out, cluster)
+        job = _checked_job(parse_recipe(document), sweep.address_of(member.name) if members else out, cluster)
         if member.after and cluster.kubernetes and not is_out_visible:
             advice = f"Mount the volume of {out}, or put --out in a bucket."
             raise InputError(f"{member.name} waits for {member.after}, whose results are not visible here. {advice}")
@@ -129,7 +129,7 @@ def submit_corpus(
 
 
 def _absolute_location(path: PathOrUrl) -> str:
-    return without_credentials(str(path)).rstrip("/") if is_url(path) else os.path.abspath(expand_user(path))  # noqa: PTH100
+    return reject_credentials(str(path)).rstrip("/") if is_url(path) else os.path.abspath(expand_user(path))  # noqa: PTH100
 
 
 def _checked_job(recipe: Recipe, out: str, cluster: Cluster) -> Job:
@@ -163,7 +163,7 @@ def _plan_member(
         machine = machine._replace(devices=machine.devices * cluster.cloud.nodes)
     planner = Planner(table, machine, measure=False, utilization=None, progress=progress)
     try:
-        document = standing_in(member, checked_recipes)
+        document = planning_document(member, checked_recipes)
     except InputError:
         log.warning("%s is not checked, since %s is neither finished nor among these jobs.", member.name, member.after)
         return None, None
@@ -197,7 +197,9 @@ def _submit_job(job: Job, cluster: Cluster, dry_run: bool, **extra_fields: objec
     write_lines(job.folder / launcher.JOB_FILE, [text])
     record["submitted"] = datetime.now(UTC).isoformat(timespec="microseconds")
     record["cluster"] = cluster.model_dump(exclude_none=True, exclude={section: {"env"} for section in SECTIONS})
-    write_json(job.folder / RECORD_FILE, STAMP | record)  # Write before submitting, so that no job ever runs unlisted.
+    write_json(
+        job.folder / RECORD_FILE, FORMAT_HEADER | record
+    )  # Write before submitting, so that no job ever runs unlisted.
     record["ids"] = launcher.submit(job, job.folder / launcher.JOB_FILE)
-    write_json(job.folder / RECORD_FILE, STAMP | record)
+    write_json(job.folder / RECORD_FILE, FORMAT_HEADER | record)
     return record

@@ -15,7 +15,7 @@ from spanloom.recipe.document import read_document
 from spanloom.reports.resampling import Predictions
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.scores import ScoreFiles
-from spanloom.runs.sweeps import SWEEP, Listed, SweepFolder
+from spanloom.runs.sweeps import SWEEP_FILE, MemberEntry, SweepFolder
 from spanloom.storage.copies import local_copy
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
@@ -107,7 +107,7 @@ def is_within(key: str, sections: Iterable[str]) -> bool:
     return any(key == section or key.startswith(section.removesuffix(".") + ".") for section in sections)
 
 
-def light_copy(address: str | os.PathLike[str]) -> RunFolder:
+def open_without_weights(address: str | os.PathLike[str]) -> RunFolder:
     """Open a run, downloading all but its weights if it is at a URL."""
     if not is_url(address):
         return RunFolder(expand_user(address))
@@ -119,8 +119,8 @@ def find_runs(addresses: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
     """Read the runs at `addresses`, expanding a sweep to its members. Unfinished runs are skipped with a warning."""
     runs: dict[Path, StoredRun] = {}
     for address in addresses:
-        root = light_copy(address)
-        if len(addresses) > 1 and root.path.is_file() and (root.path.parent / SWEEP).is_file():
+        root = open_without_weights(address)
+        if len(addresses) > 1 and root.path.is_file() and (root.path.parent / SWEEP_FILE).is_file():
             continue  # A shell glob over a sweep's folder also matches files such as sweep.json.
         if members := SweepFolder(root.path).members():
             folders = [RunFolder(root.path / member["name"]) for member in members]
@@ -157,7 +157,7 @@ def _read_run(folder: RunFolder, results: dict[str, Any]) -> StoredRun:
     return StoredRun(folder.name, folder, results, str(parent), values, seed_keys, dict(_flatten(member["recipe"])))
 
 
-def _is_seed_key(key: str, members: list[Listed]) -> bool:
+def _is_seed_key(key: str, members: list[MemberEntry]) -> bool:
     always_equals_seed = all(member["values"].get(key) == str(member["recipe"].get("seed")) for member in members)
     return key == "seed" or (key.startswith("vars.") and always_equals_seed)
 

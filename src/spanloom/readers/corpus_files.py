@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from spanloom.errors import InputError
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile, find_files
 from spanloom.storage.files import expand_user
-from spanloom.storage.remote_files import fetch, remote_files
+from spanloom.storage.remote_files import download_file, list_remote_files
 
 _HASHED_BYTES = 2**16  # at each of the start, middle and end of a part
 _IGNORED_FILES = ("meta.dat", "README.md", "LICENSE")
@@ -26,7 +26,7 @@ class CorpusFile(TextFile):
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """The bytes of a file from `start` to `end`."""
 
     address: str  # a path or a URL
@@ -39,7 +39,7 @@ class Part:
         return "://" in self.address
 
     @property
-    def place(self) -> str:
+    def real_address(self) -> str:
         """The address with links resolved, which is the same for every name of one file."""
         path = self.address.removeprefix("file://")
         return self.address if "://" in path else os.path.realpath(path)
@@ -60,7 +60,7 @@ class Part:
         """Open the part as text. A remote file is kept on disk only while it is open."""
         if self.is_remote:
             with tempfile.TemporaryDirectory() as scratch:
-                copy = fetch(self.address, Path(scratch))
+                copy = download_file(self.address, Path(scratch))
                 try:
                     yield CorpusFile(copy, encoding)
                 except InputError as error:
@@ -80,7 +80,7 @@ class Part:
                     count += block.count(b"\n")
         return count
 
-    def split(self, max_size: int, boundary: re.Pattern[bytes]) -> list["Part"]:
+    def split(self, max_size: int, boundary: re.Pattern[bytes]) -> list["FilePart"]:
         """Split the file into similar parts of at most about `max_size`, each ending in a line matching `boundary`."""
         count = ceil(self.size / max_size)
         step = max_size // 32  # Lengths are rounded up to this, so that a small edit moves no cut before it.
@@ -93,12 +93,12 @@ class Part:
         return [replace(self, start=start, end=end) for start, end in pairwise(sorted({*cuts, self.size}))]
 
 
-def find_inputs(patterns: Sequence[str]) -> list[Part]:
+def find_corpus_files(patterns: Sequence[str]) -> list[FilePart]:
     """Return one whole-file part for each non-empty file that the patterns match. Folders are searched recursively."""
     sizes: dict[str, int] = {}
     for pattern in patterns:
         if "://" in pattern:
-            sizes |= {url: info["size"] or 1 for url, info in remote_files(pattern).items()}
+            sizes |= {url: info["size"] or 1 for url, info in list_remote_files(pattern).items()}
         else:
             path = expand_user(pattern)
             files = _list_folder(path) or find_files(str(path))
@@ -106,7 +106,7 @@ def find_inputs(patterns: Sequence[str]) -> list[Part]:
     sizes = {address: size for address, size in sizes.items() if size and not address.endswith("/meta.dat")}
     if not sizes:
         raise InputError(f"There is no text in {', '.join(patterns)}.")
-    return [Part(address, size, 0, size) for address, size in sorted(sizes.items())]
+    return [FilePart(address, size, 0, size) for address, size in sorted(sizes.items())]
 
 
 def _list_folder(folder: Path) -> list[Path]:

@@ -77,7 +77,7 @@ def corpus(
 ) -> None:
     """Tokenize raw text into a corpus for pre-training. Repeat the command to resume an interrupted build."""
     if to:
-        from spanloom.launch.submitting import submit_corpus
+        from spanloom.launch.submission import submit_corpus
 
         if shard:
             raise InputError("With --to, each job gets its --shard automatically. Set the number of jobs with --parts.")
@@ -102,7 +102,7 @@ def corpus(
         print(f"{format_table(rows, '<>')}\n\nThe corpus is in {result['folder']}")
 
 
-def with_each_validation_file_named(arguments: list[str]) -> list[str]:
+def repeat_validation_flag(arguments: list[str]) -> list[str]:
     """Rewrite `corpus --validation a b` as `corpus --validation a --validation b`.
 
     The shell expands `--validation dev-*` to several words, and all but the first would be parsed as training files.

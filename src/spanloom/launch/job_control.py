@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def make_launcher(cluster: Cluster) -> Launcher:
-    settings = cluster.place
+    settings = cluster.launcher_settings
     if isinstance(settings, Slurm):
         return SlurmLauncher(settings)
     return CloudLauncher(settings) if isinstance(settings, Cloud) else KubernetesLauncher(settings)
@@ -49,7 +49,7 @@ def logs_command(name: str, follow: bool) -> list[str]:
     return command
 
 
-def cancel(names: list[str]) -> list[str]:
+def cancel_jobs(names: list[str]) -> list[str]:
     """Cancel the named jobs, or else all live ones, and return their names. One failure does not stop the rest."""
     names = names or [job["name"] for job in list_jobs() if job["live"]]
     records = {record["name"]: record for name in names for record in _find_records(name)}

@@ -8,7 +8,7 @@ import numpy as np
 from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, weighted_mean
 
 
-def as_number(text: str) -> float | None:
+def parse_number(text: str) -> float | None:
     """Parse a float. Return None unless it is finite and small enough to square safely."""
     try:
         number = float(text)
@@ -38,7 +38,7 @@ def mae(outcomes: Outcomes) -> Statistic:
 
 def _to_array(texts: Sequence[str]) -> Weights:
     """Parse each text as a number. As in T5, a text that can't be parsed counts as -1."""
-    return np.array([-1.0 if number is None else number for number in map(as_number, texts)])
+    return np.array([-1.0 if number is None else number for number in map(parse_number, texts)])
 
 
 def _ranker(texts: Sequence[str]) -> Callable[[Weights], Weights]:
