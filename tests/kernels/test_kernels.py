@@ -89,9 +89,8 @@ def test_attention(kind, width):
     groups = group_by_length(np.array(key_lengths), np.array(query_lengths))
 
     def attention(q, k, v, bias=None):
-        pattern = attention_pattern(
-            layout(query_lengths, groups), layout(key_lengths, groups), q, bias, kind == "causal"
-        )
+        layouts = layout(query_lengths, groups), layout(key_lengths, groups)
+        pattern = attention_pattern(*layouts, q, kind == "causal").for_layer(bias)
         assert bool(pattern.offsets) == (q.dtype == torch.float32)  # Only fp32 runs on the kernel.
         return attend(q, k, v, pattern, 0, None)
 
