@@ -12,56 +12,57 @@ from spanloom.tasks.settings import TaskSettings
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import TINY, write_csv, write_tiny_model
 
-DAMAGED = [("a", '{"n": 2}'), ("b", "x < y"), ("c", "a\nb"), ("d", "مرحبا")]
+UNWRITABLE_ROWS = [("a", '{"n": 2}'), ("b", "x < y"), ("c", "a\nb"), ("d", "مرحبا")]
 
 
 @pytest.fixture
 def check(tmp_path, t5_small):
+    """Return a function that runs the data checks on (input, target) rows."""
+
     def check(rows, **keys):
-        path, tokenizer = write_csv(tmp_path / "rows.csv", ["text", "gold"], rows), Tokenizer.load(t5_small)
+        path = write_csv(tmp_path / "rows.csv", ["text", "gold"], rows)
+        tokenizer = Tokenizer.load(t5_small)
         settings = TaskSettings(train=str(path), input="{text}", target="{gold}", **keys)
         data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
         check_task("t", data.settings, data.splits, tokenizer)
-        check_overlap(
-            {"t": data.splits["train"].split}, {("t", s): d.split for s, d in data.splits.items() if s != "train"}
-        )
+        check_overlap({"t": data.splits})
 
     return check
 
 
 def test_targets_that_cannot_be_written_stop_the_run_with_each_character_and_row(check):
     with pytest.raises(InputError) as error:
-        check(DAMAGED)
+        check(UNWRITABLE_ROWS)
     for part in ("4 of 4 targets", "'{' '}' (rows.csv, line 2)", "'<' (rows.csv, line 3)", r"'\n' (rows.csv, line 4)"):
         assert part in str(error.value)
     assert "'م' 'ر' 'ح' 'ب' 'ا' (rows.csv, line 6)" in str(error.value) and "allow_unknown=true" in str(error.value)
 
 
-def test_a_few_damaged_targets_or_leave_to_go_on_only_warn(check, log_text):
-    check(DAMAGED, allow_unknown=True)
+def test_unwritable_targets_only_warn_if_they_are_few_or_allowed(check, log_text):
+    check(UNWRITABLE_ROWS, allow_unknown=True)
     check([("a", "x < y")] + [("b", "fine")] * 99)
-    assert (
-        "4 of 4 targets (100%) can't be written" in log_text()
-        and "1 of 100 targets (1%) can't be written" in log_text()
-    )
+    assert "4 of 4 targets (100%) can't be written" in log_text()
+    assert "1 of 100 targets (1%) can't be written" in log_text()
 
 
 def test_inputs_that_are_cut_unreadable_or_seen_in_training_are_reported(check, log_text, tmp_path):
     rows = [("cat " * 40, "x"), ("a {b}", "x"), ("", "x")]
     check(rows, input_length=32, test=str(write_csv(tmp_path / "test.csv", ["text", "gold"], [("A {B}", "x")])))
     assert "1 of 3 inputs (33.3%) are cut to 32 tokens" in log_text() and "tasks.t.input_length=41" in log_text()
-    assert "1 of 3 inputs (33.3%) hold characters that the vocabulary lacks, which become <unk>: '{' '}'" in log_text()
+    unknown = "1 of 3 inputs (33.3%) contain characters that the vocabulary lacks, which become <unk>: '{' '}'"
+    assert unknown in log_text()
     assert "'text' is empty in 1 of 3 rows" in log_text()
     assert "t, test: 1 of 1 inputs (100%) occur in train too" in log_text()
 
 
-def test_a_cut_spares_the_question_and_counts_the_answers_that_it_takes(tmp_path, t5_small, log_text):
+def test_truncation_keeps_the_question_and_counts_lost_answers(tmp_path, t5_small, log_text):
     rows = [
         ("cat " * 100 + "Paris", "where", "Paris"),
         ("Rome " + "cat " * 100, "where", "Rome"),
         ("Oslo", "where", "Oslo"),
     ]
-    path, tokenizer = write_csv(tmp_path / "qa.csv", ["passage", "question", "gold"], rows), Tokenizer.load(t5_small)
+    path = write_csv(tmp_path / "qa.csv", ["passage", "question", "gold"], rows)
+    tokenizer = Tokenizer.load(t5_small)
     keys = {"input": "{passage} question: {question}", "truncate": "passage", "input_length": 32}
     settings = TaskSettings(train=str(path), target="{gold}", **keys)
     data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
@@ -80,7 +81,7 @@ def test_a_correlation_needs_numbers(check):
         check([("a", "1.0"), ("b", "3,5")], metrics=["pearson_corrcoef"])
 
 
-def test_clean_data_earns_no_warning(check, caplog):
+def test_clean_data_gives_no_warning(check, caplog):
     check([("Grüße, Köln!", "a fine day."), ("b", "007")])
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
@@ -91,7 +92,7 @@ def test_a_tokenizer_larger_than_the_model_is_refused(recipe, tmp_path):
         spanloom.run(recipe, {"model": small}, out=tmp_path / "run")
 
 
-def test_an_odd_rate_warns(recipe, tmp_path, log_text):
+def test_an_unusual_learning_rate_warns(recipe, tmp_path, log_text):
     spanloom.run(recipe, ["train.learning_rate=1e-6"], out=tmp_path / "run")
     assert "A learning rate of 1e-06 is far from the 0.001" in log_text()
 
@@ -108,8 +109,8 @@ def test_labels_that_are_shifted_by_minus_one_are_noticed(check, log_text):
     assert "no row has the label 'good'. If -1 is a label" in log_text()
 
 
-def test_line_breaks_count_as_damage_and_explanations_must_exist(check):
-    with pytest.raises(InputError, match=r"At fault: '\\n'"):
+def test_line_breaks_count_as_unwritable_and_explanations_must_exist(check):
+    with pytest.raises(InputError, match=r"Caused by: '\\n'"):
         check([("a", "one\ntwo")])
     with pytest.raises(InputError, match="no row of train has one"):
         check([("", "x")], explanation="{text}")

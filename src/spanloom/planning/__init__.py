@@ -1,1 +1,1 @@
-"""Checks that are made before the first step."""
+"""Turns a recipe into a `Plan`, and checks the plan's data and settings before the first training step."""

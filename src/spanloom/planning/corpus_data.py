@@ -1,4 +1,4 @@
-"""A task on a corpus, checked against one tokenizer."""
+"""The examples of a pre-training task, which come from a tokenized corpus."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -13,6 +13,7 @@ from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+CorpusExamples = SpanCorruptionExamples | MaskedLmExamples
 
 
 def open_corpus(name: str, settings: CorpusSettings) -> Corpus:
@@ -24,62 +25,62 @@ def open_corpus(name: str, settings: CorpusSettings) -> Corpus:
 
 @dataclass(frozen=True)
 class CorpusData:
+    """A pre-training task's examples, by split. `TaskData` is its counterpart for tasks that read tables."""
+
     name: str
     settings: CorpusSettings
-    splits: Mapping[str, SpanCorruptionExamples | MaskedLmExamples]
-    fingerprints: dict[str, str]
+    splits: Mapping[str, CorpusExamples]
+    fingerprints: dict[str, str]  # by split
 
     @classmethod
     def open(cls, name: str, settings: CorpusSettings, wanted: Collection[str], tokenizer: Tokenizer) -> "CorpusData":
-        corpus, key = open_corpus(name, settings), f"tasks.{name}"
+        """Open those of the `wanted` splits that have text. The corpus must have been made with `tokenizer`."""
+        corpus = open_corpus(name, settings)
         if not tokenizer.is_compatible_with(corpus.tokenizer):
             raise SettingError(
-                f"{key}.corpus",
+                f"tasks.{name}.corpus",
                 f"{corpus.folder} was made with another tokenizer than the model's, so its ids mean other words. Make "
-                "it again with the model's as --tokenizer. A `preset` with no `tokenizer` takes the corpus's.",
+                "it again with the model's as --tokenizer. A `preset` with no `tokenizer` uses the corpus's.",
             )
-        names = [split for split in settings.available_splits if split in wanted]
-        splits: Mapping[str, SpanCorruptionExamples | MaskedLmExamples]
+        split_names = [split for split in settings.available_splits if split in wanted]
+        splits: Mapping[str, CorpusExamples]
         if isinstance(settings, SpanCorruptionSettings):
-            splits = _corrupted(key, settings, corpus, names)
+            splits = _span_corruption_splits(f"tasks.{name}", settings, corpus, split_names)
         else:
-            splits = {split: MaskedLmExamples(corpus, split, settings) for split in names}
+            splits = {split: MaskedLmExamples(corpus, split, settings) for split in split_names}
         if "train" in splits and not len(splits["train"]):
-            part = "" if settings.fraction == "1" else f"{settings.fraction} of "
-            raise SettingError(f"{key}.corpus", f"{part}{corpus.folder} has no text to train on.")
-        splits = {split: own for split, own in splits.items() if len(own)}
+            fraction = "" if settings.fraction == "1" else f"{settings.fraction} of "
+            raise SettingError(f"tasks.{name}.corpus", f"{fraction}{corpus.folder} has no text to train on.")
+        splits = {split: examples for split, examples in splits.items() if len(examples)}
         return cls(name, settings, splits, {split: corpus.fingerprint(split) for split in splits})
 
     @property
-    def examples(self) -> SpanCorruptionExamples | MaskedLmExamples | None:
+    def examples(self) -> CorpusExamples | None:
         return self.splits.get("train")
 
     def evaluation(self, split: str, limit: int | None, beams: int) -> CorpusEvaluation:
         return CorpusEvaluation(self.name, split, self.settings, self.splits[split], self.fingerprints[split], limit)
 
     def check(self, tokenizer: Tokenizer) -> None:
-        for split, own in self.splits.items():
-            outputs = "targets of up to %d" if isinstance(own, SpanCorruptionExamples) else "up to %d predictions"
-            log.info(
-                f"%s, %s: %s tokens in %s pieces of up to %d, which give inputs of up to %d and {outputs}.",
-                *(self.name, split, f"{own.num_tokens:,}", f"{len(own):,}", own.raw_length, *own.longest),
-            )
+        """Log the size of each split."""
+        for split, data in self.splits.items():
+            size = f"{data.num_tokens:,} tokens in {len(data):,} pieces of up to {data.raw_length}"
+            outputs = "up to %d predictions" if isinstance(data, MaskedLmExamples) else "targets of up to %d"
+            log.info(f"%s, %s: %s, which give inputs of up to %d and {outputs}.", self.name, split, size, *data.longest)
 
 
-def _corrupted(
-    key: str, settings: SpanCorruptionSettings, corpus: Corpus, names: list[str]
+def _span_corruption_splits(
+    key: str, settings: SpanCorruptionSettings, corpus: Corpus, split_names: list[str]
 ) -> dict[str, SpanCorruptionExamples]:
-    tokenizer = corpus.tokenizer
+    sentinels = len(corpus.tokenizer.sentinel_ids)
     raw_length = settings.spans.raw_length(settings.input_length)
     spans = max(settings.spans.noise_counts(tokens)[1] for tokens in range(2, raw_length + 1))
-    if spans > len(tokenizer.sentinel_ids):
-        raise SettingError(
-            f"{key}.input_length",
-            f"an example would have {spans} spans, and the vocabulary has {len(tokenizer.sentinel_ids)} sentinels. "
-            "Lower input_length or noise_density, or raise mean_span_length.",
-        )
-    splits = {split: SpanCorruptionExamples(corpus, split, settings) for split in names}
-    needed = max((own.longest[1] for own in splits.values()), default=2)
-    if (settings.target_length or needed) < needed:
-        raise SettingError(f"{key}.target_length", f"these settings need {needed}. Leave it out, and it is derived.")
+    if spans > sentinels:
+        problem = f"an example would have {spans} spans, and the vocabulary has {sentinels} sentinels."
+        advice = "Lower input_length or noise_density, or raise mean_span_length."
+        raise SettingError(f"{key}.input_length", f"{problem} {advice}")
+    splits = {split: SpanCorruptionExamples(corpus, split, settings) for split in split_names}
+    needed = max((examples.longest[1] for examples in splits.values()), default=2)
+    if settings.target_length and settings.target_length < needed:
+        raise SettingError(f"{key}.target_length", f"these settings need {needed}. Omit the key to have it derived.")
     return splits

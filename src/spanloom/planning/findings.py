@@ -1,4 +1,4 @@
-"""Keeps what the checks say, for the run's report."""
+"""Captures what the checks log, so that the run's report can show it."""
 
 import logging
 from collections.abc import Iterator
@@ -8,17 +8,23 @@ from logging.handlers import BufferingHandler
 
 @contextmanager
 def recorded_logs() -> Iterator[list[dict[str, str]]]:
-    """The block's notes and warnings, whatever the caller's level of logging is. They are passed on at its end."""
-    logger, keeper, findings = logging.getLogger("spanloom"), BufferingHandler(2**30), list[dict[str, str]]()
-    level, handlers, propagates = logger.level, logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [keeper], False
+    """Yield a list that gets the block's log records of level INFO and above, whatever the current log level is.
+
+    When the block ends, the list is filled and the records are passed on to the usual handlers.
+    """
+    logger = logging.getLogger("spanloom")
+    capture = BufferingHandler(capacity=2**30)
+    entries: list[dict[str, str]] = []
+    old_state = (logger.level, logger.handlers, logger.propagate)
+    logger.handlers = [capture]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     try:
-        yield findings
+        yield entries
     finally:
-        logger.handlers, logger.propagate = handlers, propagates
+        level, logger.handlers, logger.propagate = old_state
         logger.setLevel(level)
-        for record in keeper.buffer:
-            findings.append({"level": record.levelname.lower(), "text": record.getMessage()})
+        for record in capture.buffer:
+            entries.append({"level": record.levelname.lower(), "text": record.getMessage()})
             if logger.isEnabledFor(record.levelno):
                 logger.handle(record)

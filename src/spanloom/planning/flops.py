@@ -1,4 +1,4 @@
-"""Counts a model's FLOPs on real tokens: its matmuls alone, at two FLOPs for each multiplication."""
+"""Counts a model's FLOPs: only matmuls, at two FLOPs per multiply-add. `inputs` and `targets` are unpadded lengths."""
 
 from spanloom.models.config import Shape
 from spanloom.tasks.examples import MASKED_LM, Example
@@ -18,7 +18,7 @@ def forward_flops(shape: Shape, example: Example) -> int:
 
 
 def encoder_flops(shape: Shape, inputs: int, predictions: int = 1) -> int:
-    """This includes a decoder's keys and values. With no decoder, the last layer outputs only `predictions` tokens."""
+    """Include cross-attention's keys and values. With no decoder, the last layer outputs only `predictions` tokens."""
     projection, feed_forward = _matrix_sizes(shape)
     layer = 4 * projection + feed_forward + 2 * inputs * shape.attention_width
     skipped = 0 if shape.decoder_layers else (inputs - predictions) * (projection + feed_forward)

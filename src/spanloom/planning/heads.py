@@ -1,93 +1,84 @@
-"""The heads that an encoder needs for a run's tasks."""
+"""Chooses the heads that an encoder needs for a run's tasks."""
 
 import logging
-from collections.abc import Mapping
+from dataclasses import replace
 
 from spanloom.errors import SettingError, quote
 from spanloom.models.config import Classifier, Heads
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
+from spanloom.sources.initial_model import InitialModel
 from spanloom.tasks.corpus_settings import MaskedLmSettings
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 
 log = logging.getLogger(__name__)
-_FEWEST_FOR_FREE_TEXT = 20
+_MIN_FREE_TEXT_TARGETS = 20  # This many distinct targets, or fewer, are never taken for free text.
+Tasks = dict[str, TaskData | CorpusData]
 
 
-def heads_for(tasks: Mapping[str, TaskData | CorpusData], stored: Heads, is_resumed: bool) -> Heads:
-    """`stored` are those of the model that the run starts from, or of its own checkpoint."""
-    masked = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedLmSettings)]
-    classifier = _classifier({name: own for name, own in tasks.items() if isinstance(own, TaskData)}, stored.classifier)
+def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[InitialModel, Tasks]:
+    """Return the model with the heads that the tasks need, and the tasks with their labels numbered to match."""
+    stored = model.config.heads
+    tables = {name: task for name, task in tasks.items() if isinstance(task, TaskData)}
+    masked_lm_tasks = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedLmSettings)]
+    classifier = _shared_classifier(tables, stored.classifier) if tables else None
     if is_resumed and classifier and stored.classifier not in (None, classifier):
-        raise SettingError(
-            "tasks", "this run's classifier has other labels, and can't be exchanged. Start another run from it."
-        )
+        problem = "this run's classifier has other labels, and can't be exchanged. Start a new run from this one."
+        raise SettingError("tasks", problem)
     kept = stored if is_resumed else Heads()
     heads = Heads(
-        masked_lm=kept.masked_lm or bool(masked),
-        next_sentence=kept.next_sentence or any(own.next_sentence for own in masked),
+        masked_lm=kept.masked_lm or bool(masked_lm_tasks),
+        next_sentence=kept.next_sentence or any(task.next_sentence for task in masked_lm_tasks),
         classifier=kept.classifier or classifier,
     )
-    if heads.classifier:
-        fixed = OUTPUT_TYPES[heads.classifier.kind].fixed_outputs
-        what = f"a {heads.classifier.kind}" if fixed else f"{len(heads.classifier.labels):,} labels"
-        origin = "is the model's own" if heads.classifier == stored.classifier else "starts from fresh weights"
-        log.info("The classifier, for %s, %s.", what, origin)
-    return heads
+    if head := heads.classifier:
+        outputs = f"a {head.kind}" if OUTPUT_TYPES[head.kind].fixed_outputs else f"{len(head.labels):,} labels"
+        origin = "is the model's own" if head == stored.classifier else "starts from fresh weights"
+        log.info("The classifier, for %s, %s.", outputs, origin)
+        tasks = tasks | {name: task.for_head(head.labels) for name, task in tables.items()}
+    return replace(model, config=model.config.changed(heads=heads)), tasks
 
 
-def _classifier(tasks: Mapping[str, TaskData], stored: Classifier | None) -> Classifier | None:
-    """One serves all tasks, as transformers can load no more. It has the labels of them all."""
-    if not tasks:
-        return None
-    (first, kind), labels = next((name, task.settings.predicts) for name, task in tasks.items()), dict[str, None]()
+def _shared_classifier(tasks: dict[str, TaskData], stored: Classifier | None) -> Classifier:
+    """Return one classifier with the labels of all tasks, since transformers loads only one. Reuse `stored` if able."""
+    first = next(iter(tasks))
+    kind = tasks[first].settings.predicts
     assert kind is not None
+    labels: list[str] = []
     for name, task in tasks.items():
         if task.settings.predicts != kind:
-            raise SettingError(
-                f"tasks.{name}.predicts",
-                f"an encoder has one classifier, and {first} predicts {kind} where {name} predicts "
-                f"{task.settings.predicts}. Give each a run of its own.",
-            )
-        labels |= dict.fromkeys(task.classes or _found(name, task))
+            conflict = f"{first} predicts {kind} where {name} predicts {task.settings.predicts}"
+            problem = f"an encoder has one classifier, and {conflict}. Train them in separate runs."
+            raise SettingError(f"tasks.{name}.predicts", problem)
+        labels = list(dict.fromkeys([*labels, *(task.classes or _training_labels(name, task))]))
     output = OUTPUT_TYPES[kind]
-    if output.fixed_outputs:
-        return stored if stored and stored.kind == kind else Classifier(kind=kind, labels=output.fixed_outputs)
-    if stored and stored.kind == kind and (labels.keys() == {*stored.labels} or not labels):
+    if stored and stored.kind == kind and (output.fixed_outputs or not labels or {*labels} == {*stored.labels}):
         return stored
-    if len(labels) < output.min_labels:
-        raise SettingError(
-            f"tasks.{first}.target", f"a classifier needs two labels, and the training rows have {list(labels)}."
-        )
-    return Classifier(kind=kind, labels=tuple(labels))
+    if not output.fixed_outputs and len(labels) < output.min_labels:
+        problem = f"a classifier needs two labels, and the training rows have {labels}."
+        raise SettingError(f"tasks.{first}.target", problem)
+    return Classifier(kind=kind, labels=output.fixed_outputs or tuple(labels))
 
 
-def _found(name: str, task: TaskData) -> list[str]:
-    """The labels of the training rows."""
-    splits = {split: own for split, own in task.splits.items() if isinstance(own, EncoderSplit)}
+def _training_labels(name: str, task: TaskData) -> list[str]:
+    """Return the distinct targets of the training rows, after checking that they look like labels."""
+    splits = {split: data for split, data in task.splits.items() if isinstance(data, EncoderSplit)}
     if "train" not in splits:
         return []
-    found, train = sorted(splits["train"].examples.names), splits["train"]
-    if task.settings.output.single_answer and len(found) > max(_FEWEST_FOR_FREE_TEXT, len(train.split) / 2):
-        advice = (
-            "Set `predicts: number`"
-            if train.statistics.first_not_a_number is None
-            else "For free text use an encoder-decoder"
-        )
+    labels = sorted(splits["train"].examples.names)
+    rows = len(splits["train"].split)
+    is_numeric = splits["train"].statistics.first_not_a_number is None
+    if task.settings.output.single_answer and len(labels) > max(_MIN_FREE_TEXT_TARGETS, rows / 2):
+        advice = "Set `predicts: number`" if is_numeric else "For free text use an encoder-decoder"
         raise SettingError(
             f"tasks.{name}.target",
-            f"{len(train.split):,} rows have {len(found):,} different targets, and an encoder chooses among labels. "
-            f"{advice}; for several to a row set `predicts: labels`, or `tags`; or list them all as `labels`.",
+            f"{rows:,} rows have {len(labels):,} different targets, and an encoder chooses among labels. "
+            f"{advice}; for several labels per row set `predicts: labels` or `tags`; or list them all as `labels`.",
         )
-    if task.settings.output.single_answer and train.statistics.first_not_a_number is None and len(found) > 10:
-        log.warning("%s: its %d numbers are taken as labels. For regression, set `predicts: number`.", name, len(found))
-    for split, own in splits.items():
-        if unseen := sorted({*own.examples.names} - {*found}):
-            log.warning(
-                "%s, %s: no training row has %s, so that is never predicted.",
-                name,
-                split,
-                " or ".join(map(quote, unseen[:5])),
-            )
-    return found
+    if task.settings.output.single_answer and is_numeric and len(labels) > 10:
+        log.warning("%s: %d numbers are taken as labels. For regression, set `predicts: number`.", name, len(labels))
+    for split, data in splits.items():
+        if unseen := " or ".join(map(quote, sorted({*data.examples.names} - {*labels})[:5])):
+            log.warning("%s, %s: no training row has %s, so that is never predicted.", name, split, unseen)
+    return labels

@@ -1,41 +1,37 @@
-"""The keys of a run's phases, as run.json records them: `train.KEY` for one phase, and `train.N.KEY` for several."""
+"""Reads the phases' settings in run.json, whose keys are `train.KEY` for one phase and `train.N.KEY` for several."""
 
 import re
 from collections.abc import Mapping
-from itertools import count
 from typing import Any
 
 from spanloom.training.phases import phase_key
 
-_KEY = re.compile(r"train\.(?:(\d+)\.)?(.+)")
+_PREFIX = re.compile(r"^train\.(?:(\d+)\.)?")
 
 
 def phase_of(key: str) -> int | None:
-    return int(parts[1] or 0) if (parts := _KEY.fullmatch(key)) else None
+    """Return the index of the phase that `key` belongs to, or None if it is not under `train`."""
+    match = _PREFIX.match(key)
+    return int(match[1] or 0) if match else None
 
 
-def renumber_phase_keys(settings: Mapping[str, Any], phases: int) -> dict[str, Any]:
-    """For a recipe that now has so many `phases`."""
-
-    def renamed(key: str) -> str:
-        parts = _KEY.fullmatch(key)
-        return f"{phase_key(0, phases)}.{parts[2]}" if parts and not phase_of(key) else key
-
-    return {renamed(key): value for key, value in settings.items()}
+def renumber_phase_keys(settings: Mapping[str, Any], num_phases: int) -> dict[str, Any]:
+    """Spell the first phase's keys as a recipe with `num_phases` phases does."""
+    prefix = f"{phase_key(0, num_phases)}."
+    return {_PREFIX.sub(prefix, key) if phase_of(key) == 0 else key: value for key, value in settings.items()}
 
 
 def phase_ends(settings: Mapping[str, Any]) -> list[int]:
-    """0, and then the last step of each phase."""
-    ends = [0]
-    for index in count():
-        if not (steps := settings.get(f"train.{index}.steps") or (not index and settings.get("train.steps"))):
-            break
-        ends.append(ends[-1] + steps)
-    return ends
+    """Return 0, followed by the last step of each phase."""
+    boundaries = [0]
+    steps = settings.get("train.0.steps") or settings.get("train.steps")
+    while steps:
+        boundaries.append(boundaries[-1] + steps)
+        steps = settings.get(f"train.{len(boundaries) - 1}.steps")
+    return boundaries
 
 
 def started_phase_keys(settings: Mapping[str, Any], step: int) -> dict[str, Any]:
-    ends = phase_ends(settings)
-    return {
-        key: own for key, own in settings.items() if (at := phase_of(key)) is not None and (not at or ends[at] < step)
-    }
+    """Return the settings of the first phase, and of each later one that has started by `step`."""
+    started = [index for index, start in enumerate(phase_ends(settings)) if index == 0 or start < step]
+    return {key: value for key, value in settings.items() if phase_of(key) in started}

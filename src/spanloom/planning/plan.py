@@ -1,4 +1,4 @@
-"""Everything that a run is to do, worked out and checked before any of it is done."""
+"""Works out what a run will do, before any of it is done."""
 
 import logging
 import math
@@ -13,11 +13,11 @@ from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
 from spanloom.planning.corpus_data import CorpusData, open_corpus
-from spanloom.planning.data_checks import Tokenized, check_overlap
+from spanloom.planning.data_checks import TokenizedSplit, check_overlap
 from spanloom.planning.flops import training_flops
-from spanloom.planning.heads import heads_for
+from spanloom.planning.heads import add_heads
 from spanloom.planning.phase_keys import renumber_phase_keys, started_phase_keys
-from spanloom.planning.run_checks import check_fractions, check_passes, check_schedule, report_mixture
+from spanloom.planning.run_checks import check_corpus_use, check_schedule
 from spanloom.planning.task_data import TaskData
 from spanloom.progress import Progress
 from spanloom.recipe.defaults import is_pretraining, model_settings, with_data_defaults, with_family_defaults
@@ -37,16 +37,18 @@ from spanloom.training.phases import PhaseRange, phase_ranges
 from spanloom.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
-_ENOUGH_FOR_A_RATIO = 128  # examples
-_COUNTED_EXAMPLES = 10**6  # For more, the steps of an epoch of `batch_tokens` are estimated.
+_FLOPS_SAMPLE_SIZE = 128  # examples
+_MAX_COUNTED_EXAMPLES = 10**6  # Above this, the number of steps with `batch_tokens` is estimated, not counted.
 
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe  # with every default filled in
+    """A recipe with every default filled in, the model that training starts from, and each task's tokenized data."""
+
+    recipe: Recipe
     initial_model: InitialModel
     tasks: dict[str, TaskData | CorpusData]
-    is_new: bool = True  # or else `start` is its own checkpoint
+    is_resumed: bool = False  # `initial_model` is one of the run's checkpoints.
 
     @property
     def steps(self) -> int:
@@ -58,6 +60,7 @@ class Plan:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
+        """The number of training examples of each task that has any."""
         return {name: len(task.examples) for name, task in self.tasks.items() if task.examples}
 
     def task_probabilities(self, phase: TrainSettings) -> dict[str, float]:
@@ -67,44 +70,44 @@ class Plan:
         examples = {name: task.examples for name, task in self.tasks.items() if task.examples}
         return DataOrder(examples, self.task_probabilities(phase), self.recipe.seed)
 
-    def steps_for(self, phase: TrainSettings, epochs: float) -> int:
-        """The fewest batches that hold so many passes over the phase's one task."""
+    def epochs_to_steps(self, phase: TrainSettings, epochs: float) -> int:
+        """Return the fewest batches that cover this many passes over the phase's single task."""
         examples = max(1, round(epochs * self.sizes[phase.task or ""]))
         if phase.batch_size:
             return math.ceil(examples / phase.batch_size)
-        order, drawn, steps = self.order(phase), 0, 0
-        if examples > _COUNTED_EXAMPLES:
-            length = order.mean_input_length()
-            return math.ceil(examples / max(1, (phase.batch_tokens or 0) / length - 0.5))
+        order = self.order(phase)
+        if examples > _MAX_COUNTED_EXAMPLES:  # On average, half an example's worth of tokens goes unused in a batch.
+            return math.ceil(examples / max(1, (phase.batch_tokens or 0) / order.mean_input_length() - 0.5))
+        drawn = steps = 0
         while drawn < examples:
-            drawn, steps = drawn + order.count_within(drawn, phase.batch_tokens or 0), steps + 1
+            drawn += order.count_within(drawn, phase.batch_tokens or 0)
+            steps += 1
         return steps
 
-    def step_workload(self, phase: TrainSettings, sample: int) -> tuple[float, float]:
-        """The real tokens and the FLOPs of its mean step, judged by its first `sample` examples."""
-        examples = self.order(phase).examples(0, sample)
-        inputs = sum(len(own.input) for own in examples)
-        share = (phase.batch_size or max(1, (phase.batch_tokens or 0) * sample / inputs - 0.5)) / sample
-        flops = sum(training_flops(self.initial_model.config.shape, own) for own in examples)
-        return share * (inputs + sum(len(own.target) for own in examples)), share * flops
+    def step_workload(self, phase: TrainSettings, sample_size: int) -> tuple[float, float]:
+        """Estimate the tokens (without padding) and the FLOPs of a mean step, from the phase's first examples."""
+        examples = self.order(phase).examples(0, sample_size)
+        inputs = sum(len(example.input) for example in examples)
+        targets = sum(len(example.target) for example in examples)
+        flops = sum(training_flops(self.initial_model.config.shape, example) for example in examples)
+        scale = (phase.batch_size or max(1, (phase.batch_tokens or 0) * sample_size / inputs - 0.5)) / sample_size
+        return scale * (inputs + targets), scale * flops
 
     @cached_property
     def memory_estimator(self) -> MemoryEstimator:
         longest = max((max(self.order(phase).longest) for phase in self.recipe.train), default=512)
-        return MemoryEstimator(
-            self.initial_model.config, longest, 2 * any(own.optimizer.name != "adafactor" for own in self.recipe.train)
-        )
+        uses_adam = any(phase.optimizer.name != "adafactor" for phase in self.recipe.train)
+        return MemoryEstimator(self.initial_model.config, longest, state_copies=2 if uses_adam else 0)
 
     @property
     def flops_per_token(self) -> float:
-        phases = [(phase.steps or 0, *self.step_workload(phase, _ENOUGH_FOR_A_RATIO)) for phase in self.recipe.train]
+        phases = [(phase.steps or 0, *self.step_workload(phase, _FLOPS_SAMPLE_SIZE)) for phase in self.recipe.train]
         return sum(steps * flops for steps, _, flops in phases) / sum(steps * tokens for steps, tokens, _ in phases)
 
     def evaluations(self, split: str) -> list[Evaluation | CorpusEvaluation]:
         settings = self.recipe.evaluate
         limit = settings.limit if split == "validation" else settings.test_limit
-        tasks = [task for task in self.tasks.values() if split in task.splits]
-        return [task.evaluation(split, limit, settings.beams) for task in tasks]
+        return [task.evaluation(split, limit, settings.beams) for task in self.tasks.values() if split in task.splits]
 
     @property
     def all_evaluations(self) -> list[Evaluation | CorpusEvaluation]:
@@ -112,172 +115,161 @@ class Plan:
 
     @property
     def validations(self) -> int:
-        """How often it validates: at every so many steps, and at the end of each phase. Once, if it trains nothing."""
+        """A run validates every `evaluate.every` steps and at the end of each phase, or once if it does not train."""
         every = self.recipe.evaluate.every or 1
-        return max(1, self.steps // every + sum(extent.last % every > 0 for extent in self.phase_ranges))
+        return max(1, self.steps // every + sum(steps.last % every > 0 for steps in self.phase_ranges))
 
     @property
     def typical_input_length(self) -> int:
-        """The tokens of a typical input."""
-        splits = [own for task in self.tasks.values() for own in task.splits.values()]
         lengths = [
-            own.statistics.inputs.percentiles(50)[0] if isinstance(own, Tokenized) else own.longest[0] for own in splits
+            split.statistics.inputs.percentiles(50)[0] if isinstance(split, TokenizedSplit) else split.longest[0]
+            for task in self.tasks.values()
+            for split in task.splits.values()
         ]
         return max(2, round(sum(lengths) / len(lengths)))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Of each split, by its key in the recipe."""
-        return {
-            f"tasks.{name}.{split}": own
-            for name, task in self.tasks.items()
-            for split, own in task.fingerprints.items()
-        }
-
-    @property
-    def _tables(self) -> dict[str, TaskData]:
-        return {name: task for name, task in self.tasks.items() if isinstance(task, TaskData)}
-
-    @property
-    def _trained(self) -> dict[str, Tokenized]:
-        return {name: task.splits["train"] for name, task in self._tables.items() if "train" in task.splits}
+        """The fingerprint of each split, by its key in the recipe."""
+        tasks = self.tasks.values()
+        return {f"tasks.{task.name}.{split}": digest for task in tasks for split, digest in task.fingerprints.items()}
 
     @property
     def file_fingerprints(self) -> dict[str, str]:
-        """Of each task's training files, before any of its keys are applied."""
-        files = {name: data.split.content for name, data in self._trained.items()}
-        corpora = {name: self.tasks[name].fingerprints["train"] for name in self.sizes if name not in files}
-        return {f"files of tasks.{name}": content for name, content in (files | corpora).items()}
+        """The fingerprint of each task's training files, which does not depend on the task's other settings."""
+        tables = {name: data.split.content for name, data in self._table_train_splits.items()}
+        corpora = {corpus.name: corpus.fingerprints["train"] for corpus in self._trained_corpora}
+        return {f"files of tasks.{name}": digest for name, digest in (tables | corpora).items()}
 
-    def record_trained_rows(self, trained: TrainedRows) -> None:
-        for data in self._trained.values():
-            trained.add(data.split, data.fingerprint)
-
-    @cached_property
-    def provenance(self) -> Provenance:
-        assert self.recipe.model is not None
-        tasks = {name: task.as_trained() for name, task in self._tables.items()}
-        return Provenance(base_model=self.recipe.model.source, tasks=tasks, sequences=self._sequences)
+    def record_trained_rows(self, trained_rows: TrainedRows) -> None:
+        for data in self._table_train_splits.values():
+            trained_rows.add(data.split, data.fingerprint)
 
     def provenance_at(self, step: int) -> Provenance:
-        """While it has trained on corpora alone, a model knows no template."""
-        begun = (
-            phase for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True) if extent.first < step
-        )
-        has_tasks = any(self.task_probabilities(phase).keys() & self._tables.keys() for phase in begun)
-        return self.provenance.model_copy(update={"step": step} | ({} if has_tasks else {"tasks": {}}))
-
-    @property
-    def _sequences(self) -> list[str]:
-        corpora = (task for task in self.tasks.values() if isinstance(task, CorpusData) and task.examples)
-        return [combined_hash([f"{own.name} {self.recipe.seed} {own.fingerprints['train']}"])[:16] for own in corpora]
+        """Describe the model after `step`. It lists no tasks as long as the model has trained only on corpora."""
+        phases = zip(self.recipe.train, self.phase_ranges, strict=True)
+        trained = {task for phase, steps in phases if steps.first < step for task in self.task_probabilities(phase)}
+        tables = {} if trained.isdisjoint(self._tables) else self._tables
+        tasks = {name: task.as_trained_task() for name, task in tables.items()}
+        base_model = model_settings(self.recipe).source
+        return Provenance(base_model=base_model, tasks=tasks, sequences=self._corpus_order_hashes, step=step)
 
     def check(self) -> None:
+        """Log notes and warnings about the data and the settings. Raise SettingError if training would be useless."""
         for task in self.tasks.values():
             task.check(self.initial_model.tokenizer)
-        splits = {
-            (name, split): data.split for name, task in self._tables.items() for split, data in task.splits.items()
-        }
-        check_overlap(
-            {name: own for (name, split), own in splits.items() if split == "train"},
-            {key: own for key, own in splits.items() if key[1] != "train"},
-        )
-        of_corpora = dict.fromkeys((task for task in self.sizes if task not in self._tables), 0.0)
-        for phase, extent in zip(self.recipe.train, self.phase_ranges, strict=True):
-            mix = self.task_probabilities(phase)
-            check_schedule(
-                phase, extent, is_pretraining(phase, self.recipe), architecture_of(self.initial_model.config)
-            )
-            batch = phase.batch_size or (phase.batch_tokens or 0) / self.order(phase).mean_input_length()
-            passes = {task: batch * (phase.steps or 0) * share / self.sizes[task] for task, share in mix.items()}
-            if phase.task in self.recipe.mixtures:
-                report_mixture(phase.task, mix, passes)
-            of_corpora = {task: count + passes.get(task, 0) for task, count in of_corpora.items()}
-        check_passes(of_corpora)
-        check_fractions(
-            {name: own for name in of_corpora if isinstance(own := self.recipe.tasks[name], CorpusSettings)}
-        )
-        if (
-            (source := self.initial_model.source)
-            and self.is_new
-            and {*self._sequences} & {*source.provenance.sequences}
-        ):
+        check_overlap({name: task.splits for name, task in self._tables.items()})
+        family = architecture_of(self.initial_model.config)
+        epochs_by_task: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
+        for phase, steps in zip(self.recipe.train, self.phase_ranges, strict=True):
+            check_schedule(phase, steps, is_pretraining(phase, self.recipe), family)
+            batch_size = phase.batch_size or (phase.batch_tokens or 0) / self.order(phase).mean_input_length()
+            for name, share in self.task_probabilities(phase).items():
+                epochs = batch_size * (phase.steps or 0) * share / self.sizes[name]
+                epochs_by_task[name] += epochs
+                if phase.task in self.recipe.mixtures:
+                    log.info("%s draws %.1f%% from %s: %.3g epochs of its rows.", phase.task, 100 * share, name, epochs)
+        check_corpus_use({corpus.name: corpus.settings for corpus in self._trained_corpora}, epochs_by_task)
+        source = self.initial_model.source
+        if source and not self.is_resumed and {*self._corpus_order_hashes} & {*source.provenance.sequences}:
             log.warning(
                 "The model has trained on this corpus with this seed, and would get the same examples and noise again. "
-                "Choose another `seed`, or raise the steps of its own run."
+                "Choose another `seed`, or add steps to the run that made the model."
             )
+
+    @property
+    def _tables(self) -> dict[str, TaskData]:
+        """The tasks that read rows from tables, as opposed to a corpus."""
+        return {name: task for name, task in self.tasks.items() if isinstance(task, TaskData)}
+
+    @property
+    def _table_train_splits(self) -> dict[str, TokenizedSplit]:
+        return {name: task.splits["train"] for name, task in self._tables.items() if "train" in task.splits}
+
+    @property
+    def _trained_corpora(self) -> list[CorpusData]:
+        return [task for task in self.tasks.values() if isinstance(task, CorpusData) and task.examples]
+
+    @property
+    def _corpus_order_hashes(self) -> list[str]:
+        """For each corpus, a hash of all that decides the order of its examples and their noise."""
+        keys = [f"{corpus.name} {self.recipe.seed} {corpus.fingerprints['train']}" for corpus in self._trained_corpora]
+        return [combined_hash([key])[:16] for key in keys]
 
 
 def make_plan(
-    recipe: Recipe,
-    resumed: ModelSource | None,
-    earlier: dict[str, Any],
-    trained: TrainedRows | None,
-    progress: Progress,
+    recipe: Recipe, resumed: ModelSource | None, recorded: dict[str, Any], seen: TrainedRows | None, progress: Progress
 ) -> Plan:
-    """`resumed` is the checkpoint to go on from, and `earlier` the settings with which the run began."""
+    """Read the recipe's data, find its model, tokenize the data, and fill in the recipe's defaults.
+
+    For a run that has already started, `resumed` is the checkpoint to resume from, `recorded` holds the settings in
+    run.json, and `seen` holds the rows that it has trained on.
+    """
     recipe = with_family_defaults(recipe, recipe_config(model_settings(recipe), resumed))
-    assert recipe.model is not None
-    wanted: dict[str, list[str]] = {}
-    for phase in recipe.train:  # A task with a rate of 0 is there to be scored, and its training files are not needed.
-        wanted |= {
-            task: ["train"]
-            for task in task_probabilities(phase.task or "", recipe.mixtures, dict.fromkeys(recipe.tasks, 1))
-        }
-    for task in (task for name in recipe.evaluate.task or () for task in tasks_in(name, recipe.mixtures)):
-        wanted.setdefault(task, []).extend(["validation", "test"])
-    # The files are read before the weights: a misspelt column should not have to wait for a download.
-    tables = {name: own for name in wanted if isinstance(own := recipe.tasks[name], TaskSettings)}
-    corpora = {name: own for name in wanted if isinstance(own := recipe.tasks[name], CorpusSettings)}
-    records = {name: load_splits(name, own, wanted[name], progress) for name, own in tables.items()}
-    opened = [open_corpus(name, own) for name, own in corpora.items()]
+    splits = _needed_splits(recipe)
+    used_tasks = {name: recipe.tasks[name] for name in splits}
+    tables = {name: task for name, task in used_tasks.items() if isinstance(task, TaskSettings)}
+    corpora = {name: task for name, task in used_tasks.items() if isinstance(task, CorpusSettings)}
 
-    # By its making, a share has no trained row, unless another task has it or the run was changed.
-    seen: list[Split | TrainedRows] = [
-        *(read["train"] for read in records.values() if "train" in read),
-        *([trained] if trained else []),
-    ]
-    for name, read in records.items():
-        read |= {split: note_overlap(read[split], seen) for split in read if split in tables[name].shares}
-    named = {*wanted, *(task for name in recipe.mixtures for task in tasks_in(name, recipe.mixtures))}
-    if unused := [name for name in recipe.tasks if name not in named and builtin.find_task(name)]:
-        log.warning("This run does not use %s. Its tasks are %s.", ", ".join(unused), ", ".join(wanted))
-
-    start = find_initial_model(recipe.model, resumed, opened[0].tokenizer if opened else None)
+    # Read the data before the weights, so that a misspelled column is reported without waiting for a download.
+    rows = _read_tables(tables, splits, seen, progress)
+    opened = [open_corpus(name, task) for name, task in corpora.items()]
+    model = find_initial_model(model_settings(recipe), resumed, opened[0].tokenizer if opened else None)
     if recipe.tokenizer.add and not resumed:
-        needed = [own["train"].characters for own in records.values() if "train" in own]
-        start = with_added_characters(
-            start, "".join(needed if recipe.tokenizer.add == ["missing"] else recipe.tokenizer.add)
-        )
-    tasks: dict[str, TaskData | CorpusData] = {}
-    for name, own in corpora.items():
-        tasks[name] = CorpusData.open(name, own, wanted[name], start.tokenizer)
-    for name, splits_read in records.items():
-        settings = tables[name]
-        length = settings.target_length or earlier.get(f"tasks.{name}.target_length")
-        tasks[name] = TaskData.encode(
-            name,
-            settings.model_copy(update={"target_length": length}),
-            splits_read,
-            start.config,
-            start.tokenizer,
-            progress,
-        )
-    recipe = recipe.model_copy(update={"tasks": recipe.tasks | {name: task.settings for name, task in tasks.items()}})
-    if not architecture_of(start.config).generates:
-        heads = heads_for(tasks, start.config.heads, resumed is not None)
-        start = replace(start, config=start.config.changed(heads=heads))
-        labels = heads.classifier.labels if heads.classifier else ()
-        tasks = {name: task.for_head(labels) if isinstance(task, TaskData) else task for name, task in tasks.items()}
+        in_data = [task_rows["train"].characters for task_rows in rows.values() if "train" in task_rows]
+        characters = in_data if recipe.tokenizer.add == ["missing"] else recipe.tokenizer.add
+        model = with_added_characters(model, "".join(characters))
 
-    draft = Plan(recipe, start, tasks)
-    if not all(map(draft.task_probabilities, recipe.train)):
+    tasks: dict[str, TaskData | CorpusData]
+    tasks = {name: CorpusData.open(name, task, splits[name], model.tokenizer) for name, task in corpora.items()}
+    for name, task in tables.items():
+        target_length = task.target_length or recorded.get(f"tasks.{name}.target_length")
+        settings = task.model_copy(update={"target_length": target_length})
+        tasks[name] = TaskData.encode(name, settings, rows[name], model.config, model.tokenizer, progress)
+    recipe = recipe.model_copy(update={"tasks": recipe.tasks | {name: task.settings for name, task in tasks.items()}})
+    if not architecture_of(model.config).generates:
+        model, tasks = add_heads(model, tasks, is_resumed=bool(resumed))
+
+    plan = Plan(recipe, model, tasks, is_resumed=bool(resumed))
+    _require_data(plan)
+    step = resumed.provenance.step if resumed else 0
+    started_keys = started_phase_keys(renumber_phase_keys(recorded, len(recipe.train)), step)
+    return replace(plan, recipe=with_data_defaults(recipe, plan.epochs_to_steps, started_keys))
+
+
+def _needed_splits(recipe: Recipe) -> dict[str, list[str]]:
+    """Return the splits to read for each task that the run uses, and warn of built-in tasks that it does not use."""
+    splits: dict[str, list[str]] = {}
+    for phase in recipe.train:  # A task with a rate of 0 is only scored, so its training files are not needed.
+        sampled = task_probabilities(phase.task or "", recipe.mixtures, dict.fromkeys(recipe.tasks, 1))
+        splits |= {task: ["train"] for task in sampled}
+    for name in recipe.evaluate.task or ():
+        for task in tasks_in(name, recipe.mixtures):
+            splits.setdefault(task, []).extend(["validation", "test"])
+    used = {*splits, *(task for name in recipe.mixtures for task in tasks_in(name, recipe.mixtures))}
+    if unused := [name for name in recipe.tasks if name not in used and builtin.find_task(name)]:
+        log.warning("This run does not use %s. Its tasks are %s.", ", ".join(unused), ", ".join(splits))
+    return splits
+
+
+def _read_tables(
+    tables: dict[str, TaskSettings], splits: dict[str, list[str]], seen: TrainedRows | None, progress: Progress
+) -> dict[str, dict[str, Split]]:
+    """Return the rows of each task, by split."""
+    rows = {name: load_splits(name, task, splits[name], progress) for name, task in tables.items()}
+    # Rows held out of a training file can still be trained on, by another task or before the recipe was changed.
+    trained: list[Split | TrainedRows] = [seen] if seen else []
+    trained += [task_rows["train"] for task_rows in rows.values() if "train" in task_rows]
+    for name, task_rows in rows.items():
+        for split in task_rows.keys() & tables[name].shares.keys():
+            task_rows[split] = note_overlap(task_rows[split], trained)
+    return rows
+
+
+def _require_data(plan: Plan) -> None:
+    """Raise SettingError if a phase has nothing to train on, or `evaluate.select` has nothing to score."""
+    if not all(map(plan.task_probabilities, plan.recipe.train)):
         raise SettingError("train.task", "no task with a rate above 0 has rows to train on.")
-    if (select := recipe.evaluate.select or "").partition("/")[0] in corpora and "validation" not in tasks[
-        select.partition("/")[0]
-    ].splits:
+    selected_task = plan.tasks.get((plan.recipe.evaluate.select or "").partition("/")[0])
+    if isinstance(selected_task, CorpusData) and "validation" not in selected_task.splits:
         raise SettingError("evaluate.select", "that corpus has no held-out part. Select `last`.")
-    begun = started_phase_keys(
-        renumber_phase_keys(earlier, len(recipe.train)), resumed.provenance.step if resumed else 0
-    )
-    return Plan(with_data_defaults(recipe, draft.steps_for, begun), start, tasks, resumed is None)

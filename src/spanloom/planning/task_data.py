@@ -1,4 +1,4 @@
-"""A task made ready for one tokenizer."""
+"""The tokenized data of a task that reads rows from tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
-from spanloom.planning.data_checks import Tokenized, check_task
+from spanloom.planning.data_checks import TokenizedSplit, check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
 from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
@@ -17,15 +17,17 @@ from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS
 from spanloom.tokenization.tokenizer import Tokenizer
 
-_UNKNOWN_TARGET = 128  # tokens, where no target shows how long an output may be
+_FALLBACK_TARGET_LENGTH = 128  # tokens, for when no target shows how long an output may be
 
 
 @dataclass(frozen=True)
 class TaskData:
+    """A task's tokenized splits. `CorpusData` is its counterpart for pre-training."""
+
     name: str
-    settings: TaskSettings  # with its target length settled
-    splits: Mapping[str, Tokenized]
-    classes: tuple[str, ...] = ()  # those that an encoder chooses among
+    settings: TaskSettings  # For an encoder-decoder, `target_length` is filled in.
+    splits: Mapping[str, TokenizedSplit]
+    classes: tuple[str, ...] = ()  # the labels that an encoder chooses among
 
     @classmethod
     def encode(
@@ -37,29 +39,28 @@ class TaskData:
         tokenizer: Tokenizer,
         progress: Progress = SILENT,
     ) -> "TaskData":
+        """Tokenize the splits in the form that the model needs."""
         if not architecture_of(config).generates:
-            labelled = {
-                split: encode_encoder_split(own, settings, tokenizer, progress) for split, own in splits.items()
-            }
-            return cls(name, settings, labelled, tuple(settings.label_names))
-        encoded = {split: encode_split(records, settings, tokenizer, progress) for split, records in splits.items()}
+            inputs = {key: encode_encoder_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
+            return cls(name, settings, inputs, tuple(settings.label_names))
+        encoded = {key: encode_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
-            known = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
-            known += [len(encoding) + 1 for encoding in tokenizer.encode(settings.label_names)]
-            length = default_target_length(max(known, default=_UNKNOWN_TARGET))
-            if settings.explains and not settings.explanation:  # The targets say nothing of the explanations' length.
-                length = max(length, default_target_length(_UNKNOWN_TARGET))
+            lengths = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
+            lengths += [len(encoding) + 1 for encoding in tokenizer.encode(settings.label_names)]
+            length = default_target_length(max(lengths, default=_FALLBACK_TARGET_LENGTH))
+            if settings.explains and not settings.explanation:  # No target shows how long an explanation is.
+                length = max(length, default_target_length(_FALLBACK_TARGET_LENGTH))
             settings = settings.model_copy(update={"target_length": length})
         return cls(name, settings, encoded)
 
-    def for_head(self, labels: Sequence[str]) -> "TaskData":
-        """Ready to train a classifier with these `labels`, which hold its own."""
+    def for_head(self, head_labels: Sequence[str]) -> "TaskData":
+        """Return a copy whose training labels are numbered by `head_labels`, which must include all of them."""
         train = self.splits.get("train")
         if not isinstance(train, EncoderSplit):
             return self
-        own = self.classes or tuple(sorted(train.examples.names))
-        splits = {**self.splits, "train": replace(train, examples=train.examples.for_head(labels, {*own}))}
-        return replace(self, splits=splits, classes=own)
+        classes = self.classes or tuple(sorted(train.examples.names))
+        splits = {**self.splits, "train": replace(train, examples=train.examples.for_head(head_labels, {*classes}))}
+        return replace(self, splits=splits, classes=classes)
 
     @property
     def examples(self) -> ExampleSource | None:
@@ -67,9 +68,8 @@ class TaskData:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {
-            split: own.tokens_fingerprint if split == "train" else own.fingerprint for split, own in self.splits.items()
-        }
+        splits = self.splits.items()
+        return {split: data.tokens_fingerprint if split == "train" else data.fingerprint for split, data in splits}
 
     def check(self, tokenizer: Tokenizer) -> None:
         check_task(self.name, self.settings, self.splits, tokenizer)
@@ -77,13 +77,11 @@ class TaskData:
     def evaluation(self, split: str, limit: int | None, beams: int) -> Evaluation:
         return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes)
 
-    def as_trained(self) -> TrainedTask:
+    def as_trained_task(self) -> TrainedTask:
+        """Return what a saved model records about this task, so that it can predict without the recipe."""
         labels = [] if self.settings.candidate else list(self.classes) or self.settings.label_names
-        if (
-            not (labels or self.settings.labels)
-            and self.settings.output.single_answer
-            and (train := self.splits.get("train"))
-        ):
+        train = self.splits.get("train")
+        if train and self.settings.output.single_answer and not (labels or self.settings.labels):
             # A few targets that keep recurring are labels, even though the recipe doesn't list them.
             answers = train.statistics.answers
             labels = sorted(answers) if len(answers) <= min(MAX_LABELS, len(train.split) / 4) else []

@@ -1,4 +1,4 @@
-"""Writes the built-in tasks and mixtures that a recipe names into it."""
+"""Expands the built-in tasks and mixtures that a recipe names, and each `like`, before the recipe is validated."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,63 +9,64 @@ from spanloom.tasks.settings import SPLITS, parse_fraction
 
 
 def add_builtins(values: dict[str, Any], also: Iterable[str]) -> None:
-    """Keys given under a built-in name change it, unless they declare a whole task or mixture of their own."""
-    tasks, mixtures = values.setdefault("tasks", {}), values.setdefault("mixtures", {})
+    """Add to a recipe's raw `values` the declaration of each built-in that it uses, or that `also` names.
+
+    Keys under a built-in's name override the built-in's, unless they make up a complete task or mixture.
+    """
+    tasks = values.setdefault("tasks", {})
+    mixtures = values.setdefault("mixtures", {})
     if not isinstance(tasks, dict) or not isinstance(mixtures, dict):
         return
-    sections = [values.get(key) for key in ("train", "evaluate")]
-    named = [*also, *_strings([_values_of(section, "task") for section in sections])]
-    for name in [*mixtures, *named, *_members(mixtures)]:
-        declared, own = builtin.find_mixture(name), mixtures.get(name) or {}
-        if declared and name not in tasks and isinstance(own, dict) and "tasks" not in own:
-            mixtures[name] = declared | own
-    for name in dict.fromkeys([*tasks, *named, *_members(mixtures)]):
-        own = tasks.get(name) or {}
-        if isinstance(own, dict) and name not in mixtures and (declared := _resolved(name, own, tasks, ())):
-            tasks[name] = declared
+    sections = _flatten([values.get("train"), values.get("evaluate")], dict)
+    named = [*also, *_flatten([section.get("task") for section in sections], str)]
+    for name in [*mixtures, *named, *_mixture_members(mixtures)]:
+        declaration = builtin.find_mixture(name)
+        overrides = mixtures.get(name) or {}
+        if declaration and name not in tasks and isinstance(overrides, dict) and "tasks" not in overrides:
+            mixtures[name] = declaration | overrides
+    for name in dict.fromkeys([*tasks, *named, *_mixture_members(mixtures)]):
+        task = tasks.get(name) or {}
+        if isinstance(task, dict) and name not in mixtures and (declaration := _expand_task(name, task, tasks, ())):
+            tasks[name] = declaration
 
 
-def _resolved(name: str, own: dict[str, Any], tasks: dict[str, Any], within: tuple[str, ...]) -> dict[str, Any]:
-    """`own` over the task that it is `like`, which by default is the built-in one of its name."""
-    has_files = any(own.get(split) and parse_fraction(own[split]) is None for split in SPLITS)
-    like = own.get("like")
-    if like is None and ("corpus" in own or ({"input", "target"} <= own.keys() and (has_files or "dataset" in own))):
-        return own
+def _expand_task(name: str, task: dict[str, Any], tasks: dict[str, Any], visited: tuple[str, ...]) -> dict[str, Any]:
+    """Merge `task` over the task that its `like` names, which defaults to the built-in of the same name."""
+    has_files = any(task.get(split) and parse_fraction(task[split]) is None for split in SPLITS)
+    like = task.get("like")
+    is_complete = "corpus" in task or ({"input", "target"} <= task.keys() and (has_files or "dataset" in task))
+    if like is None and is_complete:
+        return task
     if like is not None and str(like) in tasks and like != name:
-        if like in within or not isinstance(tasks[like] or {}, dict):
+        if like in visited or not isinstance(tasks[like] or {}, dict):
             raise SettingError(f"tasks.{name}.like", f"{like} must be a task that does not lead back to {name}.")
-        base = _resolved(like, tasks[like] or {}, tasks, (*within, name))
+        base = _expand_task(like, tasks[like] or {}, tasks, (*visited, name))
     elif base := builtin.find_task(str(like or name)) or {}:
-        # The odd character that T5 lacks is no reason to refuse a benchmark. In the user's own files it may be.
-        base |= {} if has_files else {"allow_unknown": "true"}
+        if not has_files:  # A few unknown characters are no reason to reject a benchmark, unlike the user's files.
+            base["allow_unknown"] = "true"
     elif like is not None:
-        raise SettingError(
-            f"tasks.{name}.like", f"there is no task {like!r}. {suggest(str(like), [*tasks, *builtin.all_names()])}"
-        )
-    if like is not None and has_files:  # Another task's splits are no match for these files.
+        suggestion = suggest(str(like), [*tasks, *builtin.all_names()])
+        raise SettingError(f"tasks.{name}.like", f"there is no task {like!r}. {suggestion}")
+    if like is not None and has_files:  # The other task's splits do not belong with these files.
         base = {key: value for key, value in base.items() if key not in (*SPLITS, "allow_unknown")}
-        base |= {"splits": []} if "dataset" in base else {}
-    if "input" in own:
+        if "dataset" in base:
+            base["splits"] = []
+    if "input" in task:
         base = {key: value for key, value in base.items() if key != "encoder_input"}
-    return base | {key: value for key, value in own.items() if key != "like"}
+    return base | {key: value for key, value in task.items() if key != "like"}
 
 
-def _members(mixtures: dict[str, Any]) -> list[str]:
-    sections = [own for own in mixtures.values() if isinstance(own, dict)]
-    return list(
-        _strings(
-            [[own.get("tasks"), list(own["rates"]) if isinstance(own.get("rates"), dict) else []] for own in sections]
-        )
-    )
+def _mixture_members(mixtures: dict[str, Any]) -> Iterator[str]:
+    for mixture in _flatten(list(mixtures.values()), dict):
+        yield from _flatten(mixture.get("tasks"), str)
+        if isinstance(mixture.get("rates"), dict):
+            yield from _flatten(list(mixture["rates"]), str)
 
 
-def _values_of(section: Any, key: str) -> list[Any]:
-    return [own.get(key) for own in (section if isinstance(section, list) else [section]) if isinstance(own, dict)]
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
+def _flatten(value: Any, kind: type) -> Iterator[Any]:
+    """Yield the items of type `kind` from a value or nested lists. Validation reports other types later."""
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, list):
-        for inner in value:
-            yield from _strings(inner)
+        for item in value:
+            yield from _flatten(item, kind)

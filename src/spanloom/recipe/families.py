@@ -1,4 +1,4 @@
-"""Adapts a task's declaration to the family of the model that will run it."""
+"""Adapts a recipe's tasks to its model: an encoder and an encoder-decoder read the same task differently."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Re
     for name in names:
         key = f"tasks.{name}"
         task = tasks[name]
-        if not isinstance(task, TaskSettings):
+        if isinstance(task, CorpusSettings):
             adapted: TaskSettings | CorpusSettings = _with_objective(key, task, family)
         elif family.generates:
             adapted = task.model_copy(update={"encoder_input": None})
@@ -36,7 +36,7 @@ def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Re
 
 
 def _with_objective(key: str, task: CorpusSettings, family: Architecture) -> CorpusSettings:
-    """Give a corpus the family's pre-training objective. One that names none is parsed as span corruption."""
+    """Give a corpus task the family's objective. A task that names none arrives here parsed as span corruption."""
     if family.generates:
         if isinstance(task, MaskedLmSettings):
             raise SettingError(f"{key}.objective", f"masked_lm is for encoders. {family.name} takes span_corruption.")
@@ -50,28 +50,25 @@ def _with_objective(key: str, task: CorpusSettings, family: Architecture) -> Cor
             raise SettingError(key, first_validation_error(error)) from None
     if task.next_sentence and NEXT_SENTENCE not in family.outputs:
         raise SettingError(f"{key}.next_sentence", f"{family.name} has no such head.")
-    possible = NEXT_SENTENCE in family.outputs and task.documents == "apart"
-    return task.model_copy(update={"next_sentence": possible if task.next_sentence is None else task.next_sentence})
+    default = NEXT_SENTENCE in family.outputs and task.documents == "apart"
+    return task.model_copy(update={"next_sentence": default if task.next_sentence is None else task.next_sentence})
 
 
 def _for_encoder(key: str, task: TaskSettings, family: Architecture) -> TaskSettings:
-    """An encoder writes no text, so the task must predict labels or a number."""
+    """Make the task predict labels or a number, since an encoder generates no text."""
     if task.explanation:
-        raise SettingError(
-            f"{key}.explanation", f"{family.name} writes no text. Remove this, or use an encoder-decoder."
-        )
+        problem = f"{family.name} writes no text. Remove this key, or use an encoder-decoder."
+        raise SettingError(f"{key}.explanation", problem)
     metrics = [metric for metric in task.named_metrics.values() if metric in METRICS]
     for metric in metrics:
         if metric not in LABEL_METRICS and METRICS[metric].needs != "numbers":
             problem = f"{metric} scores text, and {family.name} writes none. Use an encoder-decoder for this task."
             raise SettingError(f"{key}.metrics", problem)
-    has_numbers = not task.labels and any(METRICS[metric].needs == "numbers" for metric in metrics[:1])
+    is_regression = not task.labels and any(METRICS[metric].needs == "numbers" for metric in metrics[:1])
     template = task.encoder_input or task.input
     if task.candidate:
         template = [*([template] if isinstance(template, str) else template), task.candidate]
-    changes: dict[str, object] = {
-        "input": template,
-        "predicts": task.predicts or ("number" if has_numbers else "label"),
-    }
-    changes |= {"scoring": "generate", **dict.fromkeys(("encoder_input", "candidate", "target_length"))}
-    return task.model_copy(update=changes | {"explains": False, "train_on_references": False})
+    predicts = task.predicts or ("number" if is_regression else "label")
+    changes = {"input": template, "predicts": predicts, "encoder_input": None, "candidate": None}
+    no_decoding = {"scoring": "generate", "target_length": None, "explains": False, "train_on_references": False}
+    return task.model_copy(update={**changes, **no_decoding})

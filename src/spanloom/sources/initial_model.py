@@ -1,4 +1,4 @@
-"""The model and the tokenizer that training begins with."""
+"""Finds the weights, config and tokenizer that training starts from."""
 
 import logging
 from dataclasses import dataclass
@@ -22,24 +22,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class InitialModel:
+    """A model that is ready to load: where its weights are, with the config and tokenizer to use."""
+
     source: ModelSource | None  # None: fresh weights
     config: ModelConfig
     tokenizer: Tokenizer
-    before_added_tokens: "InitialModel | None" = None  # the same before `tokenizer.add`, if that adds anything
+    before_added_tokens: "InitialModel | None" = None  # this model before `tokenizer.add`, if that added any
 
     def tensors(self, seed: int) -> LazyTensors:
-        if self.before_added_tokens and self.source:
-            added = range(self.before_added_tokens.tokenizer.size, self.tokenizer.size)
-            return with_added_tokens(self.before_added_tokens.tensors(seed), self.config, added, seed)
-        return (
-            stored_tensors(self.source.folder, self.config, seed) if self.source else initial_tensors(self.config, seed)
-        )
+        """Return the weights. Those that the source lacks are initialized from `seed`."""
+        if not self.source:
+            return initial_tensors(self.config, seed)
+        if original := self.before_added_tokens:
+            added_ids = range(original.tokenizer.size, self.tokenizer.size)
+            return with_added_tokens(original.tensors(seed), self.config, added_ids, seed)
+        return stored_tensors(self.source.folder, self.config, seed)
 
 
 def recipe_config(settings: ModelSettings, resumed: ModelSource | None = None) -> ModelConfig:
     """Return the config of the recipe's model, with the recipe's keys applied. No weights are read."""
+    name = resumed.folder if resumed else settings.source
     try:
-        name = resumed.folder if resumed else settings.source
         config = find_config(name) if name else PRESETS[settings.preset or ""]
     except InputError as error:
         raise SettingError("model", str(error)) from None
@@ -54,20 +57,24 @@ def recipe_config(settings: ModelSettings, resumed: ModelSource | None = None) -
 
 
 def find_initial_model(
-    settings: ModelSettings, resumed: ModelSource | None, of_corpus: Tokenizer | None
+    settings: ModelSettings, resumed: ModelSource | None, corpus_tokenizer: Tokenizer | None
 ) -> InitialModel:
-    """A preset that names no tokenizer takes `of_corpus`."""
+    """Return the `resumed` checkpoint, or else the recipe's model. A preset defaults to the corpus's tokenizer."""
     keys = settings.config_keys
-    if resumed:  # It holds all that is needed, so a resume needs neither the hub nor the first model's folder.
-        grown = {"vocab_size": max(keys.get("vocab_size", 0), resumed.config.vocab_size)}  # by `tokenizer.add`
-        return InitialModel(resumed, resumed.config.changed(**keys | grown), resumed.tokenizer)
+    if resumed:  # A checkpoint is self-contained, so resuming needs neither the hub nor the original model's folder.
+        vocab_size = max(keys.get("vocab_size", 0), resumed.config.vocab_size)  # `tokenizer.add` may have raised it.
+        return InitialModel(resumed, resumed.config.changed(**keys | {"vocab_size": vocab_size}), resumed.tokenizer)
     try:
         source = find_model(settings.source) if settings.source else None
         config = source.config if source else PRESETS[settings.preset or ""]
-        own = None if settings.tokenizer else source.tokenizer if source else of_corpus
-        tokenizer = own or find_tokenizer(settings.tokenizer or architecture_of(config).defaults.tokenizer)
-        if of_corpus and (rules := [rule for rule in of_corpus.rules if rule not in tokenizer.rules]):
-            log.info("The model's tokenizer takes over the corpus's steps: %s.", ", ".join(rules))
+        if settings.tokenizer:
+            tokenizer = find_tokenizer(settings.tokenizer)
+        elif source:
+            tokenizer = source.tokenizer
+        else:
+            tokenizer = corpus_tokenizer or find_tokenizer(architecture_of(config).defaults.tokenizer)
+        if corpus_tokenizer and (rules := [rule for rule in corpus_tokenizer.rules if rule not in tokenizer.rules]):
+            log.info("The model's tokenizer adopts the corpus's normalization steps: %s.", ", ".join(rules))
             tokenizer = tokenizer.with_rules(rules)
         config = config.changed(**keys) if source else config.for_tokenizer(tokenizer, keys)
         check_vocabulary(config, tokenizer, settings.source or settings.preset or "")
@@ -76,15 +83,15 @@ def find_initial_model(
     return InitialModel(source, config, tokenizer)
 
 
-def with_added_characters(start: InitialModel, characters: str) -> InitialModel:
-    """With a token for each of `characters` that the vocabulary lacks. The embedding's spare rows are used first."""
-    if not (lacking := start.tokenizer.missing_characters(characters)):
+def with_added_characters(model: InitialModel, characters: str) -> InitialModel:
+    """Add a token for each of `characters` that the vocabulary lacks. The embedding's spare rows are used first."""
+    if not (missing := model.tokenizer.missing_characters(characters)):
         log.info("tokenizer.add: the vocabulary lacks none of the characters.")
-        return start
+        return model
     try:
-        tokenizer = start.tokenizer.extended(lacking)
+        tokenizer = model.tokenizer.extended(missing)
     except InputError as error:
         raise SettingError("tokenizer.add", str(error)) from None
-    log.info("The vocabulary gains %s characters: %s.", f"{len(lacking):,}", quote("".join(lacking), 200))
-    rows = start.config.vocab_size if tokenizer.size <= start.config.vocab_size else tokenizer.padded_size
-    return InitialModel(start.source, start.config.changed(vocab_size=rows), tokenizer, start)
+    log.info("The vocabulary gains %s characters: %s.", f"{len(missing):,}", quote("".join(missing), 200))
+    vocab_size = model.config.vocab_size if tokenizer.size <= model.config.vocab_size else tokenizer.padded_size
+    return InitialModel(model.source, model.config.changed(vocab_size=vocab_size), tokenizer, model)

@@ -1,4 +1,4 @@
-"""Finds a name on the hub, and a tokenizer anywhere. This needs no torch."""
+"""Resolves a model's name to a local path or a hub repository, and finds tokenizers. Nothing here imports torch."""
 
 import os
 import re
@@ -17,53 +17,54 @@ from spanloom.storage.stores import is_url
 from spanloom.tokenization.tokenizer import FILES, Tokenizer
 
 ModelName = str | os.PathLike[str]
-_NOT_NEEDED = re.compile(r"^(tensorboard|shards|rewound)/|^(lease|writer)\.json$|\.ckpt.*\.data-")
-_TENSORS_OF_A_RUN = re.compile(r"(^|/)(checkpoints/\d+/(weights|optimizer)|model)/[^/]*\.safetensors$")
 TOKENIZER_FILES = (*FILES, "tokenizer_config.json", "added_tokens.json")
+_UNNEEDED_FILES = re.compile(r"^(tensorboard|shards|rewound)/|^(lease|writer)\.json$|\.ckpt.*\.data-")
+_RUN_TENSOR_FILES = re.compile(r"(^|/)(checkpoints/\d+/(weights|optimizer)|model)/[^/]*\.safetensors$")
 
 
 def find_tokenizer(name: ModelName) -> Tokenizer:
-    """Of a model, a run or a corpus; or a tokenizer's own folder or file."""
+    """Load the tokenizer of a model, a run or a corpus, or the one in a tokenizer's folder or file."""
     if is_url(name) and str(name).endswith((".json", ".model", ".txt")):
         return Tokenizer.load(cached_download(*next(iter(list_remote_files(str(name)).items()))))
-    path = local_model(hub_name(name) if isinstance(name, str) else name)
+    path = local_model(hub_name(name))
     if (run := RunFolder(path)).exists:
-        return load_tokenizer(next(iter(sorted(run.checkpoints.glob("[0-9]*"))), run.model))
+        return load_tokenizer(min(run.checkpoints.glob("[0-9]*"), default=run.model))
     if path.exists():
         return load_tokenizer(path / TOKENIZER_FOLDER if (path / PLAN_FILE).is_file() else path)
-    hub = hub_model(hub_name(name) if isinstance(name, str) else name)
+    hub = hub_model(hub_name(name))
     for file in TOKENIZER_FILES:
         hub.fetch(file)
     return load_tokenizer(hub.folder)
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
-    """In a model's folder, the tokenizer is of the kind that the model's family states."""
+    """Load a local tokenizer. If it is in a model's folder, the model's family decides which kind it is."""
     file = config_file(path)
     architecture = ARCHITECTURES.get(str(read_json(file).get("model_type"))) if file else None
     return Tokenizer.load(path, architecture.tokenizers if architecture else ())
 
 
-def local_model(name: ModelName, *parts: str) -> Path:
-    """Where the files of that name are, if they are anywhere but on the hub.
+def local_model(name: ModelName, *tensor_folders: str) -> Path:
+    """Return the local path of a model or run, which may not exist. For a URL, first copy its files there.
 
-    Of a run at a URL, only the tensors in the folders `parts` are fetched.
+    A run's tensor files are copied only if they are in one of the `tensor_folders`.
     """
     if not is_url(name):
         return expand_user(name)
-    folders = tuple(f"{part}/" for part in parts)
-    return local_copy(
-        str(name),
-        lambda file: file.startswith(folders) or not (_NOT_NEEDED.search(file) or _TENSORS_OF_A_RUN.search(file)),
-    )
+    prefixes = tuple(f"{folder}/" for folder in tensor_folders)
+
+    def is_needed(file: str) -> bool:
+        return file.startswith(prefixes) or not (_UNNEEDED_FILES.search(file) or _RUN_TENSOR_FILES.search(file))
+
+    return local_copy(str(name), is_needed)
 
 
 def hub_model(name: ModelName) -> HubModel:
-    """For a name that is no folder here."""
-    path, text = Path(name), str(name)
+    """Return the hub repository for a name that is not a local folder. Raise InputError if it looks like a path."""
+    path = Path(name)
     if path.is_file():
         raise InputError(f"{path} is a file. Name the folder that holds the model.")
-    if path.is_absolute() or text.startswith((".", "~")) or len(path.parts) > 2 or not isinstance(name, str):
-        nearby = [entry.name for entry in sorted(path.parent.glob("*")) if entry.is_dir()]
-        raise InputError(f"There is no folder {path}. {suggest(path.name, nearby, 8)}".strip())
+    if not isinstance(name, str) or path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2:
+        siblings = [entry.name for entry in sorted(path.parent.glob("*")) if entry.is_dir()]
+        raise InputError(f"There is no folder {path}. {suggest(path.name, siblings, 8)}".strip())
     return HubModel(name)

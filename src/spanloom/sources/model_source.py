@@ -1,4 +1,4 @@
-"""Finds the files of a MODEL: a hub name, a Hugging Face folder, a run folder or a checkpoint."""
+"""Finds the files of a model, given a hub name, a Hugging Face folder, a run folder or a checkpoint."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.architectures import architecture_of, config_file, parse_config
 from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import load_model, read_config
-from spanloom.models.released import hub_name, refuse_other_formats
+from spanloom.models.released import hub_name, reject_unsupported_formats
 from spanloom.models.tensor_files import weights_fingerprint
 from spanloom.runs.checkpoints import STATE_FILE, Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
@@ -23,7 +23,7 @@ from spanloom.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A folder with a config, weights and a tokenizer."""
+    """A local folder with a config, weights and a tokenizer: a Hugging Face folder or a run's checkpoint."""
 
     folder: Path
 
@@ -45,101 +45,101 @@ class ModelSource:
 
     @property
     def is_checkpoint(self) -> bool:
-        return (self.folder / "weights").is_dir() and any(
-            (self.folder / name).exists() for name in (STATE_FILE, MANIFEST)
-        )
+        has_metadata = (self.folder / STATE_FILE).exists() or (self.folder / MANIFEST).exists()
+        return has_metadata and (self.folder / "weights").is_dir()
 
     @property
     def run(self) -> RunFolder | None:
-        """The run that it belongs to, if it lies in one."""
+        """The run whose folder contains this model, if there is one."""
         folder = self.folder.absolute()
         run = RunFolder(folder.parent.parent if self.is_checkpoint else folder.parent)
         return run if run.exists else None
 
     def runner(self, hardware: Hardware) -> Runner:
+        """Load the weights onto the device, for inference."""
         check_vocabulary(self.config, self.tokenizer, str(self.folder))
         return make_runner(load_model(self.folder, self.config, hardware.device), self.tokenizer, hardware)
 
 
 def find_model(name: ModelName, checkpoint: str | int | None = None) -> ModelSource:
+    """Find a model, and download it if necessary. For a run, `checkpoint` is "best" (the default), "last" or a step."""
     if str(checkpoint) == "all":
         raise InputError("--checkpoint all is for `eval` on a run. Choose best, last or a step.")
-    name = hub_name(name) if isinstance(name, str) else name
-    path = local_model(name)
-    if not RunFolder(path).exists and not (path / "config.json").is_file():
-        refuse_other_formats(path)
-    if RunFolder(path).exists:
-        source = ModelSource(_in_run(RunFolder(path), str(checkpoint or "best")))
-        local_model(name, source.folder.relative_to(path).as_posix())
+    name = hub_name(name)
+    path = _checked_local_path(name)
+    if (run := RunFolder(path)).exists:
+        source = ModelSource(_checkpoint_folder(run, str(checkpoint or "best")))
+        local_model(name, source.folder.relative_to(path).as_posix())  # For a run at a URL, this fetches the tensors.
     elif checkpoint not in (None, "best"):
         raise InputError(f"--checkpoint chooses among a run's checkpoints, and {name} is not a run folder.")
-    elif path.is_dir():
-        if not config_file(path):
-            raise InputError(f"{path} is neither a model nor a run: it has no config.json and no run.json.")
-        source = ModelSource(path)
     else:
-        source = ModelSource(_download(name))
-    _config_in(source.folder, name)
+        source = ModelSource(path if path.is_dir() else _download(name))
+    _parse_config_file(source.folder, name)  # This rejects an unsupported model.
     if source.is_checkpoint and (damage := find_damage(source.folder)):
         raise InputError(f"The checkpoint {source.folder} is damaged: {damage}. Choose another with --checkpoint.")
     return source
 
 
-def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer, model: str) -> None:
+def find_config(name: ModelName) -> ModelConfig:
+    """Return what a model's config.json says, without its heads. No weights are fetched or read."""
+    name = hub_name(name)
+    path = _checked_local_path(name)
+    if (run := RunFolder(path)).exists:
+        return _parse_config_file(_checkpoint_folder(run, "best"), name)
+    return _parse_config_file(path if path.is_dir() else hub_model(name).folder, name)
+
+
+def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer, model_name: str) -> None:
     """Raise InputError unless the model can use the tokenizer."""
-    architecture_of(config).tokenizer_spec(tokenizer, model)
+    architecture_of(config).tokenizer_spec(tokenizer, model_name)
     try:
         config.check_tokenizer(tokenizer)
     except ValueError as error:
-        raise InputError(f"{model}: {error}") from None
+        raise InputError(f"{model_name}: {error}") from None
 
 
-def find_config(name: ModelName) -> ModelConfig:
-    """Return what a model's config.json says, without its heads. No weights are fetched or read."""
-    name = hub_name(name) if isinstance(name, str) else name
+def _checked_local_path(name: ModelName) -> Path:
+    """Return the name's local path. Raise InputError if it holds an unsupported format, or a folder with no model."""
     path = local_model(name)
-    if (run := RunFolder(path)).exists:
-        return _config_in(_in_run(run, "best"), name)
-    if not (path / "config.json").is_file():
-        refuse_other_formats(path)
-    if path.is_dir():
-        return _config_in(path if config_file(path) else find_model(name).folder, name)
-    return _config_in(hub_model(name).folder, name)
+    if not RunFolder(path).exists and not (path / "config.json").is_file():
+        reject_unsupported_formats(path)
+        if path.is_dir() and not config_file(path):
+            raise InputError(f"{path} is neither a model nor a run: it has no config.json and no run.json.")
+    return path
 
 
-def _config_in(folder: Path, name: ModelName) -> ModelConfig:
+def _parse_config_file(folder: Path, name: ModelName) -> ModelConfig:
     return parse_config(read_json(config_file(folder) or folder / "config.json"), name)
 
 
-def _in_run(run: RunFolder, which: str) -> Path:
-    checkpoints = {str(checkpoint.step): checkpoint.path for checkpoint in Checkpoints(run.checkpoints).all()}
+def _checkpoint_folder(run: RunFolder, choice: str) -> Path:
+    folders = {str(checkpoint.step): checkpoint.path for checkpoint in Checkpoints(run.checkpoints).all()}
     record = run.read_record()
-    if which == "best":
-        which = str(record.best_step or "last")
-        if which not in checkpoints and record.state == "finished" and run.model.is_dir():
-            return run.model  # The checkpoints were deleted to make room.
-    if not checkpoints:
+    if choice == "best":
+        choice = str(record.best_step or "last")
+        if choice not in folders and record.state == "finished" and run.model.is_dir():
+            return run.model  # The checkpoints were deleted to save space, but the export has the same weights.
+    if not folders:
         raise InputError(f"{run.path} has no checkpoint.")
-    if which == "last":
-        return list(checkpoints.values())[-1]
-    if which not in checkpoints:
-        raise InputError(f"{run.path} has no checkpoint {which!r}. Choose from: best, last, {', '.join(checkpoints)}.")
-    return checkpoints[which]
+    if choice == "last":
+        return list(folders.values())[-1]
+    if choice not in folders:
+        raise InputError(f"{run.path} has no checkpoint {choice!r}. Choose from: best, last, {', '.join(folders)}.")
+    return folders[choice]
 
 
 def _download(name: ModelName) -> Path:
     hub = hub_model(name)
-    _config_in(hub.folder, name)  # before gigabytes are fetched
+    _parse_config_file(hub.folder, name)  # Reject an unsupported model before gigabytes are fetched.
     for file in (*TOKENIZER_FILES, PROVENANCE_FILE):
         hub.fetch(file)
     for file in ("model.safetensors", "pytorch_model.bin"):
         if hub.fetch(file):
-            break
+            return hub.folder
         if index := hub.fetch(f"{file}.index.json"):
             for shard in sorted(set(read_json(index).get("weight_map", {}).values())):
                 hub.fetch(shard)
-            break
-    else:
-        if hub.was_unreachable:
-            raise InputError(f"The weights of {name} are not in the cache, and the hub can't be reached.")
+            return hub.folder
+    if hub.was_unreachable:
+        raise InputError(f"The weights of {name} are not in the cache, and the hub can't be reached.")
     return hub.folder

@@ -1,5 +1,5 @@
 # T5 1.1 small, from fresh weights, on C4.
-# The settings are those of the released model. First make the corpus, and then name it with tasks.c4.corpus=corpora/c4:
+# The settings are those of the released model. Build the corpus as follows, then pass tasks.c4.corpus=corpora/c4:
 #   spanloom corpus 'hf://datasets/allenai/c4/en/c4-train.*.json.gz' --tokenizer google-t5/t5-small \
 #     --validation 'hf://datasets/allenai/c4/en/c4-validation.*.json.gz' --out corpora/c4
 model: {preset: t5-1.1-small, dropout_rate: 0}

@@ -1,8 +1,8 @@
-# CAMeLBERT's study of size (Inoue et al., 2021): five nested fractions of one corpus, and fine-tunes from each.
-# Make the corpus as `camelbert` says, and name it with tasks.short.corpus=corpus. The study's own labelled sets need
-# licences, so name your files, as in tasks.sentiment.train=train.csv and tasks.sentiment.test=test.csv:
-# sentiment, dialect and poetry take the columns `text` and `label`; pos takes CoNLL-U, and ner a word and a tag to a line.
-# Leave a fine-tune out with sweep.variants.poetry=null.
+# CAMeLBERT's study of corpus size (Inoue et al., 2021): five nested fractions of one corpus, and fine-tunes from each.
+# Build the corpus as in the `camelbert` recipe, then pass tasks.short.corpus=corpus. The study's labelled data needs
+# licences, so pass your files, as in tasks.sentiment.train=train.csv and tasks.sentiment.test=test.csv:
+# sentiment, dialect and poetry take the columns `text` and `label`; pos takes CoNLL-U, and ner one word and tag per line.
+# Skip a fine-tune with sweep.variants.poetry=null.
 seed: 12345
 sweep:
   vars.fraction: [1, 1/2, 1/4, 1/8, 1/16]

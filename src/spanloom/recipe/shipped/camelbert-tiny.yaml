@@ -1,6 +1,6 @@
 # A tiny BERT from fresh weights, in CAMeLBERT's two phases, for two cores.
-# It masks more than BERT does, for more to learn from in each step. See docs/bert.md for what a few minutes bring.
-# Name the corpus with tasks.short.corpus=corpus, and a part of it with tasks.short.fraction=1/8, after:
+# It masks more tokens than BERT does, to learn more per step. docs/bert.md has the results of a few minutes' training.
+# Build the corpus as follows, then pass tasks.short.corpus=corpus (and tasks.short.fraction=1/8 to use a part of it):
 #   spanloom tokenizer FILE… --kind wordpiece --size 4000 --normalizer arabic --out vocabulary
 #   spanloom corpus FILE… --tokenizer vocabulary --normalizer arabic --out corpus
 model:

@@ -1,5 +1,5 @@
 # CAMeLBERT (Inoue et al., 2021): bert-base, from fresh weights, on Arabic text, in two phases.
-# Name the corpus with tasks.short.corpus=corpus, and a part of it with tasks.short.fraction=1/8, after:
+# Build the corpus as follows, then pass tasks.short.corpus=corpus (and tasks.short.fraction=1/8 to use a part of it):
 #   spanloom tokenizer FILE… --kind wordpiece --size 30000 --normalizer arabic --out vocabulary
 #   spanloom corpus FILE… --tokenizer vocabulary --normalizer arabic --documents paragraph --out corpus
 model: {preset: bert-base, hidden_act: gelu_new, dropout_rate: 0.1}

@@ -1,4 +1,4 @@
-# t5-large on e-SNLI and CoS-E, scored on Circa, of which it sees no row.
+# t5-large on e-SNLI and CoS-E, scored on Circa without training on it.
 # The settings are those of Li, Neely and Nolte (2021), who also ran vars.kind=unmatched, seed=948 and seed=2756.
 model: google-t5/t5-large
 seed: 13

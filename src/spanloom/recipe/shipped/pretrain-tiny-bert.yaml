@@ -1,5 +1,5 @@
-# A tiny BERT from fresh weights, with the settings that won the race to a loss in docs/performance.md.
-# Name the corpus with tasks.text.corpus=corpus, after:
+# A tiny BERT from fresh weights, with the settings that reached a target loss fastest in docs/performance.md.
+# Build the corpus as follows, then pass tasks.text.corpus=corpus:
 #   spanloom tokenizer FILE… --kind wordpiece --size 4000 --out vocabulary
 #   spanloom corpus FILE… --tokenizer vocabulary --out corpus
 model: {preset: bert-tiny, dropout_rate: 0}

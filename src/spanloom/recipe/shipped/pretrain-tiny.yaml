@@ -1,5 +1,5 @@
 # A tiny T5 from fresh weights, which learns in under ten minutes on two cores.
-# It needs 10 MB of text or more. Name the corpus with tasks.text.corpus=corpus, after:
+# It needs 10 MB of text or more. Build the corpus as follows, then pass tasks.text.corpus=corpus:
 #   spanloom tokenizer FILE… --size 4000 --out vocabulary
 #   spanloom corpus FILE… --tokenizer vocabulary --out corpus
 model: {preset: t5-1.1-small, d_model: 128, d_ff: 256, d_kv: 32, num_heads: 4, num_layers: 2}

@@ -1,5 +1,5 @@
-# T5 1.1 in its five sizes, from fresh weights, on C4: the hours and the bill for each.
-# The settings are those of the released models. Any corpus with T5's vocabulary serves for a plan:
+# T5 1.1 in its five sizes, from fresh weights, on C4: the training time and cost of each.
+# The settings are those of the released models. Any corpus with T5's vocabulary is enough for an estimate:
 #   spanloom plan t5-sizes-c4 tasks.c4.corpus=corpus --on v3-8
 model: {dropout_rate: 0}
 tasks:
