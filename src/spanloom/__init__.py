@@ -36,25 +36,19 @@ __all__ = [
     "train_tokenizer",
 ]
 
-# The verbs are imported on first use, since they bring torch with them.
-_HOMES = {
+# A public function is imported on first use, because importing torch is slow. It is in api/NAME.py unless listed here.
+_MODULES = {
     "build_corpus": "api.prepare",
-    "compare": "api.compare",
-    "evaluate": "api.evaluate",
-    "export": "api.export",
-    "load": "api.load",
-    "plan": "api.plan",
     "report": "api.compare",
-    "run": "api.run",
     "submit": "launch.submission",
     "train_tokenizer": "api.prepare",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'spanloom' has no attribute {name!r}")
-    return getattr(import_module(f"spanloom.{_HOMES[name]}"), name)
+    return getattr(import_module("spanloom." + _MODULES.get(name, f"api.{name}")), name)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,10 @@
-"""From outputs to scores. A stand-in for the model says what each test needs."""
+"""Tests of how outputs become scores. A fake generator returns the outputs that each test needs."""
 
 import pytest
 import torch
 
 from spanloom.batching.ragged import ragged_batch
-from spanloom.evaluation.averages import average
+from spanloom.evaluation.averages import average_entry
 from spanloom.evaluation.generation import Generator
 from spanloom.models.weights import fresh_model
 from spanloom.planning.task_data import TaskData
@@ -17,9 +17,10 @@ from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import CPU, PLAIN, TINY, TINY_1_1, mixed_examples, write_files
 
 
-class Saying:
+class FakeGenerator:
     def __init__(self, tokenizer, outputs):
-        self.tokenizer, self.outputs = tokenizer, outputs
+        self.tokenizer = tokenizer
+        self.outputs = outputs
 
     def generate(self, inputs, limit, beams, on_progress):
         assert len(inputs) == len(self.outputs)
@@ -27,20 +28,22 @@ class Saying:
 
 
 @pytest.fixture
-def scored(tmp_path, t5_small):
-    def scored(rows, outputs, **keys):
+def score_outputs(tmp_path, t5_small):
+    def score_outputs(rows, outputs, **keys):
+        """Return the metrics' values, the counts of faulty outputs, and the saved predictions."""
         write_files(tmp_path, {"rows.jsonl": rows})
         settings = load_recipe({"tasks": {"t": {"validation": tmp_path / "rows.jsonl"} | keys}})[0].tasks["t"]
-        tokenizer, files = Tokenizer.load(t5_small), ScoreFiles(tmp_path)
+        tokenizer = Tokenizer.load(t5_small)
+        files = ScoreFiles(tmp_path)
         data = TaskData.encode("t", settings, load_splits("t", settings), TINY, tokenizer)
-        score = data.evaluation("validation", None, 1).run(Saying(tokenizer, outputs), 0, "", files)
-        values = {name: own["value"] for name, own in score.metrics.items()}
+        score = data.evaluation("validation", None, 1).run(FakeGenerator(tokenizer, outputs), 0, "", files)
+        values = {name: estimate["value"] for name, estimate in score.metrics.items()}
         return values, score.counts, list(files.read_predictions("t", "validation", 0))
 
-    return scored
+    return score_outputs
 
 
-def test_a_label_is_scored_apart_from_its_explanation_and_faults_are_counted(scored):
+def test_a_label_is_scored_separately_from_its_explanation_and_faulty_outputs_are_counted(score_outputs):
     row = {
         "premise": "p",
         "hypothesis": "h",
@@ -54,29 +57,29 @@ def test_a_label_is_scored_apart_from_its_explanation_and_faults_are_counted(sco
         "Neutral explanation: x",
         "neutral: so",
     ]
-    values, counts, lines = scored([row] * 4, outputs, like="esnli")
+    values, counts, lines = score_outputs([row] * 4, outputs, like="esnli")
     assert (values["accuracy"], values["explanation_length"]) == (50, 21 / 4) and values["bleu"] > 50
     assert counts == {"outputs_at_limit": 0, "outputs_not_labels": 2, "outputs_without_explanation": 2}
     assert (lines[0]["prediction"], lines[0]["explanations"]) == ("neutral", ["not all dogs are big", "no"])
     assert lines[0]["target_explanations"] == ["one", "not all dogs are big"] and lines[0]["output"] == outputs[0]
 
 
-def test_only_a_task_that_explains_has_its_outputs_parsed(scored):
+def test_only_a_task_that_explains_has_its_outputs_parsed(score_outputs):
     keys = {"input": "{x}", "target": "{y}", "labels": ["yes", "no"]}
     for explains, expected in ((False, 0), (True, 100)):
         assert (
-            scored([{"x": "a", "y": "no"}], ["no explanation: so"], explains=explains, **keys)[0]["accuracy"]
+            score_outputs([{"x": "a", "y": "no"}], ["no explanation: so"], explains=explains, **keys)[0]["accuracy"]
             == expected
         )
 
 
-def test_multirc_is_scored_by_question_and_record_by_its_best_answer(scored):
+def test_multirc_is_scored_by_question_and_record_by_its_best_answer(score_outputs):
     row = {"paragraph": "p", "question": "q", "answer": "a"}
     rows = [row | {"label": n % 2, "idx": {"paragraph": 0, "question": n // 3, "answer": n}} for n in range(6)]
-    values = scored(rows, ["False", "True", "False", "True", "False", "maybe"], like="superglue/multirc")[0]
+    values = score_outputs(rows, ["False", "True", "False", "True", "False", "maybe"], like="superglue/multirc")[0]
     assert values == {"f1": 80, "exact_match": 50}
     row = {"passage": "p", "query": "q", "entities": ["Al", "Bo"], "answers": ["Al", "Bo"], "idx": {"passage": 0}}
-    assert scored([row], ["Bo"], like="superglue/record")[0] == {"em": 100, "f1": 100}
+    assert score_outputs([row], ["Bo"], like="superglue/record")[0] == {"em": 100, "f1": 100}
 
 
 @pytest.mark.parametrize(
@@ -89,11 +92,11 @@ def test_multirc_is_scored_by_question_and_record_by_its_best_answer(scored):
         ("", "cat", None),
     ],
 )
-def test_a_phrase_names_a_candidate_by_t5_s_rule(output, candidate, expected):
+def test_a_phrase_matches_a_candidate_by_the_rule_of_t5(output, candidate, expected):
     assert matches_referent(output, candidate) is expected
 
 
-def test_wsc_keeps_its_false_rows_and_an_empty_output_is_wrong(scored):
+def test_wsc_keeps_its_false_rows_and_an_empty_output_is_wrong(score_outputs):
     row = {
         "text": "Ann fed the cat as it cried",
         "span1_text": "the cat",
@@ -102,7 +105,7 @@ def test_wsc_keeps_its_false_rows_and_an_empty_output_is_wrong(scored):
         "span2_index": 5,
     }
     rows = [row | {"label": label} for label in (1, 0, 0, 0)]
-    values, counts, lines = scored(rows, ["cat", "Ann", "a cat", ""], like="superglue/wsc")
+    values, counts, lines = score_outputs(rows, ["cat", "Ann", "a cat", ""], like="superglue/wsc")
     assert [line["prediction"] for line in lines] == ["True", "False", "True", ""]
     assert (values["accuracy"], counts["outputs_not_labels"]) == (50, 1)
 
@@ -125,33 +128,38 @@ def test_wsc_keeps_its_false_rows_and_an_empty_output_is_wrong(scored):
 def test_averages_equal_the_published_ones(name, values, expected):
     groups = load_recipe({}, also=[name])[0].mixtures[name].average
     scores = [
-        Score(task, "validation", 0, "", {}, 1, 0, {}, {str(n): {"value": x} for n, x in enumerate(own)}, 2.0, "")
-        for task, own in zip((task for group in groups for task in group), values, strict=True)
+        Score(
+            task, "validation", 0, "", {}, 1, 0, {}, {str(n): {"value": x} for n, x in enumerate(task_values)}, 2.0, ""
+        )
+        for task, task_values in zip((task for group in groups for task in group), values, strict=True)
     ]
-    line = average(name, groups, scores)
-    assert line["value"] == pytest.approx(expected, abs=0.006)
-    assert line["high"] - line["value"] == pytest.approx(1.96 * 2 / 8**0.5, rel=0.04)
-    assert average(name, groups, scores[1:]) is None
+    entry = average_entry(name, groups, scores)
+    assert entry["value"] == pytest.approx(expected, abs=0.006)
+    assert entry["high"] - entry["value"] == pytest.approx(1.96 * 2 / 8**0.5, rel=0.04)
+    assert average_entry(name, groups, scores[1:]) is None
 
 
 @pytest.mark.parametrize("explains", [False, True])
 @torch.no_grad()
 def test_probabilities_equal_those_of_the_training_loss(tokenizer, explains, monkeypatch):
     monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 12)
-    model, labels = fresh_model(TINY_1_1, 0, CPU), ["a", "a fox", "is"]
+    model = fresh_model(TINY_1_1, 0, CPU)
+    labels = ["a", "a fox", "is"]
     inputs = [example.input for example in mixed_examples(9)]
 
-    def chance(ids, text, end):
+    def likelihood(ids, text, end):
         target = torch.tensor([*tokenizer.encode([text])[0].ids, *end]).numpy()
         return (-model(ragged_batch([Example(ids, target)]))["text"]).double().exp()
 
-    found = Generator(model, tokenizer, PLAIN).probabilities(inputs, labels, explains)
-    for ids, own in zip(inputs, found, strict=True):
-        chances = torch.stack([chance(ids, x, [1]) + explains * chance(ids, f"{x} explanation:", []) for x in labels])
-        assert list(own.values()) == pytest.approx((chances / chances.sum()).tolist(), rel=1e-3)
+    probabilities = Generator(model, tokenizer, PLAIN).probabilities(inputs, labels, explains)
+    for ids, by_label in zip(inputs, probabilities, strict=True):
+        likelihoods = torch.stack([likelihood(ids, label, [1]) for label in labels])
+        if explains:
+            likelihoods += torch.stack([likelihood(ids, f"{label} explanation:", []) for label in labels])
+        assert list(by_label.values()) == pytest.approx((likelihoods / likelihoods.sum()).tolist(), rel=1e-3)
 
 
-def test_outputs_that_are_no_numbers_are_counted_and_likelihood_scores_no_explanation(scored):
+def test_outputs_that_are_not_numbers_are_counted_and_likelihood_scores_no_explanation(score_outputs):
     rows = [{"sentence1": "a", "sentence2": "b", "score": score} for score in (1, 2, 3)]
-    assert scored(rows, ["1.0", "high", "3.0"], like="glue/stsb")[1]["outputs_not_numbers"] == 1
+    assert score_outputs(rows, ["1.0", "high", "3.0"], like="glue/stsb")[1]["outputs_not_numbers"] == 1
     assert list(load_recipe({}, ["tasks.esnli.scoring=likelihood"])[0].tasks["esnli"].named_metrics) == ["accuracy"]

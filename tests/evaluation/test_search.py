@@ -1,3 +1,5 @@
+"""Tests of greedy decoding and beam search."""
+
 import numpy as np
 import pytest
 import torch
@@ -32,7 +34,7 @@ PROMPTS = [
     "x",
 ]
 INPUTS = [example.input for example in mixed_examples(24)]
-FEW = torch.arange(8, 128)  # With these banned, a random model often picks the end token.
+BANNED = torch.arange(8, 128)  # With so few tokens left, a random model often picks the end token.
 
 
 @pytest.fixture(autouse=True)
@@ -41,12 +43,12 @@ def no_gradients():
         yield
 
 
-def assert_equals_generate(outputs, oracle, inputs, limit, banned):
-    """An output may part from `generate`'s only at a step whose top two logits are within 1e-4."""
+def assert_equals_generate(outputs, reference_model, inputs, limit, banned):
+    """An output may differ from that of `generate` only at a step whose top two logits are within 1e-4."""
     batch = padded([Example(ids, ids) for ids in inputs])
     del batch["labels"]
     keys = {"output_scores": True, "return_dict_in_generate": True, "do_sample": False, "num_beams": 1}
-    result = oracle.generate(**batch, max_new_tokens=limit, suppress_tokens=banned, **keys)
+    result = reference_model.generate(**batch, max_new_tokens=limit, suppress_tokens=banned, **keys)
     for row, output in enumerate(outputs):
         expected = result.sequences[row, 1:].tolist()
         expected = expected[: expected.index(1) + 1] if 1 in expected else expected
@@ -67,35 +69,38 @@ def test_greedy_equals_generate_for_released_models(released):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_greedy_equals_generate_for_random_models(tmp_path, seed):
-    save_model(model := fresh_model(TINY_1_1, seed, CPU), tmp_path)
+    model = fresh_model(TINY_1_1, seed, CPU)
+    save_model(model, tmp_path)
     assert_equals_generate(
-        greedy(model.make_decoder(), INPUTS, 25, FEW), load_transformers(tmp_path), INPUTS, 25, FEW.tolist()
+        greedy(model.make_decoder(), INPUTS, 25, BANNED), load_transformers(tmp_path), INPUTS, 25, BANNED.tolist()
     )
 
 
 def test_finished_rows_leave_the_batch(monkeypatch):
-    rows, step = [], DynamicState.step
+    batch_sizes = []
+    step = DynamicState.step
 
-    def ever_keener_to_end(self, tokens):
-        rows.append(len(tokens))
+    def step_with_growing_end_bias(self, tokens):
+        batch_sizes.append(len(tokens))
         return step(self, tokens) + (torch.arange(128) == 1) * (0.2 * self._length - 3)
 
-    monkeypatch.setattr(DynamicState, "step", ever_keener_to_end)
+    monkeypatch.setattr(DynamicState, "step", step_with_growing_end_bias)
     model = fresh_model(TINY_1_1, 0, CPU)
-    outputs = greedy(model.make_decoder(), INPUTS, 25, FEW)
+    outputs = greedy(model.make_decoder(), INPUTS, 25, BANNED)
     assert len(set(map(len, outputs))) > 4
-    assert sum(rows) == sum(map(len, outputs))
-    assert outputs == [greedy(model.make_decoder(), [ids], 25, FEW)[0] for ids in INPUTS]
+    assert sum(batch_sizes) == sum(map(len, outputs))
+    assert outputs == [greedy(model.make_decoder(), [ids], 25, BANNED)[0] for ids in INPUTS]
 
 
-def plain_beam_search(model, ids, limit, beams):
-    """One input, no cache, and no early stop."""
-    live, finished = [(0.0, [])], []
+def reference_beam_search(model, ids, limit, beams):
+    """Search for one input, with no cache and no early stop."""
+    live = [(0.0, [])]
+    finished = []
     for length in range(1, limit + 1):
         candidates = []
         for total, path in live:
-            chances = text_logits(model, ragged_batch([Example(ids, np.array([*path, 0]))]))[-1].log_softmax(0)
-            candidates += [(total + chances[token].item(), [*path, token]) for token in range(8)]
+            log_probs = text_logits(model, ragged_batch([Example(ids, np.array([*path, 0]))]))[-1].log_softmax(0)
+            candidates += [(total + log_probs[token].item(), [*path, token]) for token in range(8)]
         candidates = sorted(candidates, reverse=True)[: 2 * beams]
         finished += [(total / ((5 + length) / 6) ** 0.6, path) for total, path in candidates if path[-1] == 1]
         live = [(total, path) for total, path in candidates if path[-1] != 1][:beams]
@@ -103,20 +108,21 @@ def plain_beam_search(model, ids, limit, beams):
 
 
 @pytest.mark.parametrize(("seed", "beams"), [(0, 2), (1, 3), (2, 4)])
-def test_beam_search_equals_the_plain_one(seed, beams):
+def test_beam_search_equals_the_reference(seed, beams):
     model = fresh_model(TINY_1_1, seed, CPU)
     model.head("text").output.weight.mul_(6)  # A confident model, whose best outputs are not all empty.
     model.head("text").output.weight[8:] = 0
-    outputs = beam_search(model.make_decoder(), INPUTS[:10], 7, FEW, beams)
-    assert outputs == [plain_beam_search(model, ids, 7, beams) for ids in INPUTS[:10]]
+    outputs = beam_search(model.make_decoder(), INPUTS[:10], 7, BANNED, beams)
+    assert outputs == [reference_beam_search(model, ids, 7, beams) for ids in INPUTS[:10]]
     assert len(set(map(len, outputs))) > 1
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_spare_rows_are_never_written_and_sentinels_only_into_gaps(tokenizer, monkeypatch, beams):
-    sentinel, step = tokenizer.sentinel_ids[-1], DynamicState.step
-    favour = torch.zeros(128).index_put_((torch.tensor([127, sentinel]),), torch.tensor([200.0, 100.0]))
-    monkeypatch.setattr(DynamicState, "step", lambda self, tokens: step(self, tokens) + favour)
+def test_unused_ids_are_never_generated_and_sentinels_only_for_inputs_with_gaps(tokenizer, monkeypatch, beams):
+    sentinel = tokenizer.sentinel_ids[-1]
+    step = DynamicState.step
+    bias = torch.zeros(128).index_put_((torch.tensor([127, sentinel]),), torch.tensor([200.0, 100.0]))
+    monkeypatch.setattr(DynamicState, "step", lambda self, tokens: step(self, tokens) + bias)
     generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
     plain, gapped = generator.generate([np.array([5, 6, 1]), np.array([5, sentinel, 1])], 1, beams)
     assert max(plain) < min(tokenizer.sentinel_ids) < tokenizer.size < 127
@@ -125,9 +131,9 @@ def test_spare_rows_are_never_written_and_sentinels_only_into_gaps(tokenizer, mo
 
 def test_outputs_keep_the_order_of_inputs_across_batches(tokenizer, monkeypatch):
     generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
-    alone = [generator.generate([ids], 5)[0] for ids in INPUTS]
+    one_at_a_time = [generator.generate([ids], 5)[0] for ids in INPUTS]
     monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 5)
-    assert generator.generate(INPUTS, 5) == alone
+    assert generator.generate(INPUTS, 5) == one_at_a_time
     assert generator.generate([], 5) == []
 
 
@@ -135,4 +141,4 @@ def test_broken_weights_give_an_error_and_no_output():
     model = fresh_model(TINY_1_1, 0, CPU)
     model.decoder.norm.weight[0] = torch.nan
     with pytest.raises(SpanloomError, match="not finite"):
-        greedy(model.make_decoder(), INPUTS, 5, FEW)
+        greedy(model.make_decoder(), INPUTS, 5, BANNED)

@@ -9,5 +9,12 @@ from spanloom.sources.model_source import find_model
 def load(
     model: ModelName, *, checkpoint: str | int | None = None, task: str | None = None, progress: Progress = SILENT
 ) -> Predictor:
-    """Open a hub model, a Hugging Face folder, a run (its selected checkpoint) or a checkpoint, to `predict` with."""
+    """Open a model, and return an object with the methods `predict`, `probabilities` and `predict_file`.
+
+    Args:
+        model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
+        checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
+        task: The task whose input template and labels to use, for a model that was trained on several.
+        progress: Draws progress bars. By default there are none.
+    """
     return Predictor(find_model(model, checkpoint), task, progress)

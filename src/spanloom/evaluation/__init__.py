@@ -1,1 +1,1 @@
-"""Decoding and scoring."""
+"""Runs a model on the splits of a task, and scores its predictions."""

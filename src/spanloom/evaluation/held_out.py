@@ -1,9 +1,7 @@
-"""Scores a corpus's held-out part: the loss of its true targets, under noise that is always the same."""
+"""Scores a model on a corpus's held-out part, by the loss of the true targets. The noise is the same every time."""
 
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,112 +11,90 @@ from torch import Tensor
 
 from spanloom.batching.order import shuffled_rows
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.batch_runner import BatchRunner
+from spanloom.evaluation.batch_runner import BatchRunner, OnProgress
 from spanloom.evaluation.encoder_runner import Runner
+from spanloom.evaluation.scoring import BaseEvaluation, Measurement
 from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.intervals import estimate_metrics
-from spanloom.metrics.outcomes import Outcomes, Statistic
+from spanloom.metrics.outcomes import Outcomes
 from spanloom.metrics.pretraining import PRETRAINING_METRICS
-from spanloom.runs.scores import Score, ScoreFiles
+from spanloom.runs.scores import ScoreFiles
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.examples import NEXT_SENTENCE, Example
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 
-EXAMPLES = 1000  # unless a limit is given
-_TOKENS_AT_ONCE = 4096
-_LOGITS_AT_ONCE = 2**24
-
-
-_TOKEN_COLUMNS = ("tokens", "loss", "right")
-_PAIR_COLUMNS = ("pairs", "pair_loss", "pair_right")
+_DEFAULT_LIMIT = 1000  # examples
+_BATCH_TOKENS = 4096
+_MAX_LOGITS = 2**24  # held in memory at once
 
 
 @dataclass(frozen=True)
-class CorpusEvaluation:
-    task: str
-    split: str
+class CorpusEvaluation(BaseEvaluation):
     task_settings: CorpusSettings
     data: SpanCorruptionExamples | MaskedLmExamples
-    fingerprint: str
+    fingerprint: str  # of the data
     limit: int | None = None
 
     @cached_property
     def rows(self) -> list[int]:
-        count = min(len(self.data), self.limit or EXAMPLES)
+        """The indices of a fixed random sample of the examples."""
+        count = min(len(self.data), self.limit or _DEFAULT_LIMIT)
         return sorted(shuffled_rows(np.arange(count), len(self.data), 0).tolist())
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        own = {"data": self.fingerprint, "limit": len(self.rows) if len(self.rows) < len(self.data) else None}
-        metrics = [[name, name, PRETRAINING_METRICS[name].method] for name in self.task_settings.named_metrics]
-        return self.task_settings.model_dump(exclude={"corpus", "fraction", "split_seed"}) | own | {"metrics": metrics}
+        return self.task_settings.model_dump(exclude={"corpus", "fraction", "split_seed"}) | {
+            "data": self.fingerprint,
+            "limit": len(self.rows) if len(self.rows) < len(self.data) else None,
+            "metrics": [[name, name, PRETRAINING_METRICS[name].method] for name in self.task_settings.named_metrics],
+        }
 
     def trial(self) -> "CorpusEvaluation":
+        """Return a quick version of this evaluation, on two examples."""
         return replace(self, limit=2)
 
-    def run(
-        self,
-        generator: Runner,
-        step: int,
-        checkpoint: str,
-        files: ScoreFiles,
-        on_progress: Callable[[int], None] = lambda done: None,
-    ) -> Score:
-        began, lines = time.perf_counter(), list[dict[str, Any]]()
-        size = max(1, _TOKENS_AT_ONCE // sum(self.data.longest))
-        batches = [self.rows[start : start + size] for start in range(0, len(self.rows), size)]
+    def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
+        batch_size = max(1, _BATCH_TOKENS // sum(self.data.longest))
+        batches = [self.rows[start : start + batch_size] for start in range(0, len(self.rows), batch_size)]
         examples = ([self.data.example(row, noise=0) for row in rows] for rows in batches)
-        judged = generator.map_batches(_score_batch, examples)
-        for rows, sums in zip(batches, judged, strict=True):
-            lines += [{"row": row} | own for row, own in zip(rows, sums, strict=True)]
+        lines: list[dict[str, Any]] = []
+        for rows, results in zip(batches, runner.map_batches(_score_batch, examples), strict=True):
+            lines += [{"row": row} | result for row, result in zip(rows, results, strict=True)]
             on_progress(len(lines))
         files.write_predictions(self.task, self.split, step, lines)
 
-        metrics = {
-            name: Metric(partial(_statistic, name, lines), extremes=()) for name in self.task_settings.named_metrics
-        }
-        values = {
-            name: own._asdict()
-            for name, own in estimate_metrics(metrics, Outcomes([], [], np.arange(len(lines))))[0].items()
-        }
-        seconds = round(time.perf_counter() - began, 3)
-        score = Score(self.task, self.split, step, checkpoint, self.settings, len(lines), seconds, {}, values, 0.0, "")
-        files.write_score(score)
-        files.write_summary(self.task, self.split, self.settings)
-        return score
+        metrics = {name: _metric_over(lines, name) for name in self.task_settings.named_metrics}
+        estimates, _ = estimate_metrics(metrics, Outcomes([], [], np.arange(len(lines))))
+        return Measurement(len(lines), estimates, counts={})
 
 
-def _statistic(name: str, lines: Sequence[dict[str, Any]], _: Outcomes) -> Statistic:
-    return PRETRAINING_METRICS[name].statistic(lines)
+def _metric_over(lines: list[dict[str, Any]], name: str) -> Metric:
+    """Return a metric that reads the per-example sums in `lines`, since a corpus has no predicted texts."""
+    return Metric(lambda outcomes: PRETRAINING_METRICS[name].statistic(lines), extremes=())
 
 
 @torch.no_grad()
 def _score_batch(runner: BatchRunner, examples: list[Example]) -> list[dict[str, Any]]:
     """Return, for each example and head, the number of targets, their summed loss, and how many are predicted right."""
-    batch, all_features = runner.features(examples)
+    batch, features_by_head = runner.features(examples)
     lines: list[dict[str, Any]] = [{} for _ in examples]
-    for name, features in all_features.items():
+    slice_size = max(1, _MAX_LOGITS // runner.model.config.vocab_size)
+    for name, features in features_by_head.items():
         head = runner.model.head(name)
-        size = max(1, _LOGITS_AT_ONCE // runner.model.config.vocab_size)
-        slices = zip(features.split(size), batch.targets[name].labels.to(features.device).split(size), strict=True)
-        judged = torch.cat([_judged(head(rows), labels) for rows, labels in slices]).cpu()
+        targets = batch.targets[name]
+        slices = zip(features.split(slice_size), targets.labels.to(features.device).split(slice_size), strict=True)
+        per_target = torch.cat([_loss_and_correctness(head(x), labels) for x, labels in slices]).cpu()
         counts = [example.target_counts[name] for example in examples]
-        columns = _PAIR_COLUMNS if name == NEXT_SENTENCE else _TOKEN_COLUMNS
-        for line, sums in zip(lines, _summed(judged[batch.targets[name].weights > 0], counts, columns), strict=True):
-            line |= sums
+        sums = torch.stack([rows.sum(0) for rows in per_target[targets.weights > 0].double().split(counts)])
+        if not sums.isfinite().all():
+            raise SpanloomError("The model's loss is not finite. Its weights are broken.")
+        keys = ("pairs", "pair_loss", "pair_right") if name == NEXT_SENTENCE else ("tokens", "loss", "right")
+        for line, count, (loss, correct) in zip(lines, counts, sums.tolist(), strict=True):
+            line |= zip(keys, (count, loss, int(correct)), strict=True)
     return lines
 
 
-def _judged(logits: Tensor, answers: Tensor) -> Tensor:
-    """[N, classes] and [N] -> [N, 2]: the loss, and whether the answer is the likeliest."""
-    return torch.stack([F.cross_entropy(logits, answers, reduction="none"), logits.argmax(1) == answers], 1)
-
-
-def _summed(judged: Tensor, lengths: list[int], names: Sequence[str]) -> list[dict[str, Any]]:
-    """For each example: its answers, their summed loss, and how many of them are the likeliest."""
-    sums = torch.stack([own.sum(0) for own in judged.double().split(lengths)])
-    if not sums.isfinite().all():
-        raise SpanloomError("The model's loss is not finite. Its weights are broken.")
-    rows = zip(lengths, sums.tolist(), strict=True)
-    return [dict(zip(names, (length, loss, int(right)), strict=True)) for length, (loss, right) in rows]
+def _loss_and_correctness(logits: Tensor, labels: Tensor) -> Tensor:
+    """From logits [N, classes] and labels [N], return [N, 2]: the loss, and 1 where the label is the most likely."""
+    return torch.stack([F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels], 1)

@@ -1,17 +1,20 @@
-"""Scores one split: decode, save the predictions, then measure what was saved against the original references."""
+"""Scores one split of a task: predict, save the predictions, then compare the saved ones with the references."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
+from spanloom.evaluation.generation import Generator
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
-from spanloom.metrics.intervals import estimate_metrics
+from spanloom.metrics.intervals import Estimate, estimate_metrics
 from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
@@ -21,24 +24,63 @@ from spanloom.tasks.encoding import EncodedSplit
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
 from spanloom.tasks.outputs.base import Prediction, most_probable
-from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
 
 log = logging.getLogger(__name__)
-_LONGEST_LISTED = 32  # t5x writes a longer array as a summary
+
+
+class Measurement(NamedTuple):
+    """The fields of a `Score` that each kind of evaluation computes for itself."""
+
+    examples: int
+    metrics: dict[str, Estimate]
+    counts: dict[str, int]
+    mean_error: float = 0.0
+    note: str = ""
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """A split of a task, and how it is to be scored."""
+class BaseEvaluation(ABC):
+    """A split of a task or a corpus, and how it is to be scored."""
 
     task: str
     split: str
+
+    @cached_property
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """What a score depends on besides the weights. It is stored, and only scores with equal settings compare."""
+
+    @abstractmethod
+    def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
+        """Run the model, save its predictions, and compute the metrics."""
+
+    def run(
+        self, runner: Runner, step: int, checkpoint: str, files: ScoreFiles, on_progress: OnProgress = lambda _: None
+    ) -> Score:
+        """Score the model whose weights have the hash `checkpoint`, and write its predictions and score to `files`."""
+        start_time = time.perf_counter()
+        examples, estimates, counts, mean_error, note = self._measure(runner, step, files, on_progress)
+        seconds = round(time.perf_counter() - start_time, 3)
+        metrics = {name: estimate._asdict() for name, estimate in estimates.items()}
+        score = Score(
+            self.task, self.split, step, checkpoint, self.settings, examples, seconds, counts, metrics, mean_error, note
+        )
+        files.write_score(score)
+        files.write_summary(self.task, self.split, self.settings)
+        return score
+
+
+@dataclass(frozen=True)
+class Evaluation(BaseEvaluation):
+    """Scores the predictions for a task's rows against their references."""
+
     task_settings: TaskSettings
     data: EncodedSplit | EncoderSplit
     limit: int | None = None
     beams: int = 1
-    classes: Sequence[str] = ()  # those that an encoder chooses among; by default all of its own
+    classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
 
     @cached_property
     def rows(self) -> Ids:
@@ -52,8 +94,9 @@ class Evaluation:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Two scores can be compared if these are equal."""
         task = self.task_settings
+        # A user's metric is stored as "own", so that it is identified by its source code and not by its file's path.
+        kinds = {name: "own" if is_custom_metric(metric) else metric for name, metric in task.named_metrics.items()}
         return task.prompt.model_dump() | {
             "data": self.data.fingerprint,
             "limit": self.limit if len(self.rows) < len(self.data.split) else None,
@@ -61,29 +104,27 @@ class Evaluation:
             "classes": list(self.classes),
             "labels": task.label_names,
             "candidate": task.candidate,
-            "metrics": [
-                [name, _kind(task.named_metrics[name]), metric.method] for name, metric in self.metrics.items()
-            ],
+            "metrics": [[name, kinds[name], metric.method] for name, metric in self.metrics.items()],
         }
 
     def trial(self) -> "Evaluation":
-        """The same on two rows, with short outputs."""
+        """Return a quick version of this evaluation, on two rows and with short outputs."""
         return replace(self, limit=2, task_settings=self.task_settings.model_copy(update={"target_length": 4}))
 
-    def run(
-        self,
-        generator: Runner,
-        step: int,
-        checkpoint: str,
-        files: ScoreFiles,
-        on_progress: Callable[[int], None] = lambda done: None,
-    ) -> Score:
-        began, task = time.perf_counter(), self.task_settings
-        outputs, at_limit = self._outputs(generator, on_progress)
-        files.write_predictions(self.task, self.split, step, self._lines(outputs))
+    def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
+        task = self.task_settings
+        if isinstance(runner, EncoderRunner):
+            texts = [self.data.split[row].input for row in self.rows.tolist()]
+            predictions, _ = runner.classify(texts, task, self.classes, on_progress)
+            at_limit = 0
+        else:
+            inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
+            labels = task.label_names if task.scoring == "likelihood" else []
+            predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress)
+        files.write_predictions(self.task, self.split, step, self._prediction_lines(predictions))
 
         outcomes = parse_outcomes(files.read_predictions(self.task, self.split, step), self.settings)
-        metrics, mean_error = estimate_metrics(self.metrics, outcomes)
+        estimates, mean_error = estimate_metrics(self.metrics, outcomes)
         counts = {"outputs_at_limit": at_limit}
         if task.labels and task.output.single_answer:
             counts["outputs_not_labels"] = sum(text not in outcomes.labels for text in outcomes.predictions)
@@ -91,90 +132,68 @@ class Evaluation:
             counts["outputs_not_numbers"] = sum(parse_number(text) is None for text in outcomes.predictions)
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
-        score = Score(
-            self.task,
-            self.split,
-            step,
-            checkpoint,
-            self.settings,
-            examples=len(outputs),
-            seconds=round(time.perf_counter() - began, 3),
-            counts=counts,
-            metrics={name: estimate._asdict() for name, estimate in metrics.items()},
-            mean_error=mean_error,
-            note=self.data.split.note,
-        )
-        files.write_score(score)
-        files.write_summary(self.task, self.split, self.settings)
-        return score
+        return Measurement(len(predictions), estimates, counts, mean_error, self.data.split.note)
 
-    def _outputs(self, generator: Runner, on_progress: Callable[[int], None]) -> tuple[list[Prediction], int]:
-        """What the model says for each row, and how often it was cut short."""
-        task = self.task_settings
-        if isinstance(generator, EncoderRunner):
-            texts = [self.data.split[row].input for row in self.rows.tolist()]
-            return generator.classify(texts, task, self.classes, on_progress)[0], 0
-        inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
-        if task.scoring == "likelihood":
-            shares = generator.probabilities(inputs, task.label_names, task.explains, on_progress)
-            return [Prediction(most_probable(own), own) for own in shares], 0
-        assert task.target_length is not None
-        ids = generator.generate(inputs, task.target_length, self.beams, on_progress)
-        at_limit = sum(own[-1] != generator.tokenizer.end_id for own in ids)
-        return [Prediction(text) for text in generator.tokenizer.decode(ids)], at_limit
-
-    def _lines(self, outputs: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
+    def _prediction_lines(self, predictions: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
+        """Yield the lines of the predictions file, with t5x's keys. "prediction" is the answer parsed from "output"."""
         task = self.task_settings
         groups = np.unique(self.data.split.groups()[self.rows], return_inverse=True)[1].tolist()
-        for row, group, output in zip(self.rows.tolist(), groups, outputs, strict=True):
-            record, prediction = self.data.split[row], clean_cell(output.output)
-            cells = {f"{name}_column" if name in T5X_FEATURES else name: own for name, own in record.cells.items()}
-            features = cells | {
-                "inputs_pretokenized": record.input.string,
-                "targets_pretokenized": record.target or None,
-            }
+        for row, group, prediction in zip(self.rows.tolist(), groups, predictions, strict=True):
+            record = self.data.split[row]
+            cells = {f"{name}_column" if name in T5X_FEATURES else name: cell for name, cell in record.cells.items()}
+            features: dict[str, Any] = {"inputs_pretokenized": record.input.string}
+            features["targets_pretokenized"] = record.target or None
             if isinstance(self.data, EncodedSplit):
                 example = self.data.examples[row]
-                features |= {
-                    "inputs": _listed(example.input),
-                    "targets": _listed(example.target) if record.target else None,
-                }
-            more: dict[str, Any] = {"references": record.references} if task.references else {}
+                features["inputs"] = _format_ids(example.input)
+                features["targets"] = _format_ids(example.target) if record.target else None
+            line: dict[str, Any] = {"input": cells | features, "target": next(iter(record.references), None)}
+            line |= {key: value for key, value in prediction._asdict().items() if value is not None}
+            line |= {"prediction": clean_cell(prediction.output), "group": group}
+            if task.references:
+                line["references"] = record.references
             if task.explains:
-                prediction, explanations = split_explanations(prediction)
-                more |= {"explanations": explanations, "target_explanations": record.explanations}
+                line["prediction"], line["explanations"] = split_explanations(line["prediction"])
+                line["target_explanations"] = record.explanations
             if task.candidate:
-                named = matches_referent(prediction, record.target)
-                prediction = "" if named is None else task.label_names[named]
-            target = next(iter(record.references), None)
-            raw = {key: value for key, value in output._asdict().items() if value is not None}
-            yield {"input": features, "target": target} | raw | {"prediction": prediction, "group": group} | more
+                is_match = matches_referent(line["prediction"], record.target)
+                line["prediction"] = "" if is_match is None else task.label_names[is_match]
+            yield line
+
+
+def predict_text(
+    generator: Generator, inputs: list[Ids], prompt: Prompt, labels: list[str], beams: int, on_progress: OnProgress
+) -> tuple[list[Prediction], int]:
+    """Pick the most likely of `labels`, or generate if there are none. Also count the outputs that hit the limit."""
+    if labels:
+        distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress)
+        return [Prediction(most_probable(distribution), distribution) for distribution in distributions], 0
+    assert prompt.target_length is not None
+    outputs = generator.generate(inputs, prompt.target_length, beams, on_progress)
+    at_limit = sum(ids[-1] != generator.tokenizer.end_id for ids in outputs)
+    return [Prediction(text) for text in generator.tokenizer.decode(outputs)], at_limit
 
 
 def log_score(score: Score) -> None:
-    """Say the score, and anything that casts doubt on it."""
+    """Log each metric, and the counts of outputs that cast doubt on it."""
     at_step = f" at step {score.step}" if score.step >= 0 else ""
-    for metric, value in score.metrics.items():
-        log.info("%s/%s%s: %.3f (%s)", score.task, metric, at_step, value["value"], score.split)
-    where, total = f"{score.task}, {score.split}{at_step}", f"{score.examples:,}"
+    for metric, estimate in score.metrics.items():
+        log.info("%s/%s%s: %.3f (%s)", score.task, metric, at_step, estimate["value"], score.split)
+    prefix = f"{score.task}, {score.split}{at_step}"
     if not score.metrics:
-        log.info("%s: %s predictions and no score, as the split has no labels.", where, total)
-    for key, fault in (
+        log.info("%s: %s predictions and no score, as the split has no labels.", prefix, f"{score.examples:,}")
+    for key, problem in (
         ("outputs_at_limit", f"reached the limit of {score.settings.get('target_length')} tokens"),
         ("outputs_not_labels", "are none of the labels"),
         ("outputs_not_numbers", "are not numbers"),
         ("outputs_without_explanation", "have no explanation"),
     ):
-        if score.counts.get(key):
-            log.info("%s: %s of %s outputs %s.", where, f"{score.counts[key]:,}", total, fault)
+        if count := score.counts.get(key):
+            log.info("%s: %s of %s outputs %s.", prefix, f"{count:,}", f"{score.examples:,}", problem)
 
 
-def _kind(metric: str) -> str:
-    """A user's function is known by its source, not by where that lies."""
-    return "own" if is_custom_metric(metric) else metric
-
-
-def _listed(ids: Ids) -> list[int] | str:
-    if len(ids) <= _LONGEST_LISTED:
+def _format_ids(ids: Ids) -> list[int] | str:
+    """Return token ids as t5x writes them: a list of up to 32, or else a summary."""
+    if len(ids) <= 32:
         return [int(id_) for id_ in ids]
     return f"ndarray(shape=({len(ids)},), dtype=int32); summary: {', '.join(map(str, ids[:5]))} ..."

@@ -1,1 +1,1 @@
-"""Predictions of a trained model for new text."""
+"""Runs a trained model on new text, for `spanloom.load` and `spanloom predict`."""

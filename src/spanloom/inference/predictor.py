@@ -1,4 +1,4 @@
-"""`predict`: a model's outputs for new text."""
+"""The object that `spanloom.load` returns, which predicts for strings, dictionaries and files."""
 
 import logging
 import re
@@ -11,8 +11,10 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError, quote
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
+from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.scoring import predict_text
 from spanloom.evaluation.settings import check_beams
-from spanloom.inference.prompts import Prompting
+from spanloom.inference.prompts import PromptChooser
 from spanloom.progress import SILENT, Progress
 from spanloom.readers import conll
 from spanloom.readers.files import TextFile
@@ -20,35 +22,37 @@ from spanloom.readers.rows import ColumnSpec, TableFormat, clean_cell, find_colu
 from spanloom.readers.tables import append_columns, is_table, read_table
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.encoding import encode_inputs
-from spanloom.tasks.outputs.base import most_probable
+from spanloom.tasks.outputs.base import Prediction
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
 
 log = logging.getLogger(__name__)
-COLUMN = "prediction"
-
 Input = str | Mapping[str, Any]
+Fields = Mapping[str, str]  # the text for each field of the input template
+_WORD_WITH_OPENING_MARK = re.compile(r"(?<!\S)[(\[\"“«]+\w\S*")
 
 
-class Answers(NamedTuple):
+class Predictions(NamedTuple):
     outputs: list[str]
-    probabilities: list[dict[str, float]]  # empty unless labels were compared
+    probabilities: list[dict[str, float]]  # one for each output, or an empty list if no labels were compared
 
-    def lines(self, with_probabilities: bool) -> Iterator[str]:
-        for output, shares in zip_longest(self.outputs, self.probabilities if with_probabilities else ()):
-            cells = [output, *(f"{label}={share:.6f}" for label, share in (shares or {}).items())]
+    def as_lines(self, with_probabilities: bool) -> Iterator[str]:
+        for output, by_label in zip_longest(self.outputs, self.probabilities if with_probabilities else ()):
+            cells = [output, *(f"{label}={value:.6f}" for label, value in (by_label or {}).items())]
             yield "\t".join(" ".join(cell.splitlines()) for cell in cells)
 
-    def cells(self, labels: Sequence[str]) -> Iterator[list[str | float]]:
-        for output, shares in zip_longest(self.outputs, self.probabilities):
-            yield [output, *(round(shares[label], 6) if shares else "" for label in labels)]
+    def as_cells(self, labels: Sequence[str]) -> Iterator[list[str | float]]:
+        for output, by_label in zip_longest(self.outputs, self.probabilities):
+            yield [output, *(round(by_label[label], 6) if by_label else "" for label in labels)]
 
 
 class Predictor:
-    """A loaded model. `task` chooses the template of one that was trained on several."""
+    """A model that is ready to predict. Its weights are loaded on first use."""
 
     def __init__(self, source: ModelSource, task: str | None = None, progress: Progress = SILENT) -> None:
-        self._source, self._asking, self._progress = source, Prompting(source, task), progress
+        self._source = source
+        self._chooser = PromptChooser(source, task)
+        self._progress = progress
 
     @overload
     def predict(self, inputs: Input, *, raw: bool = ..., max_tokens: int | None = ..., beams: int = ...) -> str: ...  # type: ignore[overload-overlap]
@@ -61,13 +65,17 @@ class Predictor:
     def predict(
         self, inputs: Input | Iterable[Input], *, raw: bool = False, max_tokens: int | None = None, beams: int = 1
     ) -> str | list[str]:
-        """An output for each input: a dictionary of the template's fields, or the text of its only one.
+        """Return the output for one input, or a list of outputs for several. An empty input gives an empty output.
 
-        With `raw`, a text goes to the model as it is. An empty input gives an empty output.
+        Args:
+            inputs: Each is a dictionary of the input template's fields, or a string if it has only one field.
+            raw: Pass each string to the model as it is, without the template.
+            max_tokens: The maximum length of an output. By default, the target length that was used in training.
+            beams: The beam search width; 1 is greedy.
         """
-        prompt = self._asking.prompt(raw, max_tokens)
-        labels = self._asking.labels(None, prompt) if self._asking.compares_labels(prompt) else []
-        outputs = self._answers(_rows(inputs, prompt), prompt, beams, labels).outputs
+        prompt = self._chooser.prompt(raw, max_tokens)
+        labels = self._chooser.labels(None, prompt) if self._chooser.compares_labels(prompt) else []
+        outputs = self._predict_rows(_parse_inputs(inputs, prompt), prompt, labels, beams).outputs
         return outputs[0] if isinstance(inputs, str | Mapping) else outputs
 
     @overload
@@ -83,11 +91,18 @@ class Predictor:
     def probabilities(
         self, inputs: Input | Iterable[Input], *, labels: Sequence[str] | None = None, raw: bool = False
     ) -> dict[str, float] | list[dict[str, float]]:
-        """For each input, the probability of each label; by default of those that the model was trained on."""
-        prompt = self._asking.prompt(raw, None)
-        rows = _rows(inputs, prompt)
-        shares = self._answers(rows, prompt, 1, self._asking.labels(labels, prompt)).probabilities or [{} for _ in rows]
-        return shares[0] if isinstance(inputs, str | Mapping) else shares
+        """Return the probability of each label: a dictionary for one input, or a list of them for several.
+
+        Args:
+            inputs: Each is a dictionary of the input template's fields, or a string if it has only one field.
+            labels: The labels to compare. By default, those that the model was trained on.
+            raw: Pass each string to the model as it is, without the template.
+        """
+        prompt = self._chooser.prompt(raw, None)
+        rows = _parse_inputs(inputs, prompt)
+        predictions = self._predict_rows(rows, prompt, self._chooser.labels(labels, prompt), beams=1)
+        probabilities = predictions.probabilities or [{} for _ in rows]
+        return probabilities[0] if isinstance(inputs, str | Mapping) else probabilities
 
     def predict_file(
         self,
@@ -98,21 +113,32 @@ class Predictor:
         beams: int = 1,
         probabilities: bool = False,
         labels: Sequence[str] | None = None,
-    ) -> tuple[Answers, Iterator[str]]:
-        """The answers, and the lines to print: one for each line of text, or the table with more columns."""
-        prompt = self._asking.prompt(raw, max_tokens)
-        fields, asked = Template(prompt.input).fields, probabilities or bool(labels)
-        labels = self._asking.labels(labels, prompt) if asked or self._asking.compares_labels(prompt) else []
-        classifier = self._asking.classifier
-        tags = classifier.labels if classifier else self._asking.own_labels
+    ) -> tuple[Predictions, Iterator[str]]:
+        """Return the predictions, and the lines to print: one for each line of text, or the table with new columns.
+
+        Args:
+            file: Text with one input on each line, a table with a column for each template field, or a CoNLL file.
+            raw: Pass each line, or a table's column `input`, to the model as it is, without the template.
+            max_tokens: The maximum length of an output. By default, the target length that was used in training.
+            beams: The beam search width; 1 is greedy.
+            probabilities: Also give the probability of each label.
+            labels: The labels to compare, in place of the model's. This implies `probabilities`.
+        """
+        chooser = self._chooser
+        prompt = chooser.prompt(raw, max_tokens)
+        fields = Template(prompt.input).fields
+        probabilities = probabilities or bool(labels)
+        labels = chooser.labels(labels, prompt) if probabilities or chooser.compares_labels(prompt) else []
+        tags = chooser.classifier.labels if chooser.classifier else chooser.trained_labels
         may_be_conll = prompt.output.per_word and (file.suffix == ".tsv" or not is_table(file))
         is_conll = may_be_conll and conll.looks_like_conll(file, tags)
         if not (is_conll or is_table(file)) and len(fields) == 1 and not _has_header(file, fields[0]):
-            answers = self._answers([{fields[0]: clean_cell(line)} for line in file.lines()], prompt, beams, labels)
-            return answers, answers.lines(asked)
+            predictions = self._predict_rows(_parse_inputs(file.lines(), prompt), prompt, labels, beams)
+            return predictions, predictions.as_lines(probabilities)
+
         try:
-            wanted = ColumnSpec(fields, words=fields if prompt.output.per_word else ())
-            table = read_table(file, wanted, TableFormat(conll=is_conll if may_be_conll else None))
+            columns = ColumnSpec(fields, words=fields if prompt.output.per_word else ())
+            table = read_table(file, columns, TableFormat(conll=is_conll if may_be_conll else None))
             rows = list(table.rows)
         except InputError as error:
             if raw or not self._source.provenance.tasks:
@@ -120,108 +146,102 @@ class Predictor:
             elif is_table(file):
                 advice = f"The model's template is {prompt.input!r}."
             else:
-                raise _needs_fields(fields, "give a table with those columns", "--raw") from None
+                raise _missing_fields_error(fields, "give a table with those columns", "--raw") from None
             raise InputError(f"{error} {advice}") from None
-        names = [COLUMN, *(f"probability:{label}" for label in labels)]
-        for name in (name for name in names if any(name in row.cells for row in rows)):
-            raise InputError(f"{file.path} has a column {name!r} already. Rename it, so that both are kept.")
-        answers = self._answers([row.fields for row in rows], prompt, beams, labels)
-        return answers, append_columns(table, rows, names, answers.cells(labels))
+        new_columns = ["prediction", *(f"probability:{label}" for label in labels)]
+        for name in new_columns:
+            if any(name in row.cells for row in rows):
+                raise InputError(f"{file.path} has a column {name!r} already. Rename it, so that both are kept.")
+        predictions = self._predict_rows([row.fields for row in rows], prompt, labels, beams)
+        return predictions, append_columns(table, rows, new_columns, predictions.as_cells(labels))
 
     @cached_property
     def _runner(self) -> Runner:
         return self._source.runner(Hardware.choose(HardwareSettings()))
 
-    def _answers(self, rows: Sequence[Mapping[str, str]], prompt: Prompt, beams: int, labels: list[str]) -> Answers:
-        """With `labels`, the likeliest of them. Without, what the model writes."""
+    def _predict_rows(self, rows: Sequence[Fields], prompt: Prompt, labels: list[str], beams: int) -> Predictions:
+        """Run the model on the rows that are not empty, and give the others an empty prediction."""
         check_beams(beams)
-        template, tokenizer, limit = Template(prompt.input), self._source.tokenizer, prompt.target_length or 0
-        filled = [index for index, row in enumerate(rows) if any(row.values())]
-        rendered, runner = [template.render(rows[index]) for index in filled], self._runner
-        if isinstance(runner, EncoderRunner):
-            return _spread(self._labelled(runner, rendered, prompt, labels), filled, len(rows))
-        encoded, _, cut = encode_inputs(rendered, prompt, tokenizer)
-        inputs, ids, shares = [encoded[index] for index in range(len(encoded))], [], []
-        with self._progress.bar("predict", len(filled)) as bar:
-            if labels:
-                shares = runner.probabilities(inputs, labels, prompt.explains, bar)
-            else:
-                ids = runner.generate(inputs, limit, beams, bar)
-        at_limit = sum(own[-1] != tokenizer.end_id for own in ids)
-        for count, what in (
-            (len(cut), f"inputs were cut to {prompt.input_length} tokens"),
-            (len(encoded.rows_with([tokenizer.unknown_id])), "inputs hold characters that the vocabulary lacks"),
-            (at_limit, f"outputs reached the limit of {limit} tokens (--max-tokens)"),
-        ):
-            if count:
-                log.warning("%s of %s %s.", f"{count:,}", f"{len(filled):,}", what)
-        outputs = list(map(most_probable, shares)) if labels else tokenizer.decode(ids)
-        return _spread(Answers(outputs, shares), filled, len(rows))
+        template = Template(prompt.input)
+        indices = [index for index, row in enumerate(rows) if any(row.values())]
+        texts = [template.render(rows[index]) for index in indices]
+        if isinstance(self._runner, EncoderRunner):
+            predictions = self._run_encoder(self._runner, texts, prompt, labels)
+        else:
+            predictions = self._run_generator(self._runner, texts, prompt, labels, beams)
+        by_index = dict(zip(indices, predictions, strict=True))
+        predictions = [by_index.get(index, Prediction("")) for index in range(len(rows))]
+        has_probabilities = any(prediction.probabilities is not None for prediction in predictions)
+        probabilities = [prediction.probabilities or {} for prediction in predictions] if has_probabilities else []
+        return Predictions([prediction.output for prediction in predictions], probabilities)
 
-    def _labelled(self, labeller: EncoderRunner, texts: list[Text], prompt: Prompt, labels: list[str]) -> Answers:
+    def _run_generator(
+        self, generator: Generator, texts: list[Text], prompt: Prompt, labels: list[str], beams: int
+    ) -> list[Prediction]:
+        encoded, _, truncated = encode_inputs(texts, prompt, generator.tokenizer)
+        inputs = [encoded[index] for index in range(len(encoded))]
         with self._progress.bar("predict", len(texts)) as bar:
-            if prompt.output.per_word:
-                _warn_of_punctuation(texts)
-            elif prompt.predicts and prompt.input == "{input}":  # With no template, a tab parts a pair.
-                texts = [own._replace(second_start=own.string.find("\t") + 1) for own in texts]
+            predictions, at_limit = predict_text(generator, inputs, prompt, labels, beams, bar)
+        with_unknown = encoded.rows_with([generator.tokenizer.unknown_id])
+        _warn_if_any(len(truncated), len(texts), f"inputs were truncated to {prompt.input_length} tokens")
+        _warn_if_any(len(with_unknown), len(texts), "inputs have characters that the vocabulary lacks")
+        _warn_if_any(at_limit, len(texts), f"outputs reached the limit of {prompt.target_length} tokens (--max-tokens)")
+        return predictions
+
+    def _run_encoder(
+        self, runner: EncoderRunner, texts: list[Text], prompt: Prompt, labels: list[str]
+    ) -> list[Prediction]:
+        if prompt.output.per_word:
+            if words := [word for text in texts for word in _WORD_WITH_OPENING_MARK.findall(text.string)]:
+                log.warning("A word gets its first token's tag, so separate the punctuation in %s.", quote(words[0]))
+        elif prompt.predicts and prompt.input == "{input}":  # With no template, a tab separates the texts of a pair.
+            texts = [text._replace(second_start=text.string.find("\t") + 1) for text in texts]
+        with self._progress.bar("predict", len(texts)) as bar:
             if prompt.predicts:
-                predictions, cut = labeller.classify(texts, prompt, labels or self._asking.own_labels, bar)
+                predictions, truncated = runner.classify(texts, prompt, labels or self._chooser.trained_labels, bar)
             else:
-                predictions, cut = labeller.fill_masks([text.string for text in texts], prompt, bar)
-        if cut:
-            log.warning("%s of %s inputs were cut to %d tokens.", f"{cut:,}", f"{len(texts):,}", prompt.input_length)
-        shares = [probabilities for _, probabilities in predictions if probabilities is not None]
-        return Answers([prediction.output for prediction in predictions], shares)
+                predictions, truncated = runner.fill_masks([text.string for text in texts], prompt, bar)
+        _warn_if_any(truncated, len(texts), f"inputs were truncated to {prompt.input_length} tokens")
+        return predictions
 
 
-def _warn_of_punctuation(texts: list[Text]) -> None:
-    if words := [word for text in texts for word in re.findall(r"(?<!\S)[(\[\"“«]+\w\S*", text.string)]:
-        log.warning(
-            "A word's tag is that of its first piece. Put spaces around punctuation, as in %s.", quote(words[0])
-        )
-
-
-def _spread(answers: Answers, filled: list[int], count: int) -> Answers:
-    """The answers to the `filled` rows, among empty ones for the others."""
-    outputs, shares = (
-        dict(zip(filled, answers.outputs, strict=True)),
-        dict(zip(filled, answers.probabilities, strict=False)),
-    )
-    return Answers([outputs.get(at, "") for at in range(count)], [shares.get(at, {}) for at in range(count) if shares])
+def _warn_if_any(count: int, total: int, problem: str) -> None:
+    if count:
+        log.warning("%s of %s %s.", f"{count:,}", f"{total:,}", problem)
 
 
 def _has_header(file: TextFile, field: str) -> bool:
-    """A table on standard input has no suffix to tell it by."""
-    first = next(file.lines(), "")
-    cells = re.split("[,;\t]", first.replace('"', ""))
-    return not file.suffix and (
-        (first.startswith('{"') and f'"{field}"' in first) or (len(cells) > 1 and bool(find_columns(field, cells)))
-    )
+    """Return whether a file without a suffix, such as standard input, starts like a table with the column `field`."""
+    first_line = next(file.lines(), "")
+    cells = re.split("[,;\t]", first_line.replace('"', ""))
+    is_json = first_line.startswith('{"') and f'"{field}"' in first_line
+    return not file.suffix and (is_json or (len(cells) > 1 and bool(find_columns(field, cells))))
 
 
-def _rows(inputs: Input | Iterable[Input], prompt: Prompt) -> list[dict[str, str]]:
-    fields, items = Template(prompt.input).fields, [inputs] if isinstance(inputs, str | Mapping) else inputs
-    return [_fields(item, fields, number) for number, item in enumerate(items, 1)]
+def _parse_inputs(inputs: Input | Iterable[Input], prompt: Prompt) -> list[Fields]:
+    fields = Template(prompt.input).fields
+    items = [inputs] if isinstance(inputs, str | Mapping) else inputs
+    return [_parse_input(item, fields, number) for number, item in enumerate(items, 1)]
 
 
-def _fields(item: Input, fields: list[str], number: int) -> dict[str, str]:
+def _parse_input(item: Input, fields: list[str], number: int) -> Fields:
     if isinstance(item, str):
         if len(fields) > 1:
-            raise _needs_fields(fields, "give a dictionary with those keys for each input", "raw=True")
+            raise _missing_fields_error(fields, "give a dictionary with those keys for each input", "raw=True")
         return {fields[0]: clean_cell(item)}
     if not isinstance(item, Mapping):
-        raise InputError(f"Input {number} is {type(item).__name__}, and must be a text or a dictionary.")
-    columns, values, row = [str(key) for key in item], list(item.values()), {}
+        raise InputError(f"Input {number} is {type(item).__name__}, and must be a string or a dictionary.")
+    keys = [str(key) for key in item]
+    row = {}
     for field in fields:
-        if not (found := find_columns(field, columns)):
-            raise missing_column_error(f"Input {number}", field, columns)
-        value = values[found[0]]
+        if not (matches := find_columns(field, keys)):
+            raise missing_column_error(f"Input {number}", field, keys)
+        value = list(item.values())[matches[0]]
         value = join_words(map(str, value)) if isinstance(value, list | tuple) else value
         row[field] = "" if value is None else clean_cell(str(value))
     return row
 
 
-def _needs_fields(fields: list[str], advice: str, raw: str) -> InputError:
-    return InputError(
-        f"The model's template has the fields {', '.join(fields)}: {advice}, or pass whole inputs with {raw}."
-    )
+def _missing_fields_error(fields: list[str], advice: str, raw_flag: str) -> InputError:
+    names = ", ".join(fields)
+    return InputError(f"The model's template has the fields {names}: {advice}, or pass full inputs with {raw_flag}.")

@@ -1,82 +1,61 @@
-"""How `predict` puts a text to a model: with which template, and among which labels."""
+"""Chooses the input template and the candidate labels for a prediction, from what the model was trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from spanloom.errors import InputError, suggest
 from spanloom.exporters.huggingface import DEFAULT_OUTPUT_TOKENS
 from spanloom.models.architectures import architecture_of
-from spanloom.models.config import Classifier
 from spanloom.readers.rows import clean_cell
-from spanloom.runs.provenance import TrainedTask
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import MAX_TOKENS, Prompt
 
 
-@dataclass(frozen=True)
-class Prompting:
-    source: ModelSource
-    task: str | None  # chooses among those that the model was trained on
-
-    def __post_init__(self) -> None:
-        known = self.source.provenance.tasks
-        if self.task is not None and self.task not in known:
-            raise InputError(f"The model was not trained on {self.task!r}. {suggest(self.task, known)}".strip())
-
-    @property
-    def classifier(self) -> Classifier | None:
-        """A checkpoint from before the phase that trains it has one too, but that knows nothing."""
-        config, provenance = self.source.config, self.source.provenance
-        is_untrained = provenance.step >= 0 and not provenance.tasks
-        return None if is_untrained else config.heads.classifier
-
-    @property
-    def own_labels(self) -> list[str]:
-        return list(dict.fromkeys(label for task in self._tasks for label in task.labels))
+class PromptChooser:
+    def __init__(self, source: ModelSource, task: str | None) -> None:
+        """Consider only `task`, or with None every task that the model was trained on."""
+        trained = source.provenance.tasks
+        if task is not None and task not in trained:
+            raise InputError(f"The model was not trained on {task!r}. {suggest(task, trained)}".strip())
+        self._source = source
+        self._tasks = list(trained.values()) if task is None else [trained[task]]
+        self._generates = architecture_of(source.config).generates
+        self.trained_labels = list(dict.fromkeys(label for chosen in self._tasks for label in chosen.labels))
+        # A checkpoint from before the phase that trains the classifier has one too, but with random weights.
+        is_untrained = source.provenance.step >= 0 and not trained
+        self.classifier = None if is_untrained else source.config.heads.classifier
 
     def prompt(self, raw: bool, max_tokens: int | None) -> Prompt:
+        """Return the training prompt. With `raw`, or if there is none, return one that passes the text unchanged."""
         if max_tokens is not None and not 1 <= max_tokens <= MAX_TOKENS:
             raise InputError(f"--max-tokens must be between 1 and {MAX_TOKENS:,}.")
-        config, prompts = self.source.config, [task.prompt for task in self._tasks]
-        longest = max((prompt.target_length or 0 for prompt in prompts), default=DEFAULT_OUTPUT_TOKENS)
+        prompts = [task.prompt for task in self._tasks]
+        longest_output = max((prompt.target_length or 0 for prompt in prompts), default=DEFAULT_OUTPUT_TOKENS)
         if raw or not prompts:
-            usual = config.shape.longest_input or 512
-            length, kind = (
-                max((own.input_length for own in prompts), default=usual),
-                self.classifier.kind if self.classifier else None,
-            )
-            prompts = [
-                Prompt(
-                    input="{words}" if OUTPUT_TYPES[kind].per_word else "{input}", input_length=length, predicts=kind
-                )
-            ]
-        has_other_labels = (
-            self.classifier and not raw and any({*own.labels} != {*self.own_labels} for own in self._tasks)
-        )
-        if has_other_labels or any(prompt.input != prompts[0].input for prompt in prompts):
-            names = ", ".join(self.source.provenance.tasks)
-            raise InputError(f"The model knows several tasks. Choose with --task from: {names}; or use --raw.")
-        return prompts[0].model_copy(update={"target_length": max_tokens or longest})
+            default_length = self._source.config.shape.longest_input or 512
+            input_length = max((prompt.input_length for prompt in prompts), default=default_length)
+            kind = self.classifier.kind if self.classifier else None
+            template = "{words}" if OUTPUT_TYPES[kind].per_word else "{input}"
+            prompts = [Prompt(input=template, input_length=input_length, predicts=kind)]
+        labels_differ = self.classifier and any({*task.labels} != {*self.trained_labels} for task in self._tasks)
+        if (labels_differ and not raw) or any(prompt.input != prompts[0].input for prompt in prompts):
+            names = ", ".join(self._source.provenance.tasks)
+            raise InputError(f"The model was trained on several tasks. Choose with --task from: {names}; or use --raw.")
+        return prompts[0].model_copy(update={"target_length": max_tokens or longest_output})
 
     def compares_labels(self, prompt: Prompt) -> bool:
-        """Even if it is not asked to."""
-        if not architecture_of(self.source.config).generates:
-            return prompt.output.has_probabilities
-        return prompt.scoring == "likelihood"
+        """Return whether the model predicts by comparing labels, even when no probabilities are asked for."""
+        return prompt.scoring == "likelihood" if self._generates else prompt.output.has_probabilities
 
-    def labels(self, given: Sequence[str] | None, prompt: Prompt) -> list[str]:
-        labels = list(dict.fromkeys(map(clean_cell, given or self.own_labels)))
-        if architecture_of(self.source.config).generates:
+    def labels(self, requested: Sequence[str] | None, prompt: Prompt) -> list[str]:
+        """Return the labels to compute probabilities for. A masked language model has none."""
+        labels = list(dict.fromkeys(map(clean_cell, requested or self.trained_labels)))
+        if self._generates:
             if len(labels) < 2 or not all(labels):
                 raise InputError("Probabilities need two or more labels. Name them, as in --label yes --label no.")
             return labels
         if self.classifier and self.compares_labels(prompt):
             return labels or list(self.classifier.labels)
-        if self.classifier or given:
+        if self.classifier or requested:
             raise InputError(f"This model predicts {prompt.predicts or 'masked words'}, and has no labels to compare.")
         return []
-
-    @property
-    def _tasks(self) -> list[TrainedTask]:
-        return [task for name, task in self.source.provenance.tasks.items() if self.task in (None, name)]
