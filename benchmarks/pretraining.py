@@ -1,38 +1,60 @@
-"""The whole chain on real text: a vocabulary, a corpus, `pretrain-tiny`, and fine-tunes with and without it.
+"""Trains a vocabulary, builds a corpus and runs `pretrain-tiny` on real text, then fine-tunes with and without it.
 
     SPANLOOM_DATA=DIR python -m benchmarks.pretraining --out DIR
 
-The same command resumes.
+Run the same command again to resume.
 """
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import spanloom
+from benchmarks.tables import format_score, print_row
 from spanloom.corpus.folder import Corpus
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.benchmarks.fetching import data_folder
+from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 
-FINE_TUNES = ("glue/sst2", "circa")
+FINE_TUNING_TASKS = ("glue/sst2", "circa")
 
 
 def unigram_loss(run: Path) -> float:
-    """On the targets that the run was scored on, of a model that knows only how often each token is a target."""
-    settings = load_recipe(run)[0].tasks["text"]
+    """Return the loss, on the run's held-out targets, of a baseline that knows only each target token's frequency."""
+    recipe, _ = load_recipe(run)
+    settings = recipe.tasks["text"]
+    assert isinstance(settings, SpanCorruptionSettings)
     corpus = Corpus(Path(settings.corpus))
-    train, held = (SpanCorruptionExamples(corpus, split, settings) for split in ("train", "validation"))
-    seen = np.concatenate([train.example(row, 0).target for row in range(0, len(train), 2)])
-    counts = np.bincount(seen, minlength=corpus.tokenizer.size) + 0.5
-    targets = np.concatenate([held.example(row, 0).target for row in CorpusEvaluation("", "", settings, held, "").rows])
+    train = SpanCorruptionExamples(corpus, "train", settings)
+    train_targets = np.concatenate([train.example(row, 0).target for row in range(0, len(train), 2)])
+    counts = np.bincount(train_targets, minlength=corpus.tokenizer.size) + 0.5
+
+    held_out = SpanCorruptionExamples(corpus, "validation", settings)
+    scored_rows = CorpusEvaluation("", "", settings, held_out, "").rows
+    targets = np.concatenate([held_out.example(row, 0).target for row in scored_rows])
     return float(-np.log(counts / counts.sum())[targets].mean())
 
 
-def shown(score: dict) -> str:
-    return f"{score['value']:.2f} ({score['low']:.2f} to {score['high']:.2f})"
+def untrained_model_like(run: Path, corpus: Path) -> dict[str, Any]:
+    """Return a recipe's `model` for fine-tuning the architecture of a pre-training run from fresh weights."""
+    recipe, _ = load_recipe(run)
+    return {**recipe.as_written()["model"], "tokenizer": corpus, "dropout_rate": 0.1}
+
+
+def fine_tune(model: Path | dict[str, Any], task: str, out: Path) -> str:
+    """Return the validation score after fine-tuning."""
+    recipe = {
+        "model": model,
+        "tasks": {task: {"splits": ["train", "validation"]}},
+        "train": {"task": task, "steps": 500, "batch_size": 32},
+        "checkpoints": {"every": 500},
+        "evaluate": {"limit": 2000},
+    }
+    return format_score(spanloom.run(recipe, out=out)["scores"][0])
 
 
 def main() -> None:
@@ -44,24 +66,19 @@ def main() -> None:
     if not (out / "vocabulary").exists():
         print(spanloom.train_tokenizer(files, size=4000, out=out / "vocabulary"))
     print(spanloom.build_corpus(files, tokenizer=out / "vocabulary", out=out / "corpus")["counts"])
-    results = spanloom.run("pretrain-tiny", {"tasks.text.corpus": out / "corpus"}, out=out / "pretrained")
+    pretrained = out / "pretrained"
+    results = spanloom.run("pretrain-tiny", {"tasks.text.corpus": out / "corpus"}, out=pretrained)
     print(f"{results['parameters']:,} parameters, {results['train']}, {results['wall_seconds']:.0f} s in all")
-    print(*(f"{score['metric']} {shown(score)}" for score in results["scores"]), sep="\n")
-    print(f"unigram loss {unigram_loss(out / 'pretrained'):.2f}", flush=True)
+    for score in results["scores"]:
+        print(score["metric"], format_score(score))
+    print(f"unigram loss {unigram_loss(pretrained):.2f}", flush=True)
 
-    fresh = load_recipe(out / "pretrained")[0].as_written()["model"] | {
-        "tokenizer": out / "corpus",
-        "dropout_rate": 0.1,
-    }
-    print("| Task | Pre-trained | Fresh |")
-    for task in FINE_TUNES:
-        recipe = {"train": {"task": task, "steps": 500, "batch_size": 32}, "checkpoints": {"every": 500}}
-        recipe |= {"evaluate": {"limit": 2000}, "tasks": {task: {"splits": ["train", "validation"]}}}
-        models = {"tuned": out / "pretrained", "fresh": fresh}
-        runs = (
-            spanloom.run(recipe | {"model": own}, out=out / f"{Path(task).name}-{name}") for name, own in models.items()
-        )
-        print(f"| {task} | {' | '.join(shown(run['scores'][0]) for run in runs)} |", flush=True)
+    untrained = untrained_model_like(pretrained, out / "corpus")
+    print_row("Task", "Pre-trained", "Fresh")
+    for task in FINE_TUNING_TASKS:
+        name = Path(task).name
+        pretrained_score = fine_tune(pretrained, task, out / f"{name}-tuned")
+        print_row(task, pretrained_score, fine_tune(untrained, task, out / f"{name}-fresh"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Times contenders. Each has a process of its own, and they take turns, so that a drift in speed slows all alike."""
+"""Times competing implementations ("contenders") of one workload.
+
+Each runs in a separate process. They take turns, so that a drift in the machine's speed affects all alike.
+"""
 
 import multiprocessing
 import os
@@ -8,90 +11,121 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
 
+from benchmarks.processes import memory_kib
+from benchmarks.tables import format_median
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 
-Contender = Callable[[Any], Iterator[Any]]
+Contender = Callable[[Any], Iterator[Any]]  # takes the workload, and yields after each step
+
+
+class Workload(Protocol):
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def steps(self) -> int:
+        """The number of steps in one pass."""
 
 
 class Result(NamedTuple):
     seconds: list[float]  # of each pass
-    memory: int
-    last: Any  # what the contender last yielded
+    peak_bytes: int
+    last_output: Any  # what the contender yielded last
 
-    def against(self, ours: "Result") -> str:
-        ratios = [theirs / own for theirs, own in zip(self.seconds, ours.seconds, strict=True)]
-        return "" if self is ours else f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    def format_slowdown(self, baseline: "Result") -> str:
+        """Format how many times longer than the baseline's the passes took. The baseline itself gets an empty cell."""
+        if self is baseline:
+            return ""
+        pairs = zip(self.seconds, baseline.seconds, strict=True)
+        return format_median([seconds / baseline_seconds for seconds, baseline_seconds in pairs], unit="x")
 
 
-def chosen_hardware(precision: str) -> Hardware:
+def choose_hardware(precision: str) -> Hardware:
+    """Return the hardware that Spanloom would use, and silence transformers in the processes started later."""
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    with mock.patch.dict(os.environ):  # What Spanloom sets for itself must not reach the peers.
+    with mock.patch.dict(os.environ):  # The variables that Spanloom sets for itself must not reach the peers.
         return Hardware.choose(HardwareSettings(precision=precision))
 
 
-def timed(work: Callable[[], object], device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    began = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - began
-
-
-def product_rate(device: str, precision: str) -> float:
-    """FLOP/s of a large torch.mm: the machine's limit."""
-    size, dtype = 8192 if device == "cuda" else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
-    a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
-    return 2 * size**3 / min(timed(lambda: torch.mm(a, b, out=out), device) for _ in range(3))
-
-
-def peak_memory(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    # getrusage would carry over the peak of the process that started this one.
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(next(line for line in status.splitlines() if line.startswith("VmHWM")).split()[1])
-
-
-def serve(contender: Contender, job: Any, pipe: Connection) -> None:
-    """Take as many steps as asked, and answer with their seconds, the peak memory so far, and the last result."""
-    steps, results = contender(job), deque(maxlen=1)
-    while count := pipe.recv():
-        seconds = timed(lambda: results.extend(islice(steps, count)), job.device)
-        pipe.send((seconds, peak_memory(job.device), results[0]))
-
-
-def race(job: Any, contenders: Mapping[str, Contender], rounds: int) -> tuple[dict[str, Result], float]:
-    """Also returns the machine's limit. A `job` has a device, a precision, and the steps of one pass."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+def race(workload: Workload, contenders: Mapping[str, Contender], rounds: int) -> tuple[dict[str, Result], float]:
+    """Time `rounds` passes of each contender. Return their results, and the machine's matmul FLOP/s meanwhile."""
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    processes = []
     for name, contender in contenders.items():
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(contender, job, theirs), daemon=True))
+        pipes[name], child_pipe = context.Pipe()
+        processes.append(context.Process(target=_serve_steps, args=(contender, workload, child_pipe), daemon=True))
         processes[-1].start()
-        theirs.close()
-    # A GPU's step is too short to time alone, and compilers must have seen every shape before the clock starts.
-    turn = job.steps if job.device == "cuda" else 1
+        child_pipe.close()
     for name, pipe in pipes.items():
-        pipe.send(max(turn, 3) if job.device == "cuda" else job.steps if "compiled" in name else 1)
+        pipe.send(_warmup_steps(workload, is_compiled="compiled" in name))
     for pipe in pipes.values():
         pipe.recv()
 
-    seconds, latest, limits = {name: [0.0] * rounds for name in pipes}, {}, []
+    steps_per_turn = workload.steps if workload.device == "cuda" else 1  # A GPU's step is too short to time alone.
+    pass_seconds = {name: [0.0] * rounds for name in pipes}
+    results = {}
+    matmul_rates = []
     for index in range(rounds):
-        for _ in range(job.steps // turn):
-            limits.append(product_rate(job.device, job.precision))
+        for _ in range(workload.steps // steps_per_turn):
+            matmul_rates.append(_matmul_flops_per_second(workload.device, workload.precision))
             for name, pipe in pipes.items():
-                pipe.send(turn)
-                taken, *latest[name] = pipe.recv()
-                seconds[name][index] += taken
+                pipe.send(steps_per_turn)
+                seconds, peak_bytes, last_output = pipe.recv()
+                pass_seconds[name][index] += seconds
+                results[name] = Result(pass_seconds[name], peak_bytes, last_output)
     for pipe, process in zip(pipes.values(), processes, strict=True):
         pipe.send(0)
         process.join()
-    return {name: Result(seconds[name], *latest[name]) for name in pipes}, statistics.median(limits)
+    return results, statistics.median(matmul_rates)
+
+
+def _warmup_steps(workload: Workload, is_compiled: bool) -> int:
+    """A compiler must see every shape before timing starts, which takes a whole pass. On a GPU, Spanloom compiles."""
+    if workload.device == "cuda":
+        return max(workload.steps, 3)
+    return workload.steps if is_compiled else 1
+
+
+def _serve_steps(contender: Contender, workload: Workload, pipe: Connection) -> None:
+    """Take as many steps as each message asks for, until one asks for 0.
+
+    The reply has their seconds, the peak memory so far, and the last step's output.
+    """
+    steps = contender(workload)
+    last_output: deque[Any] = deque(maxlen=1)
+    while count := pipe.recv():
+        seconds = _time_call(lambda: last_output.extend(islice(steps, count)), workload.device)
+        pipe.send((seconds, _peak_bytes(workload.device), last_output[0]))
+
+
+def _time_call(function: Callable[[], object], device: str) -> float:
+    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def _matmul_flops_per_second(device: str, precision: str) -> float:
+    """Measure a large `torch.mm`, which stands for the machine's limit."""
+    size = 8192 if device == "cuda" else 2048
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
+    return 2 * size**3 / min(_time_call(lambda: torch.mm(a, b, out=out), device) for _ in range(3))
+
+
+def _peak_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * memory_kib("VmHWM")  # getrusage would include the peak of the parent process.

@@ -1,18 +1,20 @@
-"""Released models, untuned, on every benchmark under $SPANLOOM_DATA, and their outputs against those of transformers.
+"""Scores released models on every benchmark under $SPANLOOM_DATA, and compares their outputs with transformers'.
 
     SPANLOOM_DATA=DIR python -m benchmarks.scores --out DIR
 
-The same command goes on where it was stopped.
+The models are not fine-tuned. Run the same command again to resume.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import spanloom
+from benchmarks.tables import print_row
 from spanloom.runs.scores import file_stem
 from spanloom.tasks.benchmarks.fetching import data_folder
 
@@ -22,38 +24,49 @@ TASKS = [
     *(f"glue/{name}" for name in ("cola", "sst2", "mrpc", "stsb", "rte")),
     *("squad", "xquad_ar", "cnn_dailymail", "wmt_en_de", "esnli", "cos_e", "circa"),
 ]
-WHOLE = ["superglue/rte", "superglue/cb", "superglue/copa", "superglue/wic", "glue/sst2", "wmt_en_de"]
-COMPARED = 8  # rows of each task
+# The first model is also scored on the whole split of these.
+FULL_SPLIT_TASKS = ["superglue/rte", "superglue/cb", "superglue/copa", "superglue/wic", "glue/sst2", "wmt_en_de"]
+ROWS_TO_COMPARE = 8  # for each task
+INPUT_LENGTH = 512
+BANNED_IDS = list(range(32_000, 32_128))  # the sentinels and the embedding's spare rows
+
+JsonObjects = list[dict[str, Any]]
 
 
-def score(model: str, task: str, out: Path, limit: int | None) -> tuple[list[dict], list[dict]]:
-    """The task's scores, and its predictions."""
+def evaluate(model: str, task: str, out: Path, limit: int | None) -> tuple[JsonObjects, JsonObjects]:
+    """Return the model's scores and predictions on a task."""
     split = "test" if task == "superglue/axb" else "validation"
     xquad = {"like": "squad", "validation": data_folder() / "xquad" / "xquad.ar.json", "metrics": ["qa_em", "qa_f1"]}
     recipe = {"tasks": {"xquad_ar": xquad, "wmt_en_de": {"target_length": 256}}}
     scores = spanloom.evaluate(model, task, split=split, limit=limit, recipe=recipe, out=out)["scores"]
-    lines = next((out / "eval" / split).glob(f"{file_stem(task)}--00001.jsonl")).read_bytes().splitlines()
+    lines = (out / "eval" / split / f"{file_stem(task)}--00001.jsonl").read_bytes().splitlines()
     return scores, [json.loads(line) for line in lines]
 
 
-class Peer:
-    """transformers, a row at a time, with its own tokenizer."""
+class ReferenceModel:
+    """A model and its tokenizer in transformers, which decode one row at a time."""
 
     def __init__(self, model: str) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.model = AutoModelForSeq2SeqLM.from_pretrained(model, dtype=torch.float32).eval()
 
-    def agreement(self, lines: list[dict], limit: int) -> tuple[int, int]:
-        """On rows that are not cut, since it would cut them elsewhere."""
-        rows = [(self.tokenizer(line["input"]["inputs_pretokenized"]).input_ids, line["output"]) for line in lines]
-        rows = [row for row in rows if len(row[0]) <= 512]
-        rows, banned = rows[:: max(1, len(rows) // COMPARED)][:COMPARED], list(range(32_000, 32_128))
-        equal = 0
-        for ids, ours in rows:
-            theirs = self.model.generate(torch.tensor([ids]), max_new_tokens=limit, suppress_tokens=banned)[0]
-            text = self.tokenizer.decode(theirs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            equal += text.strip() == ours
-        return equal, len(rows)
+    def count_matches(self, predictions: JsonObjects, max_tokens: int) -> tuple[int, int]:
+        """Decode a sample of Spanloom's predictions again. Return how many are equal, and how many were compared.
+
+        Long inputs are skipped, since the two libraries truncate them differently.
+        """
+        rows = []
+        for prediction in predictions:
+            ids = self.tokenizer(prediction["input"]["inputs_pretokenized"]).input_ids
+            if len(ids) <= INPUT_LENGTH:
+                rows.append((ids, prediction["output"]))
+        stride = max(1, len(rows) // ROWS_TO_COMPARE)
+        sample = rows[::stride][:ROWS_TO_COMPARE]
+        return sum(self._generate(ids, max_tokens) == output for ids, output in sample), len(sample)
+
+    def _generate(self, ids: list[int], max_tokens: int) -> str:
+        output = self.model.generate(torch.tensor([ids]), max_new_tokens=max_tokens, suppress_tokens=BANNED_IDS)[0]
+        return self.tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 
 
 def main() -> None:
@@ -62,22 +75,25 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     options = parser.parse_args()
 
-    print("| Task | Rows | Metrics | " + " | ".join(f"{name} | No label | Equal" for name in MODELS) + " |")
-    peers = {model: Peer(model) for model in MODELS}
+    print_row("Task", "Rows", "Metrics", *(title for model in MODELS for title in (model, "No label", "Equal")))
+    references = {model: ReferenceModel(model) for model in MODELS}
     for task in options.tasks:
+        limit = 200 if task == "cnn_dailymail" else 500
         cells = []
-        for model, peer in peers.items():
-            scores, lines = score(model, task, options.out / Path(model).name, 200 if task == "cnn_dailymail" else 500)
-            equal, compared = peer.agreement(lines, scores[0]["settings"]["target_length"])
-            values = " / ".join(f"{own['value']:.1f}" for own in scores)
+        for model, reference in references.items():
+            scores, predictions = evaluate(model, task, options.out / Path(model).name, limit)
+            equal, compared = reference.count_matches(predictions, scores[0]["settings"]["target_length"])
+            values = " / ".join(f"{score['value']:.1f}" for score in scores)
             cells += [values, scores[0].get("outputs_not_labels", ""), f"{equal}/{compared}"]
-        metrics = " / ".join(own["metric"] for own in scores)
-        print(f"| {task} | {len(lines)} | {metrics} | {' | '.join(map(str, cells))} |", flush=True)
+        print_row(task, len(predictions), " / ".join(score["metric"] for score in scores), *cells)
 
-    print(f"\n| Whole split | Rows | Metric | {MODELS[0]} |")
-    for task in (task for task in WHOLE if task in options.tasks):
-        last = score(MODELS[0], task, options.out / "whole", None)[0][-1]
-        print(f"| {task} | {last['examples']:,} | {last['metric']} | {last['value']:.2f} |", flush=True)
+    print()
+    print_row("Whole split", "Rows", "Metric", MODELS[0])
+    for task in FULL_SPLIT_TASKS:
+        if task in options.tasks:
+            scores, _ = evaluate(MODELS[0], task, options.out / "whole", None)
+            score = scores[-1]
+            print_row(task, f"{score['examples']:,}", score["metric"], f"{score['value']:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,169 @@
+"""The contenders in the training rows of `speed.py`. Each is a generator that yields after every step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, cycle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.workloads import ExampleList
+from spanloom.batching.order import DataOrder
+from spanloom.devices.engines import engine_for
+from spanloom.devices.hardware import Hardware
+from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
+from spanloom.devices.settings import HardwareSettings
+from spanloom.models.architectures import PRESETS
+from spanloom.models.config import Heads
+from spanloom.models.huggingface import load_model
+from spanloom.models.weights import fresh_model, named_tensors
+from spanloom.runs.position import Position
+from spanloom.sources.model_source import find_model
+from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, NEXT_SENTENCE, Example
+from spanloom.training.batches import new_phase
+from spanloom.training.loop import train
+from spanloom.training.optimizers import new_optimizer
+from spanloom.training.settings import TrainSettings
+
+LEARNING_RATES = {"adafactor": 1e-3, "adamw": 3e-4, "bert_adam": 1e-4}
+IGNORE_INDEX = -100  # the label that transformers leaves out of the loss
+
+
+@dataclass(frozen=True)
+class TrainingWorkload:
+    """The model, settings and examples that all contenders get."""
+
+    model: str  # a released model, or a preset, which has fresh weights
+    optimizer: str
+    device: str
+    precision: str
+    grouped_batches: list[list[Example]]  # one pass over the examples, grouped by length
+    heads: Heads | None = None  # for an encoder
+    dropout: float = 0.1
+
+    @property
+    def steps(self) -> int:
+        return len(self.grouped_batches)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.grouped_batches[0])
+
+    @property
+    def learning_rate(self) -> float:
+        return LEARNING_RATES[self.optimizer]
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for batch in self.grouped_batches for example in batch]
+
+    def shuffled_order(self) -> DataOrder:
+        """Return an order that reshuffles the examples on each pass."""
+        return DataOrder({"all": ExampleList(self.examples)}, {"all": 1.0}, seed=0)
+
+    def batches(self, is_grouped: bool) -> Iterator[list[Example]]:
+        """Return an endless stream of batches, grouped by length or shuffled."""
+        if is_grouped:
+            return cycle(self.grouped_batches)
+        order = self.shuffled_order()
+        return (order.examples(start, self.batch_size) for start in count(0, self.batch_size))
+
+
+def train_spanloom(workload: TrainingWorkload) -> Iterator[None]:
+    """Train with the loop of `spanloom run`, which chooses the layout, compilation and micro-batch size itself."""
+    hardware = Hardware.choose(HardwareSettings(device=workload.device, precision=workload.precision))
+    if workload.model in PRESETS:
+        model = fresh_model(PRESETS[workload.model].changed(dropout_rate=workload.dropout), 0, hardware.device)
+    else:
+        source = find_model(workload.model)
+        config = source.config.changed(dropout_rate=workload.dropout, heads=workload.heads or source.config.heads)
+        model = load_model(source.folder, config, hardware.device)
+    settings = TrainSettings(
+        task="all",
+        steps=10**9,
+        batch_size=workload.batch_size,
+        optimizer=workload.optimizer,
+        learning_rate=workload.learning_rate,
+    )
+    order = workload.shuffled_order()
+    optimizer_state_copies = 0 if workload.optimizer == "adafactor" else 2
+    estimator = MemoryEstimator(model.config, max(order.longest), optimizer_state_copies)
+    memory_plan = estimator.plan_memory(DeviceCapacity.of(hardware), HardwareSettings())
+    phase = new_phase(settings, order, hardware, memory_plan.micro_batch_tokens)
+    optimizer = new_optimizer(named_tensors(model), settings.optimizer)
+    for _ in train(model, optimizer, phase, engine_for(hardware), 0, Position()):
+        yield
+
+
+def train_transformers_t5(workload: TrainingWorkload, is_grouped: bool, compile: bool = False) -> Iterator[None]:
+    """Train T5 in a plain loop, without the overhead of `Trainer`. Each batch is padded to its longest example."""
+    from transformers import Adafactor, T5Config, T5ForConditionalGeneration
+
+    if workload.model in PRESETS:
+        config = PRESETS[workload.model].changed(dropout_rate=workload.dropout)
+        keys = config.model_dump(exclude={"model_type", "norm"}, exclude_none=True)
+        model = T5ForConditionalGeneration(T5Config(**keys, attn_implementation="sdpa"))
+    else:
+        model = T5ForConditionalGeneration.from_pretrained(workload.model, dropout_rate=workload.dropout)
+    model.to(workload.device).train()
+    if workload.optimizer == "adafactor":
+        optimizer = Adafactor(model.parameters(), lr=workload.learning_rate, scale_parameter=False, relative_step=False)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=workload.learning_rate, fused=True)
+    forward = torch.compile(model, dynamic=True) if compile else model
+
+    for batch in workload.batches(is_grouped):
+        ids = pad([example.input for example in batch]).to(workload.device, non_blocking=True)
+        labels = pad([example.target for example in batch], IGNORE_INDEX).to(workload.device, non_blocking=True)
+        with torch.autocast(workload.device, torch.bfloat16, enabled=workload.precision == "bf16"):
+            loss = forward(input_ids=ids, attention_mask=ids != 0, labels=labels, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+def train_transformers_bert(workload: TrainingWorkload, is_grouped: bool, compile: bool = False) -> Iterator[None]:
+    """Train BERT in a plain loop with SDPA and fused AdamW. Each batch is padded to its longest example."""
+    from transformers import BertForPreTraining, BertForSequenceClassification
+
+    assert workload.heads
+    device = workload.device
+    is_pretraining = workload.heads.masked_lm
+    model_class = BertForPreTraining if is_pretraining else BertForSequenceClassification
+    model = model_class.from_pretrained(workload.model).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), workload.learning_rate, fused=True)
+    forward = torch.compile(model, dynamic=True) if compile else model
+
+    for batch in workload.batches(is_grouped):
+        ids = pad([example.input for example in batch]).to(device)
+        # The last `second_length` tokens of a pair have type 1.
+        types = pad([np.arange(len(example.input))[::-1] < example.second_length for example in batch]).to(device)
+        if is_pretraining:
+            targets = {"labels": masked_lm_labels(batch, ids), "next_sentence_label": head_labels(batch, NEXT_SENTENCE)}
+        else:
+            targets = {"labels": head_labels(batch, CLASSIFIER)}
+        targets = {name: labels.to(device) for name, labels in targets.items()}
+        with torch.autocast(device, torch.bfloat16, enabled=workload.precision == "bf16"):
+            loss = forward(ids, attention_mask=ids != 0, token_type_ids=types.long(), **targets).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+def pad(rows: Sequence[np.ndarray[Any, Any]], padding_value: int = 0) -> Tensor:
+    return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=padding_value)
+
+
+def head_labels(batch: Sequence[Example], head: str) -> Tensor:
+    return pad([example.head_targets[head].labels for example in batch], IGNORE_INDEX)
+
+
+def masked_lm_labels(batch: Sequence[Example], ids: Tensor) -> Tensor:
+    """Return labels shaped like the padded `ids`: the original token where it was masked, and ignored elsewhere."""
+    positions = pad([example.head_targets[MASKED_LM].positions for example in batch]).to(ids.device)
+    return torch.full_like(ids, IGNORE_INDEX).scatter_(1, positions, head_labels(batch, MASKED_LM).to(ids.device))
