@@ -55,7 +55,8 @@ def test_the_skypilot_schema_accepts_the_task_files(recipe, cluster, tiny_model,
     settings |= {"secrets": ["HF_TOKEN"], "env": {"A": "on"}, "setup": "echo ready", "install": tmp_path}
     files = [dry_run(recipe, cluster, **case)["file"] for case in ({"accelerators": "tpu-v6e-8"}, {}, settings)]
     to = tmp_path / "cluster.yaml"
-    files.append(submit_corpus(["gs://b/*.gz"], [], str(tiny_model), [], to=to, out=OUT, parts=4, dry_run=True)["file"])
+    corpus_job = submit_corpus(to, parts=4, dry_run=True, files=["gs://b/*.gz"], tokenizer=str(tiny_model), out=OUT)
+    files.append(corpus_job["file"])
     assert not any("not-to-be-seen" in file for file in files)
     files.append(files[2].replace("use_spot", "spot"))
     python = Path(require_program("sky")).with_name("python")

@@ -86,9 +86,8 @@ def test_every_setting_and_a_corpus_job_pass_strict_validation(recipe, cluster, 
     assert "devices: 8" in get_resource("configmap", job["name"])["data"]["recipe.yaml"]
 
     files = [str(tmp_path / "rows.csv")]
-    job = submit_corpus(
-        files, [], str(tiny_model), [], to=cluster(kubernetes=settings), out=tmp_path / "corpus", parts=3
-    )
+    to = cluster(kubernetes=settings)
+    job = submit_corpus(to, parts=3, files=files, tokenizer=str(tiny_model), out=tmp_path / "corpus")
     assert get_resource("job", job["name"])["spec"]["completions"] == 3
     with pytest.raises(SpanloomError, match=r"kubectl failed.*quantities must match"):
         spanloom.submit(recipe, to=cluster(kubernetes=settings | {"memory": "much"}), out=tmp_path / "run")

@@ -86,7 +86,7 @@ def test_a_corpus_is_an_array_of_shards(cluster, tiny_model, tmp_path):
     write_files(tmp_path, {f"text-{n}.jsonl": [{"text": text} for text in texts[n::2]] for n in (0, 1)})
     files = [str(tmp_path / "text-*.jsonl")]
     to = cluster(slurm={})
-    submit_corpus(files, [], str(tiny_model), [], to=to, out=tmp_path / "remote", parts=2)
+    submit_corpus(to, parts=2, files=files, tokenizer=str(tiny_model), out=tmp_path / "remote")
     spanloom.build_corpus(files, tokenizer=tiny_model, out=tmp_path / "local")
     assert wait_until(final_states) == ["completed"]
     assert Corpus(tmp_path / "remote").fingerprint("train") == Corpus(tmp_path / "local").fingerprint("train")

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 import spanloom
 from spanloom import InputError
 from spanloom.launch.jobs import jobs_folder
-from spanloom.launch.settings import Slurm
+from spanloom.launch.slurm import Slurm
 
 pytestmark = pytest.mark.slow
 

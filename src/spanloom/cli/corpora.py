@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
+import spanloom
 from spanloom.cli.jobs import print_submitted_jobs
 from spanloom.cli.options import AsJson, DryRun, Encoding, api_keywords
 from spanloom.cli.output import format_table, print_json
@@ -38,9 +39,7 @@ def tokenizer(
     as_json: AsJson = False,
 ) -> None:
     """Train a tokenizer on raw text."""
-    from spanloom.api.prepare import train_tokenizer
-
-    result = train_tokenizer(**api_keywords(context), progress=terminal)
+    result = spanloom.train_tokenizer(**api_keywords(context), progress=terminal)
     if as_json:
         return print_json(result)
     print(f"The {kind} vocabulary of {result['size']:,} tokens is in {result['folder']}")
@@ -79,20 +78,10 @@ def corpus(
     if to:
         from spanloom.launch.submission import submit_corpus
 
-        if shard:
-            raise InputError("With --to, each job gets its --shard automatically. Set the number of jobs with --parts.")
-        forwarded = ("field", "documents", "normalizer", "held_out", "workers", "encoding")
-        values = {f"--{name.replace('_', '-')}": context.params[name] for name in forwarded}
-        flags = [f"{flag}={value}" for flag, value in values.items() if value is not None]
-        switches = {"--keep-duplicates": keep_duplicates, "--skip-broken": skip_broken}
-        flags += [flag for flag, is_set in switches.items() if is_set]
-        job = submit_corpus(files, validation or [], tokenizer, flags, to=to, out=out, parts=parts, dry_run=dry_run)
-        return print_submitted_jobs(as_json, [job])
+        return print_submitted_jobs(as_json, [submit_corpus(**api_keywords(context))])
     if parts != 1 or dry_run:
         raise InputError("--parts and --dry-run require --to.")
-    from spanloom.api.prepare import build_corpus
-
-    result = build_corpus(**api_keywords(context, "to", "parts", "dry_run"), progress=terminal)
+    result = spanloom.build_corpus(**api_keywords(context, "to", "parts", "dry_run"), progress=terminal)
     if as_json:
         print_json(result)
     elif "counts" not in result:

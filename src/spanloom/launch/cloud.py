@@ -5,15 +5,16 @@ import json
 import os
 import re
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, field_validator
+
 from spanloom.errors import InputError, SpanloomError
 from spanloom.launch import jobs
-from spanloom.launch.jobs import Job, JobRecord, JobStatus, drop_empty, run_program
-from spanloom.launch.settings import Cloud
+from spanloom.launch.jobs import Job, JobRecord, JobStatus, Line, drop_empty, run_program
 from spanloom.recipe.loading import to_yaml
+from spanloom.settings import Count, Natural
 from spanloom.storage.stores import is_url
 
 _REMOTE_RECIPE = Path("/tmp/spanloom", jobs.RECIPE_FILE)
@@ -24,49 +25,80 @@ _CREATE_VENV = "uv venv --seed --allow-existing --python 3.12 ~/spanloom-venv"
 _ACTIVATE_VENV = "source ~/spanloom-venv/bin/activate"
 
 
-@dataclass(frozen=True)
-class CloudLauncher(jobs.Launcher):
-    settings: Cloud
+class Cloud(jobs.Launcher):
     JOB_FILE = "task.yaml"
+    install: Line  # Where pip gets Spanloom: a URL, or a local wheel or folder.
+    infra: Line | None = None  # For example gcp or aws/us-east-1.
+    accelerators: Line | None = None  # Per node, for example H100:8 or tpu-v6e-8.
+    cpus: Line | None = None
+    memory: Line | None = None
+    disk_gb: Count | None = None
+    spot: bool = False
+    setup: jobs.OneOrMore = Field(default_factory=list)
+    secrets: list[jobs.EnvName] = Field(default_factory=list)  # Local environment variables to pass to the job.
+    restarts: Natural = 3  # This counts errors only. A pre-empted job always restarts.
+
+    @field_validator("accelerators")
+    @classmethod
+    def _normalize_tpu_name(cls, name: str | None) -> str | None:
+        """Spell a TPU type as SkyPilot does, and reject the generations that torch-tpu does not support."""
+        tpu = (name or "").lower().removeprefix("tpu-")
+        if match := re.fullmatch(r"(v[234])-(\d+)", tpu):
+            generation, cores = match.groups()
+            chips = max(1, int(cores) // 2)
+            nearest = {"v2": f"v5litepod-{chips}", "v3": f"v6e-{chips}", "v4": f"v5p-{cores}"}[generation]
+            raise ValueError(
+                f"torch-tpu needs a v5e or newer. The nearest to {name}, with as many chips and no less memory, is "
+                f"tpu-{nearest}. `spanloom plan --on {tpu}` still gives an estimate."
+            )
+        is_tpu = re.fullmatch(r"v\d\w*-\d+", tpu) and not tpu.startswith("v100")
+        return f"tpu-{tpu.replace('v5e', 'v5litepod')}" if is_tpu else name
+
+    @property
+    def is_tpu(self) -> bool:
+        return (self.accelerators or "").startswith("tpu-")
+
+    @property
+    def processes_per_node(self) -> int:
+        count = (self.accelerators or "").partition(":")[2]
+        return int(count) if count.isdecimal() and not self.is_tpu else 1
 
     def check(self, job: Job) -> None:
         for option, path in job.outputs.items():
             if not jobs.is_in_bucket(path):
                 raise InputError(f"{path} would vanish with its machine. Put {option} in a bucket: gs://BUCKET/runs/a.")
-        install = self.settings.install
-        if not is_url(install) and not Path(install).exists():
-            raise InputError(f"cloud.install is {install!r}, which is neither a URL nor a wheel or a folder here.")
+        if not is_url(self.install) and not Path(self.install).exists():
+            raise InputError(f"cloud.install is {self.install!r}, which is neither a URL nor a wheel or a folder here.")
         for folder in filter(Path.is_dir, map(Path, job.inputs)):
             if ignored := _first_git_ignored(folder):
                 advice = f"Put an empty file named .skyignore in {folder}."
                 raise InputError(f"SkyPilot would not upload {folder / ignored}, because git ignores it. {advice}")
-        for name in self.settings.secrets:
+        for name in self.secrets:
             if name not in os.environ:
                 raise InputError(f"cloud.secrets names {name}, which is not set here.")
 
     def render(self, job: Job) -> str:
-        cloud = self.settings
-        uses_tpu = cloud.is_tpu and job.recipe is not None
+        uses_tpu = self.is_tpu and job.recipe is not None
         resources: dict[str, Any] = {
-            "infra": cloud.infra or ("gcp" if uses_tpu else None),
-            "accelerators": cloud.accelerators if job.recipe else None,
-            "cpus": cloud.cpus,
-            "memory": cloud.memory,
-            "disk_size": cloud.disk_gb,
-            "use_spot": cloud.spot,
-            "job_recovery": {"max_restarts_on_errors": cloud.restarts},
+            "infra": self.infra or ("gcp" if uses_tpu else None),
+            "accelerators": self.accelerators if job.recipe else None,
+            "cpus": self.cpus,
+            "memory": self.memory,
+            "disk_size": self.disk_gb,
+            "use_spot": self.spot,
+            "job_recovery": {"max_restarts_on_errors": self.restarts},
         }
-        if uses_tpu and "v5litepod" in str(cloud.accelerators):
+        if uses_tpu and "v5litepod" in str(self.accelerators):
             resources["accelerator_args"] = {"runtime_version": "v2-alpha-tpuv5-lite"}
         # Each input is uploaded to the path that it has here, so the recipe needs no change.
         matches = [sorted(glob.glob(pattern, recursive=True)) or [pattern] for pattern in job.inputs]  # noqa: PTH207
         mounts = {path: path for paths in matches for path in paths}
         if job.recipe:
             mounts[str(_REMOTE_RECIPE)] = str(job.folder / jobs.RECIPE_FILE)
-        source = cloud.install
+        source = self.install
         if source.startswith("/"):
             source = str(_REMOTE_RECIPE.parent / Path(source).name)
-            mounts[source] = cloud.install
+            mounts[source] = self.install
         job_text = " ".join([job.out, job.recipe or "", *job.corpus_arguments])
         extras = ",".join(sorted({extra for marker, extra in _EXTRAS.items() if marker in job_text}))
         requirement = f"spanloom[{extras}] @ {source if is_url(source) else f'file://{source}'}"
@@ -74,26 +106,24 @@ class CloudLauncher(jobs.Launcher):
         task = {
             "name": job.name,
             "resources": drop_empty(resources),
-            "num_nodes": cloud.nodes if job.recipe else job.parts,
+            "num_nodes": self.nodes if job.recipe else job.parts,
             "file_mounts": mounts,
-            "envs": jobs.SHUTDOWN_ENV | cloud.env,
-            "secrets": dict.fromkeys(cloud.secrets),
-            "setup": "\n".join(["set -e", _CREATE_VENV, _ACTIVATE_VENV, *cloud.setup, install, ""]),
+            "envs": jobs.SHUTDOWN_ENV | self.env,
+            "secrets": dict.fromkeys(self.secrets),
+            "setup": "\n".join(["set -e", _CREATE_VENV, _ACTIVATE_VENV, *self.setup, install, ""]),
             "run": "\n".join(["set -e", _ACTIVATE_VENV, *self._run_script(job), ""]),
         }
         return to_yaml(drop_empty(task), for_others=True)
 
     def submit(self, job: Job, job_file: Path) -> list[str]:
-        secrets = [f"--secret={name}" for name in self.settings.secrets]
+        secrets = [f"--secret={name}" for name in self.secrets]
         run_program("sky", "jobs", "launch", "--yes", "--detach-run", f"--name={job.name}", *secrets, str(job_file))
         return [job.name]
 
     def status(self, record: JobRecord) -> JobStatus:
         entries = _queue_entries(record["name"])
-        if not entries:
-            return JobStatus("ended")
-        newest = max(entries, key=lambda entry: (_is_live(entry), entry["job_id"]))
-        return JobStatus(newest["status"].lower(), _is_live(newest))
+        newest = max(entries, key=lambda entry: (_is_live(entry), entry["job_id"]), default=None)
+        return JobStatus(newest["status"].lower(), _is_live(newest)) if newest else JobStatus("ended")
 
     def logs_command(self, record: JobRecord, follow: bool) -> list[str]:
         return ["sky", "jobs", "logs", f"--name={record['name']}", "--follow" if follow else "--no-follow"]
@@ -105,16 +135,16 @@ class CloudLauncher(jobs.Launcher):
 
     def _run_script(self, job: Job) -> list[str]:
         """Return the shell lines that start the job on each node."""
-        python = shlex.quote(self.settings.python)
+        python = shlex.quote(self.python)
         arguments = shlex.join(job.python_arguments(_REMOTE_RECIPE))
         if not job.recipe:
             return [f'{python} {arguments} --shard="$SKYPILOT_NODE_RANK/{job.parts}"']
-        if self.settings.nodes == 1 and not self.settings.is_tpu:
+        if self.nodes == 1 and not self.is_tpu:
             return [f"{python} {arguments}"]
         lines = ['nodes=$(echo "$SKYPILOT_NODE_IPS" | wc -l); leader=$(echo "$SKYPILOT_NODE_IPS" | head -n 1)']
-        if self.settings.is_tpu:  # Export the slice's topology and WORLD_SIZE.
+        if self.is_tpu:  # Export the slice's topology and WORLD_SIZE.
             lines.append(f"eval \"$({python} -m torch.tpu.distributed | sed 's/^/export /')\"")
-        processes = '"$((WORLD_SIZE / nodes))"' if self.settings.is_tpu else self.settings.processes_per_node
+        processes = '"$((WORLD_SIZE / nodes))"' if self.is_tpu else self.processes_per_node
         options = '--nnodes="$nodes" --node-rank="$SKYPILOT_NODE_RANK" --master-addr="$leader"'
         options += f" --master-port={jobs.MASTER_PORT} --nproc-per-node={processes}"
         return [*lines, f"{python} -m torch.distributed.run {options} {jobs.escape_dollars(arguments)}"]

@@ -3,25 +3,15 @@
 import logging
 
 from spanloom.errors import InputError, SpanloomError, suggest
-from spanloom.launch.cloud import CloudLauncher
 from spanloom.launch.jobs import JobRecord, JobStatus, Launcher, read_records, require_program
-from spanloom.launch.kubernetes import KubernetesLauncher
-from spanloom.launch.settings import SECTIONS, Cloud, Cluster, Slurm
-from spanloom.launch.slurm import SlurmLauncher
+from spanloom.launch.settings import SECTIONS, Cluster
 from spanloom.storage.files import expand_user
 
 log = logging.getLogger(__name__)
 
 
-def make_launcher(cluster: Cluster) -> Launcher:
-    settings = cluster.launcher_settings
-    if isinstance(settings, Slurm):
-        return SlurmLauncher(settings)
-    return CloudLauncher(settings) if isinstance(settings, Cloud) else KubernetesLauncher(settings)
-
-
 def launcher_of(record: JobRecord) -> Launcher:
-    return make_launcher(Cluster(**record["cluster"]))
+    return Cluster(**record["cluster"]).launcher
 
 
 def list_jobs() -> list[JobRecord]:

@@ -4,12 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from spanloom.errors import InputError, SpanloomError
+from spanloom.settings import Count, Settings
 from spanloom.storage.files import expand_user
 from spanloom.storage.formats import read_versioned
 from spanloom.storage.manifest import combined_hash
@@ -32,7 +36,7 @@ class Job:
     corpus_arguments: Sequence[str] = ()  # The command line after `spanloom`.
     parts: int = 1
     inputs: Sequence[str] = ()  # The local files, globs and folders that the job reads.
-    after_ids: Sequence[str] = ()  # One of these jobs must succeed first.
+    after_ids: Sequence[str] = ()  # One of these jobs must succeed first. Only Slurm supports this.
     archive: str | None = None  # Where checkpoints are archived.
 
     @property
@@ -66,25 +70,48 @@ class JobStatus(NamedTuple):
     is_live: bool = False  # The job is queued or running.
 
 
-class Launcher(Protocol):
-    """Submits and controls jobs on one kind of cluster."""
+def _check_one_line(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("this must be one line of text.")
+    return text
+
+
+Line = Annotated[str, AfterValidator(_check_one_line)]
+OneOrMore = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Launcher(Settings):
+    """A section of the cluster file, which submits and controls jobs on its kind of cluster."""
 
     JOB_FILE: ClassVar[str]
-    SUPPORTS_DEPENDENCIES: ClassVar[bool] = False  # Whether a job can wait for `Job.after_ids`.
+    nodes: Count = 1
+    env: dict[EnvName, str] = Field(default_factory=dict)
+    python: Line = "python"
 
+    @property
+    @abstractmethod
+    def processes_per_node(self) -> int: ...
+
+    @abstractmethod
     def check(self, job: Job) -> None:
         """Raise InputError if the job cannot work on this cluster."""
 
+    @abstractmethod
     def render(self, job: Job) -> str:
         """Return the text of the job file."""
 
+    @abstractmethod
     def submit(self, job: Job, job_file: Path) -> list[str]:
         """Submit the job file, and return the ids that the cluster gave it."""
 
+    @abstractmethod
     def status(self, record: JobRecord) -> JobStatus: ...
 
+    @abstractmethod
     def logs_command(self, record: JobRecord, follow: bool) -> list[str]: ...
 
+    @abstractmethod
     def cancel(self, record: JobRecord) -> None: ...
 
 

@@ -2,34 +2,48 @@
 
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import Field
 
 from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.launch import jobs
-from spanloom.launch.jobs import RECIPE_FILE, Job, JobRecord, JobStatus, drop_empty, escape_dollars, run_program
-from spanloom.launch.settings import Kubernetes
+from spanloom.launch.jobs import RECIPE_FILE, Job, JobRecord, JobStatus, Line, drop_empty, escape_dollars
 from spanloom.recipe.loading import to_yaml
+from spanloom.settings import Natural
 from spanloom.storage.cache import cache_folder
 from spanloom.tasks.benchmarks.fetching import data_folder
 
 RECIPE_MOUNT = Path("/etc/spanloom")
 
 
-@dataclass(frozen=True)
-class KubernetesLauncher(jobs.Launcher):
-    settings: Kubernetes
+class Kubernetes(jobs.Launcher):
     JOB_FILE = "job.yaml"
+    image: Line
+    namespace: Line | None = None
+    context: Line | None = None
+    gpus: Natural = 0  # Per pod.
+    cpus: Line | None = None
+    memory: Line | None = None
+    volumes: dict[Annotated[Line, Field(pattern=r"^/.")], Line] = Field(default_factory=dict)  # Mount path: claim name.
+    secrets: jobs.OneOrMore = Field(default_factory=list)  # Secrets whose keys become environment variables.
+    service_account: Line | None = None
+    node_selector: dict[Line, Line] = Field(default_factory=dict)
+    restarts: Natural = 20
 
-    def pinned_settings(self) -> Kubernetes:
-        """Return the settings with kubectl's current context and namespace, to find the job after those change."""
+    @property
+    def processes_per_node(self) -> int:
+        return self.gpus or 1
+
+    def pin_context(self) -> Self:
+        """Return a copy with kubectl's current context and namespace, to find the job after those change."""
         try:
             (current,) = json.loads(self._kubectl("config", "view", "--minify", "--output=json"))["contexts"]
         except SpanloomError:  # Inside a cluster there is no context.
-            return self.settings
-        namespace = self.settings.namespace or current["context"].get("namespace", "default")
-        return self.settings.model_copy(update={"context": current["name"], "namespace": namespace})
+            return self
+        namespace = self.namespace or current["context"].get("namespace", "default")
+        return self.model_copy(update={"context": current["name"], "namespace": namespace})
 
     def check(self, job: Job) -> None:
         for option, path in job.outputs.items():
@@ -41,10 +55,10 @@ class KubernetesLauncher(jobs.Launcher):
 
     def render(self, job: Job) -> str:
         labels = {"spanloom/job": job.name}
-        metadata = drop_empty({"name": job.name, "labels": labels, "namespace": self.settings.namespace})
+        metadata = drop_empty({"name": job.name, "labels": labels, "namespace": self.namespace})
         ports = [{"name": "ranks", "port": jobs.MASTER_PORT}]
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels, "ports": ports}
-        pod_count = self.settings.nodes if job.recipe else job.parts
+        pod_count = self.nodes if job.recipe else job.parts
         failure_rules = [
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
             {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [Stopped.exit_code]}},
@@ -54,7 +68,7 @@ class KubernetesLauncher(jobs.Launcher):
             "completionMode": "Indexed",
             "completions": pod_count,
             "parallelism": pod_count,
-            "backoffLimit": self.settings.restarts * pod_count,
+            "backoffLimit": self.restarts * pod_count,
             "podFailurePolicy": {"rules": failure_rules},
             "template": {"metadata": {"labels": labels}, "spec": self._pod_spec(job)},
         }
@@ -88,40 +102,39 @@ class KubernetesLauncher(jobs.Launcher):
         self._kubectl("delete", "job,service,configmap", record["name"], "--ignore-not-found", "--wait=false")
 
     def _kubectl(self, *arguments: str) -> str:
-        return run_program(*self._kubectl_command(*arguments))
+        return jobs.run_program(*self._kubectl_command(*arguments))
 
     def _kubectl_command(self, *arguments: str) -> list[str]:
-        scope = {"context": self.settings.context, "namespace": self.settings.namespace}
+        scope = {"context": self.context, "namespace": self.namespace}
         return ["kubectl", *(f"--{key}={value}" for key, value in scope.items() if value), *arguments]
 
     def _pods_can_reach(self, location: str) -> bool:
         path = Path(os.path.normpath(location.removeprefix("file://")))
-        return jobs.is_in_bucket(location) or any(path.is_relative_to(mount) for mount in self.settings.volumes)
+        return jobs.is_in_bucket(location) or any(path.is_relative_to(mount) for mount in self.volumes)
 
     def _pod_spec(self, job: Job) -> dict[str, Any]:
-        settings = self.settings
         pod_index = "$(JOB_COMPLETION_INDEX)"
         arguments = list(map(escape_dollars, job.python_arguments(RECIPE_MOUNT / RECIPE_FILE)))
         if not job.recipe:
             arguments.append(f"--shard={pod_index}/{job.parts}")
-        elif settings.nodes > 1:
-            options = [f"--nnodes={settings.nodes}", f"--nproc-per-node={settings.processes_per_node}"]
+        elif self.nodes > 1:
+            options = [f"--nnodes={self.nodes}", f"--nproc-per-node={self.processes_per_node}"]
             options += [f"--master-addr={job.name}-0.{job.name}", f"--master-port={jobs.MASTER_PORT}"]
             torchrun = ["-m", "torch.distributed.run", *options, f"--node-rank={pod_index}"]
             arguments = [*torchrun, *map(escape_dollars, arguments)]  # Escape again: torchrun expands them too.
-        env = jobs.SHUTDOWN_ENV | self._cache_env(job) | settings.env
-        limits = {"cpu": settings.cpus, "memory": settings.memory, "nvidia.com/gpu": settings.gpus if job.recipe else 0}
+        env = jobs.SHUTDOWN_ENV | self._cache_env(job) | self.env
+        limits = {"cpu": self.cpus, "memory": self.memory, "nvidia.com/gpu": self.gpus if job.recipe else 0}
         volumes: dict[str, dict[str, Any]] = {
             str(RECIPE_MOUNT): {"configMap": {"name": job.name}},
             "/dev/shm": {"emptyDir": {"medium": "Memory"}},  # NCCL needs more shared memory than a container gets.
-            **{path: {"persistentVolumeClaim": {"claimName": claim}} for path, claim in settings.volumes.items()},
+            **{path: {"persistentVolumeClaim": {"claimName": claim}} for path, claim in self.volumes.items()},
         }
         container = {
             "name": "spanloom",
-            "image": settings.image,
-            "command": [escape_dollars(settings.python), *arguments],
+            "image": self.image,
+            "command": [escape_dollars(self.python), *arguments],
             "env": [{"name": name, "value": escape_dollars(value)} for name, value in env.items()],
-            "envFrom": [{"secretRef": {"name": name}} for name in settings.secrets],
+            "envFrom": [{"secretRef": {"name": name}} for name in self.secrets],
             "resources": {"limits": drop_empty(limits)},
             "volumeMounts": [{"name": f"volume-{i}", "mountPath": path} for i, path in enumerate(volumes)],
         }
@@ -129,8 +142,8 @@ class KubernetesLauncher(jobs.Launcher):
             "restartPolicy": "Never",
             "subdomain": job.name,  # With the headless Service, this lets the pods find each other by name.
             "terminationGracePeriodSeconds": jobs.GRACE_SECONDS,
-            "serviceAccountName": settings.service_account,
-            "nodeSelector": settings.node_selector,
+            "serviceAccountName": self.service_account,
+            "nodeSelector": self.node_selector,
             "containers": [container],
             "volumes": [{"name": f"volume-{i}"} | source for i, source in enumerate(volumes.values())],
         }

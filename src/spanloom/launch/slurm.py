@@ -1,15 +1,20 @@
 """Runs a job on Slurm: srun starts a task per device, and the job saves and requeues itself before its time limit."""
 
 import math
+import re
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from spanloom.errors import InputError, SpanloomError
-from spanloom.launch.jobs import RECIPE_FILE, Job, JobRecord, JobStatus, Launcher, jobs_folder, run_program
-from spanloom.launch.settings import Slurm
+from spanloom.launch import jobs
+from spanloom.launch.jobs import Job, JobRecord, JobStatus, Launcher, Line, OneOrMore, run_program
+from spanloom.settings import Count, Natural, invalid_key, parse_duration
 
+_SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")  # M, M:S, H:M:S, D-H, D-H:M or D-H:M:S
 _ERROR_STATES = ("FAILED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")
 _ENDED_STATES = ("COMPLETED", "CANCELLED", "PREEMPTED", *_ERROR_STATES)
 # Forward the warning signal to srun. bash runs a trap only while it waits, and the signal ends that wait.
@@ -29,11 +34,62 @@ fi
 """
 
 
-@dataclass(frozen=True)
-class SlurmLauncher(Launcher):
-    settings: Slurm
+def _check_shell_quoting(text: str) -> str:
+    try:
+        shlex.split(text)
+    except ValueError:
+        raise ValueError("this is split into words like a shell command, and a quote is not closed.") from None
+    return text
+
+
+ShellWords = Annotated[Line, AfterValidator(_check_shell_quoting)]
+
+
+class Slurm(Launcher):
     JOB_FILE = "job.sh"
-    SUPPORTS_DEPENDENCIES = True
+    partition: Line | None = None
+    account: Line | None = None
+    time: Line = "24h"
+    gpus: Annotated[str, Field(pattern=r"^([\w.-]+:)?\d+$")] = "0"  # COUNT or TYPE:COUNT, per node.
+    processes: Count | None = None  # Per node. The default is one per GPU.
+    cpus_per_process: Count | None = None
+    memory: Line | None = None  # Per node.
+    setup: OneOrMore = Field(default_factory=list)  # Shell lines that run first.
+    container: ShellWords | None = None  # A prefix for the job's command, such as `apptainer exec image.sif`.
+    options: list[Annotated[ShellWords, Field(pattern=r"^-")]] = Field(default_factory=list)  # Passed to sbatch.
+    warning: Line = "5m"  # How long before the time limit the run is told to save.
+    chain: Annotated[Count, Field(le=200)] | None = None  # Submit this many dependent jobs instead of requeueing.
+    restarts: Natural = 200
+    offline: bool = True
+
+    @field_validator("time", "warning")
+    @classmethod
+    def _check_duration(cls, text: str, info: ValidationInfo) -> str:
+        if info.field_name == "warning" or not _SLURM_TIME.fullmatch(text):
+            parse_duration(text)  # This raises ValueError for a malformed duration.
+        return text
+
+    @model_validator(mode="after")
+    def _check_warning_fits(self) -> Self:
+        if round(parse_duration(self.warning)) >= min(self.time_seconds, 65_536):
+            raise invalid_key("warning", "this must be shorter than `time`, and under 18 hours.")
+        return self
+
+    @property
+    def time_seconds(self) -> int:
+        """The time limit, from one of Slurm's formats or from a duration such as 24h."""
+        if match := _SLURM_TIME.fullmatch(self.time):
+            units = (86400, 3600, 60, 1) if match[1] or match[4] else (0, 60, 1, 0)
+            return sum(int(number or 0) * unit for number, unit in zip(match.groups(), units, strict=True))
+        return round(parse_duration(self.time))
+
+    @property
+    def gpu_count(self) -> int:
+        return int(self.gpus.rpartition(":")[2])
+
+    @property
+    def processes_per_node(self) -> int:
+        return self.processes or self.gpu_count or 1
 
     def check(self, job: Job) -> None:
         if not f"{job.out}{job.folder}".isprintable():
@@ -44,54 +100,52 @@ class SlurmLauncher(Launcher):
                 raise InputError(f"{path} is local to one node, and would vanish with the job. Choose a shared disk.")
 
     def render(self, job: Job) -> str:
-        slurm = self.settings
-        env = ({"HF_HUB_OFFLINE": "1"} if slurm.offline and job.recipe else {}) | slurm.env
+        env = ({"HF_HUB_OFFLINE": "1"} if self.offline and job.recipe else {}) | self.env
         srun = ["srun", "--kill-on-bad-exit=1"]
-        if slurm.cpus_per_process:
-            env.setdefault("OMP_NUM_THREADS", str(slurm.cpus_per_process))
-            srun.append(f"--cpus-per-task={slurm.cpus_per_process}")
-        arguments = job.python_arguments(job.folder / RECIPE_FILE)
-        command = shlex.join([*srun, *shlex.split(slurm.container or ""), slurm.python, *arguments])
+        if self.cpus_per_process:
+            env.setdefault("OMP_NUM_THREADS", str(self.cpus_per_process))
+            srun.append(f"--cpus-per-task={self.cpus_per_process}")
+        arguments = job.python_arguments(job.folder / jobs.RECIPE_FILE)
+        command = shlex.join([*srun, *shlex.split(self.container or ""), self.python, *arguments])
         job_id = "$SLURM_JOB_ID"
         if not job.recipe:
             command += f' --shard="$SLURM_ARRAY_TASK_ID/{job.parts}"'
             # In an array's last task, $SLURM_JOB_ID is the id of the whole array.
             job_id = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
         lines = ["#!/bin/bash", *(f"#SBATCH {flag}" for flag in self._sbatch_flags(job)), "", "trap 'warned=1' USR1"]
-        if slurm.setup:
-            lines += ["set -e", *slurm.setup, "set +e"]
+        if self.setup:
+            lines += ["set -e", *self.setup, "set +e"]
         lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
-        requeue = "" if slurm.chain else _REQUEUE_SCRIPT.format(restarts=slurm.restarts, job_id=job_id)
+        requeue = "" if self.chain else _REQUEUE_SCRIPT.format(restarts=self.restarts, job_id=job_id)
         return "\n".join([*lines, f"{command} &", f'{_WAIT_SCRIPT}{requeue}exit "$code"'])
 
     def _sbatch_flags(self, job: Job) -> list[str]:
-        slurm = self.settings
         is_array = job.recipe is None  # A corpus is built by a job array.
         options = {
             "job-name": job.name,
-            "partition": slurm.partition,
-            "account": slurm.account,
-            "time": math.ceil(slurm.time_seconds / 60),
-            "nodes": 1 if is_array else slurm.nodes,
-            "ntasks-per-node": 1 if is_array else slurm.processes_per_node,
-            "cpus-per-task": slurm.cpus_per_process,
-            "mem": slurm.memory,
-            "gres": f"gpu:{slurm.gpus}" if slurm.gpu_count and not is_array else None,
+            "partition": self.partition,
+            "account": self.account,
+            "time": math.ceil(self.time_seconds / 60),
+            "nodes": 1 if is_array else self.nodes,
+            "ntasks-per-node": 1 if is_array else self.processes_per_node,
+            "cpus-per-task": self.cpus_per_process,
+            "mem": self.memory,
+            "gres": f"gpu:{self.gpus}" if self.gpu_count and not is_array else None,
             "array": f"0-{job.parts - 1}" if is_array else None,
             "output": str(job.folder).replace("%", "%%") + ("/log-%a.txt" if is_array else "/log.txt"),
             "open-mode": "append",
-            "signal": f"B:USR1@{slurm.warning_seconds}",
+            "signal": f"B:USR1@{round(parse_duration(self.warning))}",
         }
         flags = [f"--{key}={shlex.quote(str(value))}" for key, value in options.items() if value is not None]
-        flags.append("--no-requeue" if slurm.chain else "--requeue")
-        return flags + [shlex.join(shlex.split(option)) for option in slurm.options]
+        flags.append("--no-requeue" if self.chain else "--requeue")
+        return flags + [shlex.join(shlex.split(option)) for option in self.options]
 
     def submit(self, job: Job, job_file: Path) -> list[str]:
         """Submit the job, or a chain of copies. A copy is dropped from the queue if the one before it succeeds."""
         ids: list[str] = []
         dependency = "?".join(f"afterok:{job_id}" for job_id in job.after_ids)
         try:
-            for _ in range(self.settings.chain or 1):
+            for _ in range(self.chain or 1):
                 flags = [f"--dependency={dependency}", "--kill-on-invalid-dep=yes"] if dependency else []
                 ids.append(run_program("sbatch", "--parsable", *flags, str(job_file)).strip().partition(";")[0])
                 dependency = f"afternotok:{ids[-1]}"
@@ -114,7 +168,7 @@ class SlurmLauncher(Launcher):
         return JobStatus("completed" if states else "ended")
 
     def logs_command(self, record: JobRecord, follow: bool) -> list[str]:
-        files = sorted(map(str, (jobs_folder() / record["name"]).glob("log*.txt")))
+        files = sorted(map(str, (jobs.jobs_folder() / record["name"]).glob("log*.txt")))
         if not files:
             raise InputError(f"{record['name']} has not started, and has no log yet.")
         return ["tail", "--lines=+1", *(["--follow"] if follow else []), *files]

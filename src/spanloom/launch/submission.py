@@ -2,18 +2,18 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from spanloom.api.plan import Estimate, Planner
 from spanloom.errors import InputError
 from spanloom.estimates.accelerators import chips, find_machine
 from spanloom.launch.frozen_recipe import freeze_recipe, local_inputs
-from spanloom.launch.job_control import launcher_of, make_launcher
+from spanloom.launch.job_control import launcher_of
 from spanloom.launch.jobs import RECIPE_FILE, RECORD_FILE, Job, JobRecord, read_records
-from spanloom.launch.kubernetes import KubernetesLauncher
 from spanloom.launch.settings import SECTIONS, Cluster, read_cluster
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
@@ -61,8 +61,7 @@ def submit(
     overrides = overrides if isinstance(overrides, str | dict) else list(overrides)
     cluster = read_cluster(to)
     out = _absolute_location(out)
-    launcher = make_launcher(cluster)
-    launcher.check(Job(out))
+    cluster.launcher.check(Job(out))
     sweep = SweepFolder(out)
     members = find_members(recipe, overrides, only)
     is_out_visible = is_url(out) or Path(out).parent.exists()
@@ -94,37 +93,34 @@ def submit(
             job = replace(job, after_ids=records[member.after]["ids"])
         if members and not dry_run and sweep.results_of(member.name):
             log.info("%s is finished.", member.name)
-        elif must_wait and not dry_run and not (launcher.SUPPORTS_DEPENDENCIES and job.after_ids):
+        elif must_wait and not dry_run and not (cluster.slurm and job.after_ids):
             log.warning("%s starts from %s. Submit again once that has finished.", member.name, member.after)
         else:
             records[member.name] = _submit_job(job, cluster, dry_run, plan=estimate, sweep=out if members else None)
     return list(records.values())
 
 
-def submit_corpus(
-    files: Sequence[str],
-    validation: Sequence[str],
-    tokenizer: str,
-    flags: Sequence[str],
-    *,
-    to: PathOrUrl,
-    out: PathOrUrl,
-    parts: int,
-    dry_run: bool = False,
-) -> JobRecord:
-    """Build a corpus on a cluster, in `parts` shards. `flags` are the remaining options of `spanloom corpus`."""
+def submit_corpus(to: PathOrUrl, parts: int, dry_run: bool = False, **options: Any) -> JobRecord:
+    """Build a corpus on a cluster, as `parts` jobs. `options` are the arguments of `spanloom.build_corpus`."""
+    if options.get("shard"):
+        raise InputError("With --to, each job gets its --shard automatically. Set the number of jobs with --parts.")
     if not 1 <= parts <= 10_000:
         raise InputError("--parts must be between 1 and 10,000.")
     cluster = read_cluster(to)
-    files = list(map(_absolute_location, files))
-    validation = list(map(_absolute_location, validation))
+    files = [_absolute_location(path) for path in options["files"]]
+    validation = [_absolute_location(path) for path in options.get("validation") or ()]
+    tokenizer = options["tokenizer"]
     find_tokenizer(tokenizer)  # Fail here rather than in the queue, and fill the cache.
     is_on_hub = not is_url(hub_name(tokenizer)) and not expand_user(tokenizer).exists()
     tokenizer = HubModel(hub_name(tokenizer)).pinned_name if is_on_hub else _absolute_location(tokenizer)
-    arguments = ["corpus", *files, f"--tokenizer={tokenizer}", *(f"--validation={path}" for path in validation), *flags]
+    arguments = ["corpus", *files, f"--tokenizer={tokenizer}", *(f"--validation={path}" for path in validation)]
+    for name in ("field", "documents", "normalizer", "held_out", "workers", "encoding"):
+        if options.get(name) is not None:
+            arguments.append(f"--{name.replace('_', '-')}={options[name]}")
+    arguments += [f"--{name.replace('_', '-')}" for name in ("keep_duplicates", "skip_broken") if options.get(name)]
     inputs = [path for path in (*files, *validation, tokenizer) if path.startswith("/")]
-    job = Job(_absolute_location(out), corpus_arguments=arguments, parts=parts, inputs=inputs)
-    make_launcher(cluster).check(job)
+    job = Job(_absolute_location(options["out"]), corpus_arguments=arguments, parts=parts, inputs=inputs)
+    cluster.launcher.check(job)
     return _submit_job(job, cluster, dry_run, plan=None, sweep=None)
 
 
@@ -136,7 +132,7 @@ def _checked_job(recipe: Recipe, out: str, cluster: Cluster) -> Job:
     """Return the job, still without its frozen recipe, after checking that it can read its inputs and write `out`."""
     archive = recipe.checkpoints.archive
     job = Job(out, inputs=local_inputs(recipe), archive=archive.to if archive else None)
-    make_launcher(cluster).check(job)
+    cluster.launcher.check(job)
     folder = RunFolder(Path(out))
     if not (is_url(out) or folder.exists or folder.is_evaluation):
         require_unused(folder.path)
@@ -181,13 +177,13 @@ def _plan_member(
 
 def _submit_job(job: Job, cluster: Cluster, dry_run: bool, **extra_fields: object) -> JobRecord:
     """Write the job's files, submit it and return its record. If it is already live, return the existing record."""
-    launcher = make_launcher(cluster)
+    launcher = cluster.launcher
     text = launcher.render(job)
     record: JobRecord = {"name": job.name, "out": job.out, "parts": job.parts, "ids": []} | extra_fields
     if dry_run:
         return record | {"file": text, "recipe": job.recipe}
-    if isinstance(launcher, KubernetesLauncher):
-        cluster = cluster.model_copy(update={"kubernetes": launcher.pinned_settings()})
+    if cluster.kubernetes:
+        cluster = cluster.model_copy(update={"kubernetes": cluster.kubernetes.pin_context()})
     for existing in read_records():
         if existing["name"] == job.name and (status := launcher_of(existing).status(existing)).is_live:
             log.warning("%s is already %s, so it is not submitted again.", job.name, status.state)
@@ -197,9 +193,7 @@ def _submit_job(job: Job, cluster: Cluster, dry_run: bool, **extra_fields: objec
     write_lines(job.folder / launcher.JOB_FILE, [text])
     record["submitted"] = datetime.now(UTC).isoformat(timespec="microseconds")
     record["cluster"] = cluster.model_dump(exclude_none=True, exclude={section: {"env"} for section in SECTIONS})
-    write_json(
-        job.folder / RECORD_FILE, FORMAT_HEADER | record
-    )  # Write before submitting, so that no job ever runs unlisted.
+    write_json(job.folder / RECORD_FILE, FORMAT_HEADER | record)  # Write first, so that no job ever runs unlisted.
     record["ids"] = launcher.submit(job, job.folder / launcher.JOB_FILE)
     write_json(job.folder / RECORD_FILE, FORMAT_HEADER | record)
     return record
