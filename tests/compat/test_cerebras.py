@@ -107,19 +107,19 @@ def test_inverse_square_root_and_adafactor(import_job):
 @pytest.mark.slow
 def test_each_mode_runs_on_preprocessed_cerebras_folders(import_job, tmp_path):
     with pytest.raises(InputError, match="holds no run to score"):
-        import_job("eval").execute(True, SILENT)
-    assert import_job().execute(True, SILENT) is None and not (tmp_path / "out").exists()
+        import_job("eval").execute(SILENT, validate_only=True)
+    assert import_job().execute(SILENT, validate_only=True) is None and not (tmp_path / "out").exists()
     corpus = Corpus(tmp_path / "out-corpus")
     documents = [corpus.tokens(0)[end - 3 : end] for end in corpus.document_ends(0)]
     assert len(documents) == 40 and all(text.endswith(".") for text in corpus.tokenizer.decode(documents))
-    trained = import_job().execute(False, SILENT)
+    trained = import_job().execute(SILENT)
     assert len((tmp_path / "out/eval/validation/text-metrics.jsonl").read_text().splitlines()) == 1
     for checkpoint in (None, "out/checkpoints/4"):
-        scores = import_job("eval", checkpoint=checkpoint).execute(False, SILENT)["scores"]
+        scores = import_job("eval", checkpoint=checkpoint).execute(SILENT)["scores"]
         assert [score["value"] for score in scores] == [score["value"] for score in trained["scores"]]
-    other_scores = import_job("eval", "./data/validation", "./data/train").execute(False, SILENT)["scores"]
+    other_scores = import_job("eval", "./data/validation", "./data/train").execute(SILENT)["scores"]
     assert other_scores[0]["value"] != trained["scores"][0]["value"]
-    import_job("train_and_eval", "max_steps: 4", "max_steps: 8").execute(False, SILENT)
+    import_job("train_and_eval", "max_steps: 4", "max_steps: 8").execute(SILENT)
     assert len((tmp_path / "out/eval/validation/text-metrics.jsonl").read_text().splitlines()) == 3
 
 

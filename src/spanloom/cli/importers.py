@@ -40,16 +40,9 @@ def cerebras(
     from spanloom.compat.cerebras import import_cerebras
 
     job = import_cerebras(params, mode, model_dir, checkpoint, config, cpu, tokenizer, _ignored_flags(context.args))
-    if not run:
-        if validate_only:
-            terminal.print("Only the settings were checked. Add --run to check the data and the model too.")
-        return _print_recipe(as_json, job)
-    _print_ignored(job.ignored)
-    results = job.execute(validate_only, terminal)
-    if results is None:
-        print_json_or_text(as_json, {"valid": True}, "The job is valid. Nothing was trained.")
-    else:
-        print_results(as_json, results, None if mode == "eval" else job.model_dir / "model")
+    if validate_only and not run:
+        terminal.print("Only the settings were checked. Add --run to check the data and the model too.")
+    _print_or_run(job, run, as_json, validate_only)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -60,21 +53,20 @@ def bert(context: Context, run: RunNow = False, as_json: AsJson = False) -> None
     """
     from spanloom.compat.google_bert import import_bert
 
-    job = import_bert(context.args)
+    _print_or_run(import_bert(context.args), run, as_json)
+
+
+def _print_or_run(job: Any, run: bool, as_json: bool, validate_only: bool = False) -> None:
+    """Print the recipe of an `ImportedJob`, or else run the job and print its results."""
     if not run:
-        return _print_recipe(as_json, job)
-    _print_ignored(job.ignored)
-    print_results(as_json, job.execute(terminal), f"{job.out}/model" if job.trains else None)
-
-
-def _print_recipe(as_json: bool, job: Any) -> None:
-    document = {"recipe": job.recipe, "ignored": job.ignored, "corpus": job.corpus}
-    print_json_or_text(as_json, document, escape_controls(job.text), end="")
-
-
-def _print_ignored(reasons: dict[str, str]) -> None:
-    for setting, reason in reasons.items():
+        document = {"recipe": job.recipe, "ignored": job.ignored, "corpus": job.corpus}
+        return print_json_or_text(as_json, document, escape_controls(job.text), end="")
+    for setting, reason in job.ignored.items():
         terminal.print(f"Ignored {setting}: {reason}.")
+    if results := job.execute(terminal, validate_only):
+        print_results(as_json, results, f"{job.out}/model" if job.trains else None)
+    else:
+        print_json_or_text(as_json, {"valid": True}, "The job is valid. Nothing was trained.")
 
 
 def _ignored_flags(extra_arguments: list[str]) -> dict[str, str]:

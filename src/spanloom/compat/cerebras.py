@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spanloom.api.prepare import build_corpus
 from spanloom.compat.cerebras_params import Params, interval_sections, model_section, task_section, train_section
 from spanloom.compat.job import ALWAYS_RESUMES, TASK, ImportedJob, absolute_path, check_recipe, format_command
 from spanloom.errors import InputError, suggest
 from spanloom.models.architectures import ARCHITECTURES
 from spanloom.progress import Progress
 from spanloom.runs.folder import RunFolder
-from spanloom.runs.results import Results
 from spanloom.storage.files import expand_user
 from spanloom.storage.manifest import combined_hash
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -25,37 +25,19 @@ _MAX_ADDED_PIECES = 3  # Cerebras adds up to this many special tokens to a vocab
 
 @dataclass(frozen=True)
 class CerebrasJob(ImportedJob):
-    mode: str
-    model_dir: Path
-    checkpoint: str | None  # The model that `eval` scores. None means the newest checkpoint in `model_dir`.
     tokenizer_note: str  # Says which tokenizer was chosen, and why.
 
-    def execute(self, validate_only: bool, progress: Progress) -> Results | None:
-        """Build the corpus, then train or evaluate. With `validate_only`, only check the job, and return None."""
-        from spanloom.api.evaluate import evaluate
-        from spanloom.api.prepare import build_corpus
-        from spanloom.api.run import run
-        from spanloom.sources.model_source import find_model
-        from spanloom.trainer.pipeline import dry_run
+    def _prepare_corpus(self, progress: Progress) -> None:
+        if not self.trains:  # Report a missing model before the corpus is built.
+            from spanloom.sources.model_source import find_model  # This imports torch, which is slow.
 
-        model = self.checkpoint or self.model_dir
-        checkpoint = None if self.checkpoint else "last"
-        if self.mode == "eval":
-            if not self.checkpoint and not RunFolder(self.model_dir).exists:
-                raise InputError(f"{self.model_dir} holds no run to score. Train first, or give --checkpoint_path.")
-            find_model(model, checkpoint)  # Fail before the corpus is built.
+            if not self.checkpoint and not RunFolder(Path(self.out)).exists:
+                raise InputError(f"{self.out} holds no run to score. Train first, or give --checkpoint_path.")
+            find_model(self.checkpoint or self.out, None if self.checkpoint else "last")
         log.info("%s", self.tokenizer_note)
         formats = build_corpus(**self.corpus, progress=progress)["read_as"]
         if formats != ["pieces"]:
             log.warning("Cerebras prepares SentencePiece pieces, but the data was read as: %s.", ", ".join(formats))
-        if self.mode == "eval":
-            limit = 2 if validate_only else self.recipe["evaluate"].get("limit")
-            results = evaluate(model, TASK, checkpoint=checkpoint, limit=limit, recipe=self.recipe, progress=progress)
-            return None if validate_only else results
-        if validate_only:
-            dry_run(self.recipe, progress=progress)
-            return None
-        return run(self.recipe, out=self.model_dir, progress=progress)
 
     def _instructions(self) -> Iterator[str]:
         options = ["--validation", *self.corpus["validation"]] if self.corpus["validation"] else []
@@ -64,12 +46,7 @@ class CerebrasJob(ImportedJob):
         options += ["--tokenizer", self.corpus["tokenizer"], "--keep-duplicates", "--out", self.corpus["out"]]
         yield "Save this as recipe.yaml and run these commands, or add --run to the import."
         yield f"  {format_command('corpus', *self.corpus['files'], *options)}"
-        if self.mode == "eval":
-            model = [self.checkpoint] if self.checkpoint else [str(self.model_dir), "--checkpoint", "last"]
-            limit = ["--limit", str(self.recipe["evaluate"]["limit"])] if "limit" in self.recipe["evaluate"] else []
-            yield f"  {format_command('eval', *model, TASK, '--recipe', 'recipe.yaml', *limit)}"
-        else:
-            yield f"  {format_command('run', 'recipe.yaml', '--out', str(self.model_dir))}"
+        yield f"  {self._run_command()}"
         yield self.tokenizer_note
         yield "Examples use T5's format: the input has an end token, and the decoder starts from the padding id."
 
@@ -130,7 +107,7 @@ def import_cerebras(
         recipe["hardware"] = {"device": "cpu"}
     check_recipe(recipe, params_file)
     tokenizer_note = f"The tokenizer is {tokenizer}, because {reason}."
-    return CerebrasJob(recipe, params.ignored() | ignored, corpus, mode, Path(out), checkpoint, tokenizer_note)
+    return CerebrasJob(recipe, params.ignored() | ignored, corpus, out, mode != "eval", checkpoint, tokenizer_note)
 
 
 def _data_folders(params: Params, section: str) -> list[str]:
@@ -148,10 +125,9 @@ def _choose_tokenizer(params: Params) -> tuple[str, str]:
         with suppress(InputError):
             if len(pieces - set(Tokenizer.load(model).pieces)) <= _MAX_ADDED_PIECES:
                 return str(model), f"it has the pieces of {vocab.name}" if lines else f"there is no {vocab}"
+    t5_tokenizer = ARCHITECTURES["t5"].defaults.tokenizer
     if not lines:  # Cerebras's guide uses T5's tokenizer, and its script writes no vocabulary file.
-        return ARCHITECTURES[
-            "t5"
-        ].defaults.tokenizer, f"there is no {vocab}. If the pieces are not T5's, give --tokenizer"
+        return t5_tokenizer, f"there is no {vocab}. If the pieces are not T5's, give --tokenizer"
     if 32_000 <= len(lines) <= 32_000 + _MAX_ADDED_PIECES and "▁Internațional" in pieces:  # This identifies T5's.
-        return ARCHITECTURES["t5"].defaults.tokenizer, f"{vocab.name} lists its pieces"
+        return t5_tokenizer, f"{vocab.name} lists its pieces"
     return str(vocab), "its folder has no SentencePiece model with the same pieces"

@@ -4,18 +4,18 @@ import argparse
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from spanloom.api.prepare import build_corpus
 from spanloom.compat.job import ALWAYS_RESUMES, TASK, ImportedJob, absolute_path, check_recipe, format_command
+from spanloom.corpus.folder import PLAN_FILE
 from spanloom.errors import InputError, suggest
 from spanloom.models.released import CONVERT_BERT
 from spanloom.progress import Progress
 from spanloom.runs.folder import RunFolder
-from spanloom.runs.results import Results
 from spanloom.storage.stores import is_url
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -54,33 +54,14 @@ class _Flags(BaseModel):
     corpus: str = ""  # Spanloom adds this flag for the corpus folder.
 
 
-@dataclass(frozen=True)
 class BertJob(ImportedJob):
-    out: str  # A folder or a URL.
-    trains: bool
+    ALLOWED_CHANGES = ("train.learning_rate.steps",)  # Google's script recomputes the decay if num_train_steps changes.
 
-    def execute(self, progress: Progress) -> Results:
-        """Build the corpus if its text is known, then train or evaluate."""
-        from spanloom.api.evaluate import evaluate
-        from spanloom.api.prepare import build_corpus
-        from spanloom.api.run import run
-        from spanloom.corpus.folder import PLAN_FILE
-
+    def _prepare_corpus(self, progress: Progress) -> None:
         if self.corpus["files"] and self.corpus["tokenizer"]:
             build_corpus(**self.corpus, progress=progress)
         elif not Path(self.corpus["out"], PLAN_FILE).is_file():
             raise InputError(f"{_NO_TFRECORDS} {self._corpus_command()}. Or give it as --input_file with --vocab_file.")
-        if self.trains:
-            # Google's script recomputes the linear decay whenever num_train_steps changes, so allow that.
-            return run(self.recipe, out=self.out, allow_change=["train.learning_rate.steps"], progress=progress)
-        model, checkpoint = self._model_to_evaluate()
-        limit = self.recipe["evaluate"]["limit"]
-        return evaluate(model, TASK, checkpoint=checkpoint, limit=limit, recipe=self.recipe, progress=progress)
-
-    def _model_to_evaluate(self) -> tuple[str, str | None]:
-        """Return the model and checkpoint: the run's last one, or --init_checkpoint if there is no run yet."""
-        initial = self.recipe["model"].get("from")
-        return (initial, None) if initial and not RunFolder(Path(self.out)).exists else (self.out, "last")
 
     def _corpus_command(self) -> str:
         files = self.corpus["files"] or ["TEXT"]  # There are no files if --input_file names TFRecords.
@@ -91,13 +72,7 @@ class BertJob(ImportedJob):
         yield _NO_TFRECORDS
         yield f"  {self._corpus_command()}"
         yield "Then save this as recipe.yaml and run the next command, or add --run to the import."
-        if self.trains:
-            yield f"  {format_command('run', 'recipe.yaml', '--out', self.out)}"
-        else:
-            model, checkpoint = self._model_to_evaluate()
-            options = ["--checkpoint", checkpoint] if checkpoint else []
-            options += ["--recipe", "recipe.yaml", "--limit", str(self.recipe["evaluate"]["limit"])]
-            yield f"  {format_command('eval', model, TASK, *options)}"
+        yield f"  {self._run_command()}"
         yield "Spanloom scores held-out text, while Google's script scores the training files. Accuracy is in percent."
         yield "TFRecords do not record how they were masked, so repeat flags such as --do_whole_word_mask here."
 
@@ -134,8 +109,9 @@ def import_bert(arguments: Sequence[str]) -> BertJob:
     steps = flags.num_train_steps
     schedule = {"schedule": "bert", "peak": flags.learning_rate, "warmup": flags.num_warmup_steps, "steps": steps}
     train = {"steps": steps, "batch_size": flags.train_batch_size}
+    model = _model_section(flags, out, ignored)
     recipe = {
-        "model": _model_section(flags, out, ignored),
+        "model": model,
         "seed": flags.random_seed,
         "tasks": {TASK: task},
         "train": train | {"optimizer": "bert_adam", "learning_rate": schedule, "clip_norm": 1},
@@ -143,7 +119,8 @@ def import_bert(arguments: Sequence[str]) -> BertJob:
         "checkpoints": {"every": flags.save_checkpoints_steps, "keep": {"last": flags.keep_checkpoint_max or steps}},
     }
     check_recipe(recipe, "These flags")
-    return BertJob(recipe, ignored, corpus, out, flags.do_train)
+    checkpoint = None if RunFolder(Path(out)).exists else model.get("from")  # Score the run, once there is one.
+    return BertJob(recipe, ignored, corpus, out, flags.do_train, checkpoint)
 
 
 def _check_casing(vocab: Path, do_lower_case: bool) -> None:
