@@ -104,7 +104,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_exits_75(recipe, tmp_path):
                 interrupted = True
     os.close(reader_fd)
     assert child.wait() == 75
-    assert "━".encode() in screen and b"left" in screen and b"The same command continues" in screen
+    assert "━".encode() in screen and b"left" in screen and b"The same command resumes" in screen
     assert len(list(Path(tmp_path, "run", "checkpoints").iterdir())) == 1
 
 

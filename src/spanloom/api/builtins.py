@@ -43,9 +43,8 @@ def describe_task(name: str, source: RecipeSource | None, examples: int, progres
     for split in task.available_splits:
         source_split = "train" if split in task.shares else split  # A split may be a share of the training rows.
         if _task_split_state(task, source_split) == "missing":
-            splits[split] = {
-                "missing": manual_instructions(DATASETS[task.dataset or ""].splits[task.dataset_splits[source_split]])
-            }
+            source_files = DATASETS[task.dataset or ""].splits[task.dataset_splits[source_split]]
+            splits[split] = {"missing": manual_instructions(source_files)}
             continue
         with errors_located_in(document):
             records = load_splits(name, task, [split], progress, training=split == "train")[split]

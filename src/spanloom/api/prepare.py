@@ -204,10 +204,8 @@ def _parse_shard(shard: str | None) -> slice:
 def _upload_shards(folder: Path, bucket: Bucket) -> None:
     """Upload the corpus, except for the shards that the bucket already has in full, as their summary files show."""
     bucket.put(folder / PLAN_FILE, PLAN_FILE)
-    names = bucket.listing()
-    upload(
-        folder, bucket, lambda name: name.startswith("shards/") and f"{name.rpartition('/')[0]}/{SUMMARY_FILE}" in names
-    )
+    complete = {name.removesuffix(SUMMARY_FILE) for name in bucket.listing() if name.endswith(f"/{SUMMARY_FILE}")}
+    upload(folder, bucket, lambda name: name.startswith("shards/") and f"{name.rpartition('/')[0]}/" in complete)
 
 
 def _warn_about_corpus(manifest: dict[str, Any]) -> None:

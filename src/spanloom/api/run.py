@@ -68,7 +68,7 @@ def run(
         if parallel > 1 and ranks_from_launcher():
             raise InputError("Under torchrun or srun all processes work on one member at a time. Leave --parallel out.")
         folder = SweepFolder(recipe if out is None else out)
-        return run_sweep(members, folder, partial(_train_or_evaluate, options, ()), parallel, allowed_changes, stop)
+        return run_sweep(members, folder, partial(_train_or_evaluate, options, ()), parallel, options)
 
 
 def _train_or_evaluate(

@@ -1,4 +1,4 @@
-"""The entry point and the main commands. Commands import the API only when called, so that `--help` is fast."""
+"""The entry point and the main commands. The API is imported only on first use, so that `--help` is fast."""
 
 import gc
 import os
@@ -9,14 +9,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
-from spanloom.cli import catalog, checkpoints, comparisons, estimates, importers, jobs
+import spanloom
+from spanloom.cli import checkpoints, importers, jobs
+from spanloom.cli.catalog import data_app, init, recipes, schema, tasks
+from spanloom.cli.comparisons import compare, print_sweep, report
 from spanloom.cli.corpora import corpus, repeat_validation_flag, tokenizer
+from spanloom.cli.estimates import plan
 from spanloom.cli.options import AsJson, Encoding, Only, Overrides, api_keywords
 from spanloom.cli.output import print_json, print_json_or_text, print_results
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import exit_with_parent
-from spanloom.version import __version__
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -26,7 +29,7 @@ Checkpoint = Annotated[str | None, Option(metavar="best|last|STEP", help="A run'
 
 def _print_version(requested: bool) -> None:
     if requested:
-        print(f"spanloom {__version__}")
+        print(f"spanloom {spanloom.__version__}")
         raise Exit
 
 
@@ -54,18 +57,17 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train, validate, test and export a model. Repeat the command to resume an interrupted run."""
-    from spanloom.api.run import run
 
     def show(results: dict[str, Any]) -> None:
         folder = (out or recipe).rstrip("/")
         if "members" in results:
-            comparisons.print_sweep(as_json, results, folder)
+            print_sweep(as_json, results, folder)
         else:
             print_results(as_json, results, f"{folder}/model" if results["train"]["steps"] else None)
 
     keywords: dict[str, Any] = {"allow_change": allow_change or [], "parallel": parallel, "only": only or []}
     try:
-        show(run(recipe, overrides or [], out=out, stop_after=stop_after, progress=terminal, **keywords))
+        show(spanloom.run(recipe, overrides or [], out=out, stop_after=stop_after, progress=terminal, **keywords))
     except SweepFailed as error:
         show(error.results)  # of the members that succeeded
         raise
@@ -90,12 +92,10 @@ def evaluate(
 
     A task may be built in, or declared by the model's run or by --recipe. The default is the recipe's tasks.
     """
-    from spanloom.api.evaluate import evaluate
-
-    tasks = [argument for argument in arguments or [] if "=" not in argument]
+    names = [argument for argument in arguments or [] if "=" not in argument]
     overrides = [argument for argument in arguments or [] if "=" in argument]
-    results = evaluate(model, tasks, overrides, progress=terminal, **api_keywords(context, "model", "arguments"))
-    print_results(as_json, results)
+    keywords = api_keywords(context, "model", "arguments")
+    print_results(as_json, spanloom.evaluate(model, names, overrides, progress=terminal, **keywords))
 
 
 @app.command()
@@ -123,10 +123,8 @@ def predict(
         raise InputError(f"{file} matches {len(files)} files, but predict takes one.")
     else:
         source = TextFile(files[0], encoding)
-
-    from spanloom.api.load import load  # This imports torch, so a wrong file name is reported first.
-
-    predictor = load(model, checkpoint=checkpoint, task=task, progress=terminal)
+    # Loading the model is slow, so a wrong file name is reported first.
+    predictor = spanloom.load(model, checkpoint=checkpoint, task=task, progress=terminal)
     answers, lines = predictor.predict_file(
         source, raw=raw, max_tokens=max_tokens, beams=beams, probabilities=probabilities, labels=label
     )
@@ -147,25 +145,15 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Save a checkpoint as a Hugging Face model folder."""
-    from spanloom.api.export import export
-
-    folder = str(export(run, out=out, checkpoint=checkpoint, shard_gb=shard_gb, format=format))
+    folder = str(spanloom.export(run, out=out, checkpoint=checkpoint, shard_gb=shard_gb, format=format))
     print_json_or_text(as_json, {"folder": folder}, folder)
 
 
-app.command()(estimates.plan)
-app.command()(comparisons.compare)
-app.command()(comparisons.report)
-app.command()(tokenizer)
-app.command()(corpus)
-app.command()(catalog.init)
-app.command()(catalog.tasks)
-app.command()(catalog.recipes)
-app.command()(catalog.schema)
-app.command()(jobs.submit)
+for command in (plan, compare, report, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
+    app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")
-app.add_typer(catalog.data_app, name="data")
+app.add_typer(data_app, name="data")
 app.add_typer(importers.app, name="import")
 
 

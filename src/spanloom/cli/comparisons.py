@@ -4,9 +4,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import spanloom
 from spanloom.cli.options import AsJson
 from spanloom.cli.output import escape_controls, format_table, print_json, print_json_or_text
 from spanloom.cli.terminal import terminal
+from spanloom.reports.tables import comparison_table
 
 
 def compare(
@@ -32,11 +34,10 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare runs by score, time and cost. Runs that differ only in their seed are averaged."""
-    from spanloom.api.compare import compare
     from spanloom.reports.formats import format_comparison
 
     keywords: dict[str, Any] = {"best_of": best_of or (), "metrics": metric or (), "price_per_hour": price_per_hour}
-    comparison = compare(runs, baseline=baseline, split=split, out=out, **keywords)
+    comparison = spanloom.compare(runs, baseline=baseline, split=split, out=out, **keywords)
     if as_json:
         print_json(comparison)
     elif output_format == "table":
@@ -53,9 +54,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write an HTML report of a run, even while it trains."""
-    from spanloom.api.compare import report
-
-    path = str(report(run, out=out))
+    path = str(spanloom.report(run, out=out))
     print_json_or_text(as_json, {"file": path}, path)
 
 
@@ -71,8 +70,6 @@ def print_sweep(as_json: bool, results: dict[str, Any], folder: str) -> None:
 
 
 def _print_comparison(comparison: dict[str, Any]) -> None:
-    from spanloom.reports.tables import comparison_table
-
     table = comparison_table(comparison)
     # The first three columns (task, split and metric) stay blank where they repeat the previous row.
     rows = [

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import spanloom
 from spanloom.cli.options import AsJson, Only, Overrides, RecipeName
 from spanloom.cli.output import escape_controls, format_table, print_json
 from spanloom.cli.terminal import terminal
@@ -26,10 +27,8 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate a recipe's memory, disk, time and cost. This also checks it and downloads its model and data."""
-    from spanloom.api.plan import plan
-
     keywords: dict[str, Any] = {"on": on, "utilization": utilization, "accelerators": accelerators, "only": only or []}
-    estimate = plan(recipe, overrides or [], measure=not no_measure, progress=terminal, **keywords)
+    estimate = spanloom.plan(recipe, overrides or [], measure=not no_measure, progress=terminal, **keywords)
     if as_json:
         return print_json(estimate)
     members = estimate.get("members", [])  # Only a sweep has members.
@@ -40,14 +39,12 @@ def plan(
 
 
 def format_time_and_cost(estimate: Estimate) -> str:
-    return format_duration(estimate["seconds"]) + (
-        "" if estimate["cost"] is None else f", costing {estimate['cost']:,.2f}"
-    )
+    cost = "" if estimate["cost"] is None else f", costing {estimate['cost']:,.2f}"
+    return format_duration(estimate["seconds"]) + cost
 
 
 def _run_table(estimate: Estimate) -> str:
     train = estimate["train"]
-    memory = estimate["memory"]
     rows = [("parameters", f"{estimate['parameters']:,}", "parameters")]  # a label, a figure and its key in "basis"
     if train["steps"]:
         work = f"{train['steps']:,} steps, {format_count(train['tokens'])} tokens, {train['flops']:.2e} FLOPs"
@@ -56,9 +53,8 @@ def _run_table(estimate: Estimate) -> str:
         if rounds := estimate[split]["times"]:
             suffix = f" for {rounds:,} rounds" if rounds > 1 else ""
             rows.append((split, format_time_and_cost(estimate[split]) + suffix, f"{split}.seconds"))
-    rows.append(
-        ("memory", f"{format_gigabytes(memory['bytes'])} of {format_gigabytes(memory['available'])}", "memory.bytes")
-    )
+    needed, available = (format_gigabytes(estimate["memory"][key]) for key in ("bytes", "available"))
+    rows.append(("memory", f"{needed} of {available}", "memory.bytes"))
     if train["steps"]:
         rows.append(("disk", format_gigabytes(estimate["disk"]["bytes"]), "disk.bytes"))
     return format_table([[label, text, ", ".join(filter(None, estimate["basis"][key]))] for label, text, key in rows])

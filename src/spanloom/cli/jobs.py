@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
+import spanloom
 from spanloom.cli.estimates import format_time_and_cost
 from spanloom.cli.options import AsJson, DryRun, Only, Overrides, RecipeName
 from spanloom.cli.output import escape_controls, format_table, print_json, print_json_or_text
@@ -24,9 +25,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Run a recipe on a cluster. It is first checked, fetched and frozen here. Repeat the command to resume."""
-    from spanloom.launch.submission import submit
-
-    jobs = submit(recipe, overrides or [], to=to, out=out, dry_run=dry_run, only=only or [], progress=terminal)
+    jobs = spanloom.submit(recipe, overrides or [], to=to, out=out, dry_run=dry_run, only=only or [], progress=terminal)
     print_submitted_jobs(as_json, jobs)
 
 

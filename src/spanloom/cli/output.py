@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from spanloom.reports.tables import score_cells, score_notes
 from spanloom.units import format_duration
 
 
@@ -32,28 +32,18 @@ def format_table(rows: Sequence[Sequence[str]], alignments: str = "") -> str:
     return escape_controls("\n".join("  ".join(map(format, row, specs)).rstrip() for row in rows))
 
 
-def print_results(as_json: bool, results: dict[str, Any], model_folder: Path | str | None = None) -> None:
+def print_results(as_json: bool, results: dict[str, Any], model_folder: str | None = None) -> None:
     """Print the scores of a run or an evaluation, and a training summary if a model was saved to `model_folder`."""
     if as_json:
         return print_json(results)
-    scores = results["scores"]
     header = ["task", "split", "step", "metric", "score", "95% interval", "examples", "seconds"]
-    rows = [
-        [
-            f"{score['task']} *" if "note" in score else score["task"],
-            score["split"],
-            str(score["step"]) if score["step"] >= 0 else "-",
-            score["metric"],
-            f"{score['value']:.2f}",
-            f"{score['low']:.2f} to {score['high']:.2f}",
-            f"{score['examples']:,}",
-            f"{score['seconds']:.1f}",
-        ]
-        for score in scores
-    ]
+    rows = []
+    for score in results["scores"]:
+        step = str(score["step"]) if score["step"] >= 0 else "-"
+        cells = score_cells(score) | {"step": step, "seconds": f"{score['seconds']:.1f}"}
+        rows.append([cells[column] for column in header])
     print(format_table([header, *rows], "<<><>>>>") if rows else "No scores: there was no labelled split to evaluate.")
-    notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if "note" in score]
-    for note in dict.fromkeys(notes):
+    for note in score_notes(results["scores"]):
         print(note)
     if model_folder:
         train = results["train"]

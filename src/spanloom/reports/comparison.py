@@ -1,32 +1,56 @@
 """Compares stored runs: their scores, times and costs, their differences from a baseline, and which is best."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from spanloom.errors import InputError, suggest
+from spanloom.reports.formats import write_comparison
 from spanloom.reports.groups import SeedGroup, group_by_experiment
 from spanloom.reports.stored_runs import ScoreKey, find_runs, is_within
+from spanloom.reports.tables import Comparison
 from spanloom.runs.sweeps import VARIANT
 from spanloom.storage.files import expand_user
+from spanloom.storage.stores import is_url
 from spanloom.tasks.settings import SPLITS
 
 Address = str | os.PathLike[str]  # a folder or a URL
-Comparison = dict[str, Any]  # what `spanloom compare --json` prints
 
 
 def compare(
     runs: Address | Sequence[Address],
-    baseline: str | None = None,
+    *,
+    baseline: Address | None = None,
     best_of: Collection[str] = (),
     split: str | None = None,
     metrics: Collection[str] = (),
     price_per_hour: float | None = None,
+    out: Address | None = None,
 ) -> Comparison:
-    """Build a comparison. The public `spanloom.compare` documents the arguments."""
+    """Compare runs by score, time and cost, and return the comparison. Runs that differ only in seed are averaged.
+
+    Args:
+        runs: The folders or URLs of finished runs, evaluations or sweeps.
+        baseline: What to test differences against: a run's name or folder, a sweep, a variant or "KEY=VALUE".
+        best_of: Recipe keys. Of the runs that differ only in these, the best on validation is kept.
+        split: The split to show. Default: for each task, the last of train, validation and test that all runs have.
+        metrics: The metrics to show, or "all". Default: each task's first.
+        price_per_hour: The price from which to compute costs, in place of the recipes' prices.
+        out: A local .html, .md, .csv, .tex or .json file to write, or a folder in which to write all five.
+    """
+    if price_per_hour is not None and not 0 <= price_per_hour < math.inf:
+        raise InputError("--price-per-hour can't be negative.")
+    path = local_out_path(out)
+    if path and path.name in ("results.json", "run.json", "sweep.json"):
+        raise InputError(f"The name {path.name} is reserved for a run's files. Choose another --out.")
+    best_of = [best_of] if isinstance(best_of, str) else best_of
+    metrics = [metrics] if isinstance(metrics, str) else metrics
+    baseline = os.fspath(baseline) if baseline else None
     addresses = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if split not in (None, *SPLITS):
         raise InputError(f"There is no split {split!r}. {suggest(split or '', SPLITS)}")
@@ -48,7 +72,17 @@ def compare(
     if baselines and not any(row["baseline"] for row in rows):
         raise InputError(f"No other run has a task and a metric in common with {baseline}, so nothing can be paired.")
     descriptions = [_describe_group(group, price_per_hour) for group in groups]
-    return {"runs": descriptions, "scores": rows, "baselines": [group.name for group in baselines], "choices": choices}
+    baseline_names = [group.name for group in baselines]
+    result = {"runs": descriptions, "scores": rows, "baselines": baseline_names, "choices": choices}
+    if path:
+        write_comparison(result, path)
+    return result
+
+
+def local_out_path(out: Address | None) -> Path | None:
+    if is_url(out):
+        raise InputError("--out must be a local path, not a URL.")
+    return None if out is None else expand_user(out)
 
 
 def _score_row(group: SeedGroup, key: ScoreKey, baseline: SeedGroup | None) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from typing import Any
 
 from spanloom.errors import InputError, suggest
 from spanloom.reports.charts import Chart, Series, make_chart
-from spanloom.reports.comparison import Comparison
 from spanloom.reports.pages import render_page
-from spanloom.reports.tables import comparison_table, to_csv, to_latex, to_markdown
+from spanloom.reports.tables import Comparison, comparison_table, to_csv, to_latex, to_markdown
 from spanloom.storage.files import write_lines
 
 _MAX_CHARTED_METRICS = 12

@@ -7,7 +7,7 @@ from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
 from spanloom.reports.pages import render_page
 from spanloom.reports.samples import sample_predictions
-from spanloom.reports.tables import Table
+from spanloom.reports.tables import Table, score_cells, score_notes
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.storage.files import write_lines
@@ -53,15 +53,11 @@ def _overview(record: RunRecord | None, results: dict[str, Any] | None) -> dict[
         if record.best_step:
             overview["selected"] = f"{record.best_step:,}"
     if results:
-        overview |= {
-            "parameters": format_count(results["parameters"]),
-            "total time": format_duration(results["wall_seconds"]),
-        }
+        overview["parameters"] = format_count(results["parameters"])
+        overview["total time"] = format_duration(results["wall_seconds"])
         if results["train"]["steps"]:
-            overview |= {
-                "training": format_duration(results["train"]["seconds"]),
-                "tokens": format_count(results["train"]["tokens"]),
-            }
+            overview["training"] = format_duration(results["train"]["seconds"])
+            overview["tokens"] = format_count(results["train"]["tokens"])
         if results["cost"] is not None:
             overview["cost"] = f"{results['cost']:,.2f}"
     if record and record.hardware:
@@ -71,21 +67,12 @@ def _overview(record: RunRecord | None, results: dict[str, Any] | None) -> dict[
 
 def _score_table(entries: list[dict[str, Any]]) -> Table:
     header = ["task", "split", "metric", "step", "score", "95% interval", "examples", "time"]
-    rows = [
-        [
-            f"{entry['task']} *" if "note" in entry else entry["task"],
-            entry["split"],
-            entry["metric"],
-            f"{entry['step']:,}" if entry["step"] >= 0 else "",
-            f"{entry['value']:.2f}",
-            f"{entry['low']:.2f} to {entry['high']:.2f}",
-            f"{entry['examples']:,}",
-            format_duration(entry["seconds"]),
-        ]
-        for entry in entries
-    ]
-    notes = [f"* {entry['task']}, {entry['split']}: {entry['note']}." for entry in entries if "note" in entry]
-    return Table(header, rows, "<<<>>>>>", list(dict.fromkeys(notes)))
+    rows = []
+    for entry in entries:
+        step = f"{entry['step']:,}" if entry["step"] >= 0 else ""
+        cells = score_cells(entry) | {"step": step, "time": format_duration(entry["seconds"])}
+        rows.append([cells[column] for column in header])
+    return Table(header, rows, "<<<>>>>>", score_notes(entries))
 
 
 def _validation_charts(scores: list[Score], selected_step: int | None) -> list[Chart]:

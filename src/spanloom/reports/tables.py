@@ -1,15 +1,15 @@
-"""Lays out a comparison as a table. Every format escapes users' text, so that it can't act as markup or a formula."""
+"""Lays out scores and comparisons as tables. Users' text is escaped, so that it can't be markup or a formula."""
 
 import csv
 import io
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from spanloom.reports.comparison import Comparison
 from spanloom.units import format_count, format_duration
 
+Comparison = dict[str, Any]  # what `spanloom compare --json` prints
 _SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#!@:]|(?<=www)\.")
 _LATEX_ESCAPES = str.maketrans(
@@ -26,6 +26,23 @@ class Table(NamedTuple):
     notes: list[str]
 
 
+def score_cells(score: dict[str, Any]) -> dict[str, str]:
+    """Format the cells that all tables of scores have, by column name. A `*` refers to one of `score_notes`."""
+    return {
+        "task": f"{score['task']} *" if score.get("note") else score["task"],
+        "split": score["split"],
+        "metric": score["metric"],
+        "score": f"{score['value']:.2f}",
+        "95% interval": "" if score["low"] is None else f"{score['low']:.2f} to {score['high']:.2f}",
+        "examples": f"{score['examples']:,}",
+    }
+
+
+def score_notes(scores: list[dict[str, Any]]) -> list[str]:
+    notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if score.get("note")]
+    return list(dict.fromkeys(notes))
+
+
 def comparison_table(comparison: Comparison) -> Table:
     """Return the table for people to read: numbers are rounded, and empty columns are dropped."""
     runs = {run["name"]: run for run in comparison["runs"]}
@@ -33,14 +50,9 @@ def comparison_table(comparison: Comparison) -> Table:
     rows = []
     for score in comparison["scores"]:
         run = runs[score["run"]]
-        row = {
-            "task": f"{score['task']} *" if score["note"] else score["task"],
-            "split": score["split"],
-            "metric": score["metric"],
+        row = score_cells(score) | {
             "run": run["name"],
             "seeds": str(run["seeds"]) if has_several_seeds else "",
-            "score": f"{score['value']:.2f}",
-            "95% interval": "" if score["low"] is None else f"{score['low']:.2f} to {score['high']:.2f}",
             "sd": "" if score["sd"] is None else f"{score['sd']:.2f}",
             "difference": "baseline" if run["name"] in comparison["baselines"] else "",
             "p": "",
@@ -53,17 +65,18 @@ def comparison_table(comparison: Comparison) -> Table:
             row["difference"] = "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
             row["p"] = "<0.001" if difference["p"] < 0.001 else f"{difference['p']:.3f}"
         rows.append(row)
-    header = [column for column in rows[0] if any(row[column] for row in rows)]
+    columns = ["task", "split", "metric", "run", "seeds", "score", "95% interval", "sd", "difference", "p"]
+    columns += ["parameters", "training", "evaluation", "run's cost"]
+    header = [column for column in columns if any(row[column] for row in rows)]
     cells = [[row[column] for column in header] for row in rows]
     return Table(header, cells, "<<<<".ljust(len(header), ">"), _footnotes(comparison))
 
 
 def _footnotes(comparison: Comparison) -> list[str]:
-    scores = comparison["scores"]
-    notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if score["note"]]
+    notes = score_notes(comparison["scores"])
     sizes_by_split = defaultdict(set)
     off_label_tasks = defaultdict(list)  # by run
-    for score in scores:
+    for score in comparison["scores"]:
         if score["low"] is None or (score["baseline"] and not score["difference"]):
             notes.append(f"{score['metric']} is a custom metric, whose code is not run here, so it is not resampled.")
         sizes_by_split[f"{score['task']}, {score['split']}"].add(score["examples"])

@@ -58,9 +58,8 @@ def resolve_after(member: Member, folder: SweepFolder) -> Member:
 
 def sweep_entry(member: Member) -> MemberEntry:
     """Return the member's entry for sweep.json."""
-    return MemberEntry(
-        name=member.name, values=member.values, recipe=resolve_values(member.document), after=member.after
-    )
+    recipe = resolve_values(member.document)
+    return MemberEntry(name=member.name, values=member.values, recipe=recipe, after=member.after)
 
 
 def _load_members(entries: list[MemberEntry], changes: list[Change]) -> list[Member]:

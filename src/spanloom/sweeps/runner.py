@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import CONCURRENT_RUNS_VARIABLE
@@ -19,39 +20,31 @@ from spanloom.recipe.document import Document
 from spanloom.recipe.loading import parse_recipe, resolve_values, to_yaml
 from spanloom.recipe.sweeps import Member
 from spanloom.reports.comparison import compare
-from spanloom.reports.formats import write_comparison
 from spanloom.runs.results import Results
 from spanloom.runs.sweeps import SweepFolder
-from spanloom.signals import StopRequest
 from spanloom.storage.cache import cache_path
 from spanloom.storage.files import write_json, write_lines
 from spanloom.storage.lock import lock_folder
 from spanloom.sweeps.members import resolve_after, sweep_entry
+from spanloom.trainer.options import RunOptions
 
 log = logging.getLogger(__name__)
 RunRecipe = Callable[[Document, str], Results]  # Runs a recipe into an output folder, in this process.
 
 
-def run_sweep(
-    members: list[Member],
-    folder: SweepFolder,
-    run_recipe: RunRecipe,
-    parallel: int,
-    allow_change: list[str],
-    stop: StopRequest,
-) -> Results:
-    """Run the members, `parallel` at a time, and return the sweep's results."""
+def run_sweep(members: list[Member], folder: SweepFolder, run: RunRecipe, slots: int, options: RunOptions) -> Results:
+    """Run the members, as many as `slots` at a time, and return the sweep's results."""
     members = [resolve_after(member, folder) for member in members]
     folder.require_usable()
     local_folder = cache_path("sweeps", folder.address) if folder.store else folder.path
-    runner = _SweepRunner(folder, stop, allow_change)
+    runner = _SweepRunner(folder, options)
     with lock_folder(local_folder, folder.address):
         listed_names = {entry["name"] for entry in folder.members()}
         folder.add([sweep_entry(member) for member in members if member.name not in listed_names])
-        if parallel > 1:
-            runner.run_in_parallel(members, min(parallel, len(members)))
+        if slots > 1:
+            runner.run_in_parallel(members, min(slots, len(members)))
         else:
-            runner.run_in_sequence(members, run_recipe)
+            runner.run_in_sequence(members, run)
         results = runner.write_summary(local_folder)
     errors = {name: outcome for name, outcome in runner.outcomes.items() if isinstance(outcome, Exception)}
     if len(runner.outcomes) < len(members) or any(isinstance(error, Stopped) for error in errors.values()):
@@ -65,14 +58,13 @@ def run_sweep(
 @dataclass
 class _SweepRunner:
     folder: SweepFolder
-    stop: StopRequest
-    allow_change: list[str]
+    options: RunOptions
     outcomes: dict[str, Results | Exception] = field(default_factory=dict)  # By member name.
     _processes: list[subprocess.Popen[str]] = field(default_factory=list)
 
     def run_in_sequence(self, members: list[Member], run_recipe: RunRecipe) -> None:
         for number, member in enumerate(members, 1):
-            if self.stop.is_set:
+            if self.options.stop.is_set:
                 return
             log.info("== %s (%d of %d)", member.name, number, len(members))
             try:
@@ -93,10 +85,10 @@ class _SweepRunner:
         waiting = {member.name: member for member in members}
         running: dict[Future[Results], tuple[str, int]] = {}  # The member's name and its slot.
         terminated: set[subprocess.Popen[str]] = set()
-        with self.stop, ThreadPoolExecutor(slots) as threads:
+        with self.options.stop, ThreadPoolExecutor(slots) as threads:
             try:
-                while running or (waiting and not self.stop.is_set):
-                    if self.stop.is_set:
+                while running or (waiting and not self.options.stop.is_set):
+                    if self.options.stop.is_set:
                         waiting.clear()
                         for process in set(self._processes) - terminated:
                             process.send_signal(signal.SIGTERM)
@@ -125,29 +117,17 @@ class _SweepRunner:
         with self.folder.replace_member(sweep_entry(member)), tempfile.TemporaryDirectory() as scratch:
             recipe = Path(scratch, f"{member.name}.yaml")
             write_lines(recipe, [to_yaml(resolve_values(member.document))])
-            command = [
-                sys.executable,
-                "-m",
-                "spanloom",
-                "run",
-                str(recipe),
-                f"--out={self.folder.address_of(member.name)}",
-            ]
-            command += ["--json", *(f"--allow-change={key}" for key in self.allow_change)]
+            command = [sys.executable, "-m", "spanloom", "run", str(recipe), "--json"]
+            command.append(f"--out={self.folder.address_of(member.name)}")
+            command += [f"--allow-change={key}" for key in self.options.allowed_changes]
             return self._run_process(member.name, command, env)
 
     def _run_process(self, name: str, command: list[str], env: dict[str, str]) -> Results:
         """Run the command, and relay its standard error to the log. Return the JSON it prints, or raise its error."""
-        with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
-            with subprocess.Popen(
-                command,
-                env=os.environ | env | {"SPANLOOM_PARENT": str(os.getpid())},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.PIPE,
-                encoding="utf-8",
-                errors="replace",
-            ) as process:
+        env = os.environ | env | {"SPANLOOM_PARENT": str(os.getpid())}
+        with tempfile.TemporaryFile() as output:
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.PIPE}
+            with subprocess.Popen(command, env=env, encoding="utf-8", errors="replace", **streams) as process:
                 self._processes.append(process)
                 message = ""  # The last line, or everything from "Error: " on.
                 for line in process.stderr or ():
@@ -157,7 +137,7 @@ class _SweepRunner:
             if process.returncode == 0:
                 output.seek(0)
                 return dict(json.load(output))
-        if process.returncode == Stopped.exit_code or self.stop.is_set:
+        if process.returncode == Stopped.exit_code or self.options.stop.is_set:
             raise Stopped(message.strip())
         if process.returncode < 0:
             raise SpanloomError(f"it was killed by {signal.Signals(-process.returncode).name}.")
@@ -178,8 +158,7 @@ class _SweepRunner:
         results: Results = {"members": rows, "comparison": None}
         if any(row.get("results", {}).get("scores") for row in rows):
             try:
-                results["comparison"] = compare(self.folder.address)
-                write_comparison(results["comparison"], local_folder / "report.html")
+                results["comparison"] = compare(self.folder.address, out=local_folder / "report.html")
             except InputError as error:
                 log.warning("The members can't be compared. %s", error)
         write_json(local_folder / "results.json", results)
