@@ -1,3 +1,5 @@
+"""Fixtures for all tests: tiny models, a recipe, corpora, and local servers that stand in for remote storage."""
+
 import logging
 import os
 import uuid
@@ -14,7 +16,7 @@ from tests import services
 from tests.helpers import prose, sentences, write_csv, write_files, write_tiny_bert, write_tiny_model
 from tests.server import Server
 
-os.environ |= services.CLIENT_SETTINGS  # before any client is imported
+os.environ |= services.CLIENT_SETTINGS  # These must be set before any storage client is imported.
 
 RECIPE = """\
 model: {model}
@@ -35,7 +37,7 @@ hardware: {{device: cpu, precision: fp32}}
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_and_no_downloads(tmp_path_factory):
+def _isolate_cache_and_forbid_downloads(tmp_path_factory):
     """No test fetches data, except from the server that it starts itself."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPANLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
@@ -60,6 +62,7 @@ def t5_small():
 
 @pytest.fixture(scope="session", params=["google-t5/t5-small", "google/flan-t5-small"])
 def released(request):
+    """The folder of a published model: one test run with T5 1.0, and one with T5 1.1."""
     return find_model(request.param).folder
 
 
@@ -74,7 +77,7 @@ def recipe(tmp_path, tiny_model):
 
 @pytest.fixture
 def log_text(caplog):
-    """A function that returns all notes and warnings so far."""
+    """A function that returns everything logged so far, from the INFO level up."""
     caplog.set_level(logging.INFO, "spanloom")
     return lambda: "\n".join(record.getMessage() for record in caplog.records)
 
@@ -90,21 +93,20 @@ def public_data():
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    """An empty data folder."""
+    """An empty folder that $SPANLOOM_DATA points to."""
     monkeypatch.setenv("SPANLOOM_DATA", str(tmp_path / "data"))
     return tmp_path / "data"
 
 
 @pytest.fixture
 def server(monkeypatch, tmp_path_factory):
-    """Stands in for the publishers and for the hub."""
+    """A local HTTP server that stands in for the data sets' publishers and for the Hugging Face hub."""
     with Server() as running:
         monkeypatch.delenv("SPANLOOM_OFFLINE")
         monkeypatch.setenv("SPANLOOM_MIRROR", running.url)
         monkeypatch.setattr(constants, "ENDPOINT", running.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", running.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        url_template = running.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url_template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
         monkeypatch.setattr(download, "_FIRST_PAUSE", 0)
         yield running
@@ -112,7 +114,7 @@ def server(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory, tiny_model):
-    """600 documents, with the tiny model's tokenizer."""
+    """A corpus of 600 documents, built with the tiny model's tokenizer."""
     folder = tmp_path_factory.mktemp("corpus")
     write_files(folder, {"text.jsonl": [{"text": text} for text in prose(600)]})
     spanloom.build_corpus(folder / "text.jsonl", tokenizer=tiny_model, out=folder / "corpus")
@@ -136,15 +138,18 @@ def tiny_distilbert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bert_corpus(corpus, tiny_bert):
-    """The same documents, with the tiny BERT's tokenizer."""
+    """The documents of `corpus`, built with the tiny BERT's tokenizer."""
     spanloom.build_corpus(corpus.parent / "text.jsonl", tokenizer=tiny_bert, out=corpus.parent / "bert")
     return corpus.parent / "bert"
 
 
 def require_program(name):
-    if not (found := services.find_program(name)):
-        (pytest.fail if os.environ.get("SPANLOOM_NEEDS_SERVICES") else pytest.skip)(f"needs {name}: make services")
-    return found
+    """Return the path of a program. If it is missing, skip the test, or fail it under $SPANLOOM_NEEDS_SERVICES."""
+    path = services.find_program(name)
+    if not path:
+        fail_or_skip = pytest.fail if os.environ.get("SPANLOOM_NEEDS_SERVICES") else pytest.skip
+        fail_or_skip(f"needs {name}: make services")
+    return path
 
 
 @pytest.fixture(scope="session")
@@ -163,7 +168,7 @@ def gs():
 
 @pytest.fixture
 def store(request, tmp_path, monkeypatch):
-    """A new address, of the kind that the parameter names; by default a file:// URL."""
+    """The URL of empty remote storage. The parameter names its kind: "file" (the default), "s3", "gs" or "rclone"."""
     monkeypatch.setattr(lease, "SECONDS", 1.5)
     monkeypatch.setattr(background, "FIRST_PAUSE", 0.01)
     kind = getattr(request, "param", "file")
@@ -179,5 +184,5 @@ def store(request, tmp_path, monkeypatch):
 
 
 def pytest_make_parametrize_id(val, argname):
-    """Name bytes by their argument. Archives hold the time they were made, and every worker must find the same ids."""
+    """Use the argument's name as the id of bytes. Archives hold timestamps, and all workers must get the same ids."""
     return argname if isinstance(val, bytes) else None

@@ -1,4 +1,4 @@
-"""Tiny real models and data, and the plain forms of the fast paths."""
+"""Tiny models, generated data and comparisons that tests share."""
 
 import csv
 import io
@@ -46,12 +46,13 @@ FILLER = ["the", "a", "very", "old", "new", "quick", "small", "big", "is", "here
 
 
 def random_examples(lengths, seed=0, vocabulary=100):
-    """An example for each (input length, target length)."""
+    """Return an example of random ids for each (input length, target length)."""
     generator = np.random.default_rng(seed)
     return [Example(*(np.append(generator.integers(3, vocabulary, n - 1), 1) for n in pair)) for pair in lengths]
 
 
 def mixed_examples(count, seed=0, longest=(40, 12)):
+    """Return examples of random lengths, up to the `longest` (input length, target length)."""
     generator = np.random.default_rng(seed)
     return random_examples(generator.integers(1, np.add(longest, 1), (count, 2)).tolist(), seed)
 
@@ -61,27 +62,26 @@ def as_examples(examples):
 
 
 def padded(examples, device=CPU):
-    """The examples as arguments for a model of transformers."""
+    """Return the examples as padded keyword arguments for an encoder-decoder of `transformers`."""
     inputs = pad_sequence([torch.from_numpy(e.input) for e in examples], True, 0).to(device)
     labels = pad_sequence([torch.from_numpy(e.target) for e in examples], True, -100).to(device)
     return {"input_ids": inputs, "attention_mask": inputs != 0, "labels": labels}
 
 
 def loss_and_gradients(model, batches, keys=None, loss_fn=DEFAULT_LOSS):
-    """The summed loss over `batches`, and its gradient by Hugging Face name."""
+    """Return the summed loss over `batches`, and its gradients by their Hugging Face names."""
     model.zero_grad()
     total = 0.0
     for batch in batches:
         loss = sum(model(batch, keys, loss_fn).values())
         loss.backward()
         total += loss.item()
-    return total, {
-        name: tensor.grad.clone() for name, tensor in named_tensors(model).items() if tensor.grad is not None
-    }
+    tensors = named_tensors(model)
+    return total, {name: tensor.grad.clone() for name, tensor in tensors.items() if tensor.grad is not None}
 
 
 def assert_near(actual, expected, tolerance):
-    """Tensor by tensor, relative to the norm of each."""
+    """Assert that two dicts of tensors agree. Each error is relative to the norm of the expected tensor."""
     assert actual.keys() == expected.keys()
     for name in expected:
         error = (actual[name].cpu() - expected[name].cpu()).norm() / expected[name].cpu().norm().clamp(min=1e-12)
@@ -89,7 +89,7 @@ def assert_near(actual, expected, tolerance):
 
 
 def text_logits(model, batch):
-    """An encoder-decoder's logits [T, V] for the batch's targets."""
+    """Return an encoder-decoder's logits [T, V] for the batch's targets."""
     return model.head("text")(model.features(batch)["text"])
 
 
@@ -109,8 +109,9 @@ def load_transformers(folder):
 
 
 def sentences(count, seed=0):
-    """Distinct (text, kind) rows, in which one word gives the kind away."""
-    generator, rows = random.Random(seed), {}
+    """Return distinct (text, kind) rows, in which one word of the text determines the kind."""
+    generator = random.Random(seed)
+    rows = {}
     while len(rows) < count:
         kind = generator.choice(list(WORDS))
         words = [*generator.sample(FILLER, generator.randint(1, 5)), generator.choice(WORDS[kind])]
@@ -131,7 +132,7 @@ def train_sentencepiece(path, **options):
 
 
 def write_tiny_model(folder, config=TINY, seed=0):
-    """A Hugging Face folder whose tokenizer has ten sentinels, and fewer ids than the embedding has rows."""
+    """Write a Hugging Face folder whose tokenizer has ten sentinels, and fewer ids than the embedding has rows."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer_config.json").write_text('{"extra_ids": 10}')
     Tokenizer.load(train_sentencepiece(folder / "spiece.model")).save(folder)
@@ -154,7 +155,7 @@ def weights_bytes(run, step):
 
 
 def snapshot(folder):
-    """Every file's bytes, to show that a command changed nothing."""
+    """Return every file's bytes, to show that a command changed nothing."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
@@ -169,7 +170,7 @@ def parquet(rows):
 
 
 def write_files(folder, files):
-    """Each content is bytes, text, or rows: as Parquet or JSON Lines, by the name."""
+    """Write each file from bytes, text or a list of rows. Rows become Parquet or JSON Lines, as the name says."""
     for name, content in files.items():
         if isinstance(content, list):
             content = parquet(content) if name.endswith(".parquet") else "".join(f"{json.dumps(r)}\n" for r in content)
@@ -178,15 +179,18 @@ def write_files(folder, files):
 
 
 def prose(count, seed=0):
-    """Distinct documents of a few sentences and lines, in which each word makes the next one likely."""
-    generator, words, texts = random.Random(seed), [*FILLER, *(w for own in WORDS.values() for w in own)], {}
-    while len(texts) < count:
+    """Return distinct documents of a few sentences and lines, in which each word predicts the next one."""
+    generator = random.Random(seed)
+    words = [*FILLER, *(word for group in WORDS.values() for word in group)]
+    documents = {}
+    while len(documents) < count:
         lines = []
         for _ in range(generator.randint(1, 3)):
             starts = [generator.randrange(len(words)) for _ in range(generator.randint(1, 3))]
-            lines.append(" ".join(" ".join((words * 2)[at : at + generator.randint(3, 9)]) + "." for at in starts))
-        texts["\n".join(lines)] = None
-    return list(texts)
+            phrases = [(words * 2)[start : start + generator.randint(3, 9)] for start in starts]
+            lines.append(" ".join(" ".join(phrase) + "." for phrase in phrases))
+        documents["\n".join(lines)] = None
+    return list(documents)
 
 
 TINY_BERT = BertConfig(
@@ -208,7 +212,7 @@ TINY_ENCODERS = {
 
 
 def write_tiny_bert(folder, family="bert"):
-    """A Hugging Face folder with a masked-LM head, and a vocabulary of that family's kind."""
+    """Write a Hugging Face folder with a masked-LM head, and the kind of vocabulary that `family` uses."""
     folder.mkdir(parents=True, exist_ok=True)
     lines = [*prose(200), *(f"kind: {text}" for text, _ in sentences(100))]
     if family != "roberta":
@@ -219,8 +223,8 @@ def write_tiny_bert(folder, family="bert"):
         trained.train_from_iterator(lines, 320, special_tokens=special, show_progress=False)
         tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(trained.to_str()))
     tokenizer.save(folder)
-    keys = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id, "heads": {"masked_lm": True}}
-    save_model(fresh_model(TINY_ENCODERS[family].changed(**keys), 0, CPU), folder)
+    overrides = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id, "heads": {"masked_lm": True}}
+    save_model(fresh_model(TINY_ENCODERS[family].changed(**overrides), 0, CPU), folder)
     return folder
 
 
@@ -238,17 +242,17 @@ def stop_at(monkeypatch, step, signal_number=signal.SIGTERM):
 
 @contextmanager
 def started(commands):
-    """A process for each (command, environment), which ends with the block."""
+    """Start a process for each (command, environment), and kill them all when the block ends."""
     with ExitStack() as stack:
         processes = []
         for command, environment in commands:
-            own = subprocess.Popen(
+            process = subprocess.Popen(
                 list(map(str, command)),
                 env=os.environ | environment,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 text=True,
             )
-            processes.append(stack.enter_context(own))
-            stack.callback(own.kill)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
         yield processes

@@ -1,4 +1,4 @@
-"""DistilBERT through the public API. `test_bert.py` compares its logits and gradients with transformers."""
+"""DistilBERT through the public API. `test_encoders.py` compares its logits and gradients with transformers."""
 
 import json
 
@@ -32,20 +32,19 @@ def test_it_plans_trains_resumes_predicts_and_exports(model, tiny_distilbert, tm
         "checkpoints": {"every": 2},
         "hardware": {"device": "cpu", "precision": "fp32"},
     }
-    results = spanloom.run(recipe, out=tmp_path / "unbroken")
+    results = spanloom.run(recipe, out=tmp_path / "uninterrupted")
     assert spanloom.plan(recipe, measure=False)["parameters"] == results["parameters"]
     spanloom.run(recipe, ["train.steps=2"], out=tmp_path / "resumed")
     spanloom.run(recipe, out=tmp_path / "resumed")
-    assert weights_bytes(tmp_path / "resumed", 4) == weights_bytes(tmp_path / "unbroken", 4)
+    assert weights_bytes(tmp_path / "resumed", 4) == weights_bytes(tmp_path / "uninterrupted", 4)
 
     export = spanloom.export(tmp_path / "resumed", out=tmp_path / "export")
     assert json.loads((export / "config.json").read_text())["architectures"] == ["DistilBertForSequenceClassification"]
     inputs = transformers.AutoTokenizer.from_pretrained(export)("a red fox", "red fox", return_tensors="pt")
     assert "token_type_ids" not in inputs
+    reference = transformers.AutoModelForSequenceClassification.from_pretrained(export)
     with torch.no_grad():
-        expected = (
-            transformers.AutoModelForSequenceClassification.from_pretrained(export)(**inputs).logits[0].softmax(0)
-        )
+        expected = reference(**inputs).logits[0].softmax(0)
     assert list(spanloom.load(export).probabilities("red fox").values()) == pytest.approx(expected.tolist(), abs=1e-5)
 
 

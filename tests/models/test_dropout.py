@@ -1,3 +1,5 @@
+"""Keyed dropout: its rate, the independence of its masks, and its gradient."""
+
 import pytest
 import torch
 
@@ -7,31 +9,31 @@ KEYS = dropout_keys(0, 4)
 SHAPE = torch.Size([999, 501])
 
 
-def drawn(key, part=0):
+def dropout_mask(key, part=0):
     return dropout(torch.ones(SHAPE), 0.5, key, part) > 0
 
 
-def hashed(key, part=0):
+def hashed_mask(key, part=0):
     return _hashed_bits(SHAPE, key, part) >= 2**15
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
-def test_the_rate_is_met_and_the_mean_is_kept(rate):
+def test_the_stated_fraction_is_dropped_and_the_rest_is_rescaled(rate):
     result = dropout(torch.ones(SHAPE), rate, KEYS[0])
     assert (result == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
     assert result.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
     assert (_hashed_bits(SHAPE, KEYS[0], 0) < rate * 2**16).float().mean().item() == pytest.approx(rate, abs=0.003)
 
 
-@pytest.mark.parametrize("mask", [drawn, hashed])
-def test_a_mask_depends_on_its_key_alone_and_shows_no_pattern(mask):
-    first = mask(KEYS[0])
+@pytest.mark.parametrize("make_mask", [dropout_mask, hashed_mask])
+def test_a_mask_depends_only_on_its_key_and_shows_no_pattern(make_mask):
+    first = make_mask(KEYS[0])
     torch.manual_seed(1)
-    assert torch.equal(mask(KEYS[0]), first)
+    assert torch.equal(make_mask(KEYS[0]), first)
     others = [
-        mask(KEYS[1]),
-        mask(KEYS[0] + 1),
-        mask(KEYS[0], 1),
+        make_mask(KEYS[1]),
+        make_mask(KEYS[0] + 1),
+        make_mask(KEYS[0], 1),
         *(first.flatten().roll(n) for n in (1, 2, 512, 2**16)),
     ]
     for other in others:
@@ -41,7 +43,8 @@ def test_a_mask_depends_on_its_key_alone_and_shows_no_pattern(mask):
 def test_the_gradient_passes_through_the_same_mask():
     x = torch.randn(30, 7).T.requires_grad_()
     result = dropout(x, 0.25, KEYS[0])
-    result.backward(upstream := torch.randn(7, 30))
+    upstream = torch.randn(7, 30)
+    result.backward(upstream)
     torch.testing.assert_close(result, x * (result != 0) / 0.75)
     torch.testing.assert_close(x.grad, upstream * (result != 0) / 0.75)
 

@@ -1,3 +1,5 @@
+"""T5 against `transformers`, and its batch layouts, dropout, precision and initialization."""
+
 import math
 
 import pytest
@@ -6,6 +8,9 @@ import transformers
 
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged, ragged_batch
+from spanloom.kernels import pointwise
+from spanloom.kernels.library import kernels_available
+from spanloom.models import attention, dropout
 from spanloom.models.architectures import ARCHITECTURES
 from spanloom.models.dropout import dropout_keys
 from spanloom.models.loss import DEFAULT_LOSS
@@ -36,17 +41,17 @@ TEXTS = [
 ]
 
 
-def assert_equals_transformers(model, oracle, examples, tolerance):
-    reference = oracle(**padded(examples))
-    reference.loss.backward()
+def assert_equals_transformers(model, reference, examples, tolerance):
+    output = reference(**padded(examples))
+    output.loss.backward()
     count = sum(len(example.target) for example in examples)
     batch = ragged_batch(examples)
     loss, gradients = loss_and_gradients(model, [batch])
 
     logits = text_logits(model, batch)
-    assert_near({"logits": logits}, {"logits": reference.logits[padded(examples)["labels"] != -100]}, tolerance / 10)
-    assert loss / count == pytest.approx(reference.loss.item(), rel=1e-5)
-    expected = {name: tensor.grad * count for name, tensor in oracle.named_parameters()}
+    assert_near({"logits": logits}, {"logits": output.logits[padded(examples)["labels"] != -100]}, tolerance / 10)
+    assert loss / count == pytest.approx(output.loss.item(), rel=1e-5)
+    expected = {name: tensor.grad * count for name, tensor in reference.named_parameters()}
     assert_near(gradients, expected, tolerance)
 
 
@@ -54,7 +59,7 @@ def assert_equals_transformers(model, oracle, examples, tolerance):
 def test_released_models_equal_transformers(released):
     tokenizer = Tokenizer.load(released)
     examples = [Example(*(torch.tensor([*e.ids, 1]).numpy() for e in tokenizer.encode(pair))) for pair in TEXTS]
-    # In fp32 the oracle's own gradients are off by 1e-4, so it runs in fp64.
+    # In fp32 the reference's gradients are off by 1e-4, so it runs in fp64.
     assert_equals_transformers(load_spanloom(released), load_transformers(released).double(), examples, 5e-5)
 
 
@@ -74,17 +79,17 @@ def test_tiny_random_models_equal_transformers(tmp_path, family, tied, keys):
     config = transformers.AutoConfig.for_model(
         family, **sizes, **keys, tie_word_embeddings=tied, decoder_start_token_id=0
     )
-    oracle = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    reference = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
     if not tied:  # transformers ties a fresh model whatever its config says.
-        oracle.lm_head.weight = torch.nn.Parameter(torch.randn(128, 32) / 32**0.5)
+        reference.lm_head.weight = torch.nn.Parameter(torch.randn(128, 32) / 32**0.5)
     with torch.no_grad():
-        for name, tensor in oracle.named_parameters():
+        for name, tensor in reference.named_parameters():
             tensor += 0.2 * torch.randn_like(tensor) * ("layer_norm" in name or "bias" in name)
-    oracle.save_pretrained(tmp_path)
+    reference.save_pretrained(tmp_path)
 
     model = load_spanloom(tmp_path)
     assert (model.config.tie_word_embeddings, model.config.scale_decoder_outputs) == (tied, tied)
-    assert_equals_transformers(model, oracle, random_examples([(1, 1), (7, 3), (200, 2), (9, 150), (8, 4)]), 2e-5)
+    assert_equals_transformers(model, reference, random_examples([(1, 1), (7, 3), (200, 2), (9, 150), (8, 4)]), 2e-5)
 
 
 @pytest.mark.parametrize("config", [TINY, TINY_1_1], ids=["1.0", "1.1"])
@@ -94,59 +99,60 @@ def test_tiny_random_models_equal_transformers(tmp_path, family, tied, keys):
     ids=["ragged", "micro-batches", "one each", "packed", "packed micro-batches"],
 )
 def test_a_batch_equals_its_examples_run_alone(config, layout):
-    model, examples = fresh_model(config, 0, CPU), mixed_examples(40, longest=(100, 40))
-    alone_loss, alone = loss_and_gradients(model, [ragged_batch([example]) for example in examples])
+    model = fresh_model(config, 0, CPU)
+    examples = mixed_examples(40, longest=(100, 40))
+    expected_loss, expected = loss_and_gradients(model, [ragged_batch([example]) for example in examples])
     loss, gradients = loss_and_gradients(model, layout(examples))
-    assert loss == pytest.approx(alone_loss, rel=1e-6)
-    assert_near(gradients, alone, 1e-5)
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert_near(gradients, expected, 1e-5)
 
 
-def test_linear_layers_see_real_tokens_only(monkeypatch):
-    examples, rows, linear = mixed_examples(20), set(), torch.nn.functional.linear
+def test_linear_layers_see_no_padding(monkeypatch):
+    examples = mixed_examples(20)
+    rows = set()
+    linear = torch.nn.functional.linear
     monkeypatch.setattr("spanloom.models.layers.linear", lambda x, w, b: rows.add(x.shape[:-1].numel()) or linear(x, w))
     fresh_model(TINY, 0, CPU)(ragged_batch(examples))
     assert rows == {sum(len(e.input) for e in examples), sum(len(e.target) for e in examples)}
 
 
 def test_dropout_is_applied_where_transformers_applies_it(monkeypatch):
-    """With one example the tensors have the same sizes, and with every mask distinct no key is used twice."""
-    from spanloom.kernels import pointwise
-    from spanloom.kernels.library import kernels_available
-    from spanloom.models import attention, dropout
-
-    example, theirs_sizes, our_sizes, keys = random_examples([(7, 5)]), [], [], set()
+    examples = random_examples([(7, 5)])  # One example has no padding, so both models' tensors have the same sizes.
     config = TINY_1_1.changed(dropout_rate=0.1)
-    oracle = transformers.T5ForConditionalGeneration(
-        transformers.T5Config(
-            **config.model_dump(exclude={"model_type"}, exclude_none=True), attn_implementation="eager"
-        )
-    )
-    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_, **__: theirs_sizes.append(x.numel()) or x)
-    oracle.train()(**padded(example))
+    reference_keys = config.model_dump(exclude={"model_type"}, exclude_none=True)
+    reference_config = transformers.T5Config(**reference_keys, attn_implementation="eager")
+    reference = transformers.T5ForConditionalGeneration(reference_config)
+    expected_sizes = []
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_, **__: expected_sizes.append(x.numel()) or x)
+    reference.train()(**padded(examples))
 
-    def spy(shape, key, part, dropped, real=dropout._random_mask):
-        our_sizes.append(shape.numel())
+    sizes = []
+    keys = set()
+
+    def record_mask(shape, key, part, threshold, random_mask=dropout._random_mask):
+        sizes.append(shape.numel())
         keys.add((key, part))
-        return real(shape, key, part, dropped)
+        return random_mask(shape, key, part, threshold)
 
-    monkeypatch.setattr(dropout, "_random_mask", spy)
+    monkeypatch.setattr(dropout, "_random_mask", record_mask)
     monkeypatch.setenv("SPANLOOM_KERNELS", "0")
     model = fresh_model(config, 0, CPU)
-    model(ragged_batch(example), dropout_keys(0, model.dropout_sites))
-    assert our_sizes == theirs_sizes
-    assert len(keys) == len(our_sizes)
+    model(ragged_batch(examples), dropout_keys(0, model.dropout_sites))
+    assert sizes == expected_sizes
+    assert len(keys) == len(sizes)  # No key is used twice.
 
-    monkeypatch.delenv("SPANLOOM_KERNELS")  # The kernels take the same keys, each once.
-    taken = []
+    monkeypatch.delenv("SPANLOOM_KERNELS")  # The kernels use the same keys, each once.
+    kernel_keys = []
     for module, name in ((attention, "attention"), (pointwise, "activate"), (dropout, "activate")):
-        real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *own, real=real: taken.append(own[-2]) or real(*own))
-    model(ragged_batch(example), dropout_keys(0, model.dropout_sites))
-    assert sorted(taken) == sorted(key for key, _ in keys if kernels_available())
+        kernel = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, kernel=kernel: kernel_keys.append(args[-2]) or kernel(*args))
+    model(ragged_batch(examples), dropout_keys(0, model.dropout_sites))
+    assert sorted(kernel_keys) == sorted(key for key, _ in keys if kernels_available())
 
 
 def test_recomputing_a_block_changes_no_gradient_with_dropout_on():
-    model, batches = fresh_model(TINY.changed(dropout_rate=0.3), 0, CPU), [ragged_batch(mixed_examples(8))]
+    model = fresh_model(TINY.changed(dropout_rate=0.3), 0, CPU)
+    batches = [ragged_batch(mixed_examples(8))]
     keys = dropout_keys(5, model.dropout_sites)
     _, expected = loss_and_gradients(model, batches, keys)
     for block in (*model.encoder.blocks, *model.decoder.blocks):
@@ -155,7 +161,8 @@ def test_recomputing_a_block_changes_no_gradient_with_dropout_on():
 
 
 def test_bf16_autocast_stays_close_to_fp32():
-    model, batches = fresh_model(TINY_1_1, 0, CPU), [ragged_batch(mixed_examples(8))]
+    model = fresh_model(TINY_1_1, 0, CPU)
+    batches = [ragged_batch(mixed_examples(8))]
     expected_loss, expected = loss_and_gradients(model, batches)
     model.zero_grad()
     with torch.autocast("cpu", torch.bfloat16):
@@ -189,7 +196,7 @@ def test_a_fresh_untied_model_starts_near_the_uniform_loss(width):
     assert abs(loss.item() - math.log(4096)) < 1
 
 
-def test_fresh_tensors_have_t5x_deviations_and_depend_on_seed_and_name_alone():
+def test_fresh_tensors_have_the_standard_deviations_of_t5x_and_depend_only_on_seed_and_name():
     config = TINY_1_1.changed(d_model=256, d_ff=1024, d_kv=16, num_heads=8, vocab_size=512)
     tensors = named_tensors(fresh_model(config, 1, CPU))
     block = "decoder.block.1.layer"

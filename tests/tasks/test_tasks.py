@@ -1,3 +1,5 @@
+"""From files to splits and tokens: templates, labels, filters, held-out shares, truncation and mixtures."""
+
 import random
 from collections import Counter
 
@@ -7,6 +9,7 @@ from spanloom.errors import InputError
 from spanloom.tasks.encoding import default_target_length, encode_inputs, encode_split
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import task_probabilities
+from spanloom.tasks.records import Record
 from spanloom.tasks.settings import MixtureSettings, Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.template import Template
@@ -14,9 +17,10 @@ from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import sentences, write_csv, write_files
 
 
-def load(tmp_path, rows, header=("text", "kind"), file_as="train", **keys):
+def load(tmp_path, rows, header=("text", "kind"), split_name="train", **keys):
+    """Write `rows` as the file of one split, and load the splits of a task with these recipe `keys`."""
     path = write_csv(tmp_path / "rows.csv", header, rows)
-    return load_splits("t", TaskSettings(**{file_as: str(path), "input": "{text}", "target": "{kind}"} | keys))
+    return load_splits("t", TaskSettings(**{split_name: str(path), "input": "{text}", "target": "{kind}"} | keys))
 
 
 def texts(split):
@@ -48,12 +52,12 @@ def test_labels_map_values_and_rows_without_one_are_counted(tmp_path):
     assert targets(split["train"]) == ["none", "bad", "yes"]
 
 
-def test_numbers_that_are_labels_are_not_also_positions(tmp_path):
+def test_numeric_labels_are_not_also_list_indices(tmp_path):
     with pytest.raises(InputError, match="line 3: '0' is not among"):
         load(tmp_path, [("a", "1"), ("b", "0")], labels=["1", "2"])
 
 
-def test_an_unknown_label_or_an_empty_target_names_its_line(tmp_path):
+def test_an_unknown_label_or_an_empty_target_is_reported_with_its_line(tmp_path):
     with pytest.raises(InputError, match=r"rows.csv, line 3: 'yse' is not among .* Did you mean 'yes'"):
         load(tmp_path, [("a", "yes"), ("b", "yse")], labels=["no", "yes"])
     with pytest.raises(InputError, match="line 3: the target's column 'kind' is empty"):
@@ -62,11 +66,12 @@ def test_an_unknown_label_or_an_empty_target_names_its_line(tmp_path):
 
 def test_a_test_file_may_lack_its_labels(tmp_path):
     assert not load(tmp_path, [("a",)], ["text"], "test")["test"].labelled
-    assert not load(tmp_path, [("a", "-1")], file_as="test", labels=["x", "y"])["test"].labelled
+    assert not load(tmp_path, [("a", "-1")], split_name="test", labels=["x", "y"])["test"].labelled
 
 
 def test_where_keeps_only_the_named_rows(tmp_path):
-    rows, header = [("a", "x", "en"), ("b", "x", "no"), ("c", "x", "de")], ("text", "kind", "lang")
+    rows = [("a", "x", "en"), ("b", "x", "no"), ("c", "x", "de")]
+    header = ("text", "kind", "lang")
     split = load(tmp_path, rows, header, where={"lang": ["en", "no"]})["train"]
     assert (texts(split), split.dropped) == (["a", "b"], {"by `where`": 1})
     with pytest.raises(InputError, match="no rows left: 3 were dropped by `where`"):
@@ -81,7 +86,7 @@ def test_shares_are_stratified_and_disjoint(tmp_path):
     assert sorted(text for split in splits.values() for text in texts(split)) == sorted(text for text, _ in rows)
 
 
-def test_shares_follow_the_split_seed_and_not_the_order_of_rows_or_each_other(tmp_path):
+def test_a_share_depends_on_the_split_seed_but_not_on_row_order_or_other_shares(tmp_path):
     rows = sentences(200)
     first = set(texts(load(tmp_path, rows, validation=0.1, test=0.1)["test"]))
     assert first == set(texts(load(tmp_path, rows[::-1], validation=0.3, test=0.1)["test"]))
@@ -91,14 +96,10 @@ def test_shares_follow_the_split_seed_and_not_the_order_of_rows_or_each_other(tm
 @pytest.mark.parametrize("seed", range(5))
 def test_duplicates_and_groups_never_cross_splits(tmp_path, seed):
     generator = random.Random(seed)
-    rows = [
-        (
-            generator.choice([str.upper, str.lower])(f"row {generator.randrange(900)}"),
-            f"free {n}",
-            generator.randrange(400),
-        )
-        for n in range(400)
-    ]
+    rows = []
+    for n in range(400):
+        change_case = generator.choice([str.upper, str.lower])
+        rows.append((change_case(f"row {generator.randrange(900)}"), f"free {n}", generator.randrange(400)))
     splits = load(tmp_path, rows, ("text", "kind", "user"), validation=0.2, test=0.2, group_by="user")
     for key in (lambda record: record.input.string.lower(), lambda record: record.group):
         sets = [set(map(key, split)) for split in splits.values()]
@@ -111,7 +112,7 @@ def test_duplicates_and_groups_never_cross_splits(tmp_path, seed):
     assert 45 < len(chosen) <= 50 and chosen == [i for i, record in enumerate(records) if record.group in groups]
 
 
-def test_a_long_chain_of_duplicates_and_groups_stays_whole(tmp_path):
+def test_a_long_chain_of_duplicates_and_groups_stays_in_one_split(tmp_path):
     chain = [(f"link {(n + 1) // 2}", "x", f"user {n // 2}") for n in range(60)]
     random.Random(0).shuffle(chain)
     rows = chain + [(f"row {n}", "x", "") for n in range(200)]
@@ -165,23 +166,25 @@ def test_every_target_ends_in_exactly_one_end_token(tmp_path, t5_small):
     assert examples[0].input.tolist().count(1) == 1 and targets(split)[0] == "a"
 
 
-def test_a_cut_takes_from_the_named_or_the_longest_field_and_never_the_prompt(t5_small):
-    tokenizer, source = Tokenizer.load(t5_small), "text {passage} question {question} answer"
+def test_truncation_shortens_the_named_or_longest_field_before_the_fixed_text(t5_small):
+    tokenizer = Tokenizer.load(t5_small)
+    source = "text {passage} question {question} answer"
     text = Template(source).render({"passage": "one two three " + "cat " * 100, "question": "who what when where"})
 
-    def cut(length, field=None):
-        ids, before, _ = encode_inputs([text], Prompt(input=source, input_length=length, truncate=field), tokenizer)
-        assert (ids.lengths.tolist(), before, ids[0][-1]) == ([length], [111], 1)
+    def truncate(length, field=None):
+        prompt = Prompt(input=source, input_length=length, truncate=field)
+        ids, full_lengths, _ = encode_inputs([text], prompt, tokenizer)
+        assert (ids.lengths.tolist(), full_lengths, ids[0][-1]) == ([length], [111], 1)
         return tokenizer.decode([ids[0]])[0]
 
-    assert cut(13) == "text one two three cat cat question who what when where answer"
-    assert cut(8) == "text one two question who what answer"
-    assert cut(10, "passage") == "text one two question who what when where answer"
-    assert cut(109, "question").endswith("cat question who what answer")
-    assert cut(3) == "text question"
+    assert truncate(13) == "text one two three cat cat question who what when where answer"
+    assert truncate(8) == "text one two question who what answer"
+    assert truncate(10, "passage") == "text one two question who what when where answer"
+    assert truncate(109, "question").endswith("cat question who what answer")
+    assert truncate(3) == "text question"
 
 
-def test_the_default_output_limit_has_room_to_spare():
+def test_the_default_target_length_has_headroom():
     assert [default_target_length(longest) for longest in (1, 6, 8, 45, 60, 5000)] == [8, 8, 16, 64, 128, 512]
 
 
@@ -210,16 +213,14 @@ def test_mixtures_nest():
     assert task_probabilities("outer", mixtures, {"a": 10, "b": 30}) == pytest.approx({"a": 0.625, "b": 0.375})
 
 
-def test_a_value_of_where_that_no_row_has_is_named_on_every_read(tmp_path, log_text):
+def test_a_where_value_that_no_row_has_is_logged_on_every_read(tmp_path, log_text):
     for times in (1, 2):
         split = load(tmp_path, [("a", "fruit"), ("b", "tool")], where={"kind": ["frut", "Tool"]})["train"]
-        assert (
-            texts(split) == ["b"]
-            and log_text().count("no row has 'frut' as its 'kind'. Did you mean 'fruit'?") == times
-        )
+        assert texts(split) == ["b"]
+        assert log_text().count("no row has 'frut' as its 'kind'. Did you mean 'fruit'?") == times
 
 
-def test_a_guessed_encoding_is_named_on_every_read(tmp_path, log_text):
+def test_a_detected_encoding_is_logged_on_every_read(tmp_path, log_text):
     write_files(tmp_path, {"rows.csv": "text,kind\ncafé,x\n".encode("cp1252")})
     for times in (1, 2):
         load_splits("t", TaskSettings(train=str(tmp_path / "rows.csv"), input="{text}", target="{kind}"))
@@ -229,12 +230,18 @@ def test_a_guessed_encoding_is_named_on_every_read(tmp_path, log_text):
 @pytest.mark.parametrize("key", ["explanation", "references"])
 def test_a_labelled_test_file_needs_all_its_columns(tmp_path, key):
     with pytest.raises(InputError, match="no column 'why'"):
-        load(tmp_path, [("a", "x")], file_as="test", **{key: "{why}"})
+        load(tmp_path, [("a", "x")], split_name="test", **{key: "{why}"})
     assert not load(tmp_path, [("a",)], ["text"], "test", **{key: "{why}"})["test"].labelled
 
 
-def test_the_order_of_labels_reaches_the_cache(tmp_path):
+def test_the_order_of_labels_is_part_of_the_cache_key(tmp_path):
     for labels, expected in (({"1": "yes", "0": "no"}, "b"), ({"0": "no", "1": "yes"}, "a")):
-        assert targets(load(tmp_path, [("a", "1"), ("b", "0")], labels=labels, candidate="{text}")["train"]) == [
-            expected
-        ]
+        split = load(tmp_path, [("a", "1"), ("b", "0")], labels=labels, candidate="{text}")["train"]
+        assert targets(split) == [expected]
+
+
+def test_the_store_returns_every_field_of_a_record(tmp_path):
+    splits = load(tmp_path, [("a", "no"), ("b", "yes")], split_name="test", labels=["no", "yes"], candidate="{text}")
+    text = Template("{text}").render({"text": "a"})
+    location = f"{tmp_path}/rows.csv, line 2"
+    assert splits["test"][0] == Record(text, "a", ["no"], [], None, {"text": "a", "kind": "no"}, location, False, True)

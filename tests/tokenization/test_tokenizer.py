@@ -1,3 +1,5 @@
+"""`Tokenizer` against `transformers` and `sentencepiece`: loading, saving, decoding and extending."""
+
 import json
 
 import pytest
@@ -8,42 +10,43 @@ from spanloom.errors import InputError
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import train_sentencepiece
 
-PLAIN = ["i<=9", "Grüße  aus\tKöln…", "مرحبا x", "ﬁne ½ １２", "a\nb", '{"n": 2}', "The end ."]
-SPECIAL = ["<extra_id_0>, then", "a<extra_id_1>b", "a </s> b", " spaces ", ""]
+PLAIN_TEXTS = ["i<=9", "Grüße  aus\tKöln…", "مرحبا x", "ﬁne ½ １２", "a\nb", '{"n": 2}', "The end ."]
+SPECIAL_TEXTS = ["<extra_id_0>, then", "a<extra_id_1>b", "a </s> b", " spaces ", ""]
 
 
 def ids(tokenizer, texts):
     return [[*encoding.ids, tokenizer.end_id] for encoding in tokenizer.encode(texts)]
 
 
-def test_ids_equal_the_model_s_own_tokenizer_and_the_exported_one(released, tmp_path):
+def test_ids_match_the_original_and_the_exported_tokenizer(released, tmp_path):
     tokenizer = Tokenizer.load(released)
-    assert ids(tokenizer, PLAIN) == transformers.AutoTokenizer.from_pretrained(released)(PLAIN).input_ids
+    assert ids(tokenizer, PLAIN_TEXTS) == transformers.AutoTokenizer.from_pretrained(released)(PLAIN_TEXTS).input_ids
     tokenizer.save(tmp_path)
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert ids(tokenizer, PLAIN + SPECIAL) == exported(PLAIN + SPECIAL).input_ids
+    assert ids(tokenizer, PLAIN_TEXTS + SPECIAL_TEXTS) == exported(PLAIN_TEXTS + SPECIAL_TEXTS).input_ids
     assert set(exported("x")) == {"input_ids", "attention_mask"}
-    assert tokenizer.decode(ids(tokenizer, PLAIN[-1:])) == ["The end ."]
+    assert tokenizer.decode(ids(tokenizer, PLAIN_TEXTS[-1:])) == ["The end ."]
     assert Tokenizer.load(tmp_path).fingerprint == tokenizer.fingerprint
 
 
 def test_a_bare_sentencepiece_file_gives_the_same_ids(t5_small):
     converted = Tokenizer.load(t5_small / "spiece.model")
-    assert ids(converted, PLAIN + SPECIAL) == ids(Tokenizer.load(t5_small), PLAIN + SPECIAL)
+    assert ids(converted, PLAIN_TEXTS + SPECIAL_TEXTS) == ids(Tokenizer.load(t5_small), PLAIN_TEXTS + SPECIAL_TEXTS)
     assert (converted.size, converted.sentinel_ids) == (32100, list(range(32000, 32100)))
     assert ids(converted, ["<extra_id_0>"]) == [[32099, 1]]
 
 
-def test_a_vocabulary_like_mt5_s_keeps_its_bytes_and_its_own_sentinels(tmp_path):
+def test_an_mt5_style_vocabulary_keeps_its_byte_fallback_and_sentinels(tmp_path):
     symbols = ["▁<extra_id_1>", "▁<extra_id_0>"]
     path = train_sentencepiece(
         tmp_path / "spiece.model", vocab_size=360, byte_fallback=True, user_defined_symbols=symbols
     )
-    tokenizer, oracle = Tokenizer.load(tmp_path), sentencepiece.SentencePieceProcessor(str(path))
+    tokenizer = Tokenizer.load(tmp_path)
+    reference = sentencepiece.SentencePieceProcessor(str(path))
     texts = ["the apple مرحبا 你好", "old <extra_id_0> fox"]
-    assert ids(tokenizer, texts) == oracle.encode(texts, add_eos=True)
+    assert ids(tokenizer, texts) == reference.encode(texts, add_eos=True)
     assert tokenizer.decode(ids(tokenizer, texts)) == texts
-    assert (tokenizer.size, tokenizer.sentinel_ids) == (len(oracle), [3, 4])
+    assert (tokenizer.size, tokenizer.sentinel_ids) == (len(reference), [3, 4])
 
 
 def test_truncation_and_padding_left_in_a_file_are_ignored(tokenizer, tmp_path):
@@ -56,11 +59,11 @@ def test_truncation_and_padding_left_in_a_file_are_ignored(tokenizer, tmp_path):
     assert ids(Tokenizer.load(tmp_path), texts) == ids(tokenizer, texts)
 
 
-def test_decoding_passes_over_ids_that_spell_nothing(tokenizer):
+def test_decoding_skips_special_and_out_of_range_ids(tokenizer):
     assert tokenizer.decode([[0, *ids(tokenizer, ["old fox"])[0], 127]]) == ["old fox"]
 
 
-def test_files_that_are_no_t5_vocabulary_are_refused(tmp_path):
+def test_missing_or_invalid_tokenizer_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="has no tokenizer"):
         Tokenizer.load(tmp_path)
     train_sentencepiece(tmp_path / "spiece.model", pad_id=-1, unk_id=0, bos_id=1, eos_id=2)
@@ -71,14 +74,15 @@ def test_files_that_are_no_t5_vocabulary_are_refused(tmp_path):
         Tokenizer.load(tmp_path)
 
 
-def test_an_extended_vocabulary_writes_what_it_lacked_with_no_space_added(released, tmp_path):
-    plain, texts = Tokenizer.load(released), ['{"n": {"m": 2}}', "i<=9 x < y", "a\nb\n\n\tc", "مرحبا بك", "你好"]
-    lacking = plain.missing_characters("".join(texts) + "｛ ")
-    assert {"{", "<", "\n", "م"} <= set(lacking) and not {"｛", " ", "a"} & set(lacking)
-    tokenizer = plain.extended(lacking)
+def test_an_extended_vocabulary_round_trips_its_new_characters_without_adding_spaces(released, tmp_path):
+    original = Tokenizer.load(released)
+    texts = ['{"n": {"m": 2}}', "i<=9 x < y", "a\nb\n\n\tc", "مرحبا بك", "你好"]
+    missing = original.missing_characters("".join(texts) + "｛ ")
+    assert {"{", "<", "\n", "م"} <= set(missing) and not {"｛", " ", "a"} & set(missing)
+    tokenizer = original.extended(missing)
     assert tokenizer.decode(ids(tokenizer, texts)) == texts and tokenizer.missing_characters("".join(texts)) == []
-    assert (tokenizer.size, tokenizer.sentinel_ids) == (plain.size + len(lacking), plain.sentinel_ids)
-    assert ids(tokenizer, [*SPECIAL, "The end ."]) == ids(plain, [*SPECIAL, "The end ."])
+    assert (tokenizer.size, tokenizer.sentinel_ids) == (original.size + len(missing), original.sentinel_ids)
+    assert ids(tokenizer, [*SPECIAL_TEXTS, "The end ."]) == ids(original, [*SPECIAL_TEXTS, "The end ."])
     tokenizer.save(tmp_path)
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert exported(texts).input_ids == ids(tokenizer, texts) and not (tmp_path / "spiece.model").exists()

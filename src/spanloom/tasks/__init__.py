@@ -1,1 +1,1 @@
-"""Templates, splits, mixtures and built-in benchmarks."""
+"""Turns the files of a task into training examples: templates, labels, splits, mixtures and built-in benchmarks."""

@@ -1,9 +1,9 @@
-"""From text to what an encoder takes: ids between its special tokens, and where each word begins."""
+"""Turns texts into an encoder's inputs: token ids between its special tokens, and the positions that its head reads."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from tokenizers import Encoding
 
 from spanloom.readers.rows import word_spans
@@ -15,54 +15,54 @@ from spanloom.tokenization.tokenizer import Tokenizer
 
 class EncoderInput(NamedTuple):
     ids: list[int]
-    second_length: int  # how many of them belong to the second text
-    positions: list[int]  # of the tokens that the head looks at: the first, or the first piece of each word
-    length: int  # before any cut
+    second_length: int  # how many of the ids belong to the second text of a pair
+    positions: list[int]  # the tokens that the head reads: the first one, or the first piece of each word
+    length: int  # the token count of the whole text, before truncation
 
 
 def encode_for_encoder(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
-    """One for each text. Words that are to be tagged can't be cut away, so too many of them give several."""
+    """Return one input for each text. A text to tag can't be truncated, so a long one is split into several."""
     if prompt.output.per_word:
-        # Words of the template's own would have no tags, and are left out.
+        # The template's fixed words would have no tags, so only the field's value is used.
         strings = [text.string[text.spans[0].start : text.spans[0].end] for text in texts]
         pairs = zip(strings, tokenizer.encode(strings), strict=True)
-        return [list(_windows(_words(*pair, tokenizer), prompt.input_length, tokenizer)) for pair in pairs]
-    firsts = tokenizer.encode(
-        [text.string[: text.second_start - 1] if text.second_start else text.string for text in texts]
-    )
-    seconds = tokenizer.encode([text.string[text.second_start :] if text.second_start else "" for text in texts])
-    return [[_pair(*each, prompt, tokenizer)] for each in zip(texts, firsts, seconds, strict=True)]
+        return [list(_word_windows(string, encoding, prompt.input_length, tokenizer)) for string, encoding in pairs]
+    firsts = [text.string[: text.second_start - 1] if text.second_start else text.string for text in texts]
+    seconds = [text.string[text.second_start :] if text.second_start else "" for text in texts]
+    encoded = zip(texts, tokenizer.encode(firsts), tokenizer.encode(seconds), strict=True)
+    return [[_join_pair(text, first, second, prompt, tokenizer)] for text, first, second in encoded]
 
 
-def _pair(text: Text, first: Encoding, second: Encoding, prompt: Prompt, tokenizer: Tokenizer) -> EncoderInput:
-    between = tokenizer.separator_ids if text.second_start else []
-    a, b, room = first.ids, second.ids, max(0, prompt.input_length - 2 - len(between))
-    length = len(a) + len(b) + 2 + len(between)
-    if len(a) + len(b) > room:
+def _join_pair(text: Text, first: Encoding, second: Encoding, prompt: Prompt, tokenizer: Tokenizer) -> EncoderInput:
+    """Truncate a pair of texts and add the special tokens. For a single text, `second` is empty."""
+    separator = tokenizer.separator_ids if text.second_start else []
+    num_special = len(separator) + 2
+    limit = max(0, prompt.input_length - num_special)
+    first_ids, second_ids = first.ids, second.ids
+    if len(first) + len(second) > limit:
         ends = [end for _, end in first.offsets] + [text.second_start + end for _, end in second.offsets]
-        kept = indices_to_keep(ends, text.spans, room, prompt.truncate)
-        a, b = [a[at] for at in kept if at < len(a)], [b[at - len(a)] for at in kept if at >= len(a)]
-    return EncoderInput(
-        [tokenizer.start_id, *a, *between, *b, tokenizer.end_id], len(b) + 1 if between else 0, [0], length
-    )
+        kept = indices_to_keep(ends, text.spans, limit, prompt.truncate)
+        first_ids = [first_ids[i] for i in kept if i < len(first)]
+        second_ids = [second_ids[i - len(first)] for i in kept if i >= len(first)]
+    ids = [tokenizer.start_id, *first_ids, *separator, *second_ids, tokenizer.end_id]
+    return EncoderInput(ids, len(second_ids) + 1 if separator else 0, [0], len(first) + len(second) + num_special)
 
 
-def _words(text: str, encoding: Encoding, tokenizer: Tokenizer) -> list[list[int]]:
-    """The ids of each word. One of which the normalizer leaves nothing is unknown."""
-    ends = [end for _, end in word_spans(text)]
-    words: list[list[int]] = [[] for _ in ends]
-    owners = np.searchsorted(ends, [end for _, end in encoding.offsets]).tolist()
-    for id_, owner in zip(encoding.ids if words else (), owners, strict=False):
-        words[min(owner, len(words) - 1)].append(id_)
-    return [ids or [tokenizer.unknown_id] for ids in words]
-
-
-def _windows(words: list[list[int]], limit: int, tokenizer: Tokenizer) -> Iterator[EncoderInput]:
-    ids, positions, length = [tokenizer.start_id], list[int](), sum(map(len, words)) + 2
+def _word_windows(text: str, encoding: Encoding, limit: int, tokenizer: Tokenizer) -> Iterator[EncoderInput]:
+    """Split a text between its words into inputs of at most `limit` tokens."""
+    word_ends = [end for _, end in word_spans(text)]
+    words: list[list[int]] = [[] for _ in word_ends]
+    for id_, (_, end) in zip(encoding.ids if words else (), encoding.offsets, strict=False):
+        words[min(bisect_left(word_ends, end), len(words) - 1)].append(id_)
+    words = [word or [tokenizer.unknown_id] for word in words]  # The normalizer can remove a whole word.
+    length = sum(map(len, words)) + 2
+    ids = [tokenizer.start_id]
+    positions: list[int] = []
     for word in words:
         if positions and len(ids) + len(word) >= limit:
             yield EncoderInput([*ids, tokenizer.end_id], 0, positions, length)
-            ids, positions = [tokenizer.start_id], []
+            ids = [tokenizer.start_id]
+            positions = []
         positions.append(len(ids))
         ids += word[: max(1, limit - 2)]
     yield EncoderInput([*ids, tokenizer.end_id], 0, positions, length)

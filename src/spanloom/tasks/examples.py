@@ -1,7 +1,8 @@
-"""Token ids of a split, stored end to end."""
+"""Training examples as token ids, the flat arrays that store them, and the random numbers that corrupt them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,28 +12,29 @@ from numpy.typing import NDArray
 from spanloom.storage.arrays import append_array, map_array
 
 Ids = NDArray[np.int64]
-
-
-# The names of heads: a decoder's, and an encoder's three.
-TEXT, MASKED_LM, NEXT_SENTENCE, CLASSIFIER = "text", "masked_lm", "next_sentence", "classifier"
+# The names of the heads. The first is a decoder's, and the others are an encoder's.
+TEXT = "text"
+MASKED_LM = "masked_lm"
+NEXT_SENTENCE = "next_sentence"
+CLASSIFIER = "classifier"
 
 
 class HeadTargets(NamedTuple):
     """What one head of an encoder should predict for one example."""
 
-    positions: Ids  # [N] the tokens whose hidden states it reads; for a whole text, the first
-    labels: NDArray[Any]  # [N] token ids or classes; or [N, classes] numbers
+    positions: Ids  # [N] the tokens whose hidden states the head reads; for a whole text, the first token
+    labels: NDArray[Any]  # [N] token ids or classes, or [N, classes] numbers
 
 
 class Example(NamedTuple):
-    input: Ids  # with its special tokens
+    input: Ids  # includes the special tokens
     target: Ids = np.zeros(0, np.int64)  # for a decoder; it ends with the end-of-sequence id
-    head_targets: Mapping[str, HeadTargets] = {}  # for an encoder, by head
+    head_targets: Mapping[str, HeadTargets] = {}  # for an encoder, by the head's name
     second_length: int = 0  # how many of the input's tokens belong to the second text of a pair
 
     @property
     def target_counts(self) -> dict[str, int]:
-        """The number of predictions of each head."""
+        """The number of predictions that each head makes."""
         return {head: len(targets.positions) for head, targets in self.head_targets.items()} or {TEXT: len(self.target)}
 
     @property
@@ -41,58 +43,58 @@ class Example(NamedTuple):
 
 
 class ExampleSource(Protocol):
-    """What a task trains on."""
-
-    def __len__(self) -> int: ...
+    """The examples that a task trains on. `noise` is a seed for random corruption, which changes every epoch."""
 
     @property
     def longest(self) -> tuple[int, int]:
-        """The length of the longest input, and the most `outputs`."""
+        """The length of the longest input, and the largest `Example.output_length`."""
 
+    def __len__(self) -> int: ...
     def input_lengths(self, rows: Ids, noise: Ids) -> NDArray[Any]: ...
-
-    def example(self, row: int, noise: int) -> Example:
-        """`noise` is a seed that differs from epoch to epoch."""
+    def example(self, row: int, noise: int) -> Example: ...
 
 
 @dataclass(frozen=True)
 class Sequences:
+    """Integer sequences of different lengths, concatenated in one array. On disk, each field is a file."""
+
     ids: NDArray[np.int32]
     lengths: NDArray[np.int32]
-    ends: Ids
+    ends: Ids  # the offset in `ids` at which each sequence ends
 
     @classmethod
     def of(cls, sequences: Iterable[Sequence[int] | Ids]) -> "Sequences":
-        listed = list(sequences)
-        lengths = np.array([len(ids) for ids in listed], np.int32)
-        ids = np.fromiter((id_ for ids in listed for id_ in ids), np.int32)
-        return cls(ids, lengths, np.cumsum(lengths, dtype=np.int64))
+        sequences = list(sequences)
+        lengths = np.array([len(ids) for ids in sequences], np.int32)
+        return cls(np.fromiter(chain.from_iterable(sequences), np.int32), lengths, np.cumsum(lengths, dtype=np.int64))
 
     @classmethod
-    def mapped(cls, stem: Path) -> "Sequences":
-        return cls(*map(map_array, _files(stem)))
+    def load(cls, stem: Path) -> "Sequences":
+        """Memory-map the files that `append_to` wrote."""
+        return cls(*(map_array(Path(f"{stem}-{name}")) for name in ("ids.i4", "lengths.i4", "ends.i8")))
 
     def append_to(self, stem: Path) -> None:
-        files = _files(stem)
-        before = files[0].stat().st_size // self.ids.itemsize if files[0].exists() else 0
-        append_array(files[0], self.ids)
-        append_array(files[1], self.lengths)
-        append_array(files[2], self.ends + before)
+        ids_file = Path(f"{stem}-ids.i4")
+        offset = ids_file.stat().st_size // self.ids.itemsize if ids_file.exists() else 0
+        append_array(ids_file, self.ids)
+        append_array(Path(f"{stem}-lengths.i4"), self.lengths)
+        append_array(Path(f"{stem}-ends.i8"), self.ends + offset)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, row: int) -> Ids:
-        end = self.ends[row]
-        return self.ids[end - self.lengths[row] : end].astype(np.int64)
+        return self.ids[self.ends[row] - self.lengths[row] : self.ends[row]].astype(np.int64)
 
     def rows_with(self, ids: Sequence[int]) -> Ids:
-        """The rows that hold any of `ids`."""
+        """Return the indices of the sequences that contain any of `ids`."""
         return np.unique(np.searchsorted(self.ends, np.flatnonzero(np.isin(self.ids, ids)), side="right"))
 
 
 @dataclass(frozen=True)
 class Examples:
+    """The `ExampleSource` of an encoder-decoder's split, whose examples are the same in every epoch."""
+
     inputs: Sequences
     targets: Sequences
 
@@ -113,22 +115,18 @@ class Examples:
         return self[row]
 
 
-def splitmix64(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64 (Steele et al., 2014)."""
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+def splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Hash each integer with the finalizer of SplitMix64 (Steele et al., 2014)."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
 
 
 def row_key(noise: int, row: int) -> int:
-    """The seed of one example."""
+    """Derive the seed of one example from the epoch's `noise` seed."""
     return int(splitmix64(splitmix64(np.array([noise], np.uint64)) + np.uint64(row))[0])
 
 
-def random_words(key: int, count: int) -> NDArray[np.uint64]:
-    """Random words that are the same in every version of NumPy."""
-    return splitmix64(np.add(splitmix64(np.array([key], np.uint64)), np.arange(count, dtype=np.uint64)))
-
-
-def _files(stem: Path) -> list[Path]:
-    return [stem.with_name(f"{stem.name}-{name}") for name in ("ids.i4", "lengths.i4", "ends.i8")]
+def random_words(seed: int, count: int) -> NDArray[np.uint64]:
+    """Return `count` random 64-bit integers that are the same in every version of NumPy."""
+    return splitmix64(np.add(splitmix64(np.array([seed], np.uint64)), np.arange(count, dtype=np.uint64)))

@@ -1,8 +1,8 @@
-"""Records on disk, so that a split of any size takes no memory."""
+"""Keeps records in memory-mapped files, so that a split of any size takes no memory."""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,91 +12,101 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.metrics.label_sets import NO_LABELS
+from spanloom.progress import Bar
 from spanloom.readers.rows import Row
 from spanloom.storage.arrays import append_array, map_array
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.records import Record, RecordMaker
 from spanloom.tasks.template import Span, Text
 
-Keys = NDArray[np.uint64]
-LABELLED, TRAINED, SCORED = 1, 2, 4  # a record's flags
+Keys = NDArray[np.uint64]  # 64-bit hashes, by which rows are compared
+LABELLED, TRAINED, SCORED = 1, 2, 4  # the bits of a record's flags
 _RECORDS_AT_ONCE = 1024
 _KEYS_AT_ONCE = 2**18
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Columns(NamedTuple):
-    """For each record [N]: hashes of what rows are compared by, and its flags."""
+    """Four hashes and the flags of each record. Runs store the hashes and shares depend on them: never change them."""
 
-    inputs: Keys  # equal for duplicates: the same cells in the input, whatever the template's own words
-    rows: Keys  # equal for the same cells in the whole row
-    groups: Keys  # 0 where there is none
+    inputs: Keys  # of the input's cells, without the template's fixed text; it is equal for duplicates
+    rows: Keys  # of all the row's cells
+    groups: Keys  # of the `group_by` value, or 0 if there is none
     labels: Keys
     flags: NDArray[np.uint8]
 
 
 class RecordStore:
-    """All records of some files. The files' names are no part of it, so that they can move."""
+    """The records that `write_store` wrote to `folder`. The source `paths` are not stored, so those files can move."""
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
-        self._text, self._ends, self._paths = map_array(folder / "records.u1"), map_array(folder / "ends.i8"), paths
+        self._json = map_array(folder / "records.u1")
+        self._ends = map_array(folder / "ends.i8")
+        self._paths = paths
         inputs, rows, groups, labels = map_array(folder / "keys.u8").reshape(-1, 4).T
         self.columns = Columns(inputs, rows, groups, labels, map_array(folder / "flags.u1"))
 
     def __getitem__(self, row: int) -> Record:
-        line = self._text[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes()
-        (string, spans, second), target, references, explanations, group, cells, (file, place) = json.loads(line)
-        text = Text(string, tuple(Span(*span) for span in spans), second)
-        return Record(text, target, references, explanations, group, cells, f"{self._paths[file]}, {place}")
+        path_index, fields = json.loads(self._json[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes())
+        record = Record._make(fields)
+        string, spans, second_start = record.input  # JSON has turned its tuples into lists.
+        text = Text(string, tuple(map(Span._make, spans)), second_start)
+        return record._replace(input=text, location=f"{self._paths[path_index]}, {record.location}")
 
 
-def write_store(
-    folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: Sequence[Path], on_progress: Callable[[int], None]
-) -> dict[str, Any]:
-    """Returns the number of rows `read` and a hash of their `content`, the number `filtered` out, the `lacking`
-    column of the first without a label, whether any row `has_labels`, and all `characters` of inputs and targets."""
-    content = hashlib.sha256()
-    numbers, characters = {path: number for number, path in enumerate(paths)}, set[str]()
-    facts: dict[str, Any] = {"read": 0, "filtered": 0, "lacking": None, "has_labels": False}
+def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: list[Path], bar: Bar) -> dict[str, Any]:
+    """Write the records of `rows` to `folder`, and return a summary.
 
-    def records() -> Iterator[tuple[Record, bytes]]:
-        for facts["read"], row in enumerate(rows, 1):
-            content.update(_whole(row.cells).encode())
-            if not maker.keeps(row):
-                facts["filtered"] += 1
+    The summary has the number of rows `read` and `filtered` out, a hash of their `content`, whether any row
+    `has_labels`, the column `lacking` in the first unlabelled row, and the `characters` of all inputs and targets.
+    """
+    summary: dict[str, Any] = {"read": 0, "filtered": 0, "lacking": None, "has_labels": False}
+    content_hash = hashlib.sha256()
+    characters: set[str] = set()
+    path_indices = {path: index for index, path in enumerate(paths)}
+
+    def serialize_records() -> Iterator[tuple[bytes, bytes, int]]:
+        for row in rows:
+            summary["read"] += 1
+            content_hash.update(_join_cells(row.cells).encode())
+            if not maker.passes_filter(row):
+                summary["filtered"] += 1
                 continue
             for record in maker.records(row):
-                if not (record.references or facts["lacking"]):
-                    facts["lacking"] = maker.lacking_column(row)
-                facts["has_labels"] |= record.target not in ("", NO_LABELS)
+                if not (record.references or summary["lacking"]):
+                    summary["lacking"] = maker.empty_target_column(row)
+                summary["has_labels"] |= record.target not in ("", NO_LABELS)
                 characters.update(record.input.string, record.target)
-                yield record, _encode([*record[:6], [numbers[row.path], f"{row.unit} {row.line}"]]).encode()
+                line = _to_json([path_indices[row.path], record._replace(location=f"{row.unit} {row.line}")])
+                flags = LABELLED * bool(record.references) + TRAINED * record.is_trained + SCORED * record.is_scored
+                yield line.encode(), _hash_record(record), flags
 
-    pending, size = records(), 0
+    pending = serialize_records()
+    ends = np.zeros(1, np.int64)
     while chunk := list(islice(pending, _RECORDS_AT_ONCE)):
-        ends = size + np.cumsum([len(line) for _, line in chunk])
-        append_array(folder / "records.u1", np.frombuffer(b"".join(line for _, line in chunk), np.uint8))
+        lines, keys, flags = zip(*chunk, strict=True)
+        ends = ends[-1] + np.cumsum([len(line) for line in lines])
+        append_array(folder / "records.u1", np.frombuffer(b"".join(lines), np.uint8))
         append_array(folder / "ends.i8", ends)
-        append_array(folder / "keys.u8", np.frombuffer(b"".join(_keys(record) for record, _ in chunk), "<u8"))
-        append_array(folder / "flags.u1", [_flags(record) for record, _ in chunk])
-        size = ends[-1]
-        on_progress(facts["read"])
-    return facts | {"characters": "".join(sorted(characters)), "content": content.hexdigest()}
+        append_array(folder / "keys.u8", np.frombuffer(b"".join(keys), "<u8"))
+        append_array(folder / "flags.u1", flags)
+        bar(summary["read"])
+    return summary | {"characters": "".join(sorted(characters)), "content": content_hash.hexdigest()}
 
 
 @dataclass(frozen=True)
 class Split:
-    """Some of a store's records, in order."""
+    """The records of a train, validation or test split: a selection from a store, in order."""
 
     store: RecordStore
-    rows: Ids
-    key: str  # of its content, for the cache
+    rows: Ids  # indices into the store
+    key: str  # identifies its content in cache keys
     labelled: bool
-    read: int | None  # rows in its files; None for a share
-    dropped: dict[str, int]  # the number of rows, by the reason
-    characters: str  # all that occur in its files' inputs and targets
-    content: str  # a hash of all its files' rows, whatever the task makes of them
-    note: str = ""  # what casts doubt on any score on it
+    read: int | None  # the number of rows in its files, or None for a share that is held out of another split
+    dropped: dict[str, int]  # the number of dropped rows, by reason
+    characters: str  # every character in the inputs and targets of its files
+    content: str  # a hash of all rows of its files, whatever the task's settings are
+    note: str = ""  # a caveat that is shown with every score on this split
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -108,37 +118,33 @@ class Split:
         return map(self.store.__getitem__, self.rows)
 
     def keys(self) -> Iterator[Keys]:
-        """All by which its rows can be known again, some at a time."""
-        columns = self.store.columns
+        """Yield, in chunks, the input hashes and row hashes by which these records can be recognized elsewhere."""
         for start in range(0, len(self), _KEYS_AT_ONCE):
-            yield from (column[self.rows[start : start + _KEYS_AT_ONCE]] for column in (columns.inputs, columns.rows))
+            yield self.store.columns.inputs[self.rows[start : start + _KEYS_AT_ONCE]]
+            yield self.store.columns.rows[self.rows[start : start + _KEYS_AT_ONCE]]
 
-    def contains_keys(self, keys: Iterable[Keys]) -> NDArray[np.bool_]:
-        """For each record, whether its input or its row has one of these keys."""
-        own = np.stack([self.store.columns.inputs[self.rows], self.store.columns.rows[self.rows]])
-        found = np.zeros(own.shape, bool)
-        for some in keys:
-            found |= np.isin(own, some)
-        return np.asarray(found.any(0))
+    def contains_keys(self, chunks: Iterable[Keys]) -> NDArray[np.bool_]:
+        """Return for each record whether the hash of its input or of its row occurs in any of `chunks`."""
+        keys = np.stack([self.store.columns.inputs[self.rows], self.store.columns.rows[self.rows]])
+        found = np.zeros(len(self), bool)
+        for chunk in chunks:
+            found |= np.isin(keys, chunk).any(0)
+        return found
 
     def groups(self) -> Ids:
-        """For each record the number of its group, in order of first appearance. One that has none is alone in one."""
+        """Return each record's group id, numbered by first appearance. A record without a group gets a new id."""
         keys = self.store.columns.groups[self.rows]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         return np.unique(np.where(keys, first[inverse], np.arange(len(keys))), return_inverse=True)[1]
 
 
-def _keys(record: Record) -> bytes:
-    cells = {" ".join(record.input.string[start:end].casefold().split()) for _, start, end in record.input.spans}
-    texts = "\0".join(sorted(cells)), _whole(record.cells), record.group, "".join(record.references[:1])
-    return b"".join(
-        bytes(8) if text is None else hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts
-    )
+def _hash_record(record: Record) -> bytes:
+    """Return the four hashes of `Columns`, 8 bytes each."""
+    input_cells = {" ".join(record.input.string[start:end].casefold().split()) for _, start, end in record.input.spans}
+    texts = "\0".join(sorted(input_cells)), _join_cells(record.cells), record.group, "".join(record.references[:1])
+    hashes = (bytes(8) if text is None else hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
+    return b"".join(hashes)
 
 
-def _whole(cells: dict[str, Any]) -> str:
+def _join_cells(cells: dict[str, Any]) -> str:
     return "\0".join(sorted(map(str, cells.values())))
-
-
-def _flags(record: Record) -> int:
-    return LABELLED * bool(record.references) + TRAINED * record.is_trained + SCORED * record.is_scored

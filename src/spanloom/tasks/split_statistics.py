@@ -1,10 +1,11 @@
-"""What is noticed about a split while it is tokenized. Rows are counted from 0."""
+"""The statistics that are gathered while a split is tokenized, for the checks before training. Rows count from 0."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
@@ -16,99 +17,97 @@ from spanloom.tokenization.vocabulary_files import END, PAD, UNKNOWN
 MAX_LABELS = 1000
 
 
+class TokenizedInputs(NamedTuple):
+    ids: Sequences
+    lengths: list[int]  # before truncation
+    truncated: dict[int, str]  # by row, the text that remains of each input that was too long
+
+
 class Tally(BaseModel):
+    """How many rows have some property, and the first row that has it."""
+
     count: int = 0
     first: int = -1
 
     def add(self, rows: Iterable[int]) -> None:
         for row in rows:
-            self.count, self.first = self.count + 1, min(row, self.first) if self.count else row
+            self.first = min(row, self.first) if self.count else row
+            self.count += 1
 
 
 class Lengths(BaseModel):
-    counts: Counter[int] = Field(default_factory=Counter)  # before any cut, with the end token
-    cut: Tally = Field(default_factory=Tally)
+    counts: Counter[int] = Counter()  # the number of rows of each length, before truncation and with the end token
+    cut: Tally = Tally()
 
     def percentiles(self, *percents: float) -> list[int]:
         lengths = sorted(self.counts)
-        reached = np.cumsum([self.counts[length] for length in lengths])
-        return [lengths[np.searchsorted(reached, reached[-1] * percent / 100)] for percent in percents]
+        cumulative = np.cumsum([self.counts[length] for length in lengths])
+        return [lengths[np.searchsorted(cumulative, cumulative[-1] * percent / 100)] for percent in percents]
 
 
 class SplitStatistics(BaseModel):
-    inputs: Lengths = Field(default_factory=Lengths)
-    targets: Lengths = Field(default_factory=Lengths)
-    empty: dict[str, Tally] = Field(default_factory=dict)  # by the field of the input
-    answers_lost: Tally = Field(default_factory=Tally)  # the input held a reference, and after its cut holds none
-    has_gaps: bool = False  # an input holds a sentinel
-    unreadable: Tally = Field(default_factory=Tally)  # inputs with characters that the vocabulary lacks
-    lacking_in_inputs: dict[str, int] = Field(default_factory=dict)  # the first row of each such character
-    changed: Tally = Field(default_factory=Tally)  # targets that don't come back as they are
-    unwritable: Tally = Field(default_factory=Tally)  # those of them that lose a character or a line break
-    lacking_in_targets: dict[str, int] = Field(default_factory=dict)
+    """For each chunk of records, call `add_inputs`, `add_targets` if a decoder writes them, and `finish_chunk`."""
+
+    num_rows: int = 0  # in the finished chunks
+    inputs: Lengths = Lengths()
+    targets: Lengths = Lengths()
+    empty: dict[str, Tally] = {}  # for each field of the input, the rows in which it is empty
+    answers_lost: Tally = Tally()  # inputs that contain a reference before truncation, and none after it
+    has_gaps: bool = False  # An input contains a sentinel token.
+    unreadable: Tally = Tally()  # inputs with an unknown token
+    lacking_in_inputs: dict[str, int] = {}  # the first row of each character that the vocabulary lacks
+    changed: Tally = Tally()  # targets that tokenizing and decoding does not restore
+    unwritable: Tally = Tally()  # the changed targets that lose a character or a line break
+    lacking_in_targets: dict[str, int] = {}  # the first row of each character or string that a target loses
     has_explanations: bool = False
-    first_not_a_number: int | None = None
-    answers: list[str] = Field(default_factory=list)  # the distinct first references, up to one more than MOST_LABELS
+    first_not_a_number: int | None = None  # the first row whose answer is not a number
+    answers: list[str] = []  # the distinct first references, at most `MAX_LABELS` + 1
+    label_ids: dict[str, int] = {}  # For an encoder, the labels are numbered in order of first appearance.
 
-    def add_inputs(
-        self,
-        start: int,
-        records: Sequence[Record],
-        ids: Sequences,
-        lengths: Sequence[int],
-        shown: Mapping[int, str],
-        tokenizer: Tokenizer,
-    ) -> None:
-        self.inputs.counts.update(lengths)
-        self.inputs.cut.add(start + row for row in shown)
-        self.has_gaps |= bool(len(ids.rows_with(tokenizer.sentinel_ids)))
-        for row, record in enumerate(records):
+    def add_inputs(self, records: list[Record], inputs: TokenizedInputs, tokenizer: Tokenizer) -> None:
+        self.inputs.counts.update(inputs.lengths)
+        self.has_gaps |= len(inputs.ids.rows_with(tokenizer.sentinel_ids)) > 0
+        for row, record in enumerate(records, self.num_rows):
             for field in {span.field for span in record.input.spans if span.start == span.end}:
-                self.empty.setdefault(field, Tally()).add([start + row])
-            if row in shown:
-                held = [reference for reference in record.references if reference in record.input.string]
-                self.answers_lost.add([start + row] if held and not any(own in shown[row] for own in held) else [])
-        texts = {start + row: records[row].input.string for row in ids.rows_with([tokenizer.unknown_id]).tolist()}
-        self.unreadable.add(texts)
-        self.lacking_in_inputs = _with_unknown(self.lacking_in_inputs, texts, tokenizer)
+                self.empty.setdefault(field, Tally()).add([row])
+        for index, remaining_text in inputs.truncated.items():
+            self.inputs.cut.add([self.num_rows + index])
+            answers = [answer for answer in records[index].references if answer in records[index].input.string]
+            if answers and not any(answer in remaining_text for answer in answers):
+                self.answers_lost.add([self.num_rows + index])
+        first_rows: dict[str, int] = {}
+        for index in inputs.ids.rows_with([tokenizer.unknown_id]).tolist():
+            self.unreadable.add([self.num_rows + index])
+            for character in dict.fromkeys(records[index].input.string):
+                first_rows.setdefault(character, self.num_rows + index)
+        for (character, row), encoding in zip(first_rows.items(), tokenizer.encode(list(first_rows)), strict=True):
+            if tokenizer.unknown_id in encoding.ids:
+                self.lacking_in_inputs.setdefault(character, row)
 
-    def add_targets(
-        self, start: int, records: Sequence[Record], ids: Mapping[str, list[int]], limit: int, tokenizer: Tokenizer
-    ) -> None:
-        """`ids` are those of each distinct target, before any cut and with no end token."""
-        rows_of = defaultdict(list)
-        for row, record in enumerate(records, start):
-            rows_of[record.target].append(row)
-        for (target, own), written in zip(
-            ids.items(), map(clean_cell, tokenizer.decode(list(ids.values()))), strict=True
-        ):
-            rows = rows_of[target]
-            self.targets.counts[len(own) + 1] += len(rows)
-            self.targets.cut.add(rows if len(own) >= limit else ())
-            if written != target:
-                self.changed.add(rows)
-                self.unwritable.add(
-                    rows if tokenizer.unknown_id in own or target.count("\n") > written.count("\n") else ()
-                )
-                # Line breaks, runs of spaces and look-alikes are folded away, and leave no unknown token behind.
-                for part in [*dict.fromkeys(target), "  ", END, PAD, UNKNOWN]:
-                    if part in target and part not in written and part != " ":
-                        self.lacking_in_targets.setdefault(part, rows[0])
+    def add_targets(self, records: list[Record], ids: dict[str, list[int]], limit: int, tokenizer: Tokenizer) -> None:
+        """Add the targets. `ids` has the tokens of each distinct target, before truncation and with no end token."""
         self.has_explanations |= any(record.explanations for record in records)
-        self.add_answers(start, records)
+        rows_by_target = defaultdict(list)
+        for row, record in enumerate(records, self.num_rows):
+            rows_by_target[record.target].append(row)
+        for target, decoded in zip(ids, map(clean_cell, tokenizer.decode(list(ids.values()))), strict=True):
+            rows = rows_by_target[target]
+            self.targets.counts[len(ids[target]) + 1] += len(rows)
+            if len(ids[target]) >= limit:
+                self.targets.cut.add(rows)
+            if decoded != target:
+                self.changed.add(rows)
+                if tokenizer.unknown_id in ids[target] or target.count("\n") > decoded.count("\n"):
+                    self.unwritable.add(rows)
+                # The normalizer removes line breaks, repeated spaces and look-alikes without leaving an unknown token.
+                for part in [*dict.fromkeys(target), "  ", END, PAD, UNKNOWN]:
+                    if part in target and part not in decoded and part != " ":
+                        self.lacking_in_targets.setdefault(part, rows[0])
 
-    def add_answers(self, start: int, records: Sequence[Record]) -> None:
+    def finish_chunk(self, records: list[Record]) -> None:
         answers = ["".join(record.references[:1]) for record in records]
         if self.first_not_a_number is None:
-            others = (row for row, answer in enumerate(answers, start) if parse_number(answer) is None)
-            self.first_not_a_number = next(others, None)
+            text_rows = (row for row, answer in enumerate(answers, self.num_rows) if parse_number(answer) is None)
+            self.first_not_a_number = next(text_rows, None)
         self.answers = list(dict.fromkeys([*self.answers, *answers]))[: MAX_LABELS + 1]
-
-
-def _with_unknown(known: dict[str, int], texts: Mapping[int, str], tokenizer: Tokenizer) -> dict[str, int]:
-    """`known`, and each other character of `texts` that the vocabulary lacks, with the first row that holds it."""
-    first: dict[str, int] = {}
-    for row, text in texts.items():
-        first |= dict.fromkeys(sorted(set(text) - first.keys() - known.keys(), key=text.index), row)
-    pairs = zip(first.items(), tokenizer.encode(list(first)), strict=True)
-    return known | dict(pair for pair, encoding in pairs if tokenizer.unknown_id in encoding.ids)
+        self.num_rows += len(records)

@@ -1,4 +1,4 @@
-"""The one encoder that training, evaluation and export share."""
+"""The tokenizer that training, evaluation and export share."""
 
 import hashlib
 import json
@@ -26,43 +26,40 @@ from spanloom.tokenization.vocabulary_files import (
     load_tokenizer_json,
 )
 
-_LAYOUT = ("\t", "\n")
-_CONTINUES = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
+_LAYOUT_CHARACTERS = ("\t", "\n")
+# Matches a piece that can continue a word: it starts with a word character of a script that has spaces.
+_WORD_PART = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
 FILES = ("tokenizer.json", "spiece.model", "vocab.txt")  # in order of preference
 _VOCABULARY_MULTIPLE = 128  # Matmul kernels are fastest on such sizes.
 
 
 class TokenizerSpec(NamedTuple):
-    """A kind of tokenizer: its special tokens, and how they frame a text. Each model family states its own."""
+    """A kind of tokenizer: its special tokens, and how they frame a text. Each model family declares one."""
 
     name: str
     special_tokens: dict[str, str]  # by their keys in tokenizer_config.json
     single: str  # the templates for one text and for two, in the syntax of `tokenizers`
     pair: str
-    token_types: bool = False  # the model takes token_type_ids
+    token_types: bool = False  # whether the model takes token_type_ids
 
 
 _UNIGRAM_TOKENS = {"pad_token": PAD, "eos_token": END, "unk_token": UNKNOWN}
 _BOS_EOS_TOKENS = _UNIGRAM_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "sep_token": END, "mask_token": "<mask>"}
 UNIGRAM = TokenizerSpec("unigram", _UNIGRAM_TOKENS, f"$A {END}", f"$A {END} $B {END}")
-WORDPIECE = TokenizerSpec(
-    "wordpiece", WORDPIECE_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", token_types=True
-)
+WORDPIECE = TokenizerSpec("wordpiece", WORDPIECE_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", True)
 BOS_EOS = TokenizerSpec("<s> … </s>", _BOS_EOS_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}")
 
 
 class Tokenizer:
-    """A `tokenizers` pipeline with its special ids. For an encoder, `end_id` is the separator."""
+    """A `tokenizers` pipeline with the ids of its special tokens. For an encoder, `end_id` is the separator."""
 
-    def __init__(
-        self, backend: tokenizers.Tokenizer, specs: Sequence[TokenizerSpec] = (), sentencepiece_file: Path | None = None
-    ) -> None:
-        """`specs` are those that the model's family accepts. A vocabulary without a model is known by its tokens."""
+    def __init__(self, backend: tokenizers.Tokenizer, specs: Sequence[TokenizerSpec] = ()) -> None:
+        """Use the first of the model family's `specs` that fits the vocabulary, or else infer one from the tokens."""
         vocabulary: dict[str, int] = backend.get_vocab()
         self.sentinel_ids = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
-        candidates = [*specs, *([UNIGRAM] if self.sentinel_ids else [WORDPIECE, BOS_EOS])]
-        candidates.append(WORDPIECE if "[CLS]" in vocabulary and not self.sentinel_ids else UNIGRAM)
-        self.spec = next((s for s in candidates if {*s.special_tokens.values()} <= vocabulary.keys()), candidates[-1])
+        candidates = specs if self.sentinel_ids else [*specs, WORDPIECE, BOS_EOS]
+        matches = (spec for spec in candidates if set(spec.special_tokens.values()) <= vocabulary.keys())
+        self.spec = next(matches, WORDPIECE if "[CLS]" in vocabulary and not self.sentinel_ids else UNIGRAM)
         self.special_tokens = self.spec.special_tokens
         for token in self.special_tokens.values():
             if token not in vocabulary:
@@ -73,17 +70,17 @@ class Tokenizer:
         self.end_id = vocabulary[self.spec.single.split()[-1]]
         self.start_id = ids.get("cls_token", -1)
         self.mask_id = ids.get("mask_token", -1)
-        self.separator_ids = [vocabulary[token] for token in self.spec.pair.split("$")[1].split()[1:]]
+        self.separator_ids = [vocabulary[token] for token in self.spec.pair.split("$")[1].split()[1:]]  # from $A to $B
         self.special_ids = [*dict.fromkeys(ids.values()), *self.sentinel_ids]
         self.size = max(vocabulary.values()) + 1
         self.padded_size = math.ceil(self.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-        backend.no_truncation()  # A saved tokenizer remembers the last call's truncation and padding.
+        self.sentencepiece: bytes | None = None  # the SentencePiece model file, if `load` found one
+        backend.no_truncation()  # A saved tokenizer remembers the truncation and padding of its last call.
         backend.no_padding()
-        used = [(token, vocabulary[token]) for token in self.spec.single.split() if token != "$A"]
-        backend.post_processor = processors.TemplateProcessing(self.spec.single, self.spec.pair, used)
+        template_tokens = [(token, vocabulary[token]) for token in self.spec.single.split() if token != "$A"]
+        backend.post_processor = processors.TemplateProcessing(self.spec.single, self.spec.pair, template_tokens)
         self._backend = backend
-        self.sentencepiece = sentencepiece_file.read_bytes() if sentencepiece_file else None
 
     @classmethod
     def load(cls, path: Path, specs: Sequence[TokenizerSpec] = ()) -> "Tokenizer":
@@ -93,97 +90,95 @@ class Tokenizer:
             raise InputError(f"{path} has no tokenizer: expected tokenizer.json, spiece.model or vocab.txt.")
         readers = {".json": load_tokenizer_json, ".txt": load_piece_list, ".vocab": load_piece_list}
         try:
-            backend = readers.get(files[0].suffix, load_sentencepiece)(files[0])
-            return cls(backend, specs, next((file for file in files if file.suffix not in readers), None))
-        except Exception as error:  # Both libraries raise bare exceptions.
+            tokenizer = cls(readers.get(files[0].suffix, load_sentencepiece)(files[0]), specs)
+            tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in readers), None)
+        except Exception as error:  # Both `tokenizers` and `sentencepiece` raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {error}.") from None
+        return tokenizer
 
     @cached_property
     def pieces(self) -> list[str]:
-        """By id."""
+        """The token of each id."""
         return [self._backend.id_to_token(id_) or "" for id_ in range(self.size)]
 
     @cached_property
     def begins_word(self) -> list[bool]:
-        """By id. Punctuation is a word of its own, and so is a piece of a script that has no spaces."""
+        """Whether each id starts a word. Punctuation does, and so does every piece of a script without spaces."""
         if self.spec.name == WORDPIECE.name:
             return [not piece.startswith("##") for piece in self.pieces]
         texts = self._backend.decode_batch([[id_] for id_ in range(self.size)], skip_special_tokens=False)
         pairs = zip(self.pieces, texts, strict=True)
-        return [piece.startswith(("▁", "Ġ")) or not _CONTINUES.match(text) for piece, text in pairs]
+        return [piece.startswith(("▁", "Ġ")) or not _WORD_PART.match(text) for piece, text in pairs]
 
     @cached_property
     def rules(self) -> list[str]:
-        """The steps of `--normalizer` that it applies."""
-        stored = json.loads(self._backend.normalizer.__getstate__()) if self._backend.normalizer else {}
-        steps = stored.get("normalizers", [])
-        return [name for name in CHARACTER_RULES if all(rule in steps for rule in rules_as_json(name))]
+        """The names of the `--normalizer` rules that this tokenizer applies."""
+        normalizer = self._backend.normalizer
+        steps = json.loads(normalizer.__getstate__()).get("normalizers", []) if normalizer else []
+        return [name for name in CHARACTER_RULES if all(step in steps for step in rules_as_json(name))]
 
     @property
     def folds_case(self) -> bool:
-        return bool(self._backend.normalizer and self._backend.normalizer.normalize_str("A") == "a")
+        return self._normalize("A") == "a"
+
+    def _normalize(self, text: str) -> str:
+        return self._backend.normalizer.normalize_str(text) if self._backend.normalizer else text
 
     def with_rules(self, names: Sequence[str]) -> "Tokenizer":
-        """One that applies these steps too. SentencePiece's own file can't hold them, and is left behind."""
-        if {*names} <= {*self.rules}:
+        """Return a tokenizer that also applies these rules. A SentencePiece file can't hold them, and is dropped."""
+        if set(names) <= set(self.rules):
             return self
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        own = [backend.normalizer] if backend.normalizer else []
-        if self.rules:
-            own = [backend.normalizer[at] for at in range(len(build_rules(self.rules)), len(backend.normalizer))]
-        wanted = [name for name in CHARACTER_RULES if name in names or name in self.rules]
-        backend.normalizer = normalizers.Sequence([*build_rules(wanted), *own])
+        other_steps = [backend.normalizer] if backend.normalizer else []
+        if self.rules:  # Their steps come first in the sequence.
+            other_steps = [backend.normalizer[i] for i in range(len(build_rules(self.rules)), len(backend.normalizer))]
+        rules = [name for name in CHARACTER_RULES if name in names or name in self.rules]
+        backend.normalizer = normalizers.Sequence([*build_rules(rules), *other_steps])
         return Tokenizer(backend, [self.spec])
 
     def is_compatible_with(self, other: "Tokenizer") -> bool:
-        """Whether each id of `other` means the same here. `tokenizer.add` keeps that true."""
-        # The same pieces can still be reached through other rules, as for case.
-        probe = ["".join(other.pieces[::97]).replace("▁", " ").title()]
-        ours, theirs = (
-            [id_ for id_ in own.encode(probe)[0].ids if other.unknown_id != id_ < other.size] for own in (self, other)
-        )
-        return self.pieces[: other.size] == other.pieces and ours == theirs and self.rules == other.rules
+        """Return whether each id of `other` means the same here. Extending a vocabulary keeps that true."""
+        # Equal vocabularies can still normalize differently, as in case folding, so a sample text is compared too.
+        sample = "".join(other.pieces[::97]).replace("▁", " ").title()
+        encodings = self.encode([sample]) + other.encode([sample])
+        ids, other_ids = ([id_ for id_ in e.ids if id_ != other.unknown_id and id_ < other.size] for e in encodings)
+        return self.pieces[: other.size] == other.pieces and ids == other_ids and self.rules == other.rules
 
     def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-        """Ids and character offsets, with no end token: that is added as an id, after any cut."""
+        """Return ids and character offsets, without special tokens. Callers add those after truncation."""
         return list(self._backend.encode_batch(list(texts), add_special_tokens=False))
 
     def plain_ids(self, texts: list[str]) -> list[list[int]]:
-        """For raw text, which is read without offsets."""
-        return [own.ids for own in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        """Return the ids that `encode` gives, but faster, since no offsets are computed."""
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Text without padding, end and unknown tokens. Sentinels stay."""
-        silent = (self.pad_id, self.end_id, self.unknown_id)
-        kept = [[int(id_) for id_ in ids if id_ not in silent and id_ < self.size] for ids in sequences]
+        """Return the text of each sequence. Padding, end and unknown tokens are skipped, and sentinels are kept."""
+        skipped = (self.pad_id, self.end_id, self.unknown_id)
+        kept = [[int(id_) for id_ in ids if id_ not in skipped and id_ < self.size] for ids in sequences]
         return [text.strip() for text in self._backend.decode_batch(kept, skip_special_tokens=False)]
 
     def missing_characters(self, characters: Iterable[str]) -> list[str]:
-        """Those of `characters`, as they are after normalisation, that no token stands for."""
-        normalizer, given = self._backend.normalizer, sorted(set(characters))
-        normal = sorted({own for c in given for own in (normalizer.normalize_str(c) if normalizer else c)})
-        unknown = [
-            c for c, encoding in zip(normal, self.encode(normal), strict=True) if self.unknown_id in encoding.ids
-        ]
-        return unknown + [
-            c for c in _LAYOUT if c in given and c not in self.decode([self.encode([f"a{c}a"])[0].ids])[0]
-        ]
+        """Return the characters, in their normalized form, that the vocabulary has no token for."""
+        distinct = set(characters)
+        normalized = sorted(set("".join(map(self._normalize, distinct))))
+        unknown = [c for c, ids in zip(normalized, self.plain_ids(normalized), strict=True) if self.unknown_id in ids]
+        removed = [c for c in _LAYOUT_CHARACTERS if c not in self.decode(self.plain_ids([f"a{c}a"]))[0]]
+        return unknown + [c for c in removed if c in distinct]
 
     def extended(self, characters: Sequence[str]) -> "Tokenizer":
-        """With a new id for each of `characters`, which it lacks. Every other text keeps its ids."""
+        """Return a tokenizer with a new id for each of these missing `characters`. Every other text keeps its ids."""
         document = json.loads(self._backend.to_str())
         if document["model"]["type"] != "Unigram" or self.spec.name != UNIGRAM.name:
-            raise InputError(
-                "only an encoder-decoder's SentencePiece vocabulary can be extended. For this model, remove the key."
-            )
-        # They become pieces. As added tokens they would split the text, and each bring a space that was not there.
+            raise InputError("only an encoder-decoder's SentencePiece vocabulary can be extended, so remove the key.")
+        # The characters become pieces. As added tokens they would split the text, and each would bring a new space.
         pieces = document["model"]["vocab"]
-        rarest = min(score for _, score in pieces)
-        pieces += [[self._backend.id_to_token(id_), rarest] for id_ in range(len(pieces), self.size)]
-        pieces += [[character, rarest] for character in characters]
+        lowest_score = min(score for _, score in pieces)
+        pieces += [[self._backend.id_to_token(id_), lowest_score] for id_ in range(len(pieces), self.size)]
+        pieces += [[character, lowest_score] for character in characters]
         backend = tokenizers.Tokenizer.from_str(json.dumps(document))
-        # Line breaks and tabs never reach the pieces. They must be added tokens, whose space is taken back on decoding.
-        if layout := [character for character in characters if character in _LAYOUT]:
+        # Line breaks and tabs never reach the pieces. They must be added tokens, and decoding removes their new space.
+        if layout := [character for character in characters if character in _LAYOUT_CHARACTERS]:
             backend.add_tokens([tokenizers.AddedToken(character, normalized=False) for character in layout])
             steps = [backend.decoder, decoders.Fuse(), *(decoders.Replace(f"{c} ", c) for c in layout)]
             backend.decoder = decoders.Sequence(steps)
@@ -194,14 +189,15 @@ class Tokenizer:
         return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
 
     def save(self, folder: Path, longest_input: int | None = None, spec: TokenizerSpec | None = None) -> None:
-        token_types = (spec or self.spec).token_types
+        """Write the files that `transformers` reads. The model family's `spec` says whether it takes token types."""
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
-        if self.sentencepiece:  # For tools that read nothing else.
+        if self.sentencepiece:  # Some tools read only this file.
             (folder / "spiece.model").write_bytes(self.sentencepiece)
-        # T5Tokenizer would rebuild the pipeline, and could then give other ids. This class takes the file as it is.
+        token_types = ["token_type_ids"] if (spec or self.spec).token_types else []
+        # A family's tokenizer class would rebuild the pipeline, and could give other ids. This one uses the file as is.
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"],
+            "model_input_names": ["input_ids", *token_types, "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
         limit = {"model_max_length": longest_input} if longest_input else {}

@@ -1,4 +1,4 @@
-"""The extension points that later additions rely on: a replaced Linear, another loss, and per-layer attention terms."""
+"""The models' extension points: a replaced Linear, another loss, and per-layer attention terms."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ ALIGNED = TINY_1_1.changed(d_kv=16)  # The C decoder needs widths that are multi
 
 
 class ScaledLinear(Linear):
-    """Stands for LoRA: what it computes is not its `weight` alone."""
+    """A stand-in for LoRA: its output depends on more than its `weight`."""
 
     def __init__(self, base):
         super().__init__(1, 1, bias=False)

@@ -1,4 +1,4 @@
-"""Exports, as read by the last transformers 4 and by CTranslate2."""
+"""Exports give the same outputs in the last release of transformers 4, and in CTranslate2."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from tests.conftest import require_program
 
 pytestmark = pytest.mark.slow
 TEXTS = ["translate English to German: The house is wonderful.", "summarize: It rained all day, so we stayed at home."]
-READER = """
+READER_SCRIPT = """
 import json, sys
 import ctranslate2, transformers
 
@@ -26,25 +26,26 @@ outputs = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), 
 translator = ctranslate2.Translator(ctranslate2.converters.TransformersConverter(t5).convert(converted))
 pieces = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(texts).input_ids]
 results = translator.translate_batch(pieces, beam_size=1, max_decoding_length=40)
-theirs = [tokenizer.convert_tokens_to_ids(own.hypotheses[0]) for own in results]
+translated = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
 
-shares = transformers.pipeline("text-classification", bert, top_k=None)([f"kind: {text}" for text in texts])
-answers = [tokenizer.batch_decode(own, skip_special_tokens=True) for own in (outputs, theirs)]
-print(json.dumps([*answers, [{own["label"]: own["score"] for own in row} for row in shares]]))
+probabilities = transformers.pipeline("text-classification", bert, top_k=None)([f"kind: {text}" for text in texts])
+answers = [tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (outputs, translated)]
+print(json.dumps([*answers, [{item["label"]: item["score"] for item in row} for row in probabilities]]))
 """
 
 
-def test_they_give_spanloom_s_outputs(released, tiny_bert, recipe, tmp_path):
+def test_other_libraries_reproduce_the_outputs_of_an_export(released, tiny_bert, recipe, tmp_path):
     (packages,) = Path(require_program("ct2-transformers-converter")).parents[1].glob("lib/*/site-packages")
     spanloom.run(recipe, [f"model={tiny_bert}"], out=tmp_path / "run")
-    t5, bert = spanloom.export(released, out=tmp_path / "t5"), spanloom.export(tmp_path / "run", out=tmp_path / "bert")
-    done = subprocess.run(
-        [sys.executable, "-c", READER, t5, bert, tmp_path / "converted", *TEXTS],
+    t5 = spanloom.export(released, out=tmp_path / "t5")
+    bert = spanloom.export(tmp_path / "run", out=tmp_path / "bert")
+    process = subprocess.run(
+        [sys.executable, "-c", READER_SCRIPT, t5, bert, tmp_path / "converted", *TEXTS],
         env=os.environ | {"PYTHONPATH": str(packages)},
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
-    generated, translated, shares = json.loads(done.stdout.splitlines()[-1])
+    assert process.returncode == 0, process.stderr
+    generated, translated, probabilities = json.loads(process.stdout.splitlines()[-1])
     assert generated == translated == spanloom.load(t5).predict(TEXTS, max_tokens=40)
-    assert shares == [pytest.approx(own, abs=1e-5) for own in spanloom.load(bert).probabilities(TEXTS)]
+    assert probabilities == [pytest.approx(row, abs=1e-5) for row in spanloom.load(bert).probabilities(TEXTS)]
