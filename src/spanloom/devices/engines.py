@@ -78,7 +78,7 @@ class CompiledEngine(Engine):
 
     _in_step = False
 
-    def compiled(self, function: Callable[P, R]) -> Callable[P, R]:
+    def compile(self, function: Callable[P, R]) -> Callable[P, R]:
         backend: dict[str, Any] = {"backend": "tpu"} if self.hardware.device.type == "tpu" else {}
         compiled = torch.compile(function, dynamic=False, fullgraph=True, **backend)
 
@@ -88,7 +88,7 @@ class CompiledEngine(Engine):
 
         return call
 
-    def repeated(self, function: Callable[P, R]) -> Callable[P, R]:
+    def wrap_step(self, function: Callable[P, R]) -> Callable[P, R]:
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
             self._in_step, placed = True, to_device(arguments, self.hardware.device)
             try:
@@ -108,8 +108,8 @@ class GraphEngine(CompiledEngine):
         super().__init__(hardware)
         self._stream = torch.cuda.Stream(hardware.device)
 
-    def repeated(self, function: Callable[P, R]) -> Callable[P, R]:
-        return cast(Callable[P, R], _Replayed(super().repeated(function), self._stream))
+    def wrap_step(self, function: Callable[P, R]) -> Callable[P, R]:
+        return cast(Callable[P, R], _Replayed(super().wrap_step(function), self._stream))
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
         # The graphs hold the gradients' addresses.
