@@ -1,3 +1,5 @@
+"""Ragged and packed micro-batches."""
+
 import numpy as np
 import pytest
 
@@ -6,27 +8,34 @@ from spanloom.batching.ragged import Ragged, ragged_batch
 from tests.helpers import mixed_examples, random_examples
 
 
-def first_tokens(batch):
-    """The number of real target tokens that begin an example."""
+def count_examples(batch):
+    """Count the target tokens that begin an example and are not padding."""
     return ((batch.decoder.position_ids == 0) * batch.targets["text"].weights).sum()
 
 
-def unpacked(batches):
-    """The examples that the layouts describe, each of which must lie in the same row on both sides."""
-    found = []
+def read_rows(tokens):
+    """Return, for each row of the layout, the token ids of each segment in that row."""
+    layout = tokens.layout
+    slots = tokens.ids if layout.token_of_slot is None else tokens.ids[layout.token_of_slot]
+    rows = []
+    for rectangle_ids, rectangle_segments in zip(layout.split(slots), layout.split(layout.segments), strict=True):
+        for ids, segments in zip(rectangle_ids, rectangle_segments, strict=True):
+            rows.append({segment: tuple(ids[segments == segment].tolist()) for segment in set(segments.tolist()) - {0}})
+    return rows
+
+
+def unpack_examples(batches):
+    """Return the sorted pairs of input and target, and check that both sides of each lie in the same row."""
+    pairs = []
     for batch in batches:
-        sides = []
-        for ids, _, _, layout in (batch.inputs, batch.decoder):
-            slots = ids if layout.token_of_slot is None else ids[layout.token_of_slot]
-            rows = [
-                zip(*pair, strict=True) for pair in zip(layout.split(slots), layout.split(layout.segments), strict=True)
-            ]
-            rows = [row for rectangle in rows for row in rectangle]
-            sides.append([{s: tuple(x[own == s].tolist()) for s in set(own.tolist()) - {0}} for x, own in rows])
-        for inputs, targets in zip(*sides, strict=True):
+        for inputs, targets in zip(read_rows(batch.inputs), read_rows(batch.decoder), strict=True):
             assert inputs.keys() == targets.keys()
-            found += [(inputs[segment], targets[segment]) for segment in inputs]
-    return sorted(found)
+            pairs += [(inputs[segment], targets[segment]) for segment in inputs]
+    return sorted(pairs)
+
+
+def count_tokens(batch):
+    return len(batch.inputs.ids) + len(batch.decoder.ids)
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -34,17 +43,18 @@ def unpacked(batches):
 def test_every_example_is_laid_out_once(layout, seed):
     examples = mixed_examples(1 + 7 * seed, seed, longest=(96, 32))
     batches = layout(examples)
-    assert unpacked(batches) == sorted((tuple(e.input.tolist()), tuple(e.target.tolist())) for e in examples)
+    assert unpack_examples(batches) == sorted((tuple(e.input.tolist()), tuple(e.target.tolist())) for e in examples)
     assert sum(batch.targets["text"].weights.sum() for batch in batches) == sum(len(e.target) for e in examples)
-    assert sum(first_tokens(batch) for batch in batches) == len(examples)
+    assert sum(count_examples(batch) for batch in batches) == len(examples)
 
 
 def test_a_large_batch_is_cut_into_equal_micro_batches():
-    sizes = [len(batch.inputs.ids) + len(batch.decoder.ids) for batch in Ragged(2048)(mixed_examples(3000))]
-    assert max(sizes) <= 2048 + 52 and min(sizes) > 1900
+    sizes = [count_tokens(batch) for batch in Ragged(2048)(mixed_examples(3000))]
+    assert max(sizes) <= 2048 + 52
+    assert min(sizes) > 1900
 
 
-def test_groups_follow_both_lengths():
+def test_examples_are_grouped_by_input_and_target_length():
     batch = ragged_batch(random_examples([(20, 2), (20, 60), (200, 2)] * 10))
     shapes = zip(batch.inputs.layout.shapes, batch.decoder.layout.shapes, strict=True)
     assert sorted(shapes) == [((10, 20), (10, 2)), ((10, 20), (10, 60)), ((10, 200), (10, 2))]
@@ -63,8 +73,8 @@ def test_packed_rows_are_nearly_full_and_of_one_shape():
 
 
 @pytest.mark.parametrize("tokens", [1, 52, 60, 300, 10_000])
-def test_no_micro_batch_of_several_examples_is_over_its_size(tokens):
+def test_no_micro_batch_of_several_examples_exceeds_the_token_limit(tokens):
     examples = mixed_examples(100)
     batches = Ragged(tokens)(examples)
-    assert all(len(own.inputs.ids) + len(own.decoder.ids) <= tokens or first_tokens(own) == 1 for own in batches)
-    assert sum(first_tokens(own) for own in batches) == len(examples)
+    assert all(count_tokens(batch) <= tokens or count_examples(batch) == 1 for batch in batches)
+    assert sum(count_examples(batch) for batch in batches) == len(examples)

@@ -1,3 +1,5 @@
+"""The order in which training examples are drawn."""
+
 from collections import Counter
 
 import numpy as np
@@ -7,7 +9,7 @@ from spanloom.batching.order import DataOrder, shuffled_rows
 from tests.helpers import as_examples, mixed_examples
 
 
-def order(shares, sizes, seed=0):
+def make_order(shares, sizes, seed=0):
     return DataOrder({name: as_examples(mixed_examples(size)) for name, size in sizes.items()}, shares, seed)
 
 
@@ -18,10 +20,11 @@ def test_each_epoch_holds_every_row_once(size):
     assert size < 16 or len({tuple(epoch) for epoch in epochs}) == 3
 
 
-def test_every_row_is_equally_likely_in_every_place():
+def test_every_row_is_equally_likely_at_every_position():
     epochs = shuffled_rows(np.arange(10 * 5000), 10, seed=1).reshape(-1, 10)
-    counts = np.stack([np.bincount(place) for place in epochs.T])
-    assert counts.min() > 410 and counts.max() < 590
+    counts = np.stack([np.bincount(column) for column in epochs.T])
+    assert counts.min() > 410
+    assert counts.max() < 590
 
 
 def test_neighbours_in_the_file_are_not_neighbours_in_the_order():
@@ -31,34 +34,37 @@ def test_neighbours_in_the_file_are_not_neighbours_in_the_order():
 
 
 def test_the_order_is_the_same_in_every_version():
-    """Stored runs resume by it."""
-    draws = order({"a": 0.3, "b": 0.7}, {"a": 10, "b": 990}, seed=13).draws(1000, 6)
+    """Stored runs depend on this order when they resume."""
+    draws = make_order({"a": 0.3, "b": 0.7}, {"a": 10, "b": 990}, seed=13).draws(1000, 6)
     assert (draws.tasks.tolist(), draws.rows.tolist()) == ([0, 1, 1, 0, 1, 1], [1, 854, 52, 2, 863, 243])
 
 
-def test_any_stretch_equals_the_same_stretch_of_the_whole():
-    mixed = order({"a": 0.2, "b": 0.5, "c": 0.3}, {"a": 7, "b": 50, "c": 23})
-    whole = np.stack(mixed.draws(0, 1000))
+def test_any_range_equals_the_same_slice_of_the_full_sequence():
+    order = make_order({"a": 0.2, "b": 0.5, "c": 0.3}, {"a": 7, "b": 50, "c": 23})
+    all_draws = np.stack(order.draws(0, 1000))
     for start, count in [(0, 1), (13, 64), (999, 1), (400, 600)]:
-        assert (np.stack(mixed.draws(start, count)) == whole[:, start : start + count]).all()
-    assert len(mixed.examples(10**12, 8)) == 8  # No replay could reach this far.
+        assert (np.stack(order.draws(start, count)) == all_draws[:, start : start + count]).all()
+    assert len(order.examples(10**12, 8)) == 8  # Replaying the sequence could never get this far.
 
 
-def test_every_batch_holds_each_task_in_its_share_and_tasks_keep_their_own_epochs():
-    tasks, rows, _ = order({"a": 0.25, "b": 0.74, "c": 0.01}, {"a": 10, "b": 990, "c": 5}).draws(0, 10_000)
+def test_every_batch_holds_each_task_in_its_share_and_each_task_has_separate_epochs():
+    tasks, rows, _ = make_order({"a": 0.25, "b": 0.74, "c": 0.01}, {"a": 10, "b": 990, "c": 5}).draws(0, 10_000)
     assert Counter(tasks.tolist()) == pytest.approx({0: 2500, 1: 7400, 2: 100}, abs=1)
     assert set((tasks.reshape(-1, 100) == 0).sum(1)) <= {24, 25, 26}
     assert (np.sort(rows[tasks == 0][:2000].reshape(-1, 10)) == np.arange(10)).all()
 
 
 def test_the_seed_decides_the_order():
-    first, again, other = (order({"a": 1}, {"a": 50}, seed).draws(0, 50).rows.tolist() for seed in (1, 1, 2))
-    assert first == again != other
+    def first_rows(seed):
+        return make_order({"a": 1}, {"a": 50}, seed).draws(0, 50).rows.tolist()
+
+    assert first_rows(1) == first_rows(1) != first_rows(2)
 
 
 @pytest.mark.parametrize("tokens", [1, 100, 5000])
-def test_a_batch_by_tokens_is_the_longest_run_that_fits(tokens):
-    mixed = order({"a": 0.5, "b": 0.5}, {"a": 30, "b": 9})
-    count = mixed.count_within(77, tokens)
-    lengths = [len(example.input) for example in mixed.examples(77, count + 1)]
-    assert sum(lengths) > tokens and (count == 1 or sum(lengths[:-1]) <= tokens)
+def test_a_batch_sized_in_tokens_has_as_many_examples_as_fit(tokens):
+    order = make_order({"a": 0.5, "b": 0.5}, {"a": 30, "b": 9})
+    count = order.count_within(77, tokens)
+    lengths = [len(example.input) for example in order.examples(77, count + 1)]
+    assert sum(lengths) > tokens
+    assert count == 1 or sum(lengths[:-1]) <= tokens

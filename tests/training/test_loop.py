@@ -1,3 +1,7 @@
+"""The training loop, on one device and without compilation."""
+
+from typing import Any, NamedTuple
+
 import pytest
 import torch
 import transformers
@@ -25,46 +29,54 @@ from tests.helpers import (
 )
 
 
-def loop(model, examples, micro=10**6, seed=0, **keys):
+class Loop(NamedTuple):
+    order: DataOrder
+    optimizer: Any
+    steps: Any  # the generator that `train` returns
+
+
+def make_loop(model, examples, micro_batch_tokens=10**6, seed=0, **keys):
     settings = TrainSettings(**{"task": "t", "steps": 5, "batch_size": 4, "learning_rate": 1e-2} | keys)
     order = DataOrder({"t": as_examples(examples)}, {"t": 1}, 0)
     optimizer = new_optimizer(named_tensors(model), settings.optimizer)
-    return (
-        order,
-        optimizer,
-        train(model, optimizer, Phase(settings, order, Ragged(micro)), Engine(PLAIN), seed, Position()),
-    )
+    phase = Phase(settings, order, Ragged(micro_batch_tokens))
+    return Loop(order, optimizer, train(model, optimizer, phase, Engine(PLAIN), seed, Position()))
 
 
-@pytest.mark.parametrize("count", [4, 3])
-@pytest.mark.parametrize("micro", [1, 30, 45])
-def test_micro_batches_change_no_gradient(count, micro):
-    examples, seen = random_examples([(5, 1), (9, 2), (3, 9), (12, 30)][-count:]), []
-    for size in (micro, 10**6):
+@pytest.mark.parametrize("batch_size", [4, 3])
+@pytest.mark.parametrize("micro_batch_tokens", [1, 30, 45])
+def test_micro_batches_change_no_gradient(batch_size, micro_batch_tokens):
+    examples = random_examples([(5, 1), (9, 2), (3, 9), (12, 30)][-batch_size:])
+
+    def first_gradients(tokens):
         model = fresh_model(TINY, 0, CPU)
-        _, optimizer, steps = loop(model, examples, size, batch_size=count)
-        optimizer.step = lambda rate, model=model: seen.append({n: t.grad for n, t in named_tensors(model).items()})
-        next(steps)
-    assert len(Ragged(micro)(examples)) > 1
-    assert_near(*seen, 2e-6)
+        loop = make_loop(model, examples, tokens, batch_size=batch_size)
+        gradients = {}
+        loop.optimizer.step = lambda _: gradients.update({name: x.grad for name, x in named_tensors(model).items()})
+        next(loop.steps)
+        assert gradients
+        return gradients
+
+    assert len(Ragged(micro_batch_tokens)(examples)) > 1
+    assert_near(first_gradients(micro_batch_tokens), first_gradients(10**6), 2e-6)
 
 
-def test_the_loop_equals_a_plain_one_in_transformers(tmp_path):
-    model, examples = fresh_model(TINY, 0, CPU), mixed_examples(10)
+def test_the_loop_equals_a_plain_loop_over_a_transformers_model(tmp_path):
+    model = fresh_model(TINY, 0, CPU)
+    examples = mixed_examples(10)
     save_model(model, tmp_path)
     oracle = load_transformers(tmp_path)
     optimizer = torch.optim.Adam(oracle.parameters(), lr=1e-2, eps=1e-5)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 5)
-    rate = {"schedule": "linear", "peak": 1e-2, "warmup": 2, "steps": 5}
-    order, _, steps = loop(
-        model, examples, 60, optimizer={"name": "adam", "eps": 1e-5}, learning_rate=rate, clip_norm=0.5
-    )
-    for index, result in enumerate(steps):
-        loss = oracle(**padded(order.examples(4 * index, 4))).loss
+    lr = {"schedule": "linear", "peak": 1e-2, "warmup": 2, "steps": 5}
+    loop = make_loop(model, examples, 60, optimizer={"name": "adam", "eps": 1e-5}, learning_rate=lr, clip_norm=0.5)
+    for index, result in enumerate(loop.steps):
+        loss = oracle(**padded(loop.order.examples(4 * index, 4))).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(oracle.parameters(), 0.5)
         assert (result.loss, result.gradient_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-        assert result.learning_rate == pytest.approx(schedule.get_last_lr()[0]) and norm > 0.5
+        assert result.learning_rate == pytest.approx(schedule.get_last_lr()[0])
+        assert norm > 0.5
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
@@ -76,31 +88,36 @@ def test_the_loop_equals_a_plain_one_in_transformers(tmp_path):
 def test_dropout_differs_by_step_and_by_seed():
     def losses(seed):
         model = fresh_model(TINY.changed(dropout_rate=0.3), 0, CPU)
-        return [result.loss for result in loop(model, mixed_examples(1), seed=seed, learning_rate=0)[2]]
+        return [result.loss for result in make_loop(model, mixed_examples(1), seed=seed, learning_rate=0).steps]
 
     assert losses(0) == losses(0)
     assert len({*losses(0), *losses(1)}) == 10
 
 
 def test_a_batch_of_65536_tokens_runs_in_micro_batches():
-    model, sizes = fresh_model(TINY, 0, CPU), []
-    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0].inputs.ids)))
-    next(loop(model, mixed_examples(50), 2048, batch_size=None, batch_tokens=65_536)[2])
-    assert 65_536 - 40 < sum(sizes) <= 65_536 and max(sizes) <= 2048
-
-
-@pytest.mark.parametrize("where", ["loss", "gradient"])
-def test_a_non_finite_step_never_reaches_the_weights(where):
     model = fresh_model(TINY, 0, CPU)
-    _, optimizer, steps = loop(model, mixed_examples(10))
-    next(steps), next(steps)
-    before = {name: tensor.clone() for name, tensor in (named_tensors(model) | optimizer.state_tensors()).items()}
-    if where == "loss":
+    sizes = []
+    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0].inputs.ids)))
+    next(make_loop(model, mixed_examples(50), 2048, batch_size=None, batch_tokens=65_536).steps)
+    assert 65_536 - 40 < sum(sizes) <= 65_536
+    assert max(sizes) <= 2048
+
+
+@pytest.mark.parametrize("non_finite", ["loss", "gradient"])
+def test_a_non_finite_step_never_reaches_the_weights(non_finite):
+    model = fresh_model(TINY, 0, CPU)
+    loop = make_loop(model, mixed_examples(10))
+
+    def copy_state():
+        return {name: x.clone() for name, x in (named_tensors(model) | loop.optimizer.state_tensors()).items()}
+
+    next(loop.steps)
+    next(loop.steps)
+    before = copy_state()
+    if non_finite == "loss":
         model.register_forward_hook(lambda _, __, losses: {"text": losses["text"] + torch.inf})
     else:
         model.encoder.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(NonFiniteError, match="Step 3"):
-        next(steps)
-    assert all(
-        torch.equal(before[name], tensor) for name, tensor in (named_tensors(model) | optimizer.state_tensors()).items()
-    )
+        next(loop.steps)
+    assert all(torch.equal(before[name], tensor) for name, tensor in copy_state().items())

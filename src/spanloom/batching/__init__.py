@@ -1,1 +1,1 @@
-"""The order of the data, micro-batches and their layouts."""
+"""Decides the order of the training examples, and lays them out as micro-batches of tensors."""

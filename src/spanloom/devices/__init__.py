@@ -1,1 +1,1 @@
-"""Precision, memory and compilation."""
+"""Runs a model on its devices: precision, compilation, memory planning, process groups and sharding."""

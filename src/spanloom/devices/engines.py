@@ -1,13 +1,15 @@
-"""How the loop's functions are run on a device: as written, or compiled and replayed as CUDA graphs."""
+"""An engine decides how the training loop's functions run on a device: eagerly, compiled, or as CUDA graphs."""
 
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spanloom.batching.batch import Batch, to_device
@@ -15,58 +17,47 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.sharding import is_sharded
 from spanloom.models.model import Model
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class Engine:
-    """Runs everything as written, on batches of any shape."""
+    """Runs everything eagerly, on batches of any shape."""
 
-    def __init__(self, hardware: Hardware, recompute: bool = False) -> None:
-        self.hardware, self._recompute = hardware, recompute
-        self._replicated: nn.Module | None = None
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return self.hardware.autocast()
+    def __init__(self, hardware: Hardware, activation_checkpointing: bool = False) -> None:
+        self.hardware = hardware
+        self._activation_checkpointing = activation_checkpointing
+        self._ddp: DistributedDataParallel | None = None
 
     def wrap_model(self, model: Model) -> nn.Module:
-        """What the loop calls in place of the model. Across ranks it averages the gradients."""
-        regions, blocks = model.compile_regions(), model.sharding_units() if self._recompute else []
-        for module in dict.fromkeys([*regions, *blocks]):
-            forward = type(module).forward.__get__(module)  # not an earlier phase's
-            forward = self.compile(forward) if module in regions else forward
-            module.forward = _recomputed(forward) if module in blocks else forward
+        """Apply compilation and activation checkpointing. The returned module averages gradients over the ranks."""
+        to_compile = model.compile_regions()
+        to_checkpoint = model.sharding_units() if self._activation_checkpointing else []
+        for module in dict.fromkeys([*to_compile, *to_checkpoint]):
+            forward = type(module).forward.__get__(module)  # This bypasses the wrappers of an earlier phase.
+            forward = self.compile(forward) if module in to_compile else forward
+            module.forward = partial(_run_checkpointed, forward) if module in to_checkpoint else forward
         if self.hardware.group.size == 1 or any(map(is_sharded, model.parameters())):
             return model
-        # Looking for unused heads also keeps the buckets as they are, and with them the last bit after a resume.
-        if self._replicated is None:
-            _use_up_warning()
-            self._replicated = nn.parallel.DistributedDataParallel(
+        if self._ddp is None:
+            _silence_unused_parameter_warning()
+            # Searching for unused heads also stops DDP from rebuilding its buckets, so a resume is exact to the bit.
+            self._ddp = DistributedDataParallel(
                 model, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
             )
-        return self._replicated
+        return self._ddp
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        """FSDP2 exchanges gradients after every micro-batch, so that no rank ever holds them whole."""
-        replicated = self._replicated
-        return (
-            replicated.no_sync()
-            if isinstance(replicated, nn.parallel.DistributedDataParallel) and not is_last
-            else nullcontext()
-        )
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        """Turn DDP's gradient exchange on or off. FSDP2 always exchanges, so that no rank holds full gradients."""
+        return nullcontext() if enabled or self._ddp is None else self._ddp.no_sync()
 
-    def compile(self, function: Callable[P, R]) -> Callable[P, R]:
+    def compile(self, function: Callable[..., R]) -> Callable[..., R]:
         return function
 
-    def wrap_step(self, function: Callable[P, R]) -> Callable[P, R]:
-        """`function` made ready to be called on every step, with arguments that are on the host."""
-
-        def call(*arguments: Any) -> R:
-            # Keys and scalars stay on the host, where reading them costs no wait.
-            placed = [x.to(self.hardware.device) if isinstance(x, Batch) else x for x in arguments]
-            return cast(Callable[..., R], function)(*placed)
-
-        return cast(Callable[P, R], call)
+    def wrap_step(self, function: Callable[..., R]) -> Callable[..., R]:
+        """Prepare a function that the loop calls in every step, with positional arguments that are on the host."""
+        device = self.hardware.device
+        # Only batches move. Dropout keys and scalars stay on the host, where reading them needs no synchronization.
+        return lambda *args: function(*(arg.to(device) if isinstance(arg, Batch) else arg for arg in args))
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
@@ -74,102 +65,97 @@ class Engine:
 
 
 class CompiledEngine(Engine):
-    """Compiles for batches of one shape."""
+    """Uses torch.compile, for batches that all have the same shape."""
 
-    _in_step = False
+    _is_in_step = False
 
-    def compile(self, function: Callable[P, R]) -> Callable[P, R]:
+    def compile(self, function: Callable[..., R]) -> Callable[..., R]:
         backend: dict[str, Any] = {"backend": "tpu"} if self.hardware.device.type == "tpu" else {}
         compiled = torch.compile(function, dynamic=False, fullgraph=True, **backend)
+        # Only training steps run compiled. Evaluation uses the same modules, but its shapes never repeat.
+        return lambda *args, **kwargs: (compiled if self._is_in_step else function)(*args, **kwargs)
 
-        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            # Only the loop's functions run compiled. Evaluation shares the modules, but its shapes never repeat.
-            return (compiled if self._in_step else function)(*arguments, **keywords)
-
-        return call
-
-    def wrap_step(self, function: Callable[P, R]) -> Callable[P, R]:
-        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            self._in_step, placed = True, to_device(arguments, self.hardware.device)
+    def wrap_step(self, function: Callable[..., R]) -> Callable[..., R]:
+        def call(*args: Any) -> R:
+            device_args = to_device(args, self.hardware.device)
+            self._is_in_step = True
             try:
                 # The optimizer compiles once for each shape of parameter, and a process may train many models.
                 with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
-                    return function(*placed, **keywords)
+                    return function(*device_args)
             finally:
-                self._in_step = False
+                self._is_in_step = False
 
         return call
 
 
-class GraphEngine(CompiledEngine):
+class CudaGraphEngine(CompiledEngine):
     """Also records each function as a CUDA graph, since a small model's step is otherwise mostly kernel launches."""
 
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware)
         self._stream = torch.cuda.Stream(hardware.device)
 
-    def wrap_step(self, function: Callable[P, R]) -> Callable[P, R]:
-        return cast(Callable[P, R], _Replayed(super().wrap_step(function), self._stream))
+    def wrap_step(self, function: Callable[..., R]) -> Callable[..., R]:
+        return _GraphedFunction(super().wrap_step(function), self._stream)
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
-        # The graphs hold the gradients' addresses.
+        # Zero them in place, because the graphs hold their addresses.
         torch._foreach_zero_([parameter.grad for parameter in parameters if parameter.grad is not None])
 
 
-def engine_for(hardware: Hardware, recompute: bool = False) -> Engine:
+def engine_for(hardware: Hardware, activation_checkpointing: bool = False) -> Engine:
     if not hardware.compile:
-        return Engine(hardware, recompute)
-    # Exchanges between ranks and recomputation are driven by hooks, which a replay would skip.
-    is_plain = hardware.device.type == "cuda" and hardware.group.size == 1 and not recompute
-    return GraphEngine(hardware) if is_plain else CompiledEngine(hardware, recompute)
+        return Engine(hardware, activation_checkpointing)
+    # Gradient exchange and activation checkpointing are driven by hooks, which the replay of a graph would skip.
+    can_use_graphs = hardware.device.type == "cuda" and hardware.group.size == 1 and not activation_checkpointing
+    return CudaGraphEngine(hardware) if can_use_graphs else CompiledEngine(hardware, activation_checkpointing)
 
 
-def _use_up_warning() -> None:
-    """Once in a process, torch's C++ advises against a search that finds no unused parameter. No filter reaches it."""
-    small = nn.parallel.DistributedDataParallel(nn.PReLU(), init_sync=False, find_unused_parameters=True)
-    with Path(os.devnull).open("w") as nowhere, os.fdopen(os.dup(2), "w") as kept:
-        os.dup2(nowhere.fileno(), 2)
+def _silence_unused_parameter_warning() -> None:
+    """DDP warns once per process, from C++ and past all filters, if no parameter is unused. Trigger that unseen."""
+    dummy = DistributedDataParallel(nn.PReLU(), init_sync=False, find_unused_parameters=True)
+    with Path(os.devnull).open("w") as devnull, os.fdopen(os.dup(2), "w") as stderr:
+        os.dup2(devnull.fileno(), 2)
         try:
-            small(torch.ones(1))
+            dummy(torch.ones(1))
         finally:
-            os.dup2(kept.fileno(), 2)
+            os.dup2(stderr.fileno(), 2)
 
 
-def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """No random state is kept, since a dropout mask follows from its key."""
+def _run_checkpointed(forward: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call `forward` with activation checkpointing. No RNG state is saved, since dropout masks follow from keys."""
     from torch.utils.checkpoint import checkpoint
 
-    def call(*arguments: Any) -> Tensor:
-        if not torch.is_grad_enabled():
-            return forward(*arguments)
-        return cast(Tensor, checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False))
-
-    return call
+    if not torch.is_grad_enabled():
+        return forward(*args)
+    return cast(Tensor, checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False))
 
 
-class _Replayed(Generic[R]):
-    """The first call runs and compiles, the second is recorded, and from then on the record is replayed."""
+class _GraphedFunction(Generic[R]):
+    """The first call runs and compiles the function, the second records a CUDA graph, and later calls replay it."""
 
     def __init__(self, function: Callable[..., R], stream: torch.cuda.Stream) -> None:
-        self._function, self._stream = function, stream
-        self._arguments: tuple[Any, ...] | None = None
+        self._function = function
+        self._stream = stream
+        self._static_args: tuple[Any, ...] | None = None  # the buffers that the graph reads
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._result: R
+        self._static_result: R
 
-    def __call__(self, *arguments: Any) -> R:
-        if self._arguments is None:
-            self._arguments = tree_map_only(Tensor, lambda x: x.to(self._stream.device, copy=True), arguments)
+    def __call__(self, *args: Any) -> R:
+        if self._static_args is None:
+            self._static_args = tree_map_only(Tensor, lambda x: x.to(self._stream.device, copy=True), args)
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                result = self._function(*self._arguments)
+                result = self._function(*self._static_args)
             torch.cuda.synchronize()
             return result
-        for place, value in zip(tree_leaves(self._arguments), tree_leaves(arguments), strict=True):
+        for buffer, value in zip(tree_leaves(self._static_args), tree_leaves(args), strict=True):
             if isinstance(value, Tensor):
-                place.copy_(value.pin_memory() if value.is_cpu else value, non_blocking=True)
+                buffer.copy_(value.pin_memory() if value.is_cpu else value, non_blocking=True)
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=self._stream):
-                self._result = self._function(*self._arguments)
+                self._static_result = self._function(*self._static_args)
         self._graph.replay()
-        return cast(R, tree_map_only(Tensor, Tensor.clone, self._result))
+        return cast(R, tree_map_only(Tensor, Tensor.clone, self._static_result))

@@ -1,4 +1,4 @@
-"""What training needs of each device's memory, and so how the model is laid over the devices."""
+"""Estimates the memory that training needs on each device, and chooses how to make it fit."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,95 +8,102 @@ from spanloom.devices.settings import HardwareSettings
 from spanloom.models.config import ModelConfig
 from spanloom.models.weights import meta_tensors
 
-# Past these sizes matrix products get no faster, so more would only cost memory.
-_ENOUGH_TOKENS = {"cpu": 2048, "cuda": 131_072, "tpu": 32_768, "mps": 8192}
-_FEWEST_WORTH_HAVING = 4096  # tokens on an accelerator; with less room, sharding or recomputing is the faster way
-_USABLE = 0.6  # of what the weights leave: the rest is for the loss, evaluation, fragmentation and the system
+# Matmuls get no faster beyond these sizes, so a larger micro-batch would only cost memory.
+_MAX_USEFUL_TOKENS = {"cpu": 2048, "cuda": 131_072, "tpu": 32_768, "mps": 8192}
+_MIN_EFFICIENT_TOKENS = 4096  # If an accelerator holds fewer, sharding or activation checkpointing is faster.
+_ACTIVATION_FRACTION = 0.6  # of the free memory; the rest is for the loss, evaluation, fragmentation and the system
 
 
 class DeviceCapacity(NamedTuple):
-    kind: str  # of device
-    memory: float  # bytes of each
+    """What memory planning needs to know of the devices, which need not be on this machine."""
+
+    kind: str  # "cpu", "cuda", "mps" or "tpu"
+    memory: float  # the bytes of each device
     devices: int
     precision: str
-    is_packed: bool
+    packs_batches: bool  # whether examples are packed into rows of a fixed length, for compilation
 
     @classmethod
     def of(cls, hardware: Hardware) -> "DeviceCapacity":
-        return cls(
-            hardware.device.type, hardware.total_memory, hardware.group.size, hardware.precision, hardware.compile
-        )
+        kind = hardware.device.type
+        return cls(kind, hardware.total_memory, hardware.group.size, hardware.precision, hardware.compile)
 
 
 class MemoryPlan(NamedTuple):
-    micro_batch_tokens: int  # input and target tokens of a micro-batch
+    """How training fits into memory. `HardwareSettings`, `RunRecord` and `plan --json` use the same field names."""
+
+    micro_batch_tokens: int  # input and target tokens together
     shard: bool = False
-    activation_checkpointing: bool = False  # activation checkpointing
+    activation_checkpointing: bool = False
 
 
 @dataclass(frozen=True)
 class MemoryEstimator:
     config: ModelConfig
-    longest: int  # example, in tokens
-    state_copies: int  # the optimizer's tensors of each parameter's size
+    longest: int  # the tokens of the longest example
+    state_copies: int  # how many tensors of each parameter's size the optimizer keeps
 
-    def plan_memory(self, room: DeviceCapacity, settings: HardwareSettings) -> MemoryPlan:
-        """The plainest way that leaves room for a fair micro-batch; or else the one that leaves the most."""
-        ways = [
-            MemoryPlan(0, shard, recompute)
-            for recompute in (False, True)
-            for shard in ((False, True) if room.devices > 1 else (False,))
-            if settings.activation_checkpointing in (None, recompute)
-            and (settings.shard in (None, shard) or room.devices == 1)
+    def plan_memory(self, capacity: DeviceCapacity, settings: HardwareSettings) -> MemoryPlan:
+        """Return the simplest plan that allows an efficient micro-batch, or else the one that allows the largest."""
+        candidates = [
+            MemoryPlan(0, shard, checkpointing)
+            for checkpointing in (False, True)
+            for shard in ((False, True) if capacity.devices > 1 else (False,))
+            if settings.activation_checkpointing in (None, checkpointing)
+            and (settings.shard in (None, shard) or capacity.devices == 1)
         ]
-        row = max(self.longest, 512 if room.is_packed else 0)
-        fitting = [
-            _USABLE * (room.memory - self.fixed_bytes(room, way)) / self.bytes_per_token(way, row) for way in ways
-        ]
-        fair = settings.micro_batch_tokens or max(self.longest, 0 if room.kind == "cpu" else _FEWEST_WORTH_HAVING)
-        tokens, way = max(zip(fitting, ways, strict=True), key=lambda pair: min(pair[0], fair))
-        derived = max(self.longest, min(int(tokens) // 256 * 256, _ENOUGH_TOKENS[room.kind]))
-        return way._replace(micro_batch_tokens=settings.micro_batch_tokens or derived)
+        context = max(self.longest, 512 if capacity.packs_batches else 0)
+        max_tokens = {}
+        for plan in candidates:
+            free_bytes = capacity.memory - self.fixed_bytes(capacity, plan)
+            max_tokens[plan] = _ACTIVATION_FRACTION * free_bytes / self.bytes_per_token(plan, context)
+        efficient = max(self.longest, 0 if capacity.kind == "cpu" else _MIN_EFFICIENT_TOKENS)
+        best = max(candidates, key=lambda plan: min(max_tokens[plan], settings.micro_batch_tokens or efficient))
+        tokens = max(self.longest, min(int(max_tokens[best]) // 256 * 256, _MAX_USEFUL_TOKENS[capacity.kind]))
+        return best._replace(micro_batch_tokens=settings.micro_batch_tokens or tokens)
 
-    def minimum_bytes(self, room: DeviceCapacity, fit: MemoryPlan) -> float:
-        """The bytes without which not even one example can be trained on."""
-        return self.fixed_bytes(room, fit) + self.longest * self.bytes_per_token(fit, self.longest)
+    def minimum_bytes(self, capacity: DeviceCapacity, plan: MemoryPlan) -> float:
+        """Return the memory that training on the longest example alone needs."""
+        return self.fixed_bytes(capacity, plan) + self.longest * self.bytes_per_token(plan, self.longest)
 
-    def advice(self, room: DeviceCapacity) -> str:
-        """What would make it fit."""
+    def advice(self, capacity: DeviceCapacity) -> str:
+        """Return a sentence that lists the changes, each of which would make training fit."""
+        options = []
+        if self._can_fit(capacity):
+            options.append("hardware.shard=auto and hardware.activation_checkpointing=auto")
+        if self.state_copies and replace(self, state_copies=0)._can_fit(capacity):
+            options.append("train.optimizer=adafactor")
+        for devices in (2**power for power in range(1, 11) if 2**power > capacity.devices):
+            if capacity.kind != "cpu" and self._can_fit(capacity._replace(devices=devices)):
+                options.append(f"{devices} such devices")
+                break
+        smallest_plan = self.plan_memory(capacity._replace(memory=0), HardwareSettings())
+        options.append(f"{self.minimum_bytes(capacity, smallest_plan) / 2**30:,.1f} GiB on each device")
+        return f"It would fit with {'; or '.join(options)}."
 
-        def fits(needs: "MemoryEstimator", room: DeviceCapacity) -> bool:
-            return needs.minimum_bytes(room, needs.plan_memory(room, HardwareSettings())) <= room.memory
-
-        ways = ["hardware.shard=auto and hardware.activation_checkpointing=auto"] * fits(self, room)
-        ways += ["train.optimizer=adafactor"] * bool(self.state_copies and fits(replace(self, state_copies=0), room))
-        if room.kind != "cpu":
-            counts = (2**power for power in range(1, 11) if 2**power > room.devices)
-            ways += [f"{count} such devices" for count in counts if fits(self, room._replace(devices=count))][:1]
-        need = self.minimum_bytes(room, self.plan_memory(room._replace(memory=0), HardwareSettings())) / 2**30
-        return f"It would fit with {'; or '.join([*ways, f'{need:,.1f} GiB on each device'])}."
-
-    def fixed_bytes(self, room: DeviceCapacity, fit: MemoryPlan) -> float:
-        """The bytes of weights, gradients and optimizer state, and of the copies that are in use."""
+    def fixed_bytes(self, capacity: DeviceCapacity, plan: MemoryPlan) -> float:
+        """Return the memory that does not depend on the batch: weights, gradients, optimizer state and their copies."""
         sizes = [tensor.numel() for tensor in meta_tensors(self.config).values()]
-        total, largest, layers = (
-            sum(sizes),
-            max(sizes),
-            self.config.shape.encoder_layers + self.config.shape.decoder_layers,
-        )
-        own = 4 * total * (2 + self.state_copies) / (room.devices if fit.shard else 1)
-        whole = 8 * (2 * largest + 2 * total / layers) * fit.shard  # the embeddings, and two blocks
-        casts = 2 * (total / layers + largest if fit.activation_checkpointing else total) * (room.precision == "bf16")
-        return own + whole + casts
+        per_layer = sum(sizes) / (self.config.shape.encoder_layers + self.config.shape.decoder_layers)
+        total = 4 * sum(sizes) * (2 + self.state_copies) / (capacity.devices if plan.shard else 1)
+        if plan.shard:  # The embeddings and two layers are gathered at a time, with their gradients.
+            total += 8 * (2 * max(sizes) + 2 * per_layer)
+        if capacity.precision == "bf16":  # Autocast copies the weights.
+            total += 2 * (per_layer + max(sizes) if plan.activation_checkpointing else sum(sizes))
+        return total
 
-    def bytes_per_token(self, fit: MemoryPlan, row: float, of_targets: float = 1.0) -> float:
-        """The bytes kept for the backward pass, for a token that attends to a `row` of others.
+    def bytes_per_token(self, plan: MemoryPlan, context: float, target_fraction: float = 1.0) -> float:
+        """Return the bytes that are saved for the backward pass, for a token that attends to `context` tokens.
 
-        A decoder's block is the dearer, so by default all tokens count as its own.
+        A decoder's layer costs more than an encoder's, so by default all tokens count as target tokens.
         """
         shape = self.config.shape
-        cross_attention = 3 * of_targets if shape.decoder_layers else 0
+        cross_attention = 3 * target_fraction if shape.decoder_layers else 0
+        projections = (7 + cross_attention) * (shape.width + shape.attention_width)
         feed_forward = shape.feed_forward * (4 if shape.gated else 2 + shape.feed_forward_dropout / 4)
-        values = (7 + cross_attention) * (shape.width + shape.attention_width) + feed_forward + 2.5 * shape.heads * row
+        per_layer = projections + feed_forward + 2.5 * shape.heads * context
         layers = max(shape.encoder_layers, shape.decoder_layers)
-        return 4 * (values + layers * shape.width if fit.activation_checkpointing else layers * values)
+        return 4 * (per_layer + layers * shape.width if plan.activation_checkpointing else layers * per_layer)
+
+    def _can_fit(self, capacity: DeviceCapacity) -> bool:
+        return self.minimum_bytes(capacity, self.plan_memory(capacity, HardwareSettings())) <= capacity.memory

@@ -1,7 +1,8 @@
-"""Evaluates a sharded model a block at a time, although the ranks' batches take different numbers of passes."""
+"""Evaluates a sharded model a layer at a time. FSDP2 can't, since each rank's batch may take more or fewer passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -14,53 +15,62 @@ from spanloom.models.weights import build_on_meta
 
 
 @contextmanager
-def gathered_by_block(sharded: Model, group: Group) -> Iterator[Model]:
-    """A plain model, each of whose blocks has its weights just while a loop over the blocks is at it.
+def gathered_by_layer(sharded: Model, group: Group) -> Iterator[Model]:
+    """Yield an unsharded model, in which a layer has its weights only while a loop over the layers is at that layer.
 
-    A rank that is through stays at the block's end, and lends its slices until the others are through too.
+    A rank that leaves the `with` block waits there, and contributes its shards until the other ranks have finished.
     """
     model = build_on_meta(sharded.config)
-    turns = _Turns(sharded.sharding_units(), group)
-    inside = {id(tensor) for block in sharded.sharding_units() for tensor in block.parameters()}
-    _give(model, {name: full_tensor(own) for name, own in sharded.named_parameters() if id(own) not in inside})
-    numbers = {block: number for number, block in enumerate(model.sharding_units())}
-    for name, blocks in [pair for pair in model.named_modules() if isinstance(pair[1], nn.ModuleList)]:
-        model.set_submodule(name, _InTurn({block: numbers[block] for block in blocks.children()}, turns))
+    in_layers = {id(tensor) for layer in sharded.sharding_units() for tensor in layer.parameters()}
+    others = {name: full_tensor(tensor) for name, tensor in sharded.named_parameters() if id(tensor) not in in_layers}
+    _set_weights(model, others)
+    gatherer = _LayerGatherer(sharded.sharding_units(), group)
+    layers = model.sharding_units()
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.ModuleList):
+            model.set_submodule(name, _OnDemandLayers(module, lambda layer: gatherer.gather(layers.index(layer))))
     try:
         yield model
-    except SpanloomError:  # as when this rank's outputs are not finite
-        turns.take(None)
+    except SpanloomError:  # For example, this rank's outputs are not finite. The others still need its shards.
+        gatherer.gather(None)
         raise
-    turns.take(None)
+    gatherer.gather(None)
 
 
-class _Turns:
-    def __init__(self, blocks: list[nn.Module], group: Group) -> None:
-        self._blocks, self._group, self._last = blocks, group, -1
+@dataclass
+class _LayerGatherer:
+    """Makes all ranks gather the same layer at the same time, although they may be waiting for different ones."""
 
-    def take(self, wanted: int | None) -> dict[str, Tensor]:
-        """The weights of that block. Of all that are wanted, the next in order comes first, so ranks keep in step."""
-        while wishes := [wish for wish in self._group.all_gather(wanted) if wish is not None]:
-            self._last = min(wishes, key=lambda wish: (wish - self._last - 1) % len(self._blocks))
-            weights = {name: full_tensor(tensor) for name, tensor in self._blocks[self._last].named_parameters()}
-            if self._last == wanted:
+    layers: list[nn.Module]
+    group: Group
+    current: int = -1  # the index of the layer that was gathered last
+
+    def gather(self, index: int | None) -> dict[str, Tensor]:
+        """Return the weights of a layer. With None, only help the other ranks, until none of them needs a layer."""
+        while requests := [request for request in self.group.all_gather(index) if request is not None]:
+            # Serve the next requested layer in cyclic order, so that the ranks stay in step.
+            self.current = min(requests, key=lambda request: (request - self.current - 1) % len(self.layers))
+            weights = {name: full_tensor(tensor) for name, tensor in self.layers[self.current].named_parameters()}
+            if self.current == index:
                 return weights
         return {}
 
 
-class _InTurn(nn.ModuleList):
-    def __init__(self, numbers: dict[nn.Module, int], turns: _Turns) -> None:
-        super().__init__(list(numbers))
-        self._numbers, self._turns = numbers, turns
+class _OnDemandLayers(nn.ModuleList):
+    """Fetches each layer's weights when an iteration reaches it, and frees them when the iteration moves on."""
+
+    def __init__(self, layers: nn.ModuleList, fetch_weights: Callable[[nn.Module], dict[str, Tensor]]) -> None:
+        super().__init__(layers)
+        self._fetch_weights = fetch_weights
 
     def __iter__(self) -> Iterator[nn.Module]:
-        for block, number in self._numbers.items():
-            _give(block, self._turns.take(number))
-            yield block
-            _give(block, {name: torch.empty(0) for name, _ in block.named_parameters()})
+        for layer in self.children():
+            _set_weights(layer, self._fetch_weights(layer))
+            yield layer
+            _set_weights(layer, {name: torch.empty(0) for name, _ in layer.named_parameters()})
 
 
-def _give(module: nn.Module, weights: dict[str, Tensor]) -> None:
+def _set_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
     for name, tensor in weights.items():
-        owner, _, leaf = name.rpartition(".")
-        module.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
+        parent, _, attribute = name.rpartition(".")
+        module.get_submodule(parent).register_parameter(attribute, nn.Parameter(tensor, requires_grad=False))

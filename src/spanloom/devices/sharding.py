@@ -1,4 +1,4 @@
-"""A model over several ranks: whole on each, or in slices under FSDP2. All ranks call these functions together."""
+"""Allocates, loads and saves a model that is replicated, or sharded with FSDP2. All ranks must make these calls."""
 
 import errno
 import uuid
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spanloom.devices.group import Group
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import SpanloomError
 from spanloom.models.config import ModelConfig
@@ -17,28 +18,29 @@ from spanloom.models.model import Model
 from spanloom.models.tensor_files import LazyTensors, save_tensors
 from spanloom.models.weights import allocate_empty, build_on_meta
 
-_GATHERED_BYTES = 2 * 10**9  # of one file, when the leader writes for all
+_GATHERED_FILE_BYTES = 2 * 10**9  # the size of each file, when rank 0 gathers and writes all shards
 
 
 def allocate_model(config: ModelConfig, hardware: Hardware, shard: bool) -> Model:
-    """With memory for this rank's part, and no values yet."""
+    """Return a model with uninitialized memory for this rank's part of the weights."""
     if not shard:
         return allocate_empty(config, hardware.device)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = build_on_meta(config), init_device_mesh(hardware.device.type, (hardware.group.size,))
+    model = build_on_meta(config)
+    mesh = init_device_mesh(hardware.device.type, (hardware.group.size,))
     for module in (*model.sharding_units(), model):
         fully_shard(module, mesh=mesh)
     return model.to_empty(device=hardware.device)
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")  # DTensor's own module takes a second to import.
+    return hasattr(tensor, "to_local")  # Importing DTensor for `isinstance` would take a second.
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's rows of it, which share its memory."""
+    """Return a view of the rows that this rank holds."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
@@ -47,7 +49,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 
 def zeros_for_rows(matrix: Tensor) -> Tensor:
-    """A vector that is sliced as the rows are."""
+    """Return a vector with a zero for each row of `matrix`, sharded like those rows."""
     zeros = local_shard(matrix).new_zeros(len(local_shard(matrix)))
     if not is_sharded(matrix):
         return zeros
@@ -58,76 +60,72 @@ def zeros_for_rows(matrix: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def broadcast_weights(tensors: Mapping[str, Tensor], values: LazyTensors | None, hardware: Hardware) -> None:
-    """Fill them with the leader's `values`, one at a time. No other rank needs the files."""
+def broadcast_tensors(tensors: Mapping[str, Tensor], values: LazyTensors | None, hardware: Hardware) -> None:
+    """Fill `tensors` from `values`, one at a time. Only rank 0 has `values`, so no other rank needs the files."""
     for name, tensor in tensors.items():
-        if not is_sharded(tensor):
+        if is_sharded(tensor):
+            from torch.distributed.tensor import DTensor, distribute_tensor
+
+            assert isinstance(tensor, DTensor)
+            device = hardware.device
+            full = torch.empty(tensor.shape, device=device) if values is None else values[name]().to(device)
+            local_shard(tensor).copy_(distribute_tensor(full, tensor.device_mesh, tensor.placements).to_local())
+        else:
             if values is not None:
                 tensor.copy_(values[name]())
             if hardware.group.size > 1:
                 dist.broadcast(tensor.detach(), 0)
-            continue
-        from torch.distributed.tensor import DTensor, distribute_tensor
-
-        assert isinstance(tensor, DTensor)
-        full = (
-            torch.empty(tensor.shape, device=hardware.device) if values is None else values[name]().to(hardware.device)
-        )
-        local_shard(tensor).copy_(distribute_tensor(full, tensor.device_mesh, tensor.placements).to_local())
 
 
-def load(
-    tensors: Mapping[str, Tensor],
-    folder: Path,
-    seen: tuple[Path, bytes],
-    values: LazyTensors | None,
-    hardware: Hardware,
-) -> None:
-    """From a checkpoint's `folder`, each rank reading its own slices if all have `seen`, a file with that content."""
-    if not (any(map(is_sharded, tensors.values())) and _all_see(*seen, hardware)):
-        return broadcast_weights(tensors, values, hardware)
+def load_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Fill sharded tensors from a folder that all ranks can read. Each rank reads only its own rows."""
     from torch.distributed import checkpoint
 
-    wanted = {name: tensor.detach() for name, tensor in tensors.items()}
-    checkpoint.load(wanted, storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)))
+    state = {name: tensor.detach() for name, tensor in tensors.items()}
+    checkpoint.load(state, storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)))
 
 
-def save(tensors: Mapping[str, Tensor], folder: Path, hardware: Hardware) -> None:
-    """Each rank writes its own slices. If they share no disk, the leader gathers and writes a few at a time."""
-    is_leader = not hardware.group.rank
+def save(tensors: Mapping[str, Tensor], folder: Path, group: Group) -> None:
+    """Write each rank's shards. Without a shared file system, rank 0 gathers and writes a few tensors at a time."""
     if not any(map(is_sharded, tensors.values())):
-        return save_tensors(tensors, folder, "rank-0") if is_leader else None
-    token, content = folder.with_name(".token"), hardware.group.broadcast(uuid.uuid4().bytes)
-    if is_leader:
-        token.write_bytes(content)
-    hardware.group.all_gather(None)
-    is_shared = _all_see(token, content, hardware)
-    if is_leader:
-        token.unlink()
-    if is_shared:
-        _save_slices(tensors, folder)
-    elif is_leader:
-        sizes = {name: torch.empty(own.shape, dtype=own.dtype, device="meta") for name, own in tensors.items()}
-        save_tensors(
-            sizes, folder, "rank-0", _GATHERED_BYTES, {name: partial(full_tensor, own) for name, own in tensors.items()}
-        )
+        if group.rank == 0:
+            save_tensors(tensors, folder, "rank-0")
+    elif _share_file_system(folder.with_name(".token"), group):
+        _save_shards(tensors, folder)
+    elif group.rank == 0:
+        meta = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
+        gatherers: LazyTensors = {name: partial(full_tensor, tensor) for name, tensor in tensors.items()}
+        save_tensors(meta, folder, "rank-0", _GATHERED_FILE_BYTES, gatherers)
     else:
         for tensor in tensors.values():
-            full_tensor(tensor)
+            full_tensor(tensor)  # Take part in each of rank 0's gathers.
 
 
-def _save_slices(tensors: Mapping[str, Tensor], folder: Path) -> None:
+def _save_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
     from torch.distributed import checkpoint
 
     try:
-        writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)  # Its default is corrupt here.
+        # Without `save_distributed`, the writer makes corrupt files of sharded tensors.
+        writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
         checkpoint.save({name: tensor.detach() for name, tensor in tensors.items()}, storage_writer=writer)
     except checkpoint.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
+        cause, _ = next(iter(error.failures.values()))
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
             raise cause from None
         raise SpanloomError(f"Could not write {folder}: {cause}") from None
 
 
-def _all_see(path: Path, content: bytes, hardware: Hardware) -> bool:
-    return all(hardware.group.all_gather(path.is_file() and path.read_bytes() == content))
+def _share_file_system(probe: Path, group: Group) -> bool:
+    """Return whether all ranks can read a file that rank 0 briefly writes at `probe`."""
+    content = group.broadcast(uuid.uuid4().bytes)
+    if group.rank == 0:
+        probe.write_bytes(content)
+    group.all_gather(None)  # a barrier
+    is_shared = all_ranks_see(probe, content, group)
+    if group.rank == 0:
+        probe.unlink()
+    return is_shared
+
+
+def all_ranks_see(path: Path, content: bytes, group: Group) -> bool:
+    return all(group.all_gather(path.is_file() and path.read_bytes() == content))

@@ -1,11 +1,13 @@
-"""One rank's model, optimizer and batches. Every rank has one, and all of them call each method together."""
+"""One rank's model, optimizer and batches. Every rank has a Worker, and all ranks call each method together."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from spanloom.batching.order import DataOrder
 from spanloom.devices import sharding
@@ -14,7 +16,7 @@ from spanloom.devices.group import Group
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import MemoryPlan
 from spanloom.devices.settings import HardwareSettings
-from spanloom.devices.sharded_evaluation import gathered_by_block
+from spanloom.devices.sharded_evaluation import gathered_by_layer
 from spanloom.errors import SpanloomError
 from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.config import ModelConfig
@@ -34,141 +36,139 @@ from spanloom.training.optimizers import new_optimizer
 from spanloom.training.phases import phase_ranges
 
 log = logging.getLogger(__name__)
-TRAINED, SCORED = "trained", "scored"  # the models that a worker may hold
-ManifestFile = tuple[Path, bytes]  # a checkpoint's manifest, and its content
+TRAINED = "trained"  # the slot of the model that is being trained
+SCORED = "scored"  # the slot of a model that is only evaluated
+ManifestFile = tuple[Path, bytes]  # the path and content of a checkpoint's manifest, as rank 0 sees it
+Tasks = Mapping[str, TaskData | CorpusData]
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    """All that a rank needs in order to train."""
+class TrainingJob(NamedTuple):
+    """Everything that a rank needs in order to train."""
 
     recipe: Recipe  # with every default filled in
-    shares: list[dict[str, float]]  # of each phase's tasks
+    task_probabilities: list[dict[str, float]]  # for each phase
     fingerprints: dict[str, str]  # of each task's training data
     position: Position
-    fit: MemoryPlan
+    memory: MemoryPlan
 
 
 class Worker:
-    """Arguments after the `*` are the leader's alone, and are not sent."""
+    """Holds one rank's state. Keyword-only arguments are given on rank 0 alone, and are not sent to the others."""
 
     def __init__(self, group: Group, settings: HardwareSettings) -> None:
+        self._group = group
         self.hardware = Hardware.choose(settings, group)
-        self.models: dict[str, Model] = {}
-        self._runners: dict[str, Runner] = {}  # kept between batches, and dropped whenever weights change
+        self.models: dict[str, Model] = {}  # by slot
+        self._runners: dict[str, Runner] = {}  # reused between batches, and dropped whenever the weights change
 
     def load_model(
         self,
-        which: str,
+        slot: str,
         config: ModelConfig,
         tokenizer: Tokenizer,
         shard: bool,
-        stored: ManifestFile | None,
+        manifest: ManifestFile | None,
         *,
         values: LazyTensors | None = None,
     ) -> None:
         self._runners.clear()
-        self.models.pop(which, None)
-        self._tokenizer, self.models[which] = tokenizer, sharding.allocate_model(config, self.hardware, shard)
-        self._fill(named_tensors(self.models[which]), stored, "weights", values)
+        self.models.pop(slot, None)  # Free the old model's memory first.
+        self._tokenizer = tokenizer
+        self.models[slot] = sharding.allocate_model(config, self.hardware, shard)
+        self._load_tensors(named_tensors(self.models[slot]), manifest, "weights", values)
 
-    def evaluate(self, which: str, work: Callable[[Any, Any], Any], batches: Sequence[Any]) -> list[Any]:
-        """A batch for each rank, or fewer. Returns the result or the error of each."""
-        model, group, result = self.models[which], self.hardware.group, None
+    def evaluate(self, slot: str, function: Callable[[Runner, Any], Any], batches: Sequence[Any]) -> list[Any]:
+        """Call `function` on this rank's batch, if there is one. Return the result, or the error, for every batch."""
+        model = self.models[slot]
         is_sharded = sharding.is_sharded(next(model.parameters()))
+        result = None
         try:
-            with gathered_by_block(model, group) if is_sharded else nullcontext(model) as plain:
-                if group.rank < len(batches):
-                    runner = make_runner(plain, self._tokenizer, self.hardware)
-                    result = work(
-                        runner if is_sharded else self._runners.setdefault(which, runner), batches[group.rank]
-                    )
+            with gathered_by_layer(model, self._group) if is_sharded else nullcontext(model) as full_model:
+                if self._group.rank < len(batches):
+                    runner = make_runner(full_model, self._tokenizer, self.hardware)
+                    runner = runner if is_sharded else self._runners.setdefault(slot, runner)
+                    result = function(runner, batches[self._group.rank])
         except SpanloomError as error:
             result = error
-        return group.all_gather(result)[: len(batches)]
+        return self._group.all_gather(result)[: len(batches)]
 
-    def start_training(
-        self, orders: TrainingJob, *, tasks: Mapping[str, TaskData | CorpusData] | None = None
-    ) -> list[str]:
-        """Returns what keeps any rank from training."""
-        self._orders, group, fault = orders, self.hardware.group, ""
+    def start_training(self, job: TrainingJob, *, tasks: Tasks | None = None) -> list[str]:
+        """Load the data and create the optimizer. Return an error message for each rank that can't train."""
+        problem = ""
         try:
-            self._tasks = tasks or {name: self._task(name) for name in orders.fingerprints}
-            for name in (
-                name for name, own in orders.fingerprints.items() if self._tasks[name].fingerprints["train"] != own
-            ):
-                fault = f"it finds other rows in the files of {name} than the leader does"
+            tasks = tasks or {name: self._load_task(name, job.recipe) for name in job.fingerprints}
+            for name, fingerprint in job.fingerprints.items():
+                if tasks[name].fingerprints["train"] != fingerprint:
+                    problem = f"it finds different rows in the files of {name} than rank 0 does"
+            self._steps = self._train_phases(job, tasks)
         except SpanloomError as error:
-            fault = str(error)
-        current = sum(extent.last < orders.position.step for extent in phase_ranges(orders.recipe.train))
-        self.optimizer = new_optimizer(
-            named_tensors(self.models[TRAINED]), orders.recipe.train[current].optimizer, group
-        )
-        self._steps = self._all_steps()
-        return [f"Rank {rank} can't train: {own}" for rank, own in enumerate(group.all_gather(fault)) if own]
+            problem = str(error)
+        phase_index = sum(phase.last < job.position.step for phase in phase_ranges(job.recipe.train))
+        settings = job.recipe.train[phase_index].optimizer
+        self.optimizer = new_optimizer(named_tensors(self.models[TRAINED]), settings, self._group)
+        return [f"Rank {rank} can't train: {text}" for rank, text in enumerate(self._group.all_gather(problem)) if text]
 
-    def restore_optimizer(self, names: list[str], stored: ManifestFile, *, values: LazyTensors | None = None) -> None:
+    def restore_optimizer(self, names: list[str], manifest: ManifestFile, *, values: LazyTensors | None = None) -> None:
         state = self.optimizer.state_tensors()
-        self._fill({name: state[name] for name in names}, stored, "optimizer", values)
+        self._load_tensors({name: state[name] for name in names}, manifest, "optimizer", values)
 
     def step(self) -> StepResult | None:
+        """Take one training step, or return None if none is left."""
         self._runners.clear()
         self.models.pop(SCORED, None)
         return next(self._steps, None)
 
     def is_finite(self) -> bool:
-        own = all(
-            sharding.local_shard(tensor).detach().sum().isfinite() for tensor in self.models[TRAINED].parameters()
-        )
-        return all(self.hardware.group.all_gather(own))
+        sums = (sharding.local_shard(tensor).detach().sum() for tensor in self.models[TRAINED].parameters())
+        return all(self._group.all_gather(all(total.isfinite() for total in sums)))
 
     def save(self, folder: Path) -> None:
-        sharding.save(named_tensors(self.models[TRAINED]), folder / "weights", self.hardware)
-        sharding.save(self.optimizer.state_tensors(), folder / "optimizer", self.hardware)
+        sharding.save(named_tensors(self.models[TRAINED]), folder / "weights", self._group)
+        sharding.save(self.optimizer.state_tensors(), folder / "optimizer", self._group)
 
     def held_bytes(self) -> list[int]:
-        """Of weights and optimizer state, on each rank."""
-        tensors = *self.models[TRAINED].parameters(), *self.optimizer.state_tensors().values()
-        return self.hardware.group.all_gather(sum(sharding.local_shard(tensor).nbytes for tensor in tensors))
+        """Return the size of the weights and optimizer state that each rank holds."""
+        tensors = [*self.models[TRAINED].parameters(), *self.optimizer.state_tensors().values()]
+        return self._group.all_gather(sum(sharding.local_shard(tensor).nbytes for tensor in tensors))
 
-    def _fill(
-        self, tensors: Mapping[str, Any], stored: ManifestFile | None, part: str, values: LazyTensors | None
+    def _load_tensors(
+        self, tensors: Mapping[str, Tensor], manifest: ManifestFile | None, subfolder: str, values: LazyTensors | None
     ) -> None:
-        if stored:
-            sharding.load(tensors, stored[0].with_name(part), stored, values, self.hardware)
+        """Read shards straight from the checkpoint if all ranks can see it. Otherwise rank 0 sends its `values`."""
+        is_sharded = any(map(sharding.is_sharded, tensors.values()))
+        if manifest and is_sharded and sharding.all_ranks_see(*manifest, self._group):
+            sharding.load_shards(tensors, manifest[0].with_name(subfolder))
         else:
-            sharding.broadcast_weights(tensors, values, self.hardware)
+            sharding.broadcast_tensors(tensors, values, self.hardware)
 
-    def _task(self, name: str) -> TaskData | CorpusData:
-        settings, config = self._orders.recipe.tasks[name], self.models[TRAINED].config
+    def _load_task(self, name: str, recipe: Recipe) -> TaskData | CorpusData:
+        settings = recipe.tasks[name]
         if isinstance(settings, CorpusSettings):
             return CorpusData.open(name, settings, ["train"], self._tokenizer)
+        config = self.models[TRAINED].config
         data = TaskData.encode(name, settings, load_splits(name, settings, ["train"]), config, self._tokenizer)
-        classifier = config.heads.classifier
-        return data.for_head(classifier.labels) if classifier else data
+        return data.for_head(config.heads.classifier.labels) if config.heads.classifier else data
 
-    def _all_steps(self) -> Iterator[StepResult]:
-        orders, model = self._orders, self.models[TRAINED]
-        recipe, position, engine = (
-            orders.recipe,
-            orders.position,
-            engine_for(self.hardware, orders.fit.activation_checkpointing),
-        )
-        examples = {name: task.examples for name, task in self._tasks.items() if task.examples}
-        for settings, extent, shares in zip(recipe.train, phase_ranges(recipe.train), orders.shares, strict=True):
-            if extent.last <= position.step:
+    def _train_phases(self, job: TrainingJob, tasks: Tasks) -> Iterator[StepResult]:
+        """Run the training loop on each phase that is not finished, and yield after every step."""
+        recipe = job.recipe
+        position = job.position
+        model = self.models[TRAINED]
+        engine = engine_for(self.hardware, job.memory.activation_checkpointing)
+        examples = {name: task.examples for name, task in tasks.items() if task.examples}
+        for settings, steps, mix in zip(recipe.train, phase_ranges(recipe.train), job.task_probabilities, strict=True):
+            if steps.last <= position.step:
                 continue
-            if 0 < extent.first == position.step:
-                restarted = " and ".join(f"a new {what}" for what in settings.restart or ())
-                log.info("%s begins, on %s%s.", extent.key, settings.task, restarted and f", with {restarted}")
+            if 0 < steps.first == position.step:
+                restarts = " and ".join(f"a new {part}" for part in settings.restart or ())
+                log.info("%s begins, on %s%s.", steps.key, settings.task, f", with {restarts}" if restarts else "")
                 if "optimizer" in (settings.restart or ()):
-                    self.optimizer.state.clear()  # before the new one takes as much again
-                    self.optimizer = new_optimizer(named_tensors(model), settings.optimizer, self.hardware.group)
+                    self.optimizer.state.clear()  # Free the old state before the new one is allocated.
+                    self.optimizer = new_optimizer(named_tensors(model), settings.optimizer, self._group)
             self.optimizer.settings = settings.optimizer
-            phase = new_phase(
-                settings, DataOrder(examples, shares, recipe.seed), self.hardware, orders.fit.micro_batch_tokens
-            )
-            phase = replace(phase, first=extent.first, schedule_first=extent.schedule_first, skips=recipe.skips)
+            order = DataOrder(examples, mix, recipe.seed)
+            phase = new_phase(settings, order, self.hardware, job.memory.micro_batch_tokens)
+            phase = replace(phase, start_step=steps.first, schedule_start_step=steps.schedule_first, skips=recipe.skips)
             for result in train(model, self.optimizer, phase, engine, recipe.seed, position):
                 position = result.position
                 yield result

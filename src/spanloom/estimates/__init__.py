@@ -1,1 +1,1 @@
-"""Estimates the time that a run will take, by timing a few steps or from a table of accelerators."""
+"""Estimates a run's time, cost, memory and disk, by timing a few steps or from a table of accelerators."""

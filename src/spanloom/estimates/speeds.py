@@ -1,8 +1,9 @@
-"""How fast a plan's work goes: as timed here, as an earlier run went, or at a stated share of a chip's peak."""
+"""Finds how fast a run would go: by timing it here, from an earlier run, or from a fraction of a chip's peak rate."""
 
 import os
 import tempfile
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,144 +13,152 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.errors import InputError
 from spanloom.estimates import timing
-from spanloom.estimates.accelerators import Chip, Machine, chip_of, usual_utilization
-from spanloom.estimates.timing import Rates
+from spanloom.estimates.accelerators import Chip, find_chip
+from spanloom.estimates.timing import EvaluationTime
 from spanloom.evaluation.encoder_runner import make_runner
 from spanloom.metrics.custom import UndefinedScore
-from spanloom.models.config import ModelConfig
+from spanloom.models.config import Shape
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
 from spanloom.planning.plan import Plan
 from spanloom.reports.stored_runs import open_without_weights
 from spanloom.runs.scores import ScoreFiles
 
-MEASURED, EXTRAPOLATED = "measured", "extrapolated"
-_CORE_FLOPS = 4e10  # what a recent core reaches in training, in fp32
-_LARGEST_TIMED_WHOLE = 4e8  # parameters, on a CPU. Past that, one micro-batch takes a minute.
-_DECODING_SHARE, _SECONDS_A_LAYER = 0.1, 5e-4  # of training's speed; and for a pass, whatever its rows
+Utilization = float | str | os.PathLike[str] | None  # a fraction of the peak rate, or a finished run that shows one
+MEASURED = "measured"
+EXTRAPOLATED = "extrapolated"
+_CORE_FLOPS = 4e10  # the FLOP/s that a recent CPU core reaches in training, in fp32
+_MAX_CPU_PARAMETERS = 4e8  # A larger model takes a minute per micro-batch, so only one of its layers is timed.
+_SECONDS_PER_DECODER_LAYER = 5e-4  # in each decoding step, however many rows it has
 
 
-class Work(NamedTuple):
-    """A phase's mean step."""
+class Scenario(NamedTuple):
+    """The training work to estimate, and the devices that would do it."""
 
-    tokens: float
-    flops: float
+    step_tokens: list[float]  # in the mean step of each phase; empty if the recipe only evaluates
+    step_flops: list[float]
+    capacity: DeviceCapacity
+    memory: MemoryPlan
+    chip: Chip | None  # None if the table lacks it
 
 
-@dataclass
-class Speeds:
-    steps: list[float]  # the seconds of each phase's mean step
-    rates: Rates
+class Speeds(NamedTuple):
+    step_seconds: list[float]  # of the mean step of each phase
+    evaluation: EvaluationTime
     basis: str  # MEASURED or EXTRAPOLATED
-    method: str
-    peak_memory: int | None = None
-    about: dict[str, float] = field(default_factory=dict)
+    method: str  # a description for the user
+    peak_memory: int | None = None  # in bytes, if it was measured
+    utilization: float | None = None  # the assumed fraction of the peak rate, if that rate is known
 
 
-def measured(plan: Plan, work: list[Work], hardware: Hardware, room: DeviceCapacity, fit: MemoryPlan) -> Speeds | None:
-    """None if not even one layer can be held."""
-    config, alone = plan.initial_model.config, room._replace(memory=hardware.total_memory, devices=1)
-    is_slow = room.kind == "cpu" and parameter_count(config) > _LARGEST_TIMED_WHOLE
-    needs, own_fit = plan.memory_estimator, fit._replace(shard=False)
-    is_whole = (
-        not is_slow
-        and (needs.minimum_bytes(alone, own_fit) if work else 6 * parameter_count(config)) <= 0.8 * alone.memory
-    )
-    if not is_whole:
-        needs, own_fit = (
-            replace(needs, config=timing.with_one_layer(config)),
-            MemoryPlan(needs.longest, False, fit.activation_checkpointing),
-        )
-        if needs.minimum_bytes(alone, own_fit) > 0.8 * alone.memory:
-            return None
-    timing.forget_peak(hardware)
-    seed, device = plan.recipe.seed, hardware.device
-    model = (
-        model_from_tensors(config, plan.initial_model.tensors(seed), device)
-        if is_whole
-        else fresh_model(needs.config, seed, device)
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        for evaluation in plan.all_evaluations if is_whole else ():
-            try:
-                evaluation.trial().run(
-                    make_runner(model, plan.initial_model.tokenizer, hardware), 0, "", ScoreFiles(Path(scratch))
-                )
-            except UndefinedScore:
-                continue
-    seconds = timing.SECONDS / max(1, len(work)) * is_whole
-    times = [
-        timing.time_step(plan, phase, model, hardware, own_fit, seconds)
-        for phase, _ in zip(plan.recipe.train, work, strict=False)
-    ]
-    model.zero_grad()
-    rates = timing.time_evaluation(model, config, hardware, plan.typical_input_length)
-    # On a CPU the ranks share the cores that were timed.
-    sharing = 1 if room.kind == "cpu" else room.devices
-    steps = [
-        (own.per_flop * step.flops + own.data) / sharing
-        + own.update * (room.devices / sharing if not fit.shard else 1 / sharing)
-        for own, step in zip(times, work, strict=True)
-    ]
-    count = sum(own.micro_batches for own in times)
-    what = (
-        f"{count} micro-batch{'es' * (count > 1)} and the optimizer's step" if work else "the encoder and the decoder"
-    )
-    method = f"timed here: {what}" + ("" if is_whole else ", on one layer of the model, and scaled by FLOPs")
-    method += f"; on one device, and divided among {room.devices}" * (room.devices > 1)
-    is_exact = is_whole and room.devices == 1
-    peak = timing.peak_memory(hardware) if is_exact and work else None
-    return Speeds(steps, Rates(*(own / sharing for own in rates)), MEASURED if is_exact else EXTRAPOLATED, method, peak)
+def parse_utilization(value: Utilization) -> Utilization:
+    """Convert a number or a percentage to a fraction. Anything else names a run, and is returned as it is."""
+    try:
+        fraction = float(str(value).removesuffix("%")) / (100 if str(value).endswith("%") else 1)
+    except ValueError:
+        return value
+    if not 0 < fraction <= 1:
+        raise InputError(f"--utilization is a fraction of the peak, above 0 and up to 1, but {value} was given.")
+    return fraction
 
 
-def stated(
-    config: ModelConfig,
-    work: list[Work],
-    machine: Machine | None,
-    room: DeviceCapacity,
-    fit: MemoryPlan,
-    given: float | str | os.PathLike[str] | None,
-    table: dict[str, Chip],
-) -> Speeds:
-    """`given` is a share of the peak, or an earlier run. `machine` is None for one that the table lacks."""
-    peak = machine.chip.held_to(room.precision).tflops * 1e12 * room.devices if machine else None
-    tokens = [step.tokens / room.devices for step in work] or [8192]
-    if given is not None and not isinstance(given, int | float):
-        speed, method = _of_an_earlier_run(given, machine, room, table)
-        speeds = [speed] * len(tokens)
-    elif peak:
-        recomputing = 0.75 if fit.activation_checkpointing and work else 1  # The forward pass is made twice.
-        speeds = [peak * (given or usual_utilization(config, own) * recomputing) for own in tokens]
-        method = f"FLOPs at {'the given' if given else 'a stated'} {speeds[0] / peak:.0%} of {peak / 1e12:,.0f} TFLOP/s"
-    elif room.kind == "cpu" and not given:
-        speeds = [_CORE_FLOPS * torch.get_num_threads()] * len(tokens)
-        method = f"FLOPs at a stated {_CORE_FLOPS / 1e9:.0f} GFLOP/s for each of {torch.get_num_threads()} threads"
+def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds | None:
+    """Time the model on one device, or one layer if it is too large. Return None if not even that fits in memory."""
+    config = plan.initial_model.config
+    phases = plan.recipe.train
+    devices = scenario.capacity.devices
+    device = scenario.capacity._replace(memory=hardware.total_memory, devices=1)
+    memory = scenario.memory._replace(shard=False)
+    needed = plan.memory_estimator.minimum_bytes(device, memory) if phases else 6 * parameter_count(config)
+    is_too_slow = device.kind == "cpu" and parameter_count(config) > _MAX_CPU_PARAMETERS
+    is_full_model = needed <= 0.8 * device.memory and not is_too_slow
+    timing.reset_peak_memory(hardware)
+    if is_full_model:
+        model = model_from_tensors(config, plan.initial_model.tensors(plan.recipe.seed), hardware.device)
+        with tempfile.TemporaryDirectory() as scratch:  # Like `run`, check that each evaluation works.
+            for evaluation in plan.all_evaluations:
+                runner = make_runner(model, plan.initial_model.tokenizer, hardware)
+                with suppress(UndefinedScore):
+                    evaluation.trial().run(runner, 0, "", ScoreFiles(Path(scratch)))
     else:
-        raise InputError(
-            "The peak rate of this machine is not in the table. Let it be measured, or name one with --on."
-        )
-    layers = config.shape.decoder_layers
-    slower = 0.5 if room.kind == "cpu" else _DECODING_SHARE
-    rates = Rates(1 / speeds[0], 1 / speeds[0] / slower, _SECONDS_A_LAYER * layers / room.devices)
-    steps = [step.flops / speed for step, speed in zip(work, speeds, strict=False)]
-    return Speeds(steps, rates, EXTRAPOLATED, method, about={"utilization": speeds[0] / peak} if peak else {})
+        # Without a decoder, the last layer does less work than the others, so such a model gets two.
+        layers = 1 if config.shape.decoder_layers else min(2, config.shape.encoder_layers)
+        shallow = config.changed(**dict.fromkeys(config.layer_keys, layers))
+        memory = memory._replace(micro_batch_tokens=plan.memory_estimator.longest)
+        if replace(plan.memory_estimator, config=shallow).minimum_bytes(device, memory) > 0.8 * device.memory:
+            return None
+        model = fresh_model(shallow, plan.recipe.seed, hardware.device)
+
+    step_times = [timing.time_step(plan, phase, model, hardware, memory) for phase in phases]
+    model.zero_grad()
+    evaluation_time = timing.time_evaluation(model, config.shape, hardware, plan.typical_input_length)
+    speedup = 1 if device.kind == "cpu" else devices  # On a CPU, the ranks share the cores that were timed.
+    updates = 1 if scenario.memory.shard else devices  # Without sharding, every rank updates all of the weights.
+    step_seconds = [
+        (time.per_flop * flops + time.overhead + time.update * updates) / speedup
+        for time, flops in zip(step_times, scenario.step_flops, strict=True)
+    ]
+    count = sum(time.micro_batches for time in step_times)
+    training = f"{count} {'micro-batches' if count > 1 else 'micro-batch'} and the optimizer's step"
+    method = f"timed here: {training if phases else 'the encoder and the decoder'}"
+    if not is_full_model:
+        method += ", on one layer of the model, and scaled by FLOPs"
+    if devices > 1:
+        method += f"; on one device, and divided among {devices}"
+    basis = MEASURED if is_full_model and devices == 1 else EXTRAPOLATED
+    peak = timing.peak_memory(hardware) if basis == MEASURED and phases else None
+    return Speeds(step_seconds, EvaluationTime(*(time / speedup for time in evaluation_time)), basis, method, peak)
 
 
-def _of_an_earlier_run(
-    run: str | os.PathLike[str], machine: Machine | None, room: DeviceCapacity, table: dict[str, Chip]
+def assume_speeds(shape: Shape, scenario: Scenario, utilization: Utilization, table: dict[str, Chip]) -> Speeds:
+    """Derive the speeds from FLOPs, at the given `utilization` or else at a typical one."""
+    capacity = scenario.capacity
+    peak = _peak_rate(scenario.chip, capacity.precision, capacity.devices) if scenario.chip else None
+    device_tokens = [tokens / capacity.devices for tokens in scenario.step_tokens] or [8192]
+    if isinstance(utilization, str | os.PathLike):
+        rate, method = _rate_from_run(utilization, capacity.kind, peak, table)
+        rates = [rate] * len(device_tokens)  # in FLOP/s over all devices, for each phase
+    elif peak:
+        # Activation checkpointing repeats the forward pass, which is not counted as useful work.
+        useful = 0.75 if scenario.memory.activation_checkpointing and scenario.step_tokens else 1
+        rates = [peak * (utilization or _typical_utilization(shape, tokens) * useful) for tokens in device_tokens]
+        origin = "the given" if utilization else "an assumed"
+        method = f"FLOPs at {origin} {rates[0] / peak:.0%} of {peak / 1e12:,.0f} TFLOP/s"
+    elif capacity.kind == "cpu" and not utilization:
+        rates = [_CORE_FLOPS * torch.get_num_threads()] * len(device_tokens)
+        method = f"FLOPs at an assumed {_CORE_FLOPS / 1e9:.0f} GFLOP/s for each of {torch.get_num_threads()} threads"
+    else:
+        raise InputError("This machine's peak rate is not in the table. Let it be measured, or name one with --on.")
+    decoding_rate = rates[0] * (0.5 if capacity.kind == "cpu" else 0.1)
+    per_decoder_step = _SECONDS_PER_DECODER_LAYER * shape.decoder_layers / capacity.devices
+    evaluation_time = EvaluationTime(1 / rates[0], 1 / decoding_rate, per_decoder_step)
+    step_seconds = [flops / rate for flops, rate in zip(scenario.step_flops, rates, strict=False)]
+    return Speeds(step_seconds, evaluation_time, EXTRAPOLATED, method, utilization=rates[0] / peak if peak else None)
+
+
+def _typical_utilization(shape: Shape, tokens: float) -> float:
+    """A rule of thumb for steps of `tokens` per device, chosen with the published runs in docs/planning.md in view."""
+    # Narrow models and small batches leave a chip waiting for its memory and for its host.
+    return min(0.35, shape.width / 3000) * tokens / (tokens + 4096)
+
+
+def _peak_rate(chip: Chip, precision: str, devices: int) -> float:
+    return chip.at_precision(precision).tflops * 1e12 * devices
+
+
+def _rate_from_run(
+    run: str | os.PathLike[str], kind: str, peak: float | None, table: dict[str, Chip]
 ) -> tuple[float, str]:
-    """FLOP/s over all devices."""
+    """Return the FLOP/s that a finished run suggests for devices of this `kind` and total `peak`, and a description."""
     folder = open_without_weights(run)
-    record, results = folder.read_record() if folder.exists else None, folder.read_results()
+    record = folder.read_record() if folder.exists else None
+    results = folder.read_results()
     if not (record and results and record.flops_per_token):
-        raise InputError(f"--utilization {run}: give a share such as 0.3, or the folder of a run that has finished.")
-    speed = record.flops_per_token * results["train"]["tokens"] / results["train"]["seconds"]
-    processor, chip = record.hardware["processor"], chip_of(record.hardware["processor"], table)
-    if machine and chip:
-        share = speed / record.hardware["processes"] / (chip.held_to(record.hardware["precision"]).tflops * 1e12)
-        return (
-            share * machine.chip.held_to(room.precision).tflops * 1e12 * room.devices,
-            f"FLOPs at the {share:.0%} of its peak that {run} reached",
-        )
-    if machine or record.hardware["device"] != room.kind:
+        raise InputError(f"--utilization {run}: give a fraction such as 0.3, or the folder of a finished run.")
+    rate = record.flops_per_token * results["train"]["tokens"] / results["train"]["seconds"]
+    processor = record.hardware["processor"]
+    if peak and (chip := find_chip(processor, table)):
+        utilization = rate / _peak_rate(chip, record.hardware["precision"], record.hardware["processes"])
+        return utilization * peak, f"FLOPs at the {utilization:.0%} of its peak that {run} reached"
+    if peak or record.hardware["device"] != kind:
         raise InputError(f"{run} ran on {processor}, whose peak is not in the table, so its speed does not carry over.")
-    return speed, f"FLOPs at the {speed / 1e9:,.0f} GFLOP/s that {run} reached"
+    return rate, f"FLOPs at the {rate / 1e9:,.0f} GFLOP/s that {run} reached"

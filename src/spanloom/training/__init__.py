@@ -1,1 +1,1 @@
-"""The loop, optimizers and schedules."""
+"""The training loop, with its batches, optimizers and learning rate schedules."""

@@ -1,4 +1,4 @@
-"""A phase's batches, as one rank sees them."""
+"""Builds one rank's part of each batch of a training phase."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -19,84 +19,80 @@ from spanloom.models.loss import HeadLoss, LossFn
 from spanloom.tasks.examples import Example
 from spanloom.training.settings import TrainSettings
 
-_EXAMPLES_TO_FIT_ROWS = 20_000
-_BATCHES_TO_FIT_ROWS = 32
+_SHAPE_SAMPLE_EXAMPLES = 20_000  # The shape of packed batches is fitted to a sample that ends at either limit.
+_SHAPE_SAMPLE_BATCHES = 32
 
 
 class RankBatch(NamedTuple):
-    """One rank's micro-batches, with the figures of the whole batch."""
+    """One rank's micro-batches, with the totals of the global batch."""
 
     micro_batches: Sequence[Batch]
-    counts: Mapping[str, float]  # that each loss sum is divided by
+    loss_counts: Mapping[str, float]  # the divisor of each loss sum
     examples: int
     tokens: int
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of training with one task and one kind of batch."""
+    """A stretch of training on one task or mixture. In its methods, `drawn` counts the examples already used."""
 
     settings: TrainSettings
     order: DataOrder
-    micro_batches: Callable[[Sequence[Example]], Sequence[Batch]]
+    micro_batches: Callable[[Sequence[Example]], Sequence[Batch]]  # splits examples up, and makes tensors of them
     group: Group = SINGLE_PROCESS
-    first: int = 0  # the steps before it
-    schedule_first: int = 0  # the steps before its schedule began
-    skips: Mapping[int, int] = field(default_factory=dict)  # the batches that are passed over after a step
+    start_step: int = 0  # the number of steps before the phase
+    schedule_start_step: int = 0  # the number of steps before its learning rate schedule
+    skips: Mapping[int, int] = field(default_factory=dict)  # for a step, how many batches to skip after it
 
     @cached_property
     def loss_fn(self) -> LossFn:
         return HeadLoss(LossOptions(self.settings.z_loss, self.settings.label_smoothing))
 
-    def past_skips(self, step: int, drawn: int) -> int:
-        for _ in range(self.skips.get(step, 0)):
-            drawn += batch_size(self.order, self.settings, drawn)
-        return drawn
+    def batch_size(self, drawn: int) -> int:
+        """Return the number of examples in the next global batch."""
+        return self.settings.batch_size or self.order.count_within(drawn, self.settings.batch_tokens or 0)
 
     def batch_after(self, drawn: int) -> tuple[list[Example], Sequence[Batch]]:
-        examples = self.order.examples(
-            drawn, batch_size(self.order, self.settings, drawn), self.group.rank, self.group.size
-        )
+        """Return this rank's examples of the next batch, and their micro-batches."""
+        examples = self.order.examples(drawn, self.batch_size(drawn), self.group.rank, self.group.size)
         return examples, self.micro_batches(examples) if examples else []
 
     def rank_batch(self, drawn: int) -> RankBatch:
-        """Every rank gets as many micro-batches, with the same heads, or an exchange of gradients would never end."""
+        """Return this rank's part of the next batch. All ranks must call this together."""
         examples, batches = self.batch_after(drawn)
         tokens = sum(len(example.input) + len(example.target) for example in examples)
-        every = self.group.all_gather((self.loss_fn.counts(examples), len(examples), tokens, len(batches)))
-        counts = Counter[str]()
-        for own, *_ in every:
-            counts.update(own)
+        gathered = self.group.all_gather((self.loss_fn.counts(examples), len(examples), tokens, len(batches)))
+        rank_counts, rank_examples, rank_tokens, rank_batches = zip(*gathered, strict=True)
+        loss_counts: Counter[str] = Counter()
+        for counts in rank_counts:
+            loss_counts.update(counts)
         if self.group.size > 1:
-            heads = {head: picks for head, picks in self._heads.items() if counts[head]}
-            if missing := max(own[3] for own in every) - len(batches):
-                batches = [*batches, *[self._filler(heads)] * missing]
-            padding = {head: form.padding(1) for head, form in heads.items()}
+            # The gradient exchange would hang unless all ranks run as many micro-batches, through the same heads.
+            padding = {head: targets.padding(1) for head, targets in self._sample_targets.items() if loss_counts[head]}
+            if missing := max(rank_batches) - len(batches):
+                candidates = self.order.one_example_per_task()
+                filler = next(example for example in candidates if example.head_targets.keys() <= padding.keys())
+                batches = [*batches] + [self.micro_batches([filler])[0].as_padding()] * missing
             batches = [batch._replace(targets=padding | batch.targets) for batch in batches]
-        return RankBatch(batches, counts, sum(own[1] for own in every), sum(own[2] for own in every))
+        return RankBatch(batches, loss_counts, sum(rank_examples), sum(rank_tokens))
 
     @cached_property
-    def _heads(self) -> dict[str, HeadBatch]:
-        return head_batches(examples := self.order.one_of_each(), np.zeros(len(examples), np.int64))
-
-    def _filler(self, heads: Mapping[str, HeadBatch]) -> Batch:
-        example = next(own for own in self.order.one_of_each() if own.head_targets.keys() <= heads.keys())
-        return self.micro_batches([example])[0].as_padding()
+    def _sample_targets(self) -> dict[str, HeadBatch]:
+        examples = self.order.one_example_per_task()
+        return head_batches(examples, np.zeros(len(examples), np.int64))
 
 
-def batch_size(order: DataOrder, settings: TrainSettings, drawn: int) -> int:
-    """Of the batch that follows the first `drawn` examples."""
-    return settings.batch_size or order.count_within(drawn, settings.batch_tokens or 0)
-
-
-def new_phase(settings: TrainSettings, order: DataOrder, hardware: Hardware, tokens: int) -> Phase:
-    """The phase, with the layout that suits the hardware, in micro-batches of `tokens`."""
-    group = hardware.group
+def new_phase(settings: TrainSettings, order: DataOrder, hardware: Hardware, micro_batch_tokens: int) -> Phase:
+    """Return a phase whose micro-batches are ragged or, if the hardware compiles, packed to one shape."""
+    phase = Phase(settings, order, Ragged(micro_batch_tokens), hardware.group)
     if not hardware.compile:
-        return Phase(settings, order, Ragged(tokens), group)
-    # The shape comes from the first rank's part of the run's first batches, wherever it resumes.
-    batches, drawn = list[list[Example]](), 0
-    while sum(map(len, batches)) < _EXAMPLES_TO_FIT_ROWS and len(batches) < _BATCHES_TO_FIT_ROWS:
-        batches.append(order.examples(drawn, size := batch_size(order, settings, drawn), 0, group.size))
+        return phase
+    # Fit the shape to rank 0's part of the first batches, so that it is the same on all ranks and after any resume.
+    sample: list[list[Example]] = []
+    drawn = 0
+    while sum(map(len, sample)) < _SHAPE_SAMPLE_EXAMPLES and len(sample) < _SHAPE_SAMPLE_BATCHES:
+        size = phase.batch_size(drawn)
+        sample.append(order.examples(drawn, size, 0, hardware.group.size))
         drawn += size
-    return Phase(settings, order, Packed.best_for(batches, order.longest, tokens, order.one_of_each()), group)
+    packed = Packed.best_for(sample, order.longest, micro_batch_tokens, order.one_example_per_task())
+    return Phase(settings, order, packed, hardware.group)

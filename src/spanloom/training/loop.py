@@ -29,75 +29,76 @@ class StepResult(NamedTuple):
 
 
 class NonFiniteError(SpanloomError):
-    """A step's loss or gradient was not finite, and so the step was not taken."""
+    """A step's loss or gradient was not finite, so the weights were not updated."""
 
 
 def train(
     model: Model, optimizer: Optimizer, phase: Phase, engine: Engine, seed: int, position: Position
 ) -> Iterator[StepResult]:
     """Take the steps of `phase` that remain after `position`, and yield after each."""
-    forward, group = engine.wrap_model(model), engine.hardware.group
+    settings = phase.settings
+    assert settings.steps is not None and settings.task is not None
+    group = engine.hardware.group
+    wrapped_model = engine.wrap_model(model)
     optimizer.update = engine.compile(optimizer.eager_update)
     parameters: list[Tensor] = list(model.parameters())
     model.zero_grad()
 
-    def backward(batch: Batch, keys: Tensor, counts: dict[str, Tensor]) -> Tensor:
-        """Add a micro-batch's part of the whole batch's loss to the gradients, and return that part."""
-        with engine.autocast():
-            loss = torch.stack(
-                [total / counts[name] for name, total in forward(batch, keys, phase.loss_fn).items()]
-            ).sum()
+    def local_gradients() -> list[Tensor]:
+        return [local_shard(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+    @engine.wrap_step
+    def backward(batch: Batch, keys: Tensor, divisors: dict[str, Tensor]) -> Tensor:
+        """Accumulate the gradients of a micro-batch, and return its part of the batch's loss."""
+        with engine.hardware.autocast():
+            loss_sums = wrapped_model(batch, keys, phase.loss_fn)
+            loss = torch.stack([total / divisors[name] for name, total in loss_sums.items()]).sum()
         loss.backward()
         return loss.detach()
 
-    def gradients() -> list[Tensor]:
-        return [local_shard(tensor.grad) for tensor in parameters if tensor.grad is not None]
-
+    @engine.wrap_step
     def gradient_norm() -> Tensor:
-        norm = torch.nn.utils.get_total_norm(gradients())
+        norm = torch.nn.utils.get_total_norm(local_gradients())
         return group.all_reduce(norm**2).sqrt() if is_sharded(parameters[0]) else norm
 
-    def update(rate: Tensor, norm: Tensor, largest_norm: float | None) -> None:
-        if largest_norm:
-            torch._foreach_mul_(gradients(), (largest_norm / (norm + 1e-6)).clamp(max=1))
-        optimizer.step(rate)
+    @engine.wrap_step
+    def update(lr: Tensor, norm: Tensor) -> None:
+        if settings.clip_norm:
+            torch._foreach_mul_(local_gradients(), (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
+        optimizer.step(lr)
         engine.clear_gradients(parameters)
 
-    settings = phase.settings
-    assert settings.steps is not None and settings.task is not None
-    run_backward, run_update = engine.wrap_step(backward), engine.wrap_step(update)
-    run_gradient_norm = engine.wrap_step(gradient_norm)
-    upcoming = None
-    while position.step < phase.first + settings.steps:
-        began, step, drawn = time.perf_counter(), position.step + 1, position.drawn.get(settings.task, 0)
-        if position.step in phase.skips:
-            drawn, upcoming = phase.past_skips(position.step, drawn), None
-        share = upcoming or phase.rank_batch(drawn)
-        drawn += share.examples
+    prefetched = None
+    while position.step < phase.start_step + settings.steps:
+        start_time = time.perf_counter()
+        step = position.step + 1
+        drawn = position.drawn.get(settings.task, 0)  # the number of examples used so far
+        for _ in range(phase.skips.get(position.step, 0)):
+            drawn += phase.batch_size(drawn)
+            prefetched = None
+        batch = prefetched or phase.rank_batch(drawn)
+        drawn += batch.examples
 
-        # Gradients are averaged over the ranks, so each divides by its part of the count.
-        # A packed micro-batch has every head, even one that this batch has no targets for.
-        totals = dict.fromkeys(model.heads, 0.0) | dict(share.counts)
-        counts = {name: torch.tensor(max(1.0, total) / group.size) for name, total in totals.items()}
-        parts = []
-        for index, batch in enumerate(share.micro_batches):
+        # A packed micro-batch runs every head, even one for which this batch has no targets.
+        counts = dict.fromkeys(model.heads, 0.0) | dict(batch.loss_counts)
+        # Gradients are averaged over the ranks, so each rank divides by its part of the count.
+        divisors = {name: torch.tensor(max(1.0, count) / group.size) for name, count in counts.items()}
+        losses = []
+        for index, micro_batch in enumerate(batch.micro_batches):
             keys = dropout_keys(derive_seed(seed, "dropout", step, group.rank, index), model.dropout_sites)
-            with engine.accumulating(is_last=index == len(share.micro_batches) - 1):
-                parts.append(run_backward(batch, keys, counts))
-        norm, mean = run_gradient_norm(), group.all_reduce(torch.stack(parts).sum()) / group.size
+            with engine.gradient_sync(enabled=index == len(batch.micro_batches) - 1):
+                losses.append(backward(micro_batch, keys, divisors))
+        norm = gradient_norm()
+        mean_loss = group.all_reduce(torch.stack(losses).sum()) / group.size
 
-        # An accelerator is still busy with the above, so the next batch is built in time that is free.
-        upcoming = phase.rank_batch(drawn)
-        loss, norm_value = torch.stack([mean, norm]).tolist()  # the step's one wait
+        # An accelerator is still busy with the above, so building the next batch now costs no time.
+        prefetched = phase.rank_batch(drawn)
+        loss, norm_value = torch.stack([mean_loss, norm]).tolist()  # the step's only wait for the device
         if not math.isfinite(loss + norm_value):
             raise NonFiniteError(f"Step {step} has a loss of {loss:g} and a gradient norm of {norm_value:g}.")
-        rate = learning_rate(settings.learning_rate, position.step - phase.schedule_first)
-        run_update(torch.tensor(rate), norm, settings.clip_norm)
+        lr = learning_rate(settings.learning_rate, position.step - phase.schedule_start_step)
+        update(torch.tensor(lr), norm)
 
-        position = Position(
-            step,
-            position.drawn | {settings.task: drawn},
-            position.tokens + share.tokens,
-            position.seconds + time.perf_counter() - began,
-        )
-        yield StepResult(position, loss, rate, norm_value)
+        seconds = position.seconds + time.perf_counter() - start_time
+        position = Position(step, position.drawn | {settings.task: drawn}, position.tokens + batch.tokens, seconds)
+        yield StepResult(position, loss, lr, norm_value)
