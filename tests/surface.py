@@ -1,4 +1,4 @@
-"""All that users' scripts can name, and the page of recipe keys. `make docs` runs this to write both."""
+"""Lists the public surface (all that users' scripts can name) and renders docs/keys.md. `make docs` writes both."""
 
 import inspect
 from pathlib import Path
@@ -15,24 +15,28 @@ from spanloom.recipe.loading import shipped_recipes
 from spanloom.tasks import builtin
 
 ROOT = Path(__file__).parents[1]
-PROMISED, KEYS = ROOT / "tests/surface.txt", ROOT / "docs/keys.md"
+SURFACE_FILE = ROOT / "tests/surface.txt"
+KEYS_PAGE = ROOT / "docs/keys.md"
 
 
 def commands(command=None, name="spanloom"):
+    """Yield every command and subcommand, with its full name."""
     command = command or typer.main.get_command(app)
     yield name, command
-    for word, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{name} {word}")
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from commands(subcommand, f"{name} {word}")
 
 
-def recipe_keys(schema=None, key=""):
-    """Each dotted key with its entry. `*` stands for a name of the user's own."""
-    for form in (schema or json_schema()).get("anyOf", [schema or json_schema()]):
+def recipe_keys(schema=None, parent=""):
+    """Yield each dotted key with its entry in the JSON Schema. `*` stands for a name that the user chooses."""
+    schema = schema or json_schema()
+    for form in schema.get("anyOf", [schema]):
         for name, entry in form.get("properties", {}).items():
-            yield (inner := f"{key}.{name}".lstrip(".")), entry
-            yield from recipe_keys(entry, inner)
-        if isinstance(values := form.get("additionalProperties"), dict):
-            yield from recipe_keys(values, f"{key}.*")
+            key = f"{parent}.{name}".lstrip(".")
+            yield key, entry
+            yield from recipe_keys(entry, key)
+        if isinstance(form.get("additionalProperties"), dict):
+            yield from recipe_keys(form["additionalProperties"], f"{parent}.*")
 
 
 def choices(entry):
@@ -40,57 +44,68 @@ def choices(entry):
 
 
 def surface():
-    """A line for each thing. What is required is log_text by a line's absence, so that a new requirement is a loss."""
+    """Yield a line for each public name. Required arguments share one line, which a new requirement would remove."""
+    yield from command_lines()
+    yield from python_lines()
+    for key, entry in recipe_keys():
+        yield f"recipe {key}"
+        yield from (f"recipe {key}: {choice}" for choice in choices(entry))
+    for section in (Cluster, Slurm, Kubernetes, Cloud):
+        yield from (f"cluster {section.__name__}.{key}" for key in section.model_fields)
+    yield from (f"task {name}" for name in builtin.all_names())
+    yield from (f"metric {name}" for name in METRICS | ENTITY_METRICS)
+    yield from (f"shipped {name}" for name in shipped_recipes())
+
+
+def command_lines():
     for name, command in commands():
         yield name
-        arguments = [own for own in command.params if own.param_type_name == "argument"]
-        options = [own for own in command.params if own not in arguments]
-        yield from (f"{name} argument {at}: {own.name}" for at, own in enumerate(arguments))
-        yield from (f"{name} {flag}" for own in options for flag in (*own.opts, *own.secondary_opts))
-        yield f"{name} needs only: {' '.join(own.name for own in command.params if own.required)}".strip()
-    for key, entry in recipe_keys():
-        yield from (f"recipe {key}", *(f"recipe {key}: {choice}" for choice in choices(entry)))
-    yield from (
-        f"cluster {own.__name__}.{key}" for own in (Cluster, Slurm, Kubernetes, Cloud) for key in own.model_fields
-    )
-    functions = {name: getattr(spanloom, name) for name in spanloom.__all__}
-    for name, own in (functions | {f"load().{x}": getattr(Predictor, x) for x in ("predict", "probabilities")}).items():
+        arguments = [param for param in command.params if param.param_type_name == "argument"]
+        options = [param for param in command.params if param not in arguments]
+        yield from (f"{name} argument {index}: {argument.name}" for index, argument in enumerate(arguments))
+        yield from (f"{name} {flag}" for option in options for flag in (*option.opts, *option.secondary_opts))
+        yield f"{name} needs only: {' '.join(param.name for param in command.params if param.required)}".strip()
+
+
+def python_lines():
+    exported = {name: getattr(spanloom, name) for name in spanloom.__all__}
+    exported |= {f"load().{method}": getattr(Predictor, method) for method in ("predict", "probabilities")}
+    for name, value in exported.items():
         yield f"python {name}"
-        parameters = list(inspect.signature(own).parameters.values()) if inspect.isfunction(own) else []
-        for at, one in enumerate(parameters):
-            yield f"python {name}: {one.name}" + f", at {at}" * (one.kind == one.POSITIONAL_OR_KEYWORD)
+        parameters = inspect.signature(value).parameters.values() if inspect.isfunction(value) else []
+        for index, parameter in enumerate(parameters):
+            position = f", at {index}" if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
+            yield f"python {name}: {parameter.name}{position}"
         if parameters:
-            yield f"python {name} needs only: {' '.join(one.name for one in parameters if one.default is one.empty)}"
-    for kind, names in (
-        ("task", builtin.all_names()),
-        ("metric", METRICS | ENTITY_METRICS),
-        ("shipped", shipped_recipes()),
-    ):
-        yield from (f"{kind} {name}" for name in names)
+            required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+            yield f"python {name} needs only: {' '.join(required)}"
 
 
 def keys_page():
-    entries, order = dict(recipe_keys()), described()
-    lines = ["# Recipe keys", "", "Made from the schema by `make docs`. [Recipes](recipes.md) explains the language."]
+    entries = dict(recipe_keys())
+    keys = described_keys()
     header = ["", "| Key | Default | Meaning |", "|---|---|---|"]
-    lines += header
-    for key in order:
+    introduction = "`make docs` generates this page from the schema. [Recipes](recipes.md) explains the syntax."
+    lines = ["# Recipe keys", "", introduction, *header]
+    for key in keys:
         meaning, _, default = entries[key]["description"].partition("\n\nDefault: ")
-        if any(other.startswith(f"{key}.") for other in order) and "." not in key:
-            lines += ["", f"## `{key}`", *["", meaning] * bool(meaning), *header]
+        if "." not in key and any(other.startswith(f"{key}.") for other in keys):
+            lines += ["", f"## `{key}`"]
+            lines += ["", meaning, *header] if meaning else header
             continue
-        listed = ", ".join(f"`{own}`" for own in choices(entries[key]) if key != "model.preset")
+        if key != "model.preset" and choices(entries[key]):
+            meaning = ", ".join(f"`{choice}`" for choice in choices(entries[key])) + f". {meaning}"
         name = key.partition(".")[2].removeprefix("*.") or key
-        lines.append(f"| `{name}` | {default} | {f'{listed}. ' * bool(listed)}{meaning} |")
+        lines.append(f"| `{name}` | {default} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
-def described():
+def described_keys():
     lines = (ROOT / "src/spanloom/recipe/keys.yaml").read_text().splitlines()
     return [line.partition(":")[0] for line in lines if line and not line.startswith("#")]
 
 
 if __name__ == "__main__":
-    KEYS.write_text(keys_page())
-    promised = PROMISED.read_text().splitlines() if PROMISED.exists() else []
-    PROMISED.write_text("".join(f"{line}\n" for line in sorted({*promised, *surface()})))
+    KEYS_PAGE.write_text(keys_page())
+    recorded = SURFACE_FILE.read_text().splitlines() if SURFACE_FILE.exists() else []
+    SURFACE_FILE.write_text("".join(f"{line}\n" for line in sorted({*recorded, *surface()})))

@@ -38,7 +38,7 @@ def with_task_keys(*lines):
     return RECIPE.replace("train:\n  epochs", "".join(f"    {line}\n" for line in lines) + "train:\n  epochs")
 
 
-def test_a_value_is_what_its_key_needs(load):
+def test_a_scalar_gets_the_type_of_its_key(load):
     recipe = load(with_task_keys("labels: {Yes: No, 007: 1.50, null: true, 1e3: ~}", "where: {lang: no}"), "seed=1e3")
     assert recipe.tasks["replies"].labels == {"Yes": "No", "007": "1.50", "null": "true", "1e3": "~"}
     assert recipe.tasks["replies"].where == {"lang": ["no"]}
@@ -50,15 +50,10 @@ def test_defaults(load):
     written = recipe.as_written()
     assert written["model"] == {"from": "google-t5/t5-small", "dropout_rate": 0.1}
     assert written["train"]["optimizer"] == {"name": "adafactor", "scale_parameter": False}
-    assert (written["train"]["learning_rate"]["schedule"], written["train"]["learning_rate"]["peak"]) == (
-        "constant",
-        1e-3,
-    )
-    assert (written["train"]["task"], written["train"]["steps"], written["checkpoints"]["every"]) == (
-        "replies",
-        300,
-        30,
-    )
+    assert written["train"]["learning_rate"]["schedule"] == "constant"
+    assert written["train"]["learning_rate"]["peak"] == 1e-3
+    assert (written["train"]["task"], written["train"]["steps"]) == ("replies", 300)
+    assert written["checkpoints"]["every"] == 30
     assert (written["evaluate"]["every"], written["evaluate"]["select"]) == (30, "replies/accuracy")
     assert load(RECIPE, "tasks.replies.validation=null").evaluate.select == "last"
 
@@ -71,10 +66,11 @@ def test_a_resolved_recipe_reads_back_as_itself(load):
     assert recipe.train[0].learning_rate[1].steps == 45
 
 
-def test_overrides_reach_into_short_forms_and_displace_their_alternative(load):
+def test_overrides_expand_short_forms_and_replace_alternative_keys(load):
     overrides = ["train.steps=50", "model.dropout_rate=0", "train.learning_rate.warmup=5", "train.batch_tokens=512"]
     recipe = load(RECIPE, *overrides, "tasks.replies.input={a}: {b}=c", "tasks.replies.metrics=[f1_macro, accuracy]")
-    phase, task = recipe.train[0], recipe.tasks["replies"]
+    phase = recipe.train[0]
+    task = recipe.tasks["replies"]
     assert (phase.steps, phase.epochs, phase.batch_size, phase.batch_tokens) == (50, None, None, 512)
     assert (phase.learning_rate[0].peak, phase.learning_rate[0].warmup) == (1e-3, 5)
     assert (recipe.model.source, recipe.model.config_keys) == ("google-t5/t5-small", {"dropout_rate": 0})
@@ -82,7 +78,7 @@ def test_overrides_reach_into_short_forms_and_displace_their_alternative(load):
     assert load(RECIPE, "model.preset=t5-1.1-small").model.source is None
 
 
-def test_paths_belong_to_the_file_or_for_an_override_to_the_current_folder(load, tmp_path, monkeypatch):
+def test_paths_are_relative_to_the_recipe_and_override_paths_to_the_current_folder(load, tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "local").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
@@ -93,18 +89,14 @@ def test_paths_belong_to_the_file_or_for_an_override_to_the_current_folder(load,
 
 
 def test_variables(load, tmp_path):
-    text = (
-        RECIPE.replace("train.tsv", "${lang}-${seed}.tsv").replace("reply: {text}", "costs ${price}")
-        + "vars: {lang: en}"
-    )
-    task = load(text, "vars.lang=ar", "seed=7").tasks["replies"]
+    text = RECIPE.replace("train.tsv", "${lang}-${seed}.tsv").replace("reply: {text}", "costs ${price}")
+    task = load(text + "vars: {lang: en}", "vars.lang=ar", "seed=7").tasks["replies"]
     assert (task.train, task.input) == (str(tmp_path / "data/ar-7.tsv"), "costs ${price}")
 
 
 def test_anchors_and_merges(load):
-    text = RECIPE.replace("  replies:", "  replies: &base").replace(
-        "train:\n  e", "  other: {<<: *base, test: 0.2}\ntrain:\n  e"
-    )
+    text = RECIPE.replace("  replies:", "  replies: &base")
+    text = text.replace("train:\n  epochs", "  other: {<<: *base, test: 0.2}\ntrain:\n  epochs")
     recipe = load(text, "train.task=other")
     assert (recipe.tasks["other"].input, recipe.tasks["other"].test) == ("reply: {text}", 0.2)
 
@@ -127,7 +119,10 @@ def test_a_recipe_saved_on_windows(load, encoding):
         (RECIPE + "  task: reply\n", "line 11: train.task: there is no task 'reply'. Did you mean 'replies'"),
         (RECIPE + "  optimizer: sgd\n", "line 11: train.optimizer: it should be 'adafactor', 'adam', 'adamw'"),
         (RECIPE + "  optimizer: {beta1: 0.5}\n", "train.optimizer.beta1: Adafactor has no such setting"),
-        (RECIPE + "hardware: {precision: fp16}\n", "line 11: hardware.precision: fp16 is refused. T5 .* 65504"),
+        (
+            RECIPE + "hardware: {precision: fp16}\n",
+            "line 11: hardware.precision: fp16 is refused. .* bfloat16 .* 65504",
+        ),
         (RECIPE + "hardware: {devices: 0}\n", "hardware.devices"),
         (RECIPE + "checkpoints: {every: soon}\n", "checkpoints.every: write a number of steps"),
         (RECIPE + "evaluate: {select: replies/bleu}\n", "line 11: evaluate.select: nothing scores"),
@@ -136,7 +131,7 @@ def test_a_recipe_saved_on_windows(load, encoding):
         (RECIPE + "\tsteps: 5\n", "line 11: .* Indent with spaces"),
         (RECIPE.replace("1e-3", "nan"), "line 10: train.learning_rate: it should be a finite number"),
         (RECIPE.replace("1e-3", "[{peak: 1}, {peak: 2}]"), "train.learning_rate.0: every stage but the last needs"),
-        (RECIPE.replace("1e-3", "{schedule: inverse_sqrt}"), "train.learning_rate.warmup: inverse_sqrt falls"),
+        (RECIPE.replace("1e-3", "{schedule: inverse_sqrt}"), "train.learning_rate.warmup: inverse_sqrt decays"),
         (RECIPE.replace('"{gold}"', "{gold}"), "line 7: tasks.replies.target: a template is text. Put it in quotes"),
         (RECIPE.replace('"{gold}"', "gold"), 'line 7: tasks.replies.target: .* Did you mean "{gold}"'),
         (RECIPE.replace('"reply: {text}"', "reply: {text}"), "line 6: this is not valid YAML .* put quotes"),
@@ -176,24 +171,17 @@ def test_a_mistake_names_its_line_and_the_likely_fix(load, text, message):
         ("steps", "Write KEY=VALUE"),
     ],
 )
-def test_a_mistaken_override_is_named(load, override, message):
+def test_an_invalid_override_is_named_in_the_error(load, override, message):
     with pytest.raises(InputError, match=message):
         load(RECIPE, override)
 
 
-def test_no_edit_of_a_recipe_gives_anything_but_a_recipe_or_a_clear_error(load):
-    generator, refused = random.Random(0), 0
+def test_a_randomly_edited_recipe_loads_or_raises_an_input_error(load):
+    generator = random.Random(0)
+    refused = 0
     keys = ["model", "tasks", "tasks.replies", "tasks.replies.labels", "tasks.replies.test", "tasks.replies.input"]
-    keys += [
-        "train",
-        "train.optimizer",
-        "train.learning_rate",
-        "mixtures",
-        "mixtures.a",
-        "evaluate.task",
-        "vars",
-        "seed",
-    ]
+    keys += ["train", "train.optimizer", "train.learning_rate", "mixtures", "mixtures.a", "evaluate.task"]
+    keys += ["vars", "seed"]
     values = ["", "1", "x", "[]", "{}", "[[1]]", "{a: {b: c}}", "[null]", "[{}]", "-1", "'", "${seed}", "a\0b"]
     for _ in range(300):
         text = list(RECIPE)
@@ -209,24 +197,19 @@ def test_no_edit_of_a_recipe_gives_anything_but_a_recipe_or_a_clear_error(load):
 
 @pytest.mark.parametrize(
     "path",
-    [own for own in sorted(SHIPPED.glob("*.yaml")) if "\nsweep:" not in own.read_text()],
+    [path for path in sorted(SHIPPED.glob("*.yaml")) if "\nsweep:" not in path.read_text()],
     ids=lambda path: path.stem,
 )
 def test_shipped_recipes_load_by_name(path):
     corpora = [f"tasks.{name}.corpus=corpus" for name in re.findall(r"(\w+): \{corpus: null", path.read_text())]
-    recipe = with_family_defaults(
-        load_recipe(path.stem, corpora)[0], PRESETS["bert-base" if "bert" in path.stem else "t5-small"]
-    )
+    config = PRESETS["bert-base" if "bert" in path.stem else "t5-small"]
+    recipe = with_family_defaults(load_recipe(path.stem, corpora)[0], config)
     assert all(corpora or task.dataset or Path(task.train).is_file() for task in recipe.tasks.values())
 
 
-def test_keys_under_a_built_in_task_s_name_change_it():
+def test_keys_under_the_name_of_a_built_in_task_override_its_settings():
     name = "circa_v100_0_expln_nli_relaxed_unmatched948"
     recipe, _ = load_recipe("circa-small", ["vars.kind=unmatched", "seed=948", f"tasks.{name}.input_length=64"])
     task = recipe.tasks[name]
-    assert (recipe.train[0].task, task.dataset, task.split_seed, task.input_length) == (
-        name,
-        "circa/unmatched",
-        948,
-        64,
-    )
+    assert recipe.train[0].task == name
+    assert (task.dataset, task.split_seed, task.input_length) == ("circa/unmatched", 948, 64)

@@ -1,32 +1,26 @@
-"""The `evaluate` section of a recipe."""
+"""The `evaluate` section of a recipe. recipe/keys.yaml describes each key."""
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from spanloom.errors import InputError
-from spanloom.settings import Count, Settings
-from spanloom.tasks.settings import Names
+from spanloom.settings import Count, Free, Key, NonEmptyList, Settings
 
-MOST_BEAMS = 64
-Splits = Annotated[
-    list[Literal["train", "validation", "test"]],
-    Field(min_length=1),
-    BeforeValidator(lambda x: x if isinstance(x, list) else [x]),
-]
+MAX_BEAMS = 64
 
 
 class EvaluateSettings(Settings):
-    task: Names | None = None  # None: what is trained on
-    split: Splits | None = None  # for a recipe that only evaluates. None: validation; or test, if there is no other
-    every: Count | None = None  # None: each checkpoint
-    limit: Count | None = None  # rows of each validation split
-    test_limit: Count | None = None
-    select: str | None = None  # TASK/METRIC, MIXTURE/average, mean or last
-    patience: Count | None = None  # validations in a row without a better score, after which training ends
-    beams: Annotated[Count, Field(le=MOST_BEAMS)] = 1
+    task: Annotated[NonEmptyList[str] | None, Key(resume="free", eval_override=True)] = None  # None: the trained ones
+    split: Free[NonEmptyList[Literal["train", "validation", "test"]] | None] = None  # only without a `train` section
+    every: Free[Count | None] = None  # None: at each checkpoint
+    limit: Free[Count | None] = None  # rows of each validation split
+    test_limit: Free[Count | None] = None
+    select: Free[str | None] = None  # TASK/METRIC, MIXTURE/average, mean or last
+    patience: Free[Count | None] = None  # Training ends after this many validations in a row without a better score.
+    beams: Annotated[Count, Field(le=MAX_BEAMS), Key(resume="free", eval_override=True)] = 1
 
 
 def check_beams(beams: int) -> None:
-    if not 1 <= beams <= MOST_BEAMS:
-        raise InputError(f"--beams must be between 1 and {MOST_BEAMS}.")
+    if not 1 <= beams <= MAX_BEAMS:
+        raise InputError(f"--beams must be between 1 and {MAX_BEAMS}.")

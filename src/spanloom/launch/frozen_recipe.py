@@ -2,18 +2,17 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
-from spanloom.recipe.document import Document
+from spanloom.recipe.document import Document, find_strings
+from spanloom.recipe.keys import find_key
 from spanloom.recipe.loading import resolve_values
 from spanloom.recipe.schema import Recipe
 from spanloom.storage.hub import HubModel
 from spanloom.storage.stores import is_url
-from spanloom.tasks.settings import SPLITS
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +22,8 @@ def freeze_recipe(document: Document, plan: Plan | None, devices: int) -> dict[s
     values = plan.recipe.as_written() if plan and plan.steps else resolve_values(document)
     model = values.get("model")
     model = dict(model) if isinstance(model, dict) else {"from": model}
-    for key in ("from", "tokenizer"):
-        name = hub_name(str(model.get(key) or ""))
+    for key, value in model.items():
+        name = hub_name(str(value or "")) if find_key(("model", key)).path == "model" else ""
         if plan and name and not is_url(name) and not os.path.isabs(name):  # noqa: PTH117
             model[key] = HubModel(name).pinned_name
     hardware = dict(values.get("hardware") or {})
@@ -35,17 +34,11 @@ def freeze_recipe(document: Document, plan: Plan | None, devices: int) -> dict[s
 
 def local_inputs(recipe: Recipe) -> list[str]:
     """Return the local files, globs and folders that the recipe reads."""
-    return list(dict.fromkeys(path for path in _input_locations(recipe) if path.startswith("/")))
-
-
-def _input_locations(recipe: Recipe) -> Iterator[str]:
-    if recipe.model:
-        yield from filter(None, (recipe.model.source, recipe.model.tokenizer))
-    for task in (task.model_dump() for task in recipe.tasks.values()):
-        for files in (task.get(key) for key in (*SPLITS, "corpus")):
-            files = list(files.values()) if isinstance(files, dict) else files
-            yield from map(str, files if isinstance(files, list) else [files])
-        metrics = task.get("metrics") or []
-        for metric in metrics.values() if isinstance(metrics, dict) else metrics:
-            if match := IMPORT_PATH.fullmatch(metric):
-                yield match["module"]
+    paths = []
+    for keys, text in find_strings(recipe.as_written()):
+        kind = find_key(keys).path
+        if kind in ("model", "data"):
+            paths.append(text)
+        elif kind == "metric" and (match := IMPORT_PATH.fullmatch(text)):
+            paths.append(match["module"])
+    return list(dict.fromkeys(path for path in paths if path.startswith("/")))

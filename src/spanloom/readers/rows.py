@@ -13,18 +13,18 @@ from pydantic import AfterValidator, Field, field_validator
 
 from spanloom.errors import InputError, suggest
 from spanloom.readers.files import check_encoding
-from spanloom.settings import Settings
+from spanloom.settings import Free, Settings
 
 
 class TableFormat(Settings):
     """A task's `format` section. Whatever is left unset is detected from the file."""
 
-    encoding: Annotated[str | None, AfterValidator(lambda name: name and check_encoding(name))] = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    quoting: Literal["auto", "none", "csv"] = "auto"
-    columns: list[str] | None = None  # the column names of a file with no header
-    sheet: str | None = None
-    conll: bool | None = None  # whether the file has one word on each line
+    encoding: Free[Annotated[str | None, AfterValidator(lambda name: name and check_encoding(name))]] = None
+    delimiter: Free[Annotated[str, Field(min_length=1, max_length=1)] | None] = None
+    quoting: Free[Literal["auto", "none", "csv"]] = "auto"
+    columns: Free[list[str] | None] = None  # the column names of a file with no header
+    sheet: Free[str | None] = None
+    conll: Free[bool | None] = None  # whether the file has one word on each line
 
     @field_validator("delimiter", mode="before")
     @classmethod

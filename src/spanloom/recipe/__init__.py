@@ -1,1 +1,1 @@
-"""From YAML and overrides to typed settings."""
+"""Turns a YAML recipe and its overrides into validated settings."""

@@ -1,4 +1,4 @@
-"""`KEY=VALUE` on the command line."""
+"""Parses `KEY=VALUE` overrides, and applies them to a recipe before it is validated."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -7,23 +7,21 @@ from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
 from spanloom.readers.objects import parse_index
-from spanloom.recipe.document import DEEPEST, Document, Keys, from_mapping, parse, whole_characters
+from spanloom.recipe.document import MAX_DEPTH, Document, Keys, copy_values, find_strings, join_surrogates, parse_yaml
+from spanloom.recipe.keys import find_key
 from spanloom.recipe.paths import RelativePath, anchor_paths
 from spanloom.storage.stores import is_url, reject_credentials
-from spanloom.tasks.settings import TEMPLATES
-from spanloom.training.settings import ALTERNATIVES, inherited
+from spanloom.training.settings import inherit_phase_keys
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
-# The key that a section's short form stands for, by the section's own key.
-_SHORT_FOR = {"model": "from", "optimizer": "name", "learning_rate": "peak"}
-_EITHER = (*ALTERNATIVES, ("from", "preset", "config"))  # Each key displaces the others of its group.
-
 
 class Change(NamedTuple):
+    """A new value for one key, from an override or a sweep."""
+
     keys: Keys
     value: Any
-    origin: str
+    origin: str  # where the change was written, for error messages
 
 
 def apply_overrides(document: Document, overrides: Overrides) -> None:
@@ -32,89 +30,82 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
 
 
 def changes_in(overrides: Overrides) -> list[Change]:
+    """Parse `KEY=VALUE` strings, or a mapping from dotted keys to values."""
     if isinstance(overrides, Mapping):
-        given = from_mapping(dict(overrides)).values
-        return [Change(tuple(key.split(".")), value, f"the override {key}") for key, value in given.items()]
-    changes = []
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        key, equals, text = (reject_credentials(override) if is_url(override) else override).partition("=")
-        key, text = whole_characters(key, "An override"), whole_characters(text, "An override", may_name_a_file=True)
-        keys, origin = tuple(key.strip().split(".")), f"the override {override}"
-        if not equals or not all(keys):
-            raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.steps=50.")
-        changes.append(Change(keys, _value(keys, text.strip(), origin), origin))
-    return changes
+        values = copy_values(dict(overrides))
+        return [Change(tuple(key.split(".")), value, f"the override {key}") for key, value in values.items()]
+    return [_parse_override(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
 
 
-def _value(keys: Keys, text: str, origin: str) -> Any:
-    """Lists, mappings and quoted text are YAML. The rest stands as typed, so that templates need no second quotes."""
-    is_template = (keys[0] == "tasks" and ".".join(keys[2:]) in TEMPLATES) or keys == ("tokenizer", "add")
-    if text in ("", "null") or text.startswith(("[", '"', "'") if is_template else ("[", '"', "'", "{")):
-        return parse(text, origin, {}, keys)
-    return text
-
-
-def _refuse_stray_bytes(value: Any, key: str) -> None:
-    """A terminal in another encoding sends them, and only a path can use them."""
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            _refuse_stray_bytes(inner, key)
-    elif isinstance(value, str) and (not isinstance(value, RelativePath) or value.kind == "metric"):
-        whole_characters(value, f"the override {key}")
+def _parse_override(override: str) -> Change:
+    """Lists, mappings and quoted text are read as YAML. The rest is taken as typed, so templates need no quotes."""
+    key, equals, text = (reject_credentials(override) if is_url(override) else override).partition("=")
+    keys = tuple(join_surrogates(key, "An override").strip().split("."))
+    text = join_surrogates(text, "An override", may_be_path=True).strip()
+    if not equals or not all(keys):
+        raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.steps=50.")
+    origin = f"the override {override}"
+    is_mapping = text.startswith("{") and find_key(keys).syntax == "yaml"
+    is_yaml = is_mapping or text in ("", "null") or text.startswith(("[", '"', "'"))
+    return Change(keys, parse_yaml(text, origin, keys)[0] if is_yaml else text, origin)
 
 
 def apply(document: Document, keys: Keys, value: Any, origin: str) -> None:
-    if len(keys) > DEEPEST:
-        raise InputError(f"{origin}: its key is past the limit of {DEEPEST} levels.")
-    section: Any = document.values
-    if keys == ("model",) and isinstance(value, str) and isinstance(model := section.get("model"), dict):
-        # It is short for `model.from`. Only a preset's sizes have nothing to say about another model.
-        is_fresh = model.get("preset") or model.get("config")
-        section["model"] = {key: own for key, own in model.items() if key == "dropout_rate" or not is_fresh}
+    """Set one key of the document, and create the sections above it."""
+    if len(keys) > MAX_DEPTH:
+        raise InputError(f"{origin}: its key is past the limit of {MAX_DEPTH} levels.")
+    model = document.values.get("model")
+    if keys == ("model",) and isinstance(value, str) and isinstance(model, dict):
         keys = ("model", "from")
-    for depth, key in enumerate(keys):
-        slot: Any = key
-        if isinstance(section, list) and len(section) == 1 and isinstance(section[0], dict) and not key.isdecimal():
-            section = section[0]  # One stage or phase may be addressed without its number.
-        if isinstance(section, list):
-            if (slot := parse_index(key, len(section))) is None:
-                where = ".".join(keys[:depth])
-                raise InputError(f"{origin}: {where} is a list of {len(section)}. Name an item by its number, from 0.")
-        elif not isinstance(section, dict):
-            raise InputError(f"{origin}: {'.'.join(keys[:depth])} is a single value, and has no key {key!r}.")
+        if model.get("preset") or model.get("config"):  # The sizes of fresh weights don't apply to another model.
+            document.values["model"] = {"dropout_rate": model["dropout_rate"]} if "dropout_rate" in model else {}
+    section, slot = _find_slot(document.values, keys[:1], origin)
+    for depth in range(1, len(keys)):
+        child = section[slot] if isinstance(section, list) else section.get(slot)
+        section[slot] = _as_section(child, keys[:depth], document)
+        document.origins.setdefault(keys[:depth], origin)
+        section, slot = _find_slot(section[slot], keys[: depth + 1], origin)
 
-        if depth == len(keys) - 1:
-            if keys[0] in ("train", "model") and isinstance(section, dict) and value is not None:
-                for other in next((group for group in _EITHER if key in group), ()):
-                    section.pop(other, None)
-            if (
-                keys[0] == "mixtures"
-                and keys[2:] == ("rates",)
-                and isinstance(section.get("rates"), dict)
-                and isinstance(value, str)
-            ):
-                section.setdefault("tasks", list(section["rates"]))
-            section[slot] = anchor_paths(value, keys, Path.cwd())
-            if keys[0] not in ("vars", "sweep"):  # These may yet become part of a path.
-                _refuse_stray_bytes(section[slot], ".".join(keys))
-            break
-        inner = section[slot] if isinstance(section, list) else section.get(key)
-        if (
-            inner is None
-            and depth == 2
-            and keys[0] == "train"
-            and isinstance(document.values["train"], list)
-            and keys[1].isdecimal()
-        ):
-            # One key of a section that the phase inherits is changed, and the others stay.
-            phase = inherited(document.values["train"])[int(keys[1])]
-            inner = copy.deepcopy(phase.get(key)) if isinstance(phase, dict) else None
-        if inner is None:
-            inner = {}
-        elif not isinstance(inner, dict | list) and key in _SHORT_FOR and keys[0] in ("train", "model"):
-            inner = {_SHORT_FOR[key]: inner}
-        section[slot] = inner
-        section = inner
-        document.origins.setdefault(keys[: depth + 1], origin)
-    document.origins = {place: text for place, text in document.origins.items() if place[: len(keys)] != keys}
+    if isinstance(section, dict) and value is not None:
+        for name in find_key(keys).replaces:
+            section.pop(name, None)
+        sets_rates = keys[0] == "mixtures" and keys[2:] == ("rates",)
+        if sets_rates and isinstance(value, str) and isinstance(section.get("rates"), dict):
+            section.setdefault("tasks", list(section["rates"]))  # The old rates may be the only list of the tasks.
+    section[slot] = anchor_paths(value, keys, Path.cwd())
+    if keys[0] not in ("vars", "sweep"):  # Their values may still become part of a path.
+        for _, text in find_strings(section[slot]):
+            # A terminal with another encoding sends bytes that are not UTF-8, and only a path may contain those.
+            if not isinstance(text, RelativePath) or text.kind == "metric":
+                join_surrogates(text, f"the override {'.'.join(keys)}")
+    document.origins = {other: text for other, text in document.origins.items() if other[: len(keys)] != keys}
     document.origins[keys] = origin
+
+
+def _find_slot(section: Any, keys: Keys, origin: str) -> tuple[Any, Any]:
+    """Return the dictionary or list that holds the last part of `keys`, and the name or index of that part in it."""
+    name = keys[-1]
+    parent = ".".join(keys[:-1])
+    if isinstance(section, dict):
+        return section, name
+    if not isinstance(section, list):
+        raise InputError(f"{origin}: {parent} is a single value, and has no key {name!r}.")
+    if len(section) == 1 and isinstance(section[0], dict) and not name.isdecimal():
+        return section[0], name  # A single stage or phase can be addressed without its index.
+    index = parse_index(name, len(section))
+    if index is None:
+        raise InputError(f"{origin}: {parent} is a list of {len(section)}. Name an item by its number, from 0.")
+    return section, index
+
+
+def _as_section(value: Any, keys: Keys, document: Document) -> Any:
+    """Return the current value of `keys` in a form in which a key below it can be set."""
+    phases = document.values.get("train")
+    if value is None and len(keys) == 3 and keys[0] == "train" and keys[1].isdecimal() and isinstance(phases, list):
+        # The phase inherits this section. One of its keys changes, and the others keep their inherited values.
+        phase = inherit_phase_keys(phases)[int(keys[1])]
+        value = copy.deepcopy(phase.get(keys[2])) if isinstance(phase, dict) else None
+    if value is None:
+        return {}
+    short_for = find_key(keys).short_for
+    return {short_for: value} if short_for and not isinstance(value, dict | list) else value

@@ -1,71 +1,65 @@
-"""Paths in a recipe belong to the place where they were written: the recipe's folder, or the current one."""
+"""Resolves the paths in a recipe against the recipe's folder, and those in overrides against the current folder."""
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from spanloom.metrics.catalogue import is_custom_metric
 from spanloom.metrics.custom import IMPORT_PATH
-from spanloom.recipe.document import Keys
+from spanloom.recipe.document import Keys, map_strings
+from spanloom.recipe.keys import find_key
+from spanloom.settings import PathKind
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_rclone, is_url, reject_credentials
-from spanloom.tasks.settings import SPLITS, parse_fraction
-
-Kind = Literal["model", "data", "metric", "store"]
+from spanloom.tasks.settings import parse_fraction
 
 
 class RelativePath(str):
-    """A value that may be a path. It is made absolute last, when its variables have been filled in."""
+    """A value that may be a path relative to `base`. It is made absolute after its variables are substituted."""
 
     base: Path
-    kind: Kind
+    kind: PathKind
 
     def absolute(self, text: str) -> str:
+        """Return `text`, this value after substitution, as an absolute path. URLs, hub names and shares stay as is."""
         if self.kind == "metric":
-            return self._function(text)
+            return self._absolute_metric(text)
         if is_url(text) or (self.kind == "store" and (is_rclone(text) or text.startswith(":"))):
             return reject_credentials(text)
         if self.kind == "data" and parse_fraction(text) is not None:
             return text
-        path = self._joined(text)
-        if not os.path.exists(path) and "\\" in text:  # noqa: PTH110  (never raises)
-            return self.absolute(text.replace("\\", "/"))  # Written on Windows.
-        is_hub_name = self.kind == "model" and not os.path.exists(path) and not text.startswith((".", "~"))  # noqa: PTH110
-        return text if is_hub_name else str(path)
+        path = self._join(text)
+        exists = os.path.exists(path)  # noqa: PTH110  (Unlike Path.exists, it never raises.)
+        if not exists and "\\" in text:  # The recipe was written on Windows.
+            return self.absolute(text.replace("\\", "/"))
+        is_hub_name = self.kind == "model" and not exists and not text.startswith((".", "~"))
+        return text if is_hub_name else path
 
-    def _function(self, text: str) -> str:
-        """A module that lies here is named by its file, so that the run finds it from anywhere."""
-        if not (is_custom_metric(text) and (parts := IMPORT_PATH.fullmatch(text))):
+    def _absolute_metric(self, text: str) -> str:
+        """Name a custom metric's module by its file if it is under `base`, so that the run finds it from anywhere."""
+        match = IMPORT_PATH.fullmatch(text)
+        if not match or not is_custom_metric(text):
             return text
-        module = parts["module"]
-        file = self._joined(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
-        return f"{file}:{parts['function']}" if module.endswith(".py") or os.path.exists(file) else text  # noqa: PTH110
+        is_file_name = match["module"].endswith(".py")
+        file = self._join(match["module"] if is_file_name else f"{match['module'].replace('.', '/')}.py")
+        return f"{file}:{match['function']}" if is_file_name or os.path.exists(file) else text  # noqa: PTH110
 
-    def _joined(self, text: str) -> Path:
-        return Path(os.path.normpath(self.base / (text if "\0" in text else expand_user(text))))
-
-
-def anchor_paths(value: Any, keys: Keys, base: Path) -> Any:
-    """`value`, which stands under `keys`, with each path in it tied to the folder `base`."""
-    if isinstance(value, dict):
-        return {key: anchor_paths(inner, (*keys, key), base) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [anchor_paths(inner, keys, base) for inner in value]
-    if not isinstance(value, str) or isinstance(value, RelativePath) or not (kind := _kind(keys)):
-        return value
-    marked = RelativePath(value)
-    marked.base, marked.kind = base, kind
-    return marked
+    def _join(self, text: str) -> str:
+        return os.path.normpath(self.base / (text if "\0" in text else expand_user(text)))
 
 
-def _kind(keys: Keys) -> Kind | None:
-    if keys[:1] == ("sweep",):  # Its keys are the recipe's own, and may be dotted.
-        keys = tuple(".".join(keys[3:] if keys[1:2] == ("variants",) else keys[1:]).split("."))
-    if keys in (("model",), ("model", "from"), ("model", "tokenizer")):
-        return "model"
-    if keys == ("checkpoints", "archive", "to"):
-        return "store"
-    if keys == ("model", "config"):
-        return "data"
-    key = keys[2] if keys[:1] == ("tasks",) and len(keys) > 2 else None
-    return "data" if key in (*SPLITS, "corpus") else "metric" if key == "metrics" else None
+def anchor_paths(value: Any, parent: Keys, base: Path) -> Any:
+    """Return the value of the key `parent`, with every path in it marked as relative to the folder `base`."""
+
+    def anchor(keys: Keys, text: str) -> str:
+        if keys[:1] == ("sweep",):  # A sweep holds recipe keys, which may be dotted.
+            keys = tuple(".".join(keys[3:] if keys[1:2] == ("variants",) else keys[1:]).split("."))
+        kind = find_key(keys).path
+        if not kind or isinstance(text, RelativePath):
+            return text
+        path = RelativePath(text)
+        path.base = base
+        path.kind = kind
+        return path
+
+    return map_strings(anchor, value, parent)

@@ -1,4 +1,4 @@
-"""A recipe's `sweep` section, spelt out as one recipe for each combination."""
+"""Expands a recipe's `sweep` section into one recipe for each combination of a variant and swept values."""
 
 import copy
 import math
@@ -6,129 +6,149 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from spanloom.errors import suggest
 from spanloom.recipe.document import Document, Keys
+from spanloom.recipe.keys import find_key
 from spanloom.recipe.overrides import Change, apply
 from spanloom.runs.sweeps import VARIANT
 from spanloom.storage.manifest import combined_hash
 
-MOST_MEMBERS = 1000
-_WHOLE = ("labels", "where", "rates", "splits", "metrics")  # mappings of the user's own keys, which are not merged
-_SAY_LITTLE = ("from", "preset", "name", "peak", "every")  # as the last part of a key
+_MAX_MEMBERS = 1000
+_MAX_VALUE_LENGTH = 40  # in a member's name
+_VAGUE_NAMES = ("from", "preset", "name", "peak", "every")  # A member's name uses the section's name for these keys.
 _VARIANT_NAME = re.compile(r"\w[\w.-]{0,59}")
-_LONGEST_PART = 40
 
 
 @dataclass(frozen=True)
 class Member:
-    name: str  # of its folder
-    values: dict[str, str]  # of each swept key
+    """One run of a sweep."""
+
+    name: str  # also the name of its folder
+    values: dict[str, str]  # the value of each swept key, as text
     document: Document
-    after: str | None = None  # the member whose model it starts from
+    after: str | None = None  # the member whose trained model it starts from
 
 
-def members_of(document: Document, changes: list[Change]) -> list[Member] | None:
-    """None for a recipe that is no sweep. `changes` come last; one of a swept key leaves it that one value."""
+class _Variant(NamedTuple):
+    changes: list[Change]
+    after: str | None  # the variant whose trained model it starts from
+
+    @property
+    def tasks(self) -> set[str]:
+        return {keys[1] for keys, _, _ in self.changes if keys[0] == "tasks" and len(keys) > 1}
+
+
+def members_of(document: Document, overrides: list[Change]) -> list[Member] | None:
+    """Return the sweep's members, or None if there is no sweep. An override of a swept key fixes it to one value."""
     document = copy.deepcopy(document)
-    for change in (change for change in changes if change.keys[0] == "sweep"):
-        apply(document, *change)
-    if (section := document.values.pop("sweep", None)) is None:
+    for change in overrides:
+        if change.keys[0] == "sweep":
+            apply(document, *change)
+    section = document.values.pop("sweep", None)
+    if section is None:
         return None
     if not isinstance(section, dict) or not section:
         raise document.error(("sweep",), "list values under keys, as in {seed: [1, 2, 3]}, or name `variants`.")
-    variants, axes = _variants(section.pop("variants", None), document), _axes(section, document)
+    variants = _parse_variants(section.pop("variants", None), document)
+    axes = _parse_axes(section, document)
     if not axes and "" in variants:
         return None
-    axes |= {change.keys: [change] for change in changes if change.keys in axes}
-    others = [change for change in changes if change.keys[0] != "sweep" and change.keys not in axes]
-    if (count := len(variants) * math.prod(map(len, axes.values()))) > MOST_MEMBERS:
-        raise document.error(("sweep",), f"that is {count:,} runs, and the limit is {MOST_MEMBERS:,}.")
+    axes |= {change.keys: [change] for change in overrides if change.keys in axes}
+    common = [change for change in overrides if change.keys[0] != "sweep" and change.keys not in axes]
+    count = len(variants) * math.prod(map(len, axes.values()))
+    if count > _MAX_MEMBERS:
+        raise document.error(("sweep",), f"that is {count:,} runs, and the limit is {_MAX_MEMBERS:,}.")
 
-    parts = [list(zip(axis, _name_parts(keys, axis, list(axes)), strict=True)) for keys, axis in axes.items()]
-    tasks = {
-        name: {c.keys[1] for c in own if c.keys[0] == "tasks" and c.keys[1:]} for name, (own, _) in variants.items()
-    }
+    named_axes = [_name_values(keys, axes) for keys in axes]
+    variant_tasks = {task for variant in variants.values() for task in variant.tasks}
     members = []
-    for (variant, (own, after)), *picks in product(variants.items(), *parts):
+    for (variant_name, variant), *choices in product(variants.items(), *named_axes):
+        name_parts = [part for part, _ in choices]
+        swept = [change for _, change in choices]
         member = copy.deepcopy(document)
-        # A task that only other variants declare is none of this member's business.
-        foreign = set().union(*tasks.values()) - tasks[variant] - {*(document.values.get("tasks") or ())}
-        for change in (*own, *(change for change, _ in picks), *others):
-            if change.keys[0] != "tasks" or not foreign.intersection(change.keys[1:2]):
+        # Changes to a task that only other variants declare don't apply to this member.
+        foreign_tasks = variant_tasks - variant.tasks - set(document.values.get("tasks") or ())
+        for change in (*variant.changes, *swept, *common):
+            if change.keys[0] != "tasks" or foreign_tasks.isdisjoint(change.keys[1:2]):
                 apply(member, change.keys, copy.deepcopy(change.value), change.origin)
-        values = ({VARIANT: variant} if variant else {}) | {".".join(c.keys): _shown(c.value) for c, _ in picks}
-        suffix = [part for _, part in picks]
-        name = "_".join(filter(None, [variant, *suffix]))
-        members.append(Member(name, values, member, after and "_".join([after, *suffix])))
+        values = {VARIANT: variant_name} if variant_name else {}
+        values |= {".".join(change.keys): _format_value(change.value) for change in swept}
+        name = "_".join(filter(None, [variant_name, *name_parts]))
+        members.append(Member(name, values, member, variant.after and "_".join([variant.after, *name_parts])))
     if len({member.name.casefold() for member in members}) < len(members):
         raise document.error(("sweep",), "two members would have one folder. Rename a variant.")
     return members
 
 
-def _variants(section: Any, document: Document) -> dict[str, tuple[list[Change], str | None]]:
-    """Each one's changes, and the variant that it starts from."""
+def _parse_variants(section: Any, document: Document) -> dict[str, _Variant]:
+    """Return the variants by name. A sweep without any has a single one, named "", that changes nothing."""
     if section is None:
-        return {"": ([], None)}
+        return {"": _Variant([], None)}
     if not isinstance(section, dict) or not section:
         raise document.error(("sweep", "variants"), "name each, as in {small: {model: google-t5/t5-small}}.")
-    variants = dict[str, tuple[list[Change], str | None]]()
-    for name, given in ((name, given) for name, given in section.items() if given is not None):
-        at = ("sweep", "variants", name)
+    variants: dict[str, _Variant] = {}
+    for name, values in section.items():
+        if values is None:
+            continue
+        keys = ("sweep", "variants", name)
         if not _VARIANT_NAME.fullmatch(name):
-            raise document.error(at, "a name is up to 60 letters, digits, `_`, `.` and `-`, since it names folders.")
-        if not isinstance(given, dict):
-            raise document.error(at, "a variant holds keys of the recipe; {} changes none.")
-        if (after := given.pop("after", None)) is not None and str(after) not in variants:
-            raise document.error((*at, "after"), f"name a variant above this one. {suggest(str(after), variants)}")
-        variants[name] = list(_leaves(given, (), at, document)), after
+            raise document.error(keys, "a name is up to 60 letters, digits, `_`, `.` and `-`, since it names folders.")
+        if not isinstance(values, dict):
+            raise document.error(keys, "a variant holds keys of the recipe; {} changes none.")
+        after = values.pop("after", None)
+        if after is not None and str(after) not in variants:
+            raise document.error((*keys, "after"), f"name a variant above this one. {suggest(str(after), variants)}")
+        variants[name] = _Variant(list(_flatten(values, (), keys, document)), after)
     if not variants:
         raise document.error(("sweep", "variants"), "every variant is empty. Write {} for one that changes nothing.")
     return variants
 
 
-def _axes(section: dict[str, Any], document: Document) -> dict[Keys, list[Change]]:
+def _parse_axes(section: dict[str, Any], document: Document) -> dict[Keys, list[Change]]:
+    """Return a change for each value of each swept key. If a key is written twice, the last one counts."""
     axes = {}
-    for keys, values, origin in {own.keys: own for own in _leaves(section, (), ("sweep",), document)}.values():
+    changes = {change.keys: change for change in _flatten(section, (), ("sweep",), document)}
+    for keys, values, origin in changes.values():
         if values is None:
             continue
         values = values if isinstance(values, list) else [values]
-        if not values or len({*map(_shown, values)}) < len(values):
+        if not values or len(set(map(_format_value, values))) < len(values):
             raise document.error(("sweep", ".".join(keys)), "list one value or more, and each of them once.")
         axes[keys] = [Change(keys, value, origin) for value in values]
     return axes
 
 
-def _leaves(section: dict[str, Any], keys: Keys, at: Keys, document: Document) -> Iterator[Change]:
-    """Nested keys and dotted keys mean the same."""
-    for key, value in section.items():
-        inner = (*keys, *key.split("."))
-        if isinstance(value, dict) and value and not (len(inner) == 3 and inner[2] in _WHOLE):
-            yield from _leaves(value, inner, (*at, key), document)
+def _flatten(section: dict[str, Any], parent: Keys, location: Keys, document: Document) -> Iterator[Change]:
+    """Yield a change for each nested or dotted key of a section, which is written at `location` in the document."""
+    for name, value in section.items():
+        keys = (*parent, *name.split("."))
+        if isinstance(value, dict) and value and not find_key(keys).is_mapping:
+            yield from _flatten(value, keys, (*location, name), document)
         else:
-            yield Change(inner, value, document.origin((*at, key)) or "the sweep")
+            yield Change(keys, value, document.origin((*location, name)) or "the sweep")
 
 
-def _name_parts(keys: Keys, axis: list[Change], all_keys: list[Keys]) -> list[str]:
-    """Such as `seed-13`. Values that would look alike are told apart by a hash."""
+def _name_values(keys: Keys, axes: dict[Keys, list[Change]]) -> list[tuple[str, Change]]:
+    """Pair each value of a swept key with its part of a member's name, such as `seed-13`."""
+    labels = {other: other[-2] if len(other) > 1 and other[-1] in _VAGUE_NAMES else other[-1] for other in axes}
+    is_unique = list(labels.values()).count(labels[keys]) == 1
+    label = labels[keys] if is_unique else ".".join(keys)
+    named: list[tuple[str, Change]] = []
+    for change in axes[keys]:
+        text = _format_value(change.value)
+        basename = text if re.fullmatch(r"\d+/\d+", text) else text.rstrip("/").rpartition("/")[2]
+        name = re.sub(r"[^\w.+]+", "-", f"{label}-{basename[:_MAX_VALUE_LENGTH]}").strip("-.")
+        if any(name.casefold() == other.casefold() for other, _ in named):  # A hash tells similar values apart.
+            name += f"-{combined_hash([text])[:6]}"
+        named.append((name, change))
+    return named
 
-    def label(own: Keys) -> str:
-        return own[-2] if len(own) > 1 and own[-1] in _SAY_LITTLE else own[-1]
 
-    is_plain = sum(label(own) == label(keys) for own in all_keys) == 1
-    parts: list[str] = []
-    for text in (_shown(change.value) for change in axis):
-        last = text if re.fullmatch(r"\d+/\d+", text) else text.rstrip("/").rpartition("/")[2]
-        part = re.sub(r"[^\w.+]+", "-", f"{label(keys) if is_plain else '.'.join(keys)}-{last[:_LONGEST_PART]}")
-        part = part.strip("-.")
-        parts.append(f"{part}-{combined_hash([text])[:6]}" if part.casefold() in map(str.casefold, parts) else part)
-    return parts
-
-
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_shown(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_format_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_shown, value))}]"
+        return f"[{', '.join(map(_format_value, value))}]"
     return "null" if value is None else str(value)

@@ -1,31 +1,31 @@
-"""The `checkpoints`, `divergence` and `log` sections of a recipe."""
+"""The `checkpoints`, `divergence` and `log` sections of a recipe. recipe/keys.yaml describes each key."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import TypeAdapter, field_validator
 
 from spanloom.errors import InputError
-from spanloom.settings import Count, Natural, Settings, parse_duration
+from spanloom.settings import Count, Free, Key, Natural, Settings, parse_duration
 from spanloom.storage.stores import reject_credentials
 
 
 class KeepSettings(Settings):
-    """A checkpoint stays if any of these wants it."""
+    """The retention rules. A checkpoint is kept if any of them applies to it."""
 
-    last: Count = 10
-    best: Count = 1
-    every: Count | None = None
-    optimizer: Count | None = None  # the newest that keep the optimizer's state; None: all
+    last: Free[Count] = 10
+    best: Free[Count] = 1
+    every: Free[Count | None] = None
+    optimizer: Free[Count | None] = None  # how many of the newest keep the optimizer's state. None: all
 
 
 class ArchiveSettings(Settings):
-    to: str  # a folder, a URL or an rclone remote
-    every: Count = 1  # checkpoints whose step is a multiple of this
-    move: bool = False
+    to: Annotated[str, Key(resume="free", path="store")]  # a folder, a URL or an rclone remote
+    every: Free[Count] = 1  # Checkpoints whose step is a multiple of this are archived.
+    move: Free[bool] = False
 
     @field_validator("to")
     @classmethod
-    def _holds_no_secret(cls, to: str) -> str:
+    def _reject_credentials(cls, to: str) -> str:
         try:
             return reject_credentials(to)
         except InputError as error:
@@ -33,13 +33,13 @@ class ArchiveSettings(Settings):
 
 
 class CheckpointSettings(Settings):
-    every: int | str | None = None  # steps, `epoch` or a time. None: a tenth of the run
-    keep: KeepSettings = KeepSettings()
-    archive: ArchiveSettings | None = None
+    every: Free[int | str | None] = None  # steps, `epoch` or a duration. None: a tenth of the run
+    keep: Free[KeepSettings] = KeepSettings()
+    archive: Free[ArchiveSettings | None] = None
 
     @field_validator("every", mode="before")
     @classmethod
-    def _steps_epoch_or_time(cls, every: Any) -> Any:
+    def _parse_interval(cls, every: Any) -> Any:
         if every in (None, "epoch"):
             return every
         try:
@@ -60,16 +60,16 @@ class CheckpointSettings(Settings):
 
 
 class DivergenceSettings(Settings):
-    patience: Natural = 20  # steps in a row with a loss far above its best level; 0 watches for none
-    rewinds: Natural = 0  # how often the run may rewind and skip by itself
+    patience: Free[Natural] = 20  # steps in a row with a loss far above its best level. 0 turns detection off.
+    rewinds: Free[Natural] = 0  # how many times the run may rewind and skip batches automatically
 
 
 class WandbSettings(Settings):
-    project: str
-    entity: str | None = None
-    name: str | None = None  # None: that of the run's folder
+    project: Free[str]
+    entity: Free[str | None] = None
+    name: Free[str | None] = None  # None: the name of the run's folder
 
 
 class LogSettings(Settings):
-    every: Count | None = None  # None: 10, or each step of a short run
-    wandb: WandbSettings | None = None
+    every: Free[Count | None] = None  # None: 10, or 1 in a short run
+    wandb: Free[WandbSettings | None] = None

@@ -27,9 +27,6 @@ from spanloom.tasks.splits import hold_out
 
 log = logging.getLogger(__name__)
 FINGERPRINTED_PACKAGES = ("tasks", "readers", "tokenization")
-# The task settings that have no effect on the records, and so are left out of their cache key.
-_DECIDE_NO_RECORD = {*SPLITS, "splits", "skip", "take", "metrics", "allow_unknown", "scoring", "explains"}
-_DECIDE_NO_RECORD |= {"input_length", "target_length", "truncate"}
 
 
 class _Source(NamedTuple):
@@ -144,7 +141,8 @@ def _read_store(
         encodings = [file.detected_encoding for file in source.files]
         return summary | {"encodings": encodings, "unmatched": maker.unmatched()}
 
-    options = task.model_dump(exclude=_DECIDE_NO_RECORD), task.label_names, labels_optional, source.cache_key
+    record_keys = {name for name, key in task.annotated_keys().items() if key.affects_records}
+    options = task.model_dump(include=record_keys), task.label_names, labels_optional, source.cache_key
     records = get_or_build("splits", [code_fingerprint(), [file.fingerprint for file in source.files], options], build)
     for file, encoding in zip(source.files, records.metadata["encodings"], strict=True):
         if encoding and not file.detected_encoding:

@@ -1,74 +1,87 @@
-"""The `tasks` and `mixtures` sections of a recipe."""
+"""The `tasks` and `mixtures` sections of a recipe. recipe/keys.yaml describes each key."""
 
 import re
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from spanloom.errors import suggest
 from spanloom.metrics.catalogue import ENTITY_METRICS, METRICS, find_metric, reported_name
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean_cell
-from spanloom.settings import Count, Natural, NonNegative, Settings, invalid_key
+from spanloom.settings import Count, Free, Guarded, Key, Natural, NonEmptyList, NonNegative, Settings, invalid_key
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.outputs.base import OutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES, Kind
 from spanloom.tasks.template import Template
 
 SPLITS = ("train", "validation", "test")
-TEMPLATES = ("input", "encoder_input", "target", "references", "explanation", "candidate")
-MAX_TOKENS = 16384  # tokens of an input or a target
-_CONLL = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
-_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
+MAX_TOKENS = 16384  # in an input or a target
+_CONLL_FILE = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
+_FRACTION = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
+# Version 0.1.0 stored these fields with every score, set or not. Never add to this list.
+_ORIGINAL_PROMPT_FIELDS = {"input", "input_length", "target_length", "truncate", "scoring", "explains", "predicts"}
 
-Names = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda x: x if isinstance(x, list) else [x])]
+Names = NonEmptyList[str]
+NamesByKey = Annotated[dict[str, str], Field(min_length=1)]
+Labels = Annotated[list[str] | dict[str, str], Field(min_length=1)]
 Length = Annotated[Count, Field(ge=2, le=MAX_TOKENS)]
-# A file or a glob; several; or, for aligned text files, the file of each column.
+# A file or a glob, a list of them, or the file of each column for aligned text files.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
 Templates = str | Annotated[list[str], Field(min_length=1)]
 
+TEMPLATE = Key(syntax="template")
+AFTER_READING = Key(affects_records=False)  # It is applied to records that have already been read.
+FREE_AFTER_READING = Key(resume="free", affects_records=False)
+DATA_PATH = Key(resume="free", path="data", affects_records=False)  # The content is fingerprinted, not the path.
+SHARE_OR_PATH = Key(path="data", affects_records=False)  # Only a share is guarded.
+VALUES_BY_NAME = Key(is_mapping=True, keeps_null=True)
+SPLITS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
+METRICS_KEY = Key(resume="free", path="metric", affects_records=False, is_mapping=True)
+
 
 def parse_fraction(value: Any) -> float | None:
-    """The number that a split's value spells, as `0.1` or `10%`; None if it is a file's name."""
-    if number := _NUMBER.fullmatch(str(value)):
-        return float(number[1]) / (100 if number[2] else 1)
+    """Return the number in a split's value such as `0.1` or `10%`, or None if the value is a file name."""
+    if match := _FRACTION.fullmatch(str(value)):
+        return float(match[1]) / (100 if match[2] else 1)
     return None
 
 
 class Prompt(Settings):
-    """All that a model needs of a task in order to be used on it. It travels with checkpoints and exports."""
+    """The task settings that are needed to run a trained model. They are saved with checkpoints and exports."""
 
-    input: str | list[str]
-    input_length: Length = 512
-    target_length: Length | None = None  # None: long enough for the data
-    truncate: str | None = None  # None: the longest fields
-    scoring: Literal["generate", "likelihood"] = "generate"
-    explains: bool = False  # an output may go on with " explanation: …" after its label
-    predicts: Kind | None = None  # None: any text, which only a model with a decoder can write
+    input: Annotated[str | list[str], TEMPLATE]
+    input_length: Annotated[Length, AFTER_READING] = 512
+    target_length: Annotated[Length | None, AFTER_READING] = None  # None: long enough for the data
+    truncate: Annotated[str | None, AFTER_READING] = None  # None: the longest fields
+    scoring: Annotated[Literal["generate", "likelihood"], FREE_AFTER_READING] = "generate"
+    explains: Annotated[bool, FREE_AFTER_READING] = False  # whether " explanation: …" may follow an output's label
+    predicts: Guarded[Kind | None] = None  # None: any text, which only a model with a decoder can write
 
-    @field_validator(*TEMPLATES, mode="before", check_fields=False)
+    @field_validator("*", mode="before")
     @classmethod
-    def _is_template(cls, source: Any, info: ValidationInfo) -> Any:
-        if source is None and info.field_name not in ("input", "target"):
-            return None
-        parts = source if isinstance(source, list) else [source]
+    def _check_template(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[info.field_name or ""]
+        is_template = any(isinstance(key, Key) and key.syntax == "template" for key in field.metadata)
+        if not is_template or (value is None and not field.is_required()):
+            return value
+        parts = value if isinstance(value, list) else [value]
         if not all(isinstance(part, str) for part in parts):
             raise ValueError('a template is text. Put it in quotes if it begins with a brace: "{column}".')
         if any(part.startswith(("“", "‘", "„")) and part.endswith(("”", "’", "“")) for part in parts):
-            raise ValueError("it stands in curly quotes, as word processors make them. Type plain ones.")
-        if not Template(source).fields:
-            raise ValueError(
-                f'it names no column, so every row would be the same. Did you mean "{{{" ".join(parts)}}}"?'
-            )
-        return source
+            raise ValueError("it is in curly quotes, such as word processors insert. Use straight quotes.")
+        if not Template(value).fields:
+            text = " ".join(parts)
+            raise ValueError(f'it names no column, so every row would be the same. Did you mean "{{{text}}}"?')
+        return value
 
     @model_validator(mode="after")
-    def _cuts_a_field(self) -> Self:
+    def _check_input_fields(self) -> Self:
         fields = Template(self.input).fields
         if self.truncate is not None and self.truncate not in fields:
-            raise invalid_key(
-                "truncate", f"{self.truncate!r} is not a field of the input. {suggest(self.truncate, fields)}"
-            )
+            hint = suggest(self.truncate, fields)
+            raise invalid_key("truncate", f"{self.truncate!r} is not a field of the input. {hint}")
         if self.output.per_word and len(fields) > 1:
             raise invalid_key("input", 'tags belong to the words of one column, as in "{words}".')
         return self
@@ -77,98 +90,102 @@ class Prompt(Settings):
     def output(self) -> OutputType:
         return OUTPUT_TYPES[self.predicts]
 
+    def score_settings(self) -> dict[str, Any]:
+        """Return the values to store with a score. Newer fields at their defaults are omitted, so old scores match."""
+        return self.model_dump(include=_ORIGINAL_PROMPT_FIELDS) | self.model_dump(exclude_defaults=True)
+
 
 class TaskSettings(Prompt):
-    encoder_input: Templates | None = None  # what an encoder takes in place of `input`
-    dataset: str | None = None  # a benchmark. It brings the splits that aren't given, and reads those that are.
-    splits: list[str] | dict[str, str] | None = None  # which of the benchmark's are used, and as what. None: all
-    train: Files | None = None
-    validation: float | Files | None = None
-    test: float | Files | None = None
-    format: TableFormat = TableFormat()
-    split_seed: Natural = 0
-    group_by: str | None = None
-    where: dict[str, Names] | None = None
-    skip: Natural | None = None  # of the training rows
-    take: Count | None = None
-    target: str
-    labels: Annotated[list[str] | dict[str, str], Field(min_length=1)] | None = None
-    references: Templates | None = None  # further right answers
-    train_on_references: bool = False
-    explanation: Templates | None = None
-    candidate: str | None = None  # what the model writes; the second label says that it names this
-    metrics: Names | Annotated[dict[str, str], Field(min_length=1)] = Field(default_factory=lambda: ["accuracy"])
-    allow_unknown: bool = False
+    """A task whose examples are the rows of the user's files or of a built-in data set."""
+
+    encoder_input: Annotated[Templates | None, TEMPLATE] = None  # replaces `input` for an encoder
+    dataset: Guarded[str | None] = None  # supplies the splits that have no files, and parses those that do
+    splits: Annotated[list[str] | dict[str, str] | None, SPLITS_KEY] = None
+    train: Annotated[Files | None, DATA_PATH] = None
+    validation: Annotated[float | Files | None, SHARE_OR_PATH] = None
+    test: Annotated[float | Files | None, SHARE_OR_PATH] = None
+    format: Free[TableFormat] = TableFormat()
+    split_seed: Guarded[Natural] = 0
+    group_by: Guarded[str | None] = None
+    where: Annotated[dict[str, Names] | None, VALUES_BY_NAME] = None
+    skip: Annotated[Natural | None, AFTER_READING] = None  # applies to the training rows, like `take`
+    take: Annotated[Count | None, AFTER_READING] = None
+    target: Annotated[str, TEMPLATE]
+    labels: Annotated[Labels | None, VALUES_BY_NAME] = None
+    references: Annotated[Templates | None, Key(resume="free", syntax="template")] = None  # other correct answers
+    train_on_references: Guarded[bool] = False
+    explanation: Annotated[Templates | None, TEMPLATE] = None
+    candidate: Annotated[str | None, TEMPLATE] = None  # An output that names this text counts as the second label.
+    metrics: Annotated[Names | NamesByKey, METRICS_KEY] = Field(default_factory=lambda: ["accuracy"])
+    allow_unknown: Annotated[bool, FREE_AFTER_READING] = False
 
     @model_validator(mode="before")
     @classmethod
-    def _explanations_are_parsed(cls, given: Any) -> Any:
-        return given | {"explains": True} if isinstance(given, dict) and given.get("explanation") else given
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tags_are_noticed(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        files, metrics = (str([given.get(key) for key in keys]) for keys in (SPLITS, ["metrics"]))
-        if not given.get("predicts") and (_CONLL.search(files) or any(name in metrics for name in ENTITY_METRICS)):
-            given = given | {"predicts": "tags"}
-        output = OUTPUT_TYPES.get(str(given.get("predicts")), OUTPUT_TYPES[None])
-        return {"metrics": list(output.default_metrics)} | given
+    def _infer_defaults(cls, values: Any) -> Any:
+        """Infer `predicts: tags` from CoNLL files or entity metrics, `explains`, and the default metrics."""
+        if not isinstance(values, dict):
+            return values
+        has_conll_file = _CONLL_FILE.search(str([values.get(split) for split in SPLITS]))
+        has_entity_metric = any(name in str(values.get("metrics")) for name in ENTITY_METRICS)
+        if not values.get("predicts") and (has_conll_file or has_entity_metric):
+            values = values | {"predicts": "tags"}
+        if values.get("explanation"):
+            values = values | {"explains": True}
+        output = OUTPUT_TYPES.get(str(values.get("predicts")), OUTPUT_TYPES[None])
+        return {"metrics": list(output.default_metrics)} | values
 
     @field_validator("validation", "test", mode="before")
     @classmethod
-    def _share_or_file(cls, value: Any) -> Any:
+    def _parse_share(cls, value: Any) -> Any:
         share = parse_fraction(value)
         if share is not None and not 0 < share < 1:
-            raise ValueError(f"a share of the training rows lies between 0 and 1, such as 0.1; this is {value}.")
+            raise ValueError(f"a share of the training rows must be between 0 and 1, such as 0.1; this is {value}.")
         return value if share is None else share
 
     @model_validator(mode="after")
-    def _known_metrics(self) -> Self:
+    def _check_metrics(self) -> Self:
         if not self.named_metrics:
             raise invalid_key("metrics", "with `scoring: likelihood` there are no explanations to score. Add accuracy.")
         if isinstance(self.metrics, list) and len(set(map(reported_name, self.metrics))) < len(self.metrics):
             raise invalid_key("metrics", "two have the same name. Name each, as in {mine: metrics.py:score}.")
         for name, metric in self.named_metrics.items():
             try:
-                needs = find_metric(metric, self.label_names, self.predicts).needs
+                required_key = find_metric(metric, self.label_names, self.predicts).needs
             except ValueError as error:
                 raise invalid_key("metrics", str(error)) from None
             if name == "step":
-                raise invalid_key("metrics", "`step` is taken. Give the metric another name.")
-            if not getattr(self, needs, True):
-                raise invalid_key("metrics", f"{metric} needs the task's `{needs}`.")
+                raise invalid_key("metrics", "the name `step` is reserved. Give the metric another name.")
+            if not getattr(self, required_key, True):
+                raise invalid_key("metrics", f"{metric} needs the task's `{required_key}`.")
         return self
 
     @model_validator(mode="after")
-    def _outputs_can_be_read(self) -> Self:
+    def _check_outputs(self) -> Self:
         if self.scoring == "likelihood" and (len(self.label_names) < 2 or self.candidate):
             raise invalid_key("scoring", "likelihood compares the labels that the model writes. List them as `labels`.")
         if self.candidate and (len(self.label_names) != 2 or self.explains or self.references):
-            raise invalid_key(
-                "candidate", "this needs two `labels`, for no and yes, and no explanations or references."
-            )
+            raise invalid_key("candidate", "this needs two `labels` (no, yes), and no explanations or references.")
         if not self.output.single_answer:
-            for key in (key for key in ("references", "explanation", "candidate") if getattr(self, key)):
-                raise invalid_key(key, f"a task that predicts {self.predicts} can't have this.")
+            for key in ("references", "explanation", "candidate"):
+                if getattr(self, key):
+                    raise invalid_key(key, f"a task that predicts {self.predicts} can't have this.")
             if self.scoring == "likelihood" or (self.labels and self.output.fixed_outputs):
                 raise invalid_key("predicts", "`scoring: likelihood` is for one label, and a number has no `labels`.")
         for label in self.label_names:
             if self.output.labels_in(label) != [label]:
-                raise invalid_key("labels", f"{label!r} holds a character that stands between {self.predicts}.")
+                raise invalid_key("labels", f"{label!r} contains a character that separates {self.predicts}.")
         if self.train_on_references and not self.references:
             raise invalid_key("train_on_references", "the task has no `references`.")
         return self
 
     @model_validator(mode="after")
-    def _has_data(self) -> Self:
+    def _check_splits(self) -> Self:
         if self.dataset is not None and self.dataset not in DATASETS:
             raise invalid_key("dataset", f"unknown data set. {suggest(self.dataset, DATASETS, len(DATASETS))}")
         if self.splits is not None and not self.dataset:
             raise invalid_key("splits", "this chooses among the splits of a `dataset`, which this task lacks.")
-        for ours, theirs in self.dataset_splits.items():
-            for name, known in ((ours, SPLITS), (theirs, DATASETS[self.dataset or ""].splits)):
+        for split, dataset_split in self.dataset_splits.items():
+            for name, known in ((split, SPLITS), (dataset_split, DATASETS[self.dataset or ""].splits)):
                 if name not in known:
                     raise invalid_key("splits", f"there is no split {name!r}. {suggest(name, known)}")
         if not self.available_splits:
@@ -181,11 +198,11 @@ class TaskSettings(Prompt):
 
     @property
     def dataset_splits(self) -> dict[str, str]:
-        """The benchmark's name for each split that comes from it."""
-        every = [split for split in SPLITS if self.dataset and split in DATASETS[self.dataset].splits]
-        names = every if self.splits is None else self.splits
-        pairs = names if isinstance(names, dict) else {name: name for name in names}
-        return {ours: theirs for ours, theirs in pairs.items() if ours not in SPLITS or getattr(self, ours) is None}
+        """The data set's name for each of the task's splits that it supplies."""
+        offered = [split for split in SPLITS if self.dataset and split in DATASETS[self.dataset].splits]
+        chosen = offered if self.splits is None else self.splits
+        names = chosen if isinstance(chosen, dict) else {name: name for name in chosen}
+        return {split: name for split, name in names.items() if split not in SPLITS or getattr(self, split) is None}
 
     @property
     def available_splits(self) -> list[str]:
@@ -193,15 +210,19 @@ class TaskSettings(Prompt):
 
     @property
     def named_metrics(self) -> dict[str, str]:
-        """Each metric, by the name under which it is reported. Scoring by likelihood writes no explanation."""
-        named = self.metrics if isinstance(self.metrics, dict) else {reported_name(one): one for one in self.metrics}
-        is_silent = self.scoring == "likelihood"
-        return {name: one for name, one in named.items() if not (is_silent and one in METRICS and "explanation" in one)}
+        """The metrics, by the names under which they are reported."""
+        metrics = self.metrics
+        named = metrics if isinstance(metrics, dict) else {reported_name(metric): metric for metric in metrics}
+        if self.scoring == "generate":
+            return named
+        # Scoring by likelihood generates no explanations.
+        return {name: metric for name, metric in named.items() if not (metric in METRICS and "explanation" in metric)}
 
     @property
     def shares(self) -> dict[str, float]:
-        """The splits that are held out of the training file. Test is first, so that it never depends on the other."""
-        return {split: share for split in ("test", "validation") if isinstance(share := getattr(self, split), float)}
+        """The shares that are held out of the training rows. Test is first, so that it never depends on validation."""
+        values = {"test": self.test, "validation": self.validation}
+        return {split: value for split, value in values.items() if isinstance(value, float)}
 
     @property
     def label_names(self) -> list[str]:
@@ -214,21 +235,23 @@ class TaskSettings(Prompt):
 
 
 class MixtureSettings(Settings):
-    tasks: Names
-    rates: Literal["equal", "proportional"] | dict[str, NonNegative] = "proportional"
-    cap: Count | None = None
-    temperature: Annotated[float, Field(ge=0.1)] | None = None
-    average: Annotated[list[Names], Field(min_length=1)] | None = None  # tasks; those in an inner list count as one
+    """Tasks that are trained together, and the rate at which each is sampled."""
+
+    tasks: Guarded[Names]
+    rates: Annotated[Literal["equal", "proportional"] | dict[str, NonNegative], Key(is_mapping=True)] = "proportional"
+    cap: Guarded[Count | None] = None
+    temperature: Guarded[Annotated[float, Field(ge=0.1)] | None] = None
+    average: Free[Annotated[list[Names], Field(min_length=1)] | None] = None  # Tasks in an inner list count as one.
 
     @model_validator(mode="before")
     @classmethod
-    def _rates_name_the_tasks(cls, given: Any) -> Any:
-        has_rates = isinstance(given, dict) and isinstance(given.get("rates"), dict)
-        return {"tasks": list(given["rates"])} | given if has_rates else given
+    def _infer_tasks_from_rates(cls, values: Any) -> Any:
+        has_rates = isinstance(values, dict) and isinstance(values.get("rates"), dict)
+        return {"tasks": list(values["rates"])} | values if has_rates else values
 
     @field_validator("rates", mode="before")
     @classmethod
-    def _named_or_explicit(cls, rates: Any) -> Any:
+    def _check_rates(cls, rates: Any) -> Any:
         if not isinstance(rates, dict) and rates not in ("equal", "proportional"):
             raise ValueError("write `equal`, `proportional`, or a rate for each task, as in {first: 3, second: 1}.")
         return rates
@@ -242,6 +265,7 @@ class MixtureSettings(Settings):
                 raise invalid_key(key, "this applies to `rates: proportional` only.")
         if isinstance(self.rates, dict) and (set(self.rates) != set(self.tasks) or not any(self.rates.values())):
             raise invalid_key("rates", f"give one rate for each of {', '.join(self.tasks)}, and not all zero.")
-        for task in (task for group in self.average or () for task in group if task not in self.tasks):
-            raise invalid_key("average", f"{task!r} is not among the mixture's tasks. {suggest(task, self.tasks)}")
+        for task in chain.from_iterable(self.average or ()):
+            if task not in self.tasks:
+                raise invalid_key("average", f"{task!r} is not among the mixture's tasks. {suggest(task, self.tasks)}")
         return self

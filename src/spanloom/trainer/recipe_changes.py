@@ -2,27 +2,22 @@
 
 import json
 import logging
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError, suggest
-from spanloom.models.architectures import DROPOUT_KEYS
 from spanloom.planning.phase_keys import phase_ends, phase_of, renumber_phase_keys
 from spanloom.planning.plan import Plan
+from spanloom.recipe.document import Keys
+from spanloom.recipe.keys import default_value, find_key
 from spanloom.runs.folder import RunRecord
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.mixtures import expand_mixture
-from spanloom.tasks.settings import SPLITS, TaskSettings
-from spanloom.training.settings import ALTERNATIVES
+from spanloom.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
-
-# These keys of a task affect the weights either not at all, or only through the rows, which are fingerprinted.
-_FREE_IN_A_TASK = ("metrics", "allow_unknown", "format", "scoring", "explains", "references", "splits", "corpus")
-_WHOLE_VALUES = ("labels", "where", "rates")  # These map the user's own keys, so each is compared as one value.
-_DROPOUT = [f"model.{key}" for key in DROPOUT_KEYS]
-_ALTERNATIVE_KEY = {key: alternative for pair in ALTERNATIVES for key, alternative in (pair, pair[::-1])}
 
 
 class _Change(NamedTuple):
@@ -39,29 +34,34 @@ class _Change(NamedTuple):
 
 def deciding_settings(plan: Plan) -> dict[str, Any]:
     """Return the settings that determine the trained weights, by dotted key."""
+    return {".".join(keys): value for keys, value in _deciding_values(plan)}
+
+
+def _deciding_values(plan: Plan) -> Iterator[tuple[Keys, Any]]:
+    """Yield each key that is compared on resume, with its value. Only the trained tasks and mixtures count."""
     recipe = plan.recipe
     written = recipe.as_written()
     used = [member for phase in recipe.train for member in expand_mixture(phase.task or "", recipe.mixtures)]
-    tasks = {
-        name: {
-            key: value
-            for key, value in written["tasks"][name].items()
-            if key not in _FREE_IN_A_TASK and not (key in SPLITS and not isinstance(value, float))
-        }
-        for name in plan.sizes
-    }
-    mixtures = {
-        name: {key: value for key, value in written["mixtures"][name].items() if key != "average"}
-        for name in used
-        if name in recipe.mixtures
-    }
-    sections = {"model": written["model"], "tokenizer": written.get("tokenizer", {}), "seed": recipe.seed}
-    return dict(_flatten(sections | {"tasks": tasks, "mixtures": mixtures, "train": written["train"]}, ()))
+    written["tasks"] = {name: written["tasks"][name] for name in plan.sizes}
+    written["mixtures"] = {name: written["mixtures"][name] for name in used if name in recipe.mixtures}
+    return _flatten(written, ())
+
+
+def _with_new_defaults(stored: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """Add the defaults of the keys that a run's record lacks because a later version of Spanloom introduced them."""
+    defaults = {}
+    for keys, _ in _deciding_values(plan):
+        key = ".".join(keys)
+        # A task, mixture, phase or stage that the run never had gets no defaults.
+        item = re.match(r"(tasks|mixtures)\.[^.]+\.|.*\.\d+\.", key)
+        if not item or any(other.startswith(item[0]) for other in stored):
+            defaults[key] = default_value(plan.recipe, keys)
+    return defaults | stored
 
 
 def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection[str]) -> list[dict[str, Any]]:
     """Return the changes that take effect after `step`, for run.json. Refuse any that needs a missing permission."""
-    before = renumber_phase_keys(record.settings, len(plan.phase_ranges))
+    before = _with_new_defaults(renumber_phase_keys(record.settings, len(plan.phase_ranges)), plan)
     after = deciding_settings(plan)
     known = [*after, *record.settings, *plan.fingerprints]
     for name in allowed:
@@ -69,8 +69,7 @@ def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection
             raise InputError(f"--allow-change {name}: no such key affects this run's weights. {suggest(name, known)}")
 
     changes = _find_changes(plan, record, before, after)
-    model_changes = [change for change in changes if change.key.startswith(("model.", "tokenizer."))]
-    if fixed := [change for change in model_changes if change.key not in _DROPOUT]:
+    if fixed := [change for change in changes if find_key(change.key.split(".")).resume == "fixed"]:
         raise InputError(f"This run's model can't be exchanged: {_join(fixed)}. Start another run with a new --out.")
     current_phase = _check_phases(plan, step, changes, before, after)
     # Two kinds of change need no permission: any change to a phase that has not begun, and more steps.
@@ -156,22 +155,24 @@ def _has_other_files(task: str, plan: Plan, record: RunRecord) -> bool:
     return key in plan.file_fingerprints and record.fingerprints.get(key) != plan.file_fingerprints[key]
 
 
-def _flatten(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
+    key = find_key(keys)
+    is_data_file = key.path == "data" and not isinstance(value, float)  # Its rows are compared by fingerprint.
+    if key.resume in ("free", "separate") or is_data_file:
+        return
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = {str(index): item for index, item in enumerate(value)}
-    if isinstance(value, dict) and not (len(keys) == 3 and keys[2] in _WHOLE_VALUES):
-        for key, inner in value.items():
-            yield from _flatten(inner, (*keys, key))
+    if isinstance(value, dict) and not key.is_mapping:
+        for name, item in value.items():
+            yield from _flatten(item, (*keys, name))
     else:
-        yield ".".join(keys), value
+        yield keys, value
 
 
 def _covers(allowed: str, key: str) -> bool:
     """Return whether `--allow-change ALLOWED` names `key`, its section, or its alternative (as epochs is to steps)."""
-    names = [allowed]
-    section, _, leaf = allowed.rpartition(".")
-    if section.startswith("train") and leaf in _ALTERNATIVE_KEY:
-        names.append(f"{section}.{_ALTERNATIVE_KEY[leaf]}")
+    parts = allowed.split(".")
+    names = [allowed, *(".".join([*parts[:-1], other]) for other in find_key(parts).replaces)]
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
