@@ -8,15 +8,15 @@ import numpy as np
 import spanloom
 from spanloom.batching.order import DataOrder
 from spanloom.models.architectures import PRESETS
-from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.loading import load_recipe
+from spanloom.recipe.task_adaptation import adapt_tasks
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.fetching import data_folder
 from spanloom.tasks.corpus_settings import MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.encoder_examples import encode_encoder_split
-from spanloom.tasks.encoding import encode_split
-from spanloom.tasks.examples import Example, Examples, ExampleSource, Ids
+from spanloom.tasks.encoding import encode_seq2seq_split
+from spanloom.tasks.examples import Example, ExampleSource, Ids, Seq2SeqExamples
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.settings import TaskSettings
@@ -42,17 +42,17 @@ class ExampleList(list[Example]):
         return self[row]
 
 
-def load_examples(task: str, tokenizer: Tokenizer, split: str = "train") -> Examples:
+def load_examples(task: str, tokenizer: Tokenizer, split: str = "train") -> Seq2SeqExamples:
     """Tokenize a split of a built-in task as training examples for an encoder-decoder."""
     settings = TaskSettings(**builtin.find_task(task) | {"splits": {"train": split}})
-    return encode_split(load_splits(task, settings, ["train"])["train"], settings, tokenizer).examples
+    return encode_seq2seq_split(load_splits(task, settings, ["train"])["train"], settings, tokenizer).examples
 
 
-def circa_tasks(tokenizer: Tokenizer) -> dict[str, Examples]:
+def circa_tasks(tokenizer: Tokenizer) -> dict[str, Seq2SeqExamples]:
     return {"circa": load_examples("circa", tokenizer)}
 
 
-def mixture_tasks(tokenizer: Tokenizer) -> dict[str, Examples]:
+def mixture_tasks(tokenizer: Tokenizer) -> dict[str, Seq2SeqExamples]:
     """Return the four tasks of the WT5 mixture for Circa. e-SNLI's development set replaces its training set."""
     return circa_tasks(tokenizer) | {
         "esnli": load_examples("esnli/labels", tokenizer, "validation"),

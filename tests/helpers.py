@@ -26,7 +26,7 @@ from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.t5.config import T5Config
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.recipe.loading import load_recipe
-from spanloom.tasks.examples import Example, Examples, Sequences
+from spanloom.tasks.examples import Example, Seq2SeqExamples, Sequences
 from spanloom.tasks.loading import load_splits
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary import train_wordpiece
@@ -58,7 +58,7 @@ def mixed_examples(count, seed=0, longest=(40, 12)):
 
 
 def as_examples(examples):
-    return Examples(Sequences.of(e.input for e in examples), Sequences.of(e.target for e in examples))
+    return Seq2SeqExamples(Sequences.of(e.input for e in examples), Sequences.of(e.target for e in examples))
 
 
 def padded(examples, device=CPU):

@@ -110,7 +110,8 @@ task = {"train": "rows.csv", "validation": 0.2, "input": "{text}", "target": "{w
 train = {"steps": 80, "batch_size": 16, "learning_rate": 3e-3}
 for index, model in enumerate(sys.argv[1:]):
     results = spanloom.run({"model": model, "tasks": {"counts": task}, "train": train}, out=f"run{index}")
-    print(results["scores"][0]["metric"], results["scores"][0]["value"], spanloom.load(f"run{index}/model").predict("fox"))
+    score = results["scores"][0]
+    print(score["metric"], score["value"], spanloom.load(f"run{index}/model").predict("fox"))
 """
 
 

@@ -7,7 +7,7 @@ import spanloom
 from spanloom.corpus import building
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks.corpus_settings import MaskedLmSettings
-from spanloom.tasks.examples import row_key
+from spanloom.tasks.examples import example_seed
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from tests.helpers import prose
 
@@ -74,7 +74,7 @@ def test_a_true_pair_is_consecutive_and_a_random_one_is_from_another_document_of
         data = masked_lm(bert_corpus, split, input_length=500)
         (stretch,) = corpus.ranges(split)
         for row in range(len(data)):
-            (first, second), is_random = data.segments(row, row_key(7, row))
+            (first, second), is_random = data.segments(row, example_seed(7, row))
             example = data.example(row, 7)
             document_end = document_ends[document_ends > first.start][0]
             is_one_sentence = not any(first.start < end < document_end for end in sentences)
@@ -129,7 +129,7 @@ def test_text_without_punctuation_is_covered_and_noise_changes_with_the_epoch(ti
     data = masked_lm(folder, **overrides)
     seen = np.zeros(data.num_tokens, bool)
     for row, noise in np.ndindex(len(data), 12):
-        for segment in data.segments(row, row_key(noise, row))[0]:
+        for segment in data.segments(row, example_seed(noise, row))[0]:
             seen[segment.start : segment.end] = True
     assert seen.mean() > 0.97
     if not overrides:  # Sentences longer than a window also get balanced next-sentence labels.

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from spanloom.errors import InputError
-from spanloom.tasks.encoding import default_target_length, encode_inputs, encode_split
+from spanloom.tasks.encoding import default_target_length, encode_seq2seq_inputs, encode_seq2seq_split
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import task_probabilities
 from spanloom.tasks.records import Record
@@ -160,7 +160,7 @@ def test_too_few_rows_to_hold_out_is_an_error(tmp_path):
 def test_every_target_ends_in_exactly_one_end_token(tmp_path, t5_small):
     words = ["a </s>", "cat </s> dog", *(" ".join(["cat"] * count) for count in (7, 8, 13))]
     split = load(tmp_path, [(word, word) for word in words])["train"]
-    examples = encode_split(split, Prompt(input="{text}", target_length=8), Tokenizer.load(t5_small)).examples
+    examples = encode_seq2seq_split(split, Prompt(input="{text}", target_length=8), Tokenizer.load(t5_small)).examples
     assert examples.targets.lengths.tolist() == [3, 3, 8, 8, 8]
     assert all(examples[row].target.tolist().index(1) == len(examples[row].target) - 1 for row in range(5))
     assert examples[0].input.tolist().count(1) == 1 and targets(split)[0] == "a"
@@ -173,7 +173,7 @@ def test_truncation_shortens_the_named_or_longest_field_before_the_fixed_text(t5
 
     def truncate(length, field=None):
         prompt = Prompt(input=source, input_length=length, truncate=field)
-        ids, full_lengths, _ = encode_inputs([text], prompt, tokenizer)
+        ids, full_lengths, _ = encode_seq2seq_inputs([text], prompt, tokenizer)
         assert (ids.lengths.tolist(), full_lengths, ids[0][-1]) == ([length], [111], 1)
         return tokenizer.decode([ids[0]])[0]
 

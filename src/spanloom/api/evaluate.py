@@ -19,10 +19,10 @@ from spanloom.models.config import ModelConfig
 from spanloom.models.released import has_seen_no_task, hub_name
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.defaults import model_settings
-from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, to_yaml, unknown_task
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
+from spanloom.recipe.task_adaptation import adapt_tasks
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused

@@ -28,7 +28,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.position import Position
 from spanloom.runs.results import ResourceUsage, Results, build_results
 from spanloom.runs.scores import Score, ScoreFiles
-from spanloom.runs.trained import TrainedRows, note_overlap
+from spanloom.runs.trained_rows import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
 from spanloom.sources.model_source import ModelSource, check_vocabulary, find_model

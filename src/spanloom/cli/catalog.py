@@ -59,7 +59,7 @@ def tasks(
         rows = [[mixture["name"], str(len(mixture["tasks"]))] for mixture in document["mixtures"]]
         print(format_table([["mixture", "tasks"], *rows]) + _split_legend())
         print("Circa's options can be combined, and a number is the split seed: circa/unmatched/explain/948.")
-        print("The task names of the T5 and WT5 code work too. `spanloom tasks NAME` shows one task.")
+        print("The task names in the papers' own code work too. `spanloom tasks NAME` shows one task.")
 
 
 def recipes(

@@ -9,7 +9,7 @@ from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.config import Shape
 from spanloom.planning.flops import decoder_flops, encoder_flops, forward_flops
-from spanloom.tasks.encoding import EncodedSplit
+from spanloom.tasks.encoding import Seq2SeqSplit
 
 
 class Workload(NamedTuple):
@@ -28,7 +28,7 @@ def evaluation_workload(evaluation: Evaluation | CorpusEvaluation, shape: Shape)
     data = evaluation.data
     input_lengths = [len(data.examples.inputs[row % len(data.examples.inputs)]) for row in rows]
     parallel_flops = scale * sum(encoder_flops(shape, length) for length in input_lengths)
-    if not isinstance(data, EncodedSplit):  # The model has no decoder.
+    if not isinstance(data, Seq2SeqSplit):  # The model has no decoder.
         return Workload(parallel_flops)
     task = evaluation.task_settings
     limit = task.target_length or 1

@@ -19,8 +19,7 @@ from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
 from spanloom.runs.scores import T5X_FEATURES, Score, ScoreFiles
-from spanloom.tasks.encoder_examples import EncoderSplit
-from spanloom.tasks.encoding import EncodedSplit
+from spanloom.tasks.encoding import Seq2SeqSplit, TokenizedSplit
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
 from spanloom.tasks.outputs.base import Prediction, most_probable
@@ -77,7 +76,7 @@ class Evaluation(BaseEvaluation):
     """Scores the predictions for a task's rows against their references."""
 
     task_settings: TaskSettings
-    data: EncodedSplit | EncoderSplit
+    data: TokenizedSplit
     limit: int | None = None
     beams: int = 1
     classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
@@ -97,10 +96,10 @@ class Evaluation(BaseEvaluation):
         task = self.task_settings
         # A user's metric is stored as "own", so that it is identified by its source code and not by its file's path.
         kinds = {name: "own" if is_custom_metric(metric) else metric for name, metric in task.named_metrics.items()}
-        return task.prompt.model_dump() | {
+        return task.prompt.score_settings() | {
             "data": self.data.fingerprint,
             "limit": self.limit if len(self.rows) < len(self.data.split) else None,
-            "beams": self.beams if task.scoring == "generate" and isinstance(self.data, EncodedSplit) else None,
+            "beams": self.beams if task.scoring == "generate" and isinstance(self.data, Seq2SeqSplit) else None,
             "classes": list(self.classes),
             "labels": task.label_names,
             "candidate": task.candidate,
@@ -118,6 +117,7 @@ class Evaluation(BaseEvaluation):
             predictions, _ = runner.classify(texts, task, self.classes, on_progress)
             at_limit = 0
         else:
+            assert isinstance(self.data, Seq2SeqSplit)
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
             labels = task.label_names if task.scoring == "likelihood" else []
             predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress)
@@ -143,7 +143,7 @@ class Evaluation(BaseEvaluation):
             cells = {f"{name}_column" if name in T5X_FEATURES else name: cell for name, cell in record.cells.items()}
             features: dict[str, Any] = {"inputs_pretokenized": record.input.string}
             features["targets_pretokenized"] = record.target or None
-            if isinstance(self.data, EncodedSplit):
+            if isinstance(self.data, Seq2SeqSplit):
                 example = self.data.examples[row]
                 features["inputs"] = _format_ids(example.input)
                 features["targets"] = _format_ids(example.target) if record.target else None

@@ -21,7 +21,7 @@ from spanloom.readers.files import TextFile
 from spanloom.readers.rows import ColumnSpec, TableFormat, clean_cell, find_columns, join_words, missing_column_error
 from spanloom.readers.tables import append_columns, is_table, read_table
 from spanloom.sources.model_source import ModelSource
-from spanloom.tasks.encoding import encode_inputs
+from spanloom.tasks.encoding import encode_seq2seq_inputs
 from spanloom.tasks.outputs.base import Prediction
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
@@ -178,7 +178,7 @@ class Predictor:
     def _run_generator(
         self, generator: Generator, texts: list[Text], prompt: Prompt, labels: list[str], beams: int
     ) -> list[Prediction]:
-        encoded, _, truncated = encode_inputs(texts, prompt, generator.tokenizer)
+        encoded, _, truncated = encode_seq2seq_inputs(texts, prompt, generator.tokenizer)
         inputs = [encoded[index] for index in range(len(encoded))]
         with self._progress.bar("predict", len(texts)) as bar:
             predictions, at_limit = predict_text(generator, inputs, prompt, labels, beams, bar)

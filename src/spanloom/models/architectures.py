@@ -32,6 +32,14 @@ def architecture_of(config: ModelConfig) -> Architecture:
     return ARCHITECTURES[config.model_type]
 
 
+def preset_name(name: str) -> str:
+    """Return the key in `PRESETS` of a name that a user typed. Raise ValueError if there is none."""
+    name = name.lower().replace("t5-1.0-", "t5-")
+    if name not in PRESETS:
+        raise ValueError(f"unknown preset {name!r}. Choose from: {', '.join(PRESETS)}.")
+    return name
+
+
 def config_file(folder: Path) -> Path | None:
     """Return the folder's config.json, or the bert_config.json of Google's original releases."""
     return next((folder / name for name in ("config.json", "bert_config.json") if (folder / name).is_file()), None)

@@ -10,7 +10,7 @@ from pydantic import Field
 from spanloom.errors import InputError
 from spanloom.settings import Count, Settings
 from spanloom.tasks.examples import TEXT
-from spanloom.tasks.outputs.table import Kind
+from spanloom.tasks.outputs.table import OutputName
 from spanloom.tokenization.tokenizer import Tokenizer, TokenizerSpec
 
 
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 class Classifier(Settings):
     """An encoder's head for labelled tasks."""
 
-    kind: Kind
+    kind: OutputName
     labels: tuple[str, ...]  # the name of each output
 
     @property

@@ -10,7 +10,7 @@ from spanloom.metrics.tagging import is_entity_tag
 from spanloom.models.released import MULTILINGUAL_MODEL
 from spanloom.readers.rows import clean_cell
 from spanloom.tasks.encoder_examples import EncoderSplit
-from spanloom.tasks.encoding import EncodedSplit
+from spanloom.tasks.encoding import TokenizedSplit
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS, Lengths, Tally
@@ -18,10 +18,8 @@ from spanloom.tasks.template import Template
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-_MAX_UNWRITABLE_SHARE = 0.02  # of training targets, which may contain characters that the model can't generate
+_MAX_LOSSY_SHARE = 0.02  # of training targets, which may contain characters that the model can't generate
 _MAX_LISTED_CHARACTERS = 12
-
-TokenizedSplit = EncodedSplit | EncoderSplit  # for an encoder-decoder, or for an encoder
 
 
 def check_task(name: str, settings: TaskSettings, splits: Mapping[str, TokenizedSplit], tokenizer: Tokenizer) -> None:
@@ -86,10 +84,10 @@ def _check_inputs(name: str, split: str, data: TokenizedSplit, unknown_token: st
         share = _format_share(tally, data.split, "rows")
         first = data.split[tally.first].location
         log.info("%s, %s: %r is empty in %s (the first is %s).", name, split, field, share, first)
-    if stats.unreadable.count:
-        share = _format_share(stats.unreadable, data.split, "inputs")
+    if stats.with_unknown_token.count:
+        share = _format_share(stats.with_unknown_token, data.split, "inputs")
         problem = f"{share} contain characters that the vocabulary lacks, which become {unknown_token}"
-        characters = _list_characters(stats.lacking_in_inputs, data.split)
+        characters = _list_characters(stats.unknown_in_inputs, data.split)
         log.warning("%s, %s: %s: %s.", name, split, problem, characters or "they are in words that can't be tokenized")
 
 
@@ -110,9 +108,9 @@ def _check_targets(name: str, split: str, settings: TaskSettings, data: Tokenize
     problem = (
         f"{_format_share(stats.changed, data.split, 'targets')} can't be written exactly with this vocabulary: "
         f"{quote(record.target[start:])} comes back as {quote(decoded[start:])}. "
-        f"Caused by: {_list_characters(stats.lacking_in_targets, data.split) or record.location}."
+        f"Caused by: {_list_characters(stats.lost_from_targets, data.split) or record.location}."
     )
-    is_frequent = stats.unwritable.count > _MAX_UNWRITABLE_SHARE * len(data.split)
+    is_frequent = stats.losing_characters.count > _MAX_LOSSY_SHARE * len(data.split)
     affects_label = not settings.candidate and any(round_trip(label) != label for label in settings.label_names)
     if split == "train" and (is_frequent or affects_label) and not settings.allow_unknown:
         raise SettingError(

@@ -13,7 +13,7 @@ from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
 from spanloom.planning.corpus_data import CorpusData, open_corpus
-from spanloom.planning.data_checks import TokenizedSplit, check_overlap
+from spanloom.planning.data_checks import check_overlap
 from spanloom.planning.flops import training_flops
 from spanloom.planning.heads import add_heads
 from spanloom.planning.phase_keys import renumber_phase_keys, started_phase_keys
@@ -23,12 +23,13 @@ from spanloom.progress import Progress
 from spanloom.recipe.defaults import is_pretraining, model_settings, with_data_defaults, with_family_defaults
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.provenance import Provenance
-from spanloom.runs.trained import TrainedRows, note_overlap
+from spanloom.runs.trained_rows import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel, find_initial_model, recipe_config, with_added_characters
 from spanloom.sources.model_source import ModelSource
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
+from spanloom.tasks.encoding import TokenizedSplit
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split

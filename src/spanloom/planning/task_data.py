@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
-from spanloom.planning.data_checks import TokenizedSplit, check_task
+from spanloom.planning.data_checks import check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
 from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
-from spanloom.tasks.encoding import default_target_length, encode_split
+from spanloom.tasks.encoding import TokenizedSplit, default_target_length, encode_seq2seq_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
@@ -43,7 +43,7 @@ class TaskData:
         if not architecture_of(config).generates:
             inputs = {key: encode_encoder_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
             return cls(name, settings, inputs, tuple(settings.label_names))
-        encoded = {key: encode_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
+        encoded = {key: encode_seq2seq_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
             lengths = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
             lengths += [len(encoding) + 1 for encoding in tokenizer.encode(settings.label_names)]
@@ -85,5 +85,5 @@ class TaskData:
             # A few targets that keep recurring are labels, even though the recipe doesn't list them.
             answers = train.statistics.answers
             labels = sorted(answers) if len(answers) <= min(MAX_LABELS, len(train.split) / 4) else []
-        fills_gaps = any(data.statistics.has_gaps for data in self.splits.values())
+        fills_gaps = any(data.statistics.has_sentinels for data in self.splits.values())
         return TrainedTask(prompt=self.settings.prompt, labels=labels, fills_gaps=fills_gaps)

@@ -148,7 +148,7 @@ class TextFile:
     def lines(self, any_length: bool = False, lf_only: bool = False) -> Iterator[str]:
         """Yield each line with its ending. `any_length` lifts the length limit, for a file that may be one line.
 
-        With `only_at_line_feeds`, a file with line feeds is split only there, as by `wc -l`: web text has stray CRs.
+        With `lf_only`, a file with line feeds is split only there, as by `wc -l`: web text has stray CRs.
         """
         newline = "\n" if lf_only and (b"\n" in self.head or b"\r" not in self.head) else ""
         with self.open() as binary:

@@ -10,8 +10,8 @@ from spanloom.evaluation.averages import AVERAGE
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig, PhaseDefaults, TrainingDefaults
 from spanloom.models.released import STARTER_MODEL
-from spanloom.recipe.families import adapt_tasks
 from spanloom.recipe.schema import ModelSettings, Recipe
+from spanloom.recipe.task_adaptation import adapt_tasks
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
 from spanloom.training.phases import PhaseRange, phase_key, phase_ranges

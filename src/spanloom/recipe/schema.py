@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, Tag, field_validator, model_validator
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import suggest
 from spanloom.evaluation.settings import EvaluateSettings
-from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, PRESETS
+from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, preset_name
 from spanloom.runs.scores import file_stem
 from spanloom.runs.settings import CheckpointSettings, DivergenceSettings, LogSettings
 from spanloom.settings import Count, Free, Guarded, Key, Natural, Settings, invalid_key
@@ -66,10 +66,7 @@ class ModelSettings(Settings):
     @field_validator("preset")
     @classmethod
     def _normalize_preset(cls, name: str | None) -> str | None:
-        name = name and name.lower().replace("t5-1.0-", "t5-")
-        if name is not None and name not in PRESETS:
-            raise ValueError(f"unknown preset {name!r}. Choose from: {', '.join(PRESETS)}.")
-        return name
+        return None if name is None else preset_name(name)
 
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:

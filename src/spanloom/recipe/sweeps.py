@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from spanloom.errors import suggest
+from spanloom.models.released import STARTER_MODEL
 from spanloom.recipe.document import Document, Keys
 from spanloom.recipe.keys import find_key
 from spanloom.recipe.overrides import Change, apply
@@ -87,7 +88,7 @@ def _parse_variants(section: Any, document: Document) -> dict[str, _Variant]:
     if section is None:
         return {"": _Variant([], None)}
     if not isinstance(section, dict) or not section:
-        raise document.error(("sweep", "variants"), "name each, as in {small: {model: google-t5/t5-small}}.")
+        raise document.error(("sweep", "variants"), f"name each, as in {{small: {{model: {STARTER_MODEL}}}}}.")
     variants: dict[str, _Variant] = {}
     for name, values in section.items():
         if values is None:

@@ -13,7 +13,7 @@ import numpy as np
 from spanloom.progress import SILENT, Progress
 from spanloom.storage.cache import get_or_build
 from spanloom.storage.manifest import combined_hash
-from spanloom.tasks.examples import Examples, Sequences
+from spanloom.tasks.examples import ExampleSource, Seq2SeqExamples, Sequences
 from spanloom.tasks.loading import code_fingerprint
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Record
@@ -37,11 +37,12 @@ class TokenizedSplit:
     statistics: SplitStatistics
     tokens_fingerprint: str  # a hash of exactly what the model sees; no path, file format or unused column affects it
     fingerprint: str  # a hash of all that a score depends on: the tokens, references and groups
+    examples: ExampleSource
 
 
 @dataclass(frozen=True)
-class EncodedSplit(TokenizedSplit):
-    examples: Examples
+class Seq2SeqSplit(TokenizedSplit):
+    examples: Seq2SeqExamples
 
 
 def tokenize_cached(
@@ -79,7 +80,9 @@ def record_chunks(split: Split) -> Iterator[list[Record]]:
         yield chunk
 
 
-def encode_split(split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: Progress = SILENT) -> EncodedSplit:
+def encode_seq2seq_split(
+    split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: Progress = SILENT
+) -> Seq2SeqSplit:
     """Tokenize a split. Every input and target is truncated to its limit, and then gets exactly one end token."""
     # A resumed run states the `target_length` that its first start derived. Both must find the same cache entry, so a
     # limit that truncates nothing is left out of the key.
@@ -92,9 +95,9 @@ def encode_split(split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: P
 
 def _encode_with_target_limit(
     split: Split, prompt: Prompt, limit: int, tokenizer: Tokenizer, progress: Progress
-) -> EncodedSplit:
+) -> Seq2SeqSplit:
     def write_chunk(folder: Path, records: list[Record], statistics: SplitStatistics) -> dict[str, bytes]:
-        inputs = encode_inputs([record.input for record in records], prompt, tokenizer)
+        inputs = encode_seq2seq_inputs([record.input for record in records], prompt, tokenizer)
         distinct = list(dict.fromkeys(record.target for record in records))
         target_ids = {
             target: [id_ for id_ in encoding.ids if id_ != tokenizer.end_id]
@@ -112,11 +115,11 @@ def _encode_with_target_limit(
         return hashed | {"references": "".join(map(json.dumps, answers)).encode()}
 
     folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, limit, write_chunk)
-    examples = Examples(Sequences.load(folder / "inputs"), Sequences.load(folder / "targets"))
-    return EncodedSplit(split, statistics, combined_hash(digests[:2]), combined_hash(digests), examples)
+    examples = Seq2SeqExamples(Sequences.load(folder / "inputs"), Sequences.load(folder / "targets"))
+    return Seq2SeqSplit(split, statistics, combined_hash(digests[:2]), combined_hash(digests), examples)
 
 
-def encode_inputs(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer) -> TokenizedInputs:
+def encode_seq2seq_inputs(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer) -> TokenizedInputs:
     """Tokenize the inputs of an encoder-decoder, truncate them to `prompt.input_length` and append the end token."""
     encodings = tokenizer.encode([text.string for text in texts])
     sequences = []

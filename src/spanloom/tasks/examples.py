@@ -92,7 +92,7 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Examples:
+class Seq2SeqExamples:
     """The `ExampleSource` of an encoder-decoder's split, whose examples are the same in every epoch."""
 
     inputs: Sequences
@@ -122,11 +122,11 @@ def splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def row_key(noise: int, row: int) -> int:
+def example_seed(noise: int, row: int) -> int:
     """Derive the seed of one example from the epoch's `noise` seed."""
     return int(splitmix64(splitmix64(np.array([noise], np.uint64)) + np.uint64(row))[0])
 
 
-def random_words(seed: int, count: int) -> NDArray[np.uint64]:
+def random_uint64(seed: int, count: int) -> NDArray[np.uint64]:
     """Return `count` random 64-bit integers that are the same in every version of NumPy."""
     return splitmix64(np.add(splitmix64(np.array([seed], np.uint64)), np.arange(count, dtype=np.uint64)))

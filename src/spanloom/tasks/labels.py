@@ -36,7 +36,7 @@ class Labels:
             raise InputError(f"{row.location}: {quote(value)} is not among the task's `labels`. {hint}")
         return label
 
-    def several(self, values: list[str], row: Row) -> str:
+    def multi_label_target(self, values: list[str], row: Row) -> str:
         """Return a row's labels as one text. `values` either name them, or are a 0 or 1 for each listed label."""
         flags = [_BOOLEANS.get(_normalize(value)) for value in values]
         if len(flags) > 1 and None not in flags:

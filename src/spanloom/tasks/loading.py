@@ -81,7 +81,7 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
 
     def select_rows(folder: Path) -> dict[str, Any]:
         """Write the indices of each split's records, and count the records that were dropped."""
-        flags = store.columns.flags
+        flags = store.keys.flags
         rows = np.flatnonzero(flags & LABELLED)
         if settings.output.target_is_list and not summary["has_labels"]:
             rows = rows[:0]  # One row may have no labels, but a file with none at all is unlabelled.
@@ -99,7 +99,7 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
         dropped = {"by `where`": summary["filtered"], "without a label": unlabelled}
         rows_by_split = {split: rows}
         if shares and len(rows):
-            inputs, _, groups, labels, _ = store.columns
+            inputs, _, groups, labels, _ = store.keys
             held_out = hold_out(inputs[rows], groups[rows], labels[rows], shares, settings.split_seed)
             rows_by_split = {part: rows[indices] for part, indices in held_out.items()}
         for part, part_rows in rows_by_split.items():
@@ -136,10 +136,10 @@ def _read_store(
 
     def build(folder: Path) -> dict[str, Any]:
         with progress.bar(f"read {name}", 0) as bar:
-            rows = source.read(maker.wanted(labels_optional))
+            rows = source.read(maker.column_spec(labels_optional))
             summary = write_store(folder, rows, maker, [file.path for file in source.files], bar)
         encodings = [file.detected_encoding for file in source.files]
-        return summary | {"encodings": encodings, "unmatched": maker.unmatched()}
+        return summary | {"encodings": encodings, "unmatched": maker.filter_warnings()}
 
     record_keys = {name for name, key in task.annotated_keys().items() if key.affects_records}
     options = task.model_dump(include=record_keys), task.label_names, labels_optional, source.cache_key

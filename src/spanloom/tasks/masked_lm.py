@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks.corpus_settings import MaskedLmSettings
 from spanloom.tasks.corpus_windows import CorpusExamples
-from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example, HeadTargets, Ids, random_words, row_key
+from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example, HeadTargets, Ids, example_seed, random_uint64
 
 _MASK_PROB = 0.8
 _KEEP_PROB = 0.1  # The tokens to predict that are neither masked nor kept are replaced with random ones.
@@ -52,13 +52,13 @@ class MaskedLmExamples(CorpusExamples):
         return self._settings.input_length, self._num_predictions(self._settings.input_length)
 
     def input_lengths(self, rows: Ids, noise: Ids) -> Ids:
-        seeds = map(row_key, noise.tolist(), rows.tolist())
+        seeds = map(example_seed, noise.tolist(), rows.tolist())
         sizes = [sum(segment.size for segment in segments) for segments, _ in map(self.segments, rows.tolist(), seeds)]
         return np.array(sizes, np.int64) + self._num_special
 
     def example(self, row: int, noise: int) -> Example:
         tokenizer = self._corpus.tokenizer
-        seed = row_key(noise, row)
+        seed = example_seed(noise, row)
         segments, is_random_next = self.segments(row, seed)
         texts = [self._corpus.tokens(shard)[start:end] for shard, start, end in segments]
         is_pair = len(texts) == 2
@@ -158,4 +158,4 @@ class MaskedLmExamples(CorpusExamples):
 
 def _uniform(seed: int, count: int) -> NDArray[np.float64]:
     """Return `count` random numbers that are uniform in [0, 1)."""
-    return (random_words(seed, count) >> np.uint64(24)).astype(np.float64) / 2**40
+    return (random_uint64(seed, count) >> np.uint64(24)).astype(np.float64) / 2**40

@@ -26,7 +26,7 @@ _KEYS_AT_ONCE = 2**18
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-class Columns(NamedTuple):
+class RecordKeys(NamedTuple):
     """Four hashes and the flags of each record. Runs store the hashes and shares depend on them: never change them."""
 
     inputs: Keys  # of the input's cells, without the template's fixed text; it is equal for duplicates
@@ -44,7 +44,7 @@ class RecordStore:
         self._ends = map_array(folder / "ends.i8")
         self._paths = paths
         inputs, rows, groups, labels = map_array(folder / "keys.u8").reshape(-1, 4).T
-        self.columns = Columns(inputs, rows, groups, labels, map_array(folder / "flags.u1"))
+        self.keys = RecordKeys(inputs, rows, groups, labels, map_array(folder / "flags.u1"))
 
     def __getitem__(self, row: int) -> Record:
         path_index, fields = json.loads(self._json[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes())
@@ -58,9 +58,9 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
     """Write the records of `rows` to `folder`, and return a summary.
 
     The summary has the number of rows `read` and `filtered` out, a hash of their `content`, whether any row
-    `has_labels`, the column `lacking` in the first unlabelled row, and the `characters` of all inputs and targets.
+    `has_labels`, the `empty_column` of the first unlabelled row, and the `characters` of all inputs and targets.
     """
-    summary: dict[str, Any] = {"read": 0, "filtered": 0, "lacking": None, "has_labels": False}
+    summary: dict[str, Any] = {"read": 0, "filtered": 0, "empty_column": None, "has_labels": False}
     content_hash = hashlib.sha256()
     characters: set[str] = set()
     path_indices = {path: index for index, path in enumerate(paths)}
@@ -73,8 +73,8 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
                 summary["filtered"] += 1
                 continue
             for record in maker.records(row):
-                if not (record.references or summary["lacking"]):
-                    summary["lacking"] = maker.empty_target_column(row)
+                if not (record.references or summary["empty_column"]):
+                    summary["empty_column"] = maker.empty_target_column(row)
                 summary["has_labels"] |= record.target not in ("", NO_LABELS)
                 characters.update(record.input.string, record.target)
                 line = _to_json([path_indices[row.path], record._replace(location=f"{row.unit} {row.line}")])
@@ -120,12 +120,12 @@ class Split:
     def keys(self) -> Iterator[Keys]:
         """Yield, in chunks, the input hashes and row hashes by which these records can be recognized elsewhere."""
         for start in range(0, len(self), _KEYS_AT_ONCE):
-            yield self.store.columns.inputs[self.rows[start : start + _KEYS_AT_ONCE]]
-            yield self.store.columns.rows[self.rows[start : start + _KEYS_AT_ONCE]]
+            yield self.store.keys.inputs[self.rows[start : start + _KEYS_AT_ONCE]]
+            yield self.store.keys.rows[self.rows[start : start + _KEYS_AT_ONCE]]
 
     def contains_keys(self, chunks: Iterable[Keys]) -> NDArray[np.bool_]:
         """Return for each record whether the hash of its input or of its row occurs in any of `chunks`."""
-        keys = np.stack([self.store.columns.inputs[self.rows], self.store.columns.rows[self.rows]])
+        keys = np.stack([self.store.keys.inputs[self.rows], self.store.keys.rows[self.rows]])
         found = np.zeros(len(self), bool)
         for chunk in chunks:
             found |= np.isin(keys, chunk).any(0)
@@ -133,13 +133,13 @@ class Split:
 
     def groups(self) -> Ids:
         """Return each record's group id, numbered by first appearance. A record without a group gets a new id."""
-        keys = self.store.columns.groups[self.rows]
+        keys = self.store.keys.groups[self.rows]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         return np.unique(np.where(keys, first[inverse], np.arange(len(keys))), return_inverse=True)[1]
 
 
 def _hash_record(record: Record) -> bytes:
-    """Return the four hashes of `Columns`, 8 bytes each."""
+    """Return the four hashes of `RecordKeys`, 8 bytes each."""
     input_cells = {" ".join(record.input.string[start:end].casefold().split()) for _, start, end in record.input.spans}
     texts = "\0".join(sorted(input_cells)), _join_cells(record.cells), record.group, "".join(record.references[:1])
     hashes = (bytes(8) if text is None else hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)

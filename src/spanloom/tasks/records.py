@@ -42,7 +42,7 @@ class RecordMaker:
         self._allowed_values = {column: {clean_cell(value).casefold() for value in where[column]} for column in where}
         self._seen_values: dict[str, set[str]] = {column: set() for column in where}
 
-    def wanted(self, labels_optional: bool) -> ColumnSpec:
+    def column_spec(self, labels_optional: bool) -> ColumnSpec:
         """Return the columns that the task reads."""
         columns = [*self._input.fields, *self._allowed_values, *filter(None, [self._settings.group_by])]
         columns += self._candidate.fields if self._candidate else []
@@ -60,7 +60,7 @@ class RecordMaker:
                 self._seen_values[column].add(value)
         return all(value in self._allowed_values[column] for column, value in values.items())
 
-    def unmatched(self) -> list[str]:
+    def filter_warnings(self) -> list[str]:
         """Return a warning for each value of `where` that no row so far has had."""
         return [
             f"no row has {quote(value)} as its {column!r}. {suggest(value, sorted(seen), 8)}"

@@ -13,7 +13,7 @@ from spanloom.readers.rows import TableFormat, clean_cell
 from spanloom.settings import Count, Free, Guarded, Key, Natural, NonEmptyList, NonNegative, Settings, invalid_key
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.outputs.base import OutputType
-from spanloom.tasks.outputs.table import OUTPUT_TYPES, Kind
+from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
 from spanloom.tasks.template import Template
 
 SPLITS = ("train", "validation", "test")
@@ -57,7 +57,7 @@ class Prompt(Settings):
     truncate: Annotated[str | None, AFTER_READING] = None  # None: the longest fields
     scoring: Annotated[Literal["generate", "likelihood"], FREE_AFTER_READING] = "generate"
     explains: Annotated[bool, FREE_AFTER_READING] = False  # whether " explanation: …" may follow an output's label
-    predicts: Guarded[Kind | None] = None  # None: any text, which only a model with a decoder can write
+    predicts: Guarded[OutputName | None] = None  # None: any text, which only a model with a decoder can write
 
     @field_validator("*", mode="before")
     @classmethod

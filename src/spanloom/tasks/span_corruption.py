@@ -5,7 +5,7 @@ import numpy as np
 from spanloom.corpus.folder import Corpus
 from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.corpus_windows import CorpusExamples
-from spanloom.tasks.examples import Example, Ids, row_key
+from spanloom.tasks.examples import Example, Ids, example_seed
 
 
 class SpanCorruptionExamples(CorpusExamples):
@@ -30,4 +30,4 @@ class SpanCorruptionExamples(CorpusExamples):
     def example(self, row: int, noise: int) -> Example:
         shard, start, end = self._windows.locate(row)
         ids = self._corpus.tokens(shard)[start:end].astype(np.int64)
-        return self._spans.corrupt(ids, row_key(noise, row), self._sentinels, self._corpus.tokenizer.end_id)
+        return self._spans.corrupt(ids, example_seed(noise, row), self._sentinels, self._corpus.tokenizer.end_id)

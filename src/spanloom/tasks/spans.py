@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.tasks.examples import Example, Ids, random_words
+from spanloom.tasks.examples import Example, Ids, random_uint64
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class SpanCorruption:
         Clean spans and noise spans alternate, starting with a clean one.
         """
         num_noise, num_spans = self.noise_counts(len(ids))
-        draws = random_words(seed, len(ids))
+        draws = random_uint64(seed, len(ids))
         clean_bounds = _random_partition(draws[num_noise:], num_spans)
         noise_bounds = _random_partition(draws[:num_noise], num_spans)
         tokens = ids.tolist()  # For such short slices, lists are faster than NumPy.

@@ -53,12 +53,12 @@ class SplitStatistics(BaseModel):
     targets: Lengths = Lengths()
     empty: dict[str, Tally] = {}  # for each field of the input, the rows in which it is empty
     answers_lost: Tally = Tally()  # inputs that contain a reference before truncation, and none after it
-    has_gaps: bool = False  # An input contains a sentinel token.
-    unreadable: Tally = Tally()  # inputs with an unknown token
-    lacking_in_inputs: dict[str, int] = {}  # the first row of each character that the vocabulary lacks
+    has_sentinels: bool = False  # An input contains a sentinel token.
+    with_unknown_token: Tally = Tally()  # inputs with an unknown token
+    unknown_in_inputs: dict[str, int] = {}  # the first row of each character that the vocabulary lacks
     changed: Tally = Tally()  # targets that tokenizing and decoding does not restore
-    unwritable: Tally = Tally()  # the changed targets that lose a character or a line break
-    lacking_in_targets: dict[str, int] = {}  # the first row of each character or string that a target loses
+    losing_characters: Tally = Tally()  # the changed targets that lose a character or a line break
+    lost_from_targets: dict[str, int] = {}  # the first row of each character or string that a target loses
     has_explanations: bool = False
     first_not_a_number: int | None = None  # the first row whose answer is not a number
     answers: list[str] = []  # the distinct first references, at most `MAX_LABELS` + 1
@@ -66,7 +66,7 @@ class SplitStatistics(BaseModel):
 
     def add_inputs(self, records: list[Record], inputs: TokenizedInputs, tokenizer: Tokenizer) -> None:
         self.inputs.counts.update(inputs.lengths)
-        self.has_gaps |= len(inputs.ids.rows_with(tokenizer.sentinel_ids)) > 0
+        self.has_sentinels |= len(inputs.ids.rows_with(tokenizer.sentinel_ids)) > 0
         for row, record in enumerate(records, self.num_rows):
             for field in {span.field for span in record.input.spans if span.start == span.end}:
                 self.empty.setdefault(field, Tally()).add([row])
@@ -77,12 +77,12 @@ class SplitStatistics(BaseModel):
                 self.answers_lost.add([self.num_rows + index])
         first_rows: dict[str, int] = {}
         for index in inputs.ids.rows_with([tokenizer.unknown_id]).tolist():
-            self.unreadable.add([self.num_rows + index])
+            self.with_unknown_token.add([self.num_rows + index])
             for character in dict.fromkeys(records[index].input.string):
                 first_rows.setdefault(character, self.num_rows + index)
         for (character, row), encoding in zip(first_rows.items(), tokenizer.encode(list(first_rows)), strict=True):
             if tokenizer.unknown_id in encoding.ids:
-                self.lacking_in_inputs.setdefault(character, row)
+                self.unknown_in_inputs.setdefault(character, row)
 
     def add_targets(self, records: list[Record], ids: dict[str, list[int]], limit: int, tokenizer: Tokenizer) -> None:
         """Add the targets. `ids` has the tokens of each distinct target, before truncation and with no end token."""
@@ -98,11 +98,11 @@ class SplitStatistics(BaseModel):
             if decoded != target:
                 self.changed.add(rows)
                 if tokenizer.unknown_id in ids[target] or target.count("\n") > decoded.count("\n"):
-                    self.unwritable.add(rows)
+                    self.losing_characters.add(rows)
                 # The normalizer removes line breaks, repeated spaces and look-alikes without leaving an unknown token.
                 for part in [*dict.fromkeys(target), "  ", END, PAD, UNKNOWN]:
                     if part in target and part not in decoded and part != " ":
-                        self.lacking_in_targets.setdefault(part, rows[0])
+                        self.lost_from_targets.setdefault(part, rows[0])
 
     def finish_chunk(self, records: list[Record]) -> None:
         answers = ["".join(record.references[:1]) for record in records]

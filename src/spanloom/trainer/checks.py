@@ -5,7 +5,7 @@ import logging
 from spanloom.distributed.worker import Worker
 from spanloom.distributed.worker_group import open_worker_group
 from spanloom.models.weights import parameter_count
-from spanloom.planning.findings import recorded_logs
+from spanloom.planning.log_capture import capture_logs
 from spanloom.planning.plan import Plan
 from spanloom.planning.run_checks import check_disk, required_disk_bytes
 from spanloom.recipe.loading import to_yaml
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     """Check the data, services, memory, disk and metrics. That needs the model, so return the loaded trainer."""
     plan = run.plan
-    with recorded_logs() as run.record.checks:
+    with capture_logs() as run.record.checks:
         plan.check()
     require_wandb(plan.recipe.log.wandb)
     if plan.recipe.checkpoints.archive:

@@ -13,7 +13,7 @@ from spanloom.runs.checkpoints import Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder, RunRecord, require_unused
 from spanloom.runs.mirror import Mirror
 from spanloom.runs.rewinding import complete_rewind, rewound_skips
-from spanloom.runs.trained import TrainedRows
+from spanloom.runs.trained_rows import TrainedRows
 from spanloom.sources.model_source import ModelSource
 from spanloom.storage.lock import lock_folder
 from spanloom.storage.manifest import combined_hash

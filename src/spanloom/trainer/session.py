@@ -15,7 +15,7 @@ from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.logs import TrainLog
 from spanloom.runs.results import ResourceUsage
 from spanloom.runs.tracker import WandbTracker
-from spanloom.runs.trained import TrainedRows
+from spanloom.runs.trained_rows import TrainedRows
 from spanloom.storage.files import remove_leftovers, write_lines
 from spanloom.storage.lock import lock_folder
 from spanloom.trainer.checkpointer import Checkpointer

@@ -26,7 +26,7 @@ class MultiLabel(OutputType):
         items = list(render_all([target], row))
         if not any(name in row.lists for name in target.fields):
             items = [item for cell in items for item in _split_cell(cell)]
-        return labels.several(items, row)
+        return labels.multi_label_target(items, row)
 
     def labels_in(self, target: str) -> list[str]:
         return split_labels(target)

@@ -15,6 +15,6 @@ OUTPUT_TYPES: dict[str | None, OutputType] = {
 ENCODER_OUTPUTS = frozenset(filter(None, OUTPUT_TYPES))
 
 if TYPE_CHECKING:
-    Kind = str
+    OutputName = str
 else:
-    Kind = Literal[*filter(None, OUTPUT_TYPES)]
+    OutputName = Literal[*filter(None, OUTPUT_TYPES)]

@@ -7,7 +7,7 @@ from logging.handlers import BufferingHandler
 
 
 @contextmanager
-def recorded_logs() -> Iterator[list[dict[str, str]]]:
+def capture_logs() -> Iterator[list[dict[str, str]]]:
     """Yield a list that gets the block's log records of level INFO and above, whatever the current log level is.
 
     When the block ends, the list is filled and the records are passed on to the usual handlers.

@@ -69,6 +69,8 @@ def _for_encoder(key: str, task: TaskSettings, family: Architecture) -> TaskSett
     if task.candidate:
         template = [*([template] if isinstance(template, str) else template), task.candidate]
     predicts = task.predicts or ("number" if is_regression else "label")
+    if predicts not in family.outputs:
+        raise SettingError(f"{key}.predicts", f"{family.name} has no head for {predicts}.")
     changes = {"input": template, "predicts": predicts, "encoder_input": None, "candidate": None}
     no_decoding = {"scoring": "generate", "target_length": None, "explains": False, "train_on_references": False}
     return task.model_copy(update={**changes, **no_decoding})
