@@ -72,7 +72,7 @@ def test_yaml_blocks_are_valid_recipes_clusters_or_accelerators(page, tmp_path):
         yaml.allow_duplicate_keys = True  # A block may list several ways to write one key.
         values = yaml.load(block)
         if {"slurm", "kubernetes", "cloud"} & values.keys():
-            assert read_cluster(file).launcher_settings
+            assert read_cluster(file).launcher
         elif "H100" in values:
             assert values.keys() <= chips(file).keys()
         else:

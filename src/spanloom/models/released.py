@@ -13,6 +13,7 @@ MULTILINGUAL_MODEL = "google/mt5-small"
 ENGLISH_ENCODER = "google-bert/bert-base-cased"
 MULTILINGUAL_ENCODER = "google-bert/bert-base-multilingual-cased"
 
+RELEASE_BUCKET = "gs://t5-data/"
 _Name = TypeVar("_Name")
 _GS_ADDRESS = re.compile(
     r"gs://t5-data/pretrained_models/(.+?)(?:/(?:model\.ckpt-|checkpoint_)(\d+)|/operative_config\.gin)?/*"
@@ -44,7 +45,7 @@ CONVERT_BERT = (
 
 def hub_name(name: _Name) -> _Name | str:
     """Translate the gs:// address of a released checkpoint to its hub name. Return any other name unchanged."""
-    if not isinstance(name, str) or not name.startswith("gs://t5-data/"):
+    if not isinstance(name, str) or not name.startswith(RELEASE_BUCKET):
         return name
     address = _GS_ADDRESS.fullmatch(name)
     for pattern, (template, steps) in _RELEASES.items():

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from spanloom.errors import InputError, suggest
+from spanloom.models.released import RELEASE_BUCKET
 from spanloom.recipe.document import Document
 from spanloom.recipe.loading import RecipeSource, parse_recipe, read_recipe, resolve_values
 from spanloom.recipe.overrides import Change, Overrides, apply, changes_in
@@ -77,7 +78,7 @@ def _resolve_sweep_model(member: Member) -> None:
     document = member.document
     model = resolve_values(document).get("model")
     source = model.get("from") if isinstance(model, dict) else model
-    if member.after or not isinstance(source, str) or source.startswith("gs://t5-data/"):
+    if member.after or not isinstance(source, str) or source.startswith(RELEASE_BUCKET):
         return
     folder = SweepFolder(source)
     runs = {entry["name"]: entry["values"] for entry in folder.members()}

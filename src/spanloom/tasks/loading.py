@@ -91,7 +91,7 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
         unlabelled = len(flags) - len(rows)
         if unlabelled and not settings.labels:
             raise InputError(
-                f"{store[int((flags & LABELLED).argmin())].location}: the target's column {summary['lacking']!r}"
+                f"{store[int((flags & LABELLED).argmin())].location}: the target's column {summary['empty_column']!r}"
                 " is empty"
                 f"{f' ({unlabelled:,} rows in all)' if unlabelled > 1 else ''}. Fill it in or remove the row; or list "
                 "the task's `labels` to skip such rows. If a row may have any number of labels, set `predicts: labels`."
