@@ -30,7 +30,7 @@ def test_a_stopped_run_goes_on_with_the_losses_that_it_would_have_had(stored, na
     shutil.copytree(stored / name, stored / "with-kernels")
     assert spanloom.run(stored / "with-kernels")["train"]["steps"] > 3
     monkeypatch.setenv("SPANLOOM_KERNELS", "0")  # They have other dropout masks than the stored runs had.
-    assert [own["step"] for own in list_checkpoints(stored / name, verify=True) if not own["damage"]] == [3]
+    assert [entry["step"] for entry in list_checkpoints(stored / name, verify=True) if not entry["damage"]] == [3]
     spanloom.run(stored / name)
     assert "Resuming from step 3" in log_text()
     losses = [line["loss"] for line in json_lines(stored / name / "train.jsonl")]
