@@ -66,7 +66,8 @@ def fast_forward(run: Path, step: int) -> None:
     """Make a run of 10 steps look as it would at `step`: rewrite its position, and log a line for every tenth step."""
     checkpoint = (run / "checkpoints/10").rename(run / f"checkpoints/{step}")
     state = json.loads((checkpoint / "state.json").read_text())
-    state |= {"step": step, "drawn": {"kinds": BATCH_SIZE * step}, "validate": False}
+    drawn = {"kinds": BATCH_SIZE * step}
+    state |= {"step": step, "drawn": drawn, "task_draws": drawn, "validate": False}
     (checkpoint / "state.json").write_text(json.dumps(state))
     (checkpoint / MANIFEST).unlink()
     write_manifest(checkpoint)

@@ -1,5 +1,6 @@
 """The order of the training examples: one sequence, fixed by the seed, of which any part can be computed directly."""
 
+import copy
 import hashlib
 import heapq
 import math
@@ -68,6 +69,17 @@ class DataOrder:
         self._sources = [examples[name] for name in self._names]
         self._shares = [shares[name] for name in self._names]
         self._seed = seed
+        self._offsets = dict.fromkeys(self._names, 0)  # added to the numbers of each task's draws
+
+    def continuing(self, task_draws: Mapping[str, int], position: int) -> "DataOrder":
+        """Return the order in which, from `position` on, each task goes on after its number of `task_draws`."""
+        order = copy.copy(self)
+        order._offsets = {name: task_draws.get(name, 0) - count for name, count in self._counts(position).items()}
+        return order
+
+    def task_draws(self, position: int) -> dict[str, int]:
+        """Return how many examples each task has supplied before `position`, including those that it continues from."""
+        return {name: count + self._offsets[name] for name, count in self._counts(position).items()}
 
     @property
     def longest(self) -> tuple[int, int]:
@@ -93,14 +105,13 @@ class DataOrder:
         unclaimed = np.arange(count)
         positions = np.arange(start, start + count)
         for task, name in enumerate(self._names):
-            share = self._shares[task] / math.fsum(self._shares[task:])
-            offset = derive_seed(self._seed, "phase", name) % 1024 / 1024
-            drawn = np.floor(positions * share + offset).astype(np.int64)
-            claimed = np.floor((positions + 1) * share + offset) > drawn
+            drawn = self._claimed_before(task, positions)
+            claimed = self._claimed_before(task, positions + 1) > drawn
+            numbers = drawn[claimed] + self._offsets[name]
             size = len(self._sources[task])
             tasks[unclaimed[claimed]] = task
-            rows[unclaimed[claimed]] = shuffled_rows(drawn[claimed], size, derive_seed(self._seed, "rows", name))
-            epochs[unclaimed[claimed]] = drawn[claimed] // size
+            rows[unclaimed[claimed]] = shuffled_rows(numbers, size, derive_seed(self._seed, "rows", name))
+            epochs[unclaimed[claimed]] = numbers // size
             unclaimed = unclaimed[~claimed]
             positions = (positions - drawn)[~claimed]
         return Draws(tasks, rows, epochs)
@@ -120,6 +131,20 @@ class DataOrder:
             if totals[-1] > tokens:
                 return max(1, int(np.searchsorted(totals, tokens, side="right")))
             count = max(2 * count, int(1.1 * count * tokens / totals[-1]))
+
+    def _claimed_before(self, task: int, positions: Indices) -> Indices:
+        """Return how many earlier positions the task took. `positions` count only those that it was offered."""
+        share = self._shares[task] / math.fsum(self._shares[task:])
+        shift = derive_seed(self._seed, "phase", self._names[task]) % 1024 / 1024
+        return np.floor(positions * share + shift).astype(np.int64)
+
+    def _counts(self, position: int) -> dict[str, int]:
+        """Return how many of the first `position` examples belong to each task."""
+        counts = {}
+        for task, name in enumerate(self._names):
+            counts[name] = int(self._claimed_before(task, np.array([position]))[0])
+            position -= counts[name]
+        return counts
 
     def _input_lengths(self, start: int, count: int) -> Indices:
         tasks, rows, epochs = self.draws(start, count)

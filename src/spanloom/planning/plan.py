@@ -22,6 +22,7 @@ from spanloom.planning.task_data import TaskData
 from spanloom.progress import Progress
 from spanloom.recipe.defaults import is_pretraining, model_settings, with_data_defaults, with_family_defaults
 from spanloom.recipe.schema import Recipe
+from spanloom.runs.position import Position
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.trained_rows import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel, find_initial_model, recipe_config, with_added_characters
@@ -50,10 +51,15 @@ class Plan:
     initial_model: InitialModel
     tasks: dict[str, TaskData | CorpusData]
     is_resumed: bool = False  # `initial_model` is one of the run's checkpoints.
+    carries_draws: bool = True  # as in `RunRecord`
 
     @property
     def steps(self) -> int:
         return sum(phase.steps or 0 for phase in self.recipe.train)
+
+    @property
+    def first_position(self) -> Position:
+        return Position(task_draws={} if self.carries_draws else None)
 
     @cached_property
     def phase_ranges(self) -> list[PhaseRange]:

@@ -44,7 +44,7 @@ class Checkpoint:
 
     @property
     def state(self) -> CheckpointState:
-        document = read_versioned(self.path / STATE_FILE)
+        document = {"task_draws": None} | read_versioned(self.path / STATE_FILE)
         position = Position(**{key: document[key] for key in asdict(Position())})
         detector = DivergenceDetector(**document.get("watch", {}))
         return CheckpointState(position, document["optimizer"], document["validate"], detector)

@@ -36,6 +36,7 @@ class RunRecord:
     settings: dict[str, Any] = field(default_factory=dict)  # the recipe keys that affect the weights
     changes: list[dict[str, Any]] = field(default_factory=list)  # edits to those keys, each with its step
     skips: dict[str, int] = field(default_factory=dict)  # how many batches are skipped after a step, by step
+    carries_draws: bool = False  # whether a task's order goes on across mixtures, unlike in release 0.1.0
     rewinds: list[dict[str, Any]] = field(default_factory=list)
     rewinding: int | None = None  # the target step of a rewind that has started but not finished
     checks: list[dict[str, str]] = field(default_factory=list)  # the findings of the checks before step 1

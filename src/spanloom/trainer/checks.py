@@ -1,6 +1,7 @@
 """The check stage: try everything that could fail before step 1, without writing to the run folder."""
 
 import logging
+from dataclasses import replace
 
 from spanloom.distributed.worker import Worker
 from spanloom.distributed.worker_group import open_worker_group
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 
 def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     """Check the data, services, memory, disk and metrics. That needs the model, so return the loaded trainer."""
-    plan = run.plan
+    run.record.carries_draws = _carries_draws(run)
+    plan = replace(run.plan, carries_draws=run.record.carries_draws)
     with capture_logs() as run.record.checks:
         plan.check()
     require_wandb(plan.recipe.log.wandb)
@@ -46,6 +48,13 @@ def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
         log.info("Resuming from step %d of %d.", trainer.step, plan.steps)
         _warn_if_hardware_changed(trainer, run.record)
     return trainer
+
+
+def _carries_draws(run: ResolvedRun) -> bool:
+    """A run keeps the order of data that it began with, even after a rewind to step 0."""
+    if run.checkpoint:
+        return run.checkpoint.state.position.task_draws is not None
+    return run.is_new or run.record.carries_draws
 
 
 def log_settings(plan: Plan, trainer: Trainer) -> None:

@@ -17,7 +17,6 @@ from spanloom.metrics.custom import UndefinedScore
 from spanloom.planning.plan import Plan
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints, CheckpointState
 from spanloom.runs.divergence_detector import DivergenceDetector
-from spanloom.runs.position import Position
 from spanloom.runs.scores import ScoreFiles
 from spanloom.signals import StopRequest
 from spanloom.sources.initial_model import InitialModel
@@ -42,7 +41,7 @@ class Trainer:
         self.workers = workers
         self.memory = memory
         self.phase_ends = [phase.last for phase in plan.phase_ranges]
-        self.position = resume_from.state.position if resume_from else Position()
+        self.position = resume_from.state.position if resume_from else plan.first_position
         self.detector = resume_from.state.detector if resume_from else DivergenceDetector()
 
         workers.load_model(TRAINED, plan.initial_model, memory.shard, plan.recipe.seed)

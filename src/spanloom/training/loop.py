@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,9 @@ def train(
     """Take the steps of `phase` that remain after `position`, and yield after each."""
     settings = phase.settings
     assert settings.steps is not None and settings.task is not None
+    task_draws = position.task_draws
+    if task_draws is not None:
+        phase = replace(phase, order=phase.order.continuing(task_draws, position.drawn.get(settings.task, 0)))
     group = engine.hardware.group
     wrapped_model = engine.wrap_model(model)
     optimizer.update = engine.compile(optimizer.eager_update)
@@ -100,5 +104,8 @@ def train(
         update(torch.tensor(lr), norm)
 
         seconds = position.seconds + time.perf_counter() - start_time
-        position = Position(step, position.drawn | {settings.task: drawn}, position.tokens + batch.tokens, seconds)
+        if task_draws is not None:
+            task_draws = task_draws | phase.order.task_draws(drawn)
+        tokens = position.tokens + batch.tokens
+        position = Position(step, position.drawn | {settings.task: drawn}, tokens, seconds, task_draws)
         yield StepResult(position, loss, lr, norm_value)
