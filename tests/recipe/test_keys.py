@@ -89,7 +89,7 @@ def test_which_keys_have_special_syntax():
     }
     assert set(values_of("keeps_null")) == {"tasks.*.labels", "tasks.*.where"}
     mappings = {"tasks.*.labels", "tasks.*.where", "tasks.*.splits", "tasks.*.metrics", "mixtures.*.rates"}
-    assert set(values_of("is_mapping")) == mappings
+    assert set(values_of("is_mapping")) == mappings | {"derived"}
     assert values_of("short_for") == {"model": "from", "train.optimizer": "name", "train.learning_rate": "peak"}
 
 

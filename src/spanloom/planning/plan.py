@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from spanloom.batching.order import DataOrder
@@ -21,7 +21,10 @@ from spanloom.planning.run_checks import check_corpus_use, check_schedule
 from spanloom.planning.task_data import TaskData
 from spanloom.progress import Progress
 from spanloom.recipe.defaults import is_pretraining, model_settings, with_data_defaults, with_family_defaults
+from spanloom.recipe.derived import with_derived_marks, without_derived_values
+from spanloom.recipe.document import Keys
 from spanloom.recipe.schema import Recipe
+from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.position import Position
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.trained_rows import TrainedRows, note_overlap
@@ -212,7 +215,10 @@ def make_plan(
     For a run that has already started, `resumed` is the checkpoint to resume from, `recorded` holds the settings in
     run.json, and `seen` holds the rows that it has trained on.
     """
-    recipe = with_family_defaults(recipe, recipe_config(model_settings(recipe), resumed))
+    step = resumed.provenance.step if resumed else 0
+    recorded = renumber_phase_keys(recorded, len(recipe.train))
+    given = without_derived_values(recipe, partial(_has_begun, recipe.train, recorded, step))
+    recipe = with_family_defaults(given, recipe_config(model_settings(given), resumed))
     splits = _needed_splits(recipe)
     used_tasks = {name: recipe.tasks[name] for name in splits}
     tables = {name: task for name, task in used_tasks.items() if isinstance(task, TaskSettings)}
@@ -239,9 +245,22 @@ def make_plan(
 
     plan = Plan(recipe, model, tasks, is_resumed=bool(resumed))
     _require_data(plan)
-    step = resumed.provenance.step if resumed else 0
-    started_keys = started_phase_keys(renumber_phase_keys(recorded, len(recipe.train)), step)
-    return replace(plan, recipe=with_data_defaults(recipe, plan.epochs_to_steps, started_keys))
+    is_of_0_1_0 = resumed is not None and Checkpoint(resumed.folder).state.position.task_draws is None
+    started_keys = started_phase_keys(recorded, step)
+    resolved = with_data_defaults(recipe, plan.epochs_to_steps, started_keys, recorded if is_of_0_1_0 else None)
+    return replace(plan, recipe=with_derived_marks(resolved, given, recipe))
+
+
+def _has_begun(phases: list[TrainSettings], recorded: dict[str, Any], step: int, keys: Keys) -> bool:
+    """Return whether a derived key is the length of a phase, or part of a schedule, that the run has begun."""
+    if not recorded or keys[0] != "train":
+        return False
+    index = int(keys[1])
+    steps = phase_ranges(phases)[index]
+    if keys[2:3] == ("learning_rate",):  # Another optimizer needs another rate.
+        has_same_optimizer = recorded.get(f"{steps.key}.optimizer.name") == phases[index].optimizer.name
+        return steps.schedule_first < step and has_same_optimizer
+    return steps.first < step and keys[2:] in (("steps",), ("restart",))
 
 
 def _needed_splits(recipe: Recipe) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from spanloom.models.config import ModelConfig, PhaseDefaults, TrainingDefaults
 from spanloom.models.released import STARTER_MODEL
 from spanloom.recipe.schema import ModelSettings, Recipe
 from spanloom.recipe.task_adaptation import adapt_tasks
+from spanloom.settings import MAX_COUNT
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
 from spanloom.training.phases import PhaseRange, phase_key, phase_ranges
@@ -65,22 +66,29 @@ def with_family_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
 
 
 def with_data_defaults(
-    recipe: Recipe, epochs_to_steps: Callable[[TrainSettings, float], int], started_keys: Mapping[str, Any]
+    recipe: Recipe,
+    epochs_to_steps: Callable[[TrainSettings, float], int],
+    started_keys: Mapping[str, Any],
+    keys_of_0_1_0: Mapping[str, Any] | None = None,
 ) -> Recipe:
     """Fill in the defaults that depend on the length of the run: steps, schedule lengths and intervals.
 
     `started_keys` holds the recorded settings of the phases that a resumed run has started. Their schedules keep
     their lengths, so that adding steps does not change the learning rates of steps already taken.
+    `keys_of_0_1_0` holds those of all phases, if that release began the run.
     """
     phases = []
-    for phase in recipe.train:
+    for index, phase in enumerate(recipe.train):
         length = phase.steps or epochs_to_steps(phase, phase.epochs or _EPOCHS)
+        if length > MAX_COUNT:
+            key = f"{phase_key(index, len(recipe.train))}.epochs"
+            raise SettingError(key, f"that is {length:,} steps, and the limit is {MAX_COUNT:,}.")
         phases.append(phase.model_copy(update={"steps": length, "epochs": None}))
     for index, (phase, steps) in enumerate(zip(recipe.train, phase_ranges(phases), strict=True)):
         if steps.schedule_first < steps.first and phase.learning_rate == recipe.train[index - 1].learning_rate:
             stages = phases[index - 1].learning_rate  # The previous phase's schedule continues.
         else:
-            stages = _with_lengths_in_steps(phase.learning_rate, steps, started_keys)
+            stages = _with_lengths_in_steps(phase.learning_rate, steps, started_keys, keys_of_0_1_0 or {})
         phases[index] = phases[index].model_copy(update={"learning_rate": stages})
     total_steps = sum(phase.steps or 0 for phase in phases)
 
@@ -147,11 +155,10 @@ def _with_phase_defaults(phase: TrainSettings, key: str, recipe: Recipe, family:
     peak = usual_rate(phase, pretraining, defaults)
     stages = [stage.model_copy(update={"peak": peak}) if stage.peak is None else stage for stage in phase.learning_rate]
     if "learning_rate" not in phase.model_fields_set:
-        is_capped = defaults.warmup * (recipe.train[0].steps or 0) >= defaults.max_warmup
-        warmup = defaults.max_warmup if is_capped else defaults.warmup
+        max_warmup = None if math.isinf(defaults.max_warmup) else int(defaults.max_warmup)
         # Adafactor clips its first updates itself, so its rate stays flat until the decay starts.
         start = peak if is_adafactor and defaults.schedule == "inverse_sqrt" else 0.0
-        stages = [Stage(schedule=defaults.schedule, start=start, peak=peak, warmup=warmup)]
+        stages = [Stage(schedule=defaults.schedule, start=start, peak=peak, warmup=defaults.warmup, max_warmup=max_warmup)]
     batch_size = None if phase.batch_tokens else phase.batch_size or _BATCH_SIZE
     return phase.model_copy(update={"learning_rate": stages, "batch_size": batch_size})
 
@@ -171,7 +178,9 @@ def _with_restart(phase: TrainSettings, previous: TrainSettings, key: str) -> Tr
     return phase.model_copy(update={"restart": changed})
 
 
-def _with_lengths_in_steps(stages: list[Stage], steps: PhaseRange, started_keys: Mapping[str, Any]) -> list[Stage]:
+def _with_lengths_in_steps(
+    stages: list[Stage], steps: PhaseRange, started_keys: Mapping[str, Any], keys_of_0_1_0: Mapping[str, Any]
+) -> list[Stage]:
     """Give a decaying last stage the steps that remain, and turn each warm-up that is a fraction into steps."""
     *earlier, last = stages
     remaining = max(1, steps.schedule_last - steps.schedule_first - sum(stage.steps or 0 for stage in earlier))
@@ -180,9 +189,15 @@ def _with_lengths_in_steps(stages: list[Stage], steps: PhaseRange, started_keys:
         last = last.model_copy(update={"steps": started_keys.get(key) or remaining})
     stages = [*earlier, last]
     for index, stage in enumerate(stages):
-        if 0 < stage.warmup < 1:
-            warmup = math.ceil(round(stage.warmup * (stage.steps or remaining), 6))
-            stages[index] = stage.model_copy(update={"warmup": warmup})
+        is_fraction = 0 < stage.warmup < 1
+        uncapped = math.ceil(round(stage.warmup * (stage.steps or remaining), 6)) if is_fraction else stage.warmup
+        warmup = min(uncapped, stage.max_warmup or uncapped)
+        # Release 0.1.0 chose between these two by the first phase's `steps`. Its runs keep what it chose.
+        old_steps = keys_of_0_1_0.get(f"{steps.key}.learning_rate.steps")
+        old_warmup = keys_of_0_1_0.get(f"{steps.key}.learning_rate.warmup")
+        if is_fraction and old_warmup and old_steps == stage.steps and old_warmup in (uncapped, stage.max_warmup):
+            warmup = old_warmup
+        stages[index] = stage.model_copy(update={"warmup": warmup, "max_warmup": None})
     return stages
 
 
@@ -203,5 +218,5 @@ def _resolve_select(select: str | None, validated: list[str], recipe: Recipe) ->
     if len(validated) == 1 and f"{validated[0]}/{select}" in choices:
         return f"{validated[0]}/{select}"
     if select not in choices:
-        raise SettingError("evaluate.select", f"nothing scores {select!r}. {suggest(select, choices)}")
+        raise SettingError("evaluate.select", f"nothing scores {select!r}. {suggest(select, choices, None)}")
     return select

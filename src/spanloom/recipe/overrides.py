@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
 from spanloom.readers.objects import parse_index
+from spanloom.recipe.derived import unmark_overridden
 from spanloom.recipe.document import MAX_DEPTH, Document, Keys, copy_values, find_strings, join_surrogates, parse_yaml
 from spanloom.recipe.keys import find_key
 from spanloom.recipe.paths import RelativePath, anchor_paths
@@ -66,6 +67,7 @@ def apply(document: Document, keys: Keys, value: Any, origin: str) -> None:
         document.origins.setdefault(keys[:depth], origin)
         section, slot = _find_slot(section[slot], keys[: depth + 1], origin)
 
+    unmark_overridden(document.values, keys, section)
     if isinstance(section, dict) and value is not None:
         for name in find_key(keys).replaces:
             section.pop(name, None)

@@ -129,6 +129,7 @@ class Recipe(Settings):
     checkpoints: Free[CheckpointSettings] = CheckpointSettings()
     log: Free[LogSettings] = LogSettings()
     hardware: Annotated[HardwareSettings, _HARDWARE_KEY] = HardwareSettings()
+    derived: Annotated[dict[str, str], Key(resume="free", is_mapping=True)] = Field(default_factory=dict)
 
     @field_validator("tasks", "mixtures", mode="before")
     @classmethod
@@ -164,7 +165,7 @@ class Recipe(Settings):
 
     def as_written(self) -> dict[str, Any]:
         """Return the recipe as a user would write it: no unset keys, and no list around a single phase or stage."""
-        values = self.model_dump(by_alias=True, exclude_none=True)
+        values = self.model_dump(by_alias=True, exclude_none=True, exclude={"derived"})
         values["skips"] = {str(step): count for step, count in sorted(self.skips.items())}
         values["hardware"] = {key: value for key, value in self.hardware.model_dump().items() if value is not None}
         for phase in values["train"]:
@@ -176,6 +177,10 @@ class Recipe(Settings):
         keys = self.annotated_keys()
         values = {name: value for name, value in values.items() if self.trains or keys[name].in_evaluation}
         return {name: value for name, value in values.items() if value != {}}
+
+    def as_stored(self) -> dict[str, Any]:
+        """Return the content of a run's recipe.yaml, which also says which of its values were derived."""
+        return self.as_written() | ({"derived": self.derived} if self.derived else {})
 
 
 def _unwrap_single(items: list[Any]) -> Any:

@@ -141,7 +141,7 @@ def _record_start(run: ResolvedRun, trainer: Trainer, folder: RunFolder) -> None
     record.skips = plan.recipe.as_written().get("skips", {})
     record.flops_per_token = plan.flops_per_token
     folder.write_record(record)
-    write_lines(folder.recipe, [to_yaml(plan.recipe.as_written())])
+    write_lines(folder.recipe, [to_yaml(plan.recipe.as_stored())])
 
 
 def _prepare_folder(run: ResolvedRun, step: int, folder: RunFolder) -> None:

@@ -26,6 +26,12 @@ _OPTIMIZER_DEFAULTS = {
 }
 
 
+def is_default_constant(optimizer: dict[str, Any], key: str) -> bool:
+    """Return whether a key of an unvalidated `optimizer` section has the value that its `name` implies."""
+    defaults = _OPTIMIZER_DEFAULTS.get(str(optimizer.get("name")), {})
+    return key in defaults and str(optimizer[key]) == str(defaults[key])
+
+
 class OptimizerSettings(Settings):
     name: Guarded[Literal["adafactor", "adam", "adamw", "adamw_scaled", "bert_adam"]] = "adafactor"
     scale_parameter: Guarded[bool] = False  # whether the learning rate is relative to each tensor's RMS
@@ -56,6 +62,7 @@ class Stage(Settings):
     schedule: Guarded[Literal["constant", "linear", "inverse_sqrt", "cosine", "wsd", "bert"]] = "constant"
     peak: Guarded[NonNegative | None] = None  # None: the optimizer's default rate
     warmup: Guarded[Natural | Annotated[float, Field(gt=0, lt=1)]] = 0  # steps, or a share until the length is known
+    max_warmup: Guarded[Count | None] = None  # steps. It is applied, and then unset, once the length is known.
     start: Guarded[NonNegative] = 0.0
     end: Guarded[NonNegative] = 0.0
     steps: Guarded[Count | None] = None  # including the warm-up. None: the rest of the run
