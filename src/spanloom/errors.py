@@ -42,14 +42,17 @@ class SweepFailed(SpanloomError):
         self.exit_code = min(getattr(error, "exit_code", 1) for error in failures.values())
 
 
-def suggest(name: str, known: Iterable[str], max_listed: int = 24) -> str:
-    """Return a sentence that suggests the closest of the `known` names, or lists them if none is close."""
+def suggest(name: str, known: Iterable[str], max_listed: int | None = 24) -> str:
+    """Return a sentence that suggests the closest of the `known` names, or lists them if none is close.
+
+    With `max_listed=None` all are listed, as suits a fixed set of names, such as a section's keys.
+    """
     names = list(dict.fromkeys(known))
     by_casefold = {candidate.casefold(): candidate for candidate in names}
     if matches := difflib.get_close_matches(name.casefold()[:200], by_casefold, n=1):
         return f"Did you mean {by_casefold[matches[0]]!r}?"
     listed = names[:max_listed]
-    ending = ", …" if len(names) > max_listed else "."
+    ending = f", and {len(names) - len(listed):,} more." if len(names) > len(listed) else "."
     return f"Choose from: {', '.join(listed)}{ending}" if listed else ""
 
 

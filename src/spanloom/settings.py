@@ -53,7 +53,7 @@ class Settings(BaseModel):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in values:
                 if key not in known:
-                    raise invalid_key(str(key), f"unknown key. {suggest(str(key), known)}")
+                    raise invalid_key(str(key), f"unknown key. {suggest(str(key), known, None)}")
         return values
 
     @classmethod
@@ -90,15 +90,22 @@ def _parse_integer(value: Any) -> Any:
             number = Decimal(value)
         except InvalidOperation:
             return value
-        if number.is_finite() and number.adjusted() < 19 and number == number.to_integral_value():
+        if number.is_finite() and number.adjusted() < 400 and number == number.to_integral_value():
             return int(number)
     return value
 
 
 ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 NonEmptyList = Annotated[list[T], Field(min_length=1), ONE_OR_MANY]
-Count = Annotated[int, Field(ge=1, le=2**48), BeforeValidator(_parse_integer)]
-Natural = Annotated[int, Field(ge=0, le=2**48), BeforeValidator(_parse_integer)]
+INTEGER = BeforeValidator(_parse_integer)
+MAX_COUNT = 2**48
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT), INTEGER]  # for a number that costs no memory
+Natural = Annotated[int, Field(ge=0, le=MAX_COUNT), INTEGER]
+# A model within these limits can be built quickly on the meta device, where its need for memory is worked out.
+Layers = Annotated[int, Field(ge=1, le=2**10), INTEGER]
+AttentionHeads = Annotated[int, Field(ge=1, le=2**12), INTEGER]
+Width = Annotated[int, Field(ge=1, le=2**20), INTEGER]
+EmbeddingRows = Annotated[int, Field(ge=1, le=2**25), INTEGER]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

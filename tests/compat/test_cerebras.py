@@ -151,6 +151,19 @@ def test_the_command_accepts_cerebras_flags_and_prints_a_working_corpus_command(
     assert run_cli(*flags, "--modeldir", "x").returncode == 2
 
 
+@pytest.mark.parametrize("section", ["train_input", "eval_input", "model", "optimizer", "runconfig"])
+@pytest.mark.parametrize("value", ["[{batch_size: 5}]", "[]", "text"])
+def test_a_section_that_is_no_mapping_is_named(import_job, section, value):
+    with pytest.raises(InputError, match=f"line \\d+: {section}: write one section"):
+        import_job("train", f"\n{section}:", f"\n{section}: {value}\nunused:")
+
+
+@pytest.mark.parametrize("stage", ["[[1]]", "[{scheduler: InverseSquareRootDecay, warmup_steps: 1e999}]"])
+def test_a_malformed_schedule_is_named(import_job, stage):
+    with pytest.raises(InputError, match=r"optimizer\.learning_rate\.0"):
+        import_job("train", "    learning_rate:\n", f"    learning_rate: {stage}\n    unused:\n")
+
+
 def test_no_bias_correction_unless_it_is_asked_for(import_job):
     names = [
         import_job("train", "correct_bias: True", new).recipe["train"]["optimizer"]["name"]

@@ -54,12 +54,14 @@ def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
         assert result.exit_code == 0
         return result.stdout
 
+    def follow(printed):
+        (workdir / "recipe.yaml").write_text(printed)
+        for line in printed.splitlines():
+            if line.startswith("#   spanloom"):
+                run_cli(*shlex.split(line.removeprefix("#   spanloom")))
+
     flags = ["import", "bert", *BASE_FLAGS.split(), "--input_file=text.txt", "--vocab_file=vocab.txt"]
-    printed = run_cli(*flags, "--output_dir=a")
-    (workdir / "recipe.yaml").write_text(printed)
-    for line in printed.splitlines():
-        if line.startswith("#   spanloom"):
-            run_cli(*shlex.split(line.removeprefix("#   spanloom")))
+    follow(run_cli(*flags, "--output_dir=a"))
     scores = json.loads(run_cli(*flags, "--output_dir", "b", "--run", "--json"))["scores"]
     assert weights_bytes(workdir / "a", 4) == weights_bytes(workdir / "b", 4)
     config = json.loads((workdir / "b/model/config.json").read_text())
@@ -68,6 +70,8 @@ def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
 
     run_cli(*flags, "--output_dir=a", "--num_train_steps=8", "--do_lower_case", "--run")
     assert json_lines(workdir / "a/train.jsonl")[-1]["learning_rate"] == pytest.approx(5e-5 / 8)
+    follow(run_cli(*flags, "--output_dir=a", "--num_train_steps=10"))
+    assert json_lines(workdir / "a/train.jsonl")[-1]["learning_rate"] == pytest.approx(5e-5 / 10)
     evaluated = import_bert([*flags[2:], "--output_dir=b", "--nodo_train", "--do_eval"]).execute(SILENT)
     assert evaluated["scores"][0]["value"] == scores[0]["value"]
     from_checkpoint = [

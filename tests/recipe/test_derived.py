@@ -14,6 +14,7 @@ from spanloom.recipe.loading import load_recipe, to_yaml
 from tests.helpers import json_lines, stop_at, weights_bytes
 
 LINEAR = "train.learning_rate={schedule: linear, warmup: 0.25}"
+DEFAULTS = "train={steps: 12, batch_size: 8}"
 BY_EPOCH = ["train.epochs=2", "checkpoints.every=epoch"]
 TWO_PHASES = "train=[{steps: 8, learning_rate: {schedule: linear, warmup: 0.25}}, {epochs: 1}]"
 
@@ -50,7 +51,7 @@ def stored(recipe, tmp_path):
         ([], ["tasks.kinds.validation=null"]),
         ([], ["tasks.kinds.target={text} {text}"]),
         (["tasks.other={like: kinds}", "train.task=kinds"], ["train.task=other"]),
-        (["train.learning_rate=null"], ["train.optimizer=adamw"]),
+        ([DEFAULTS], ["train.optimizer=adamw"]),
         (["train.optimizer=adam"], ["train.optimizer.name=adamw"]),
         (["train.optimizer=adam", "train.optimizer.eps=1e-5"], ["train.optimizer.name=adamw_scaled"]),
         (["train.optimizer=adamw"], ["train.optimizer.name=adafactor"]),
@@ -64,7 +65,7 @@ def test_overrides_mean_the_same_for_the_stored_recipe_as_for_the_original(recip
 
 
 def test_another_family_brings_its_own_defaults(recipe, stored, tiny_bert):
-    first = ["train.learning_rate=null"]
+    first = [DEFAULTS]
     then = [f"model={tiny_bert}"]
     assert resolved(stored(first), then).as_written() == resolved(recipe, [*first, *then]).as_written()
 
@@ -84,7 +85,7 @@ def test_an_edit_of_the_file_is_followed_and_an_edited_value_is_kept(stored):
 
 
 def test_an_unchanged_recipe_keeps_its_values_whatever_the_defaults_are_now(stored, monkeypatch):
-    file = stored(["train.learning_rate=null"])
+    file = stored([DEFAULTS])
     monkeypatch.setattr("spanloom.recipe.defaults.usual_rate", lambda *_: 0.5)
     assert resolved(file, ["log.every=3", "hardware.devices=2"]).train[0].learning_rate[0].peak == 1e-3
 

@@ -11,8 +11,10 @@ from pydantic import TypeAdapter, ValidationError
 from spanloom.compat.job import ALWAYS_RESUMES
 from spanloom.errors import InputError, suggest
 from spanloom.recipe.document import Document, Keys, read_document
+from spanloom.settings import Natural
 
 T = TypeVar("T")
+_SECTIONS = ("train_input", "eval_input", "model", "optimizer", "runconfig")
 _IGNORED_KEYS_BY_REASON = {
     "data is memory-mapped, so there are no loader processes": "num_workers prefetch_factor persistent_workers",
     "the whole corpus is shuffled, in an order that runconfig.seed fixes": "shuffle shuffle_seed shuffle_buffer",
@@ -72,10 +74,12 @@ class Params:
         params = cls(read_document(path), (config,) if config else ())
         if config and config not in params.document.values:
             raise InputError(f"--config: {path} has no key {config!r}. {suggest(config, params.document.values)}")
-        for section in ("train_input", "model", "runconfig"):
-            if not isinstance(params.peek(section), dict):
-                hint = "The five are train_input, eval_input, model, optimizer, runconfig."
-                raise params.error(section, f"this section is required. {hint}")
+        for section in _SECTIONS:
+            value = params.peek(section)
+            if value is None and section not in ("eval_input", "optimizer"):
+                raise params.error(section, f"this section is required. The five are {', '.join(_SECTIONS)}.")
+            if not isinstance(value, dict | None):
+                raise params.error(section, "write one section of `key: value` pairs here, with no dashes.")
         for key, supported in _FIXED_VALUES.items():
             if params.get(key, type(supported), supported) != supported:
                 raise params.error(key, f"Spanloom's T5 supports only {supported} here.")
@@ -85,7 +89,7 @@ class Params:
         """Return the raw value, or None, without marking the key as used."""
         value: Any = self.document.values
         for part in (*self.root, *key.split(".")):
-            if isinstance(value, list):
+            if isinstance(value, list) and part.isdecimal():
                 value = value[int(part)]
             else:
                 value = value.get(part) if isinstance(value, dict) else None
@@ -215,7 +219,7 @@ def _schedule_stage(params: Params, stage: str) -> dict[str, Any]:
     if kind == "constant":
         return {"peak": rate} | length
     if kind == "inversesquarerootdecay":
-        warmup = max(1, params.get(f"{stage}.warmup_steps", int, 1))
+        warmup = max(1, params.get(f"{stage}.warmup_steps", Natural, 1))
         peak = rate * params.get(f"{stage}.scale", float, 1.0) / math.sqrt(warmup)
         return {"schedule": "inverse_sqrt", "start": peak, "peak": peak, "warmup": warmup} | length
     end = params.get(f"{stage}.end_learning_rate", float)

@@ -59,7 +59,8 @@ class ImportedJob(ABC):
     def _run_command(self) -> str:
         """Return the command that trains or evaluates as `execute` does, once the recipe is saved as recipe.yaml."""
         if self.trains:
-            return format_command("run", "recipe.yaml", "--out", self.out)
+            allowed = [word for key in self.ALLOWED_CHANGES for word in ("--allow-change", key)]
+            return format_command("run", "recipe.yaml", "--out", self.out, *allowed)
         model = [self.checkpoint] if self.checkpoint else [self.out, "--checkpoint", "last"]
         limit = ["--limit", str(self.recipe["evaluate"]["limit"])] if "limit" in self.recipe["evaluate"] else []
         return format_command("eval", *model, TASK, "--recipe", "recipe.yaml", *limit)

@@ -1,17 +1,55 @@
 """Estimates the memory that training needs on each device, and chooses how to make it fit."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from spanloom.devices.hardware import Hardware
+import torch
+
+from spanloom.devices.hardware import Hardware, device_kind
 from spanloom.devices.settings import HardwareSettings
+from spanloom.errors import InputError, SettingError
 from spanloom.models.config import ModelConfig
-from spanloom.models.weights import meta_tensors
+from spanloom.models.weights import meta_tensors, parameter_count
 
 # Matmuls get no faster beyond these sizes, so a larger micro-batch would only cost memory.
 _MAX_USEFUL_TOKENS = {"cpu": 2048, "cuda": 131_072, "tpu": 32_768, "mps": 8192}
 _MIN_EFFICIENT_TOKENS = 4096  # If an accelerator holds fewer, sharding or activation checkpointing is faster.
 _ACTIVATION_FRACTION = 0.6  # of the free memory; the rest is for the loss, evaluation, fragmentation and the system
+_PROCESS_BYTES = 150e6  # the least that a process with torch does not share with the others
+# The least that a batch takes in the host's memory, as examples and then as micro-batches.
+_EXAMPLE_BYTES = 300
+_TOKEN_BYTES = 24
+
+
+def check_process_count(settings: HardwareSettings) -> None:
+    """Refuse to start more processes than this machine has memory for. Accelerators are limited by their number."""
+    if settings.devices == 1 or device_kind(settings) != "cpu":
+        return
+    memory = Hardware(torch.device("cpu"), "fp32", compile=False).total_memory
+    if settings.devices * _PROCESS_BYTES > memory:
+        problem = f"this machine's {memory / 2**30:.1f} GiB hold at most {int(memory / _PROCESS_BYTES):,} processes."
+        raise SettingError("hardware.devices", problem)
+
+
+def check_batch_memory(key: str, examples: float, tokens: float, hardware: Hardware) -> None:
+    """Refuse a batch that does not fit in the host's memory, where a rank holds its part of two batches at a time."""
+    needed = 2 * (examples * _EXAMPLE_BYTES + tokens * _TOKEN_BYTES) / hardware.group.size
+    memory = replace(hardware, device=torch.device("cpu")).total_memory
+    if needed > memory:
+        sizes = f"{needed / 2**30:,.1f} GiB of main memory, and a process has {memory / 2**30:,.1f} GiB"
+        raise SettingError(key, f"batches of {tokens:,.0f} tokens need {sizes}. Use smaller ones.")
+
+
+def check_weights_fit(config: ModelConfig, hardware: Hardware, shard: bool = False) -> None:
+    """Refuse to allocate a model whose weights alone are larger than the device's memory."""
+    parameters = parameter_count(config)
+    needed = 4 * parameters / (hardware.group.size if shard else 1)
+    if needed > hardware.total_memory:
+        raise InputError(
+            f"By its config the model has {parameters:,} parameters, which need {needed / 2**30:,.1f} GiB, and the "
+            f"device has {hardware.total_memory / 2**30:,.1f} GiB."
+        )
 
 
 class DeviceCapacity(NamedTuple):
@@ -83,7 +121,7 @@ class MemoryEstimator:
 
     def fixed_bytes(self, capacity: DeviceCapacity, plan: MemoryPlan) -> float:
         """Return the memory that does not depend on the batch: weights, gradients, optimizer state and their copies."""
-        sizes = [tensor.numel() for tensor in meta_tensors(self.config).values()]
+        sizes = self._tensor_sizes
         per_layer = sum(sizes) / (self.config.shape.encoder_layers + self.config.shape.decoder_layers)
         total = 4 * sum(sizes) * (2 + self.state_copies) / (capacity.devices if plan.shard else 1)
         if plan.shard:  # The embeddings and two layers are gathered at a time, with their gradients.
@@ -104,6 +142,10 @@ class MemoryEstimator:
         per_layer = projections + feed_forward + 2.5 * shape.heads * context
         layers = max(shape.encoder_layers, shape.decoder_layers)
         return 4 * (per_layer + layers * shape.width if plan.activation_checkpointing else layers * per_layer)
+
+    @cached_property
+    def _tensor_sizes(self) -> list[int]:
+        return [tensor.numel() for tensor in meta_tensors(self.config).values()]
 
     def _can_fit(self, capacity: DeviceCapacity) -> bool:
         return self.minimum_bytes(capacity, self.plan_memory(capacity, HardwareSettings())) <= capacity.memory

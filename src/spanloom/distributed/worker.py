@@ -14,7 +14,7 @@ from spanloom.devices import sharding
 from spanloom.devices.engines import engine_for
 from spanloom.devices.group import Group
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import MemoryPlan
+from spanloom.devices.memory import MemoryPlan, check_weights_fit
 from spanloom.devices.settings import HardwareSettings
 from spanloom.devices.sharded_evaluation import gathered_by_layer
 from spanloom.errors import SpanloomError
@@ -74,6 +74,7 @@ class Worker:
         self._runners.clear()
         self.models.pop(slot, None)  # Free the old model's memory first.
         self._tokenizer = tokenizer
+        check_weights_fit(config, self.hardware, shard)
         self.models[slot] = sharding.allocate_model(config, self.hardware, shard)
         self._load_tensors(named_tensors(self.models[slot]), manifest, "weights", values)
 

@@ -10,7 +10,7 @@ from logging.handlers import BufferingHandler
 def capture_logs() -> Iterator[list[dict[str, str]]]:
     """Yield a list that gets the block's log records of level INFO and above, whatever the current log level is.
 
-    When the block ends, the list is filled and the records are passed on to the usual handlers.
+    When the block ends, the list is filled and the records are passed on to the usual handlers, warnings last.
     """
     logger = logging.getLogger("spanloom")
     capture = BufferingHandler(capacity=2**30)
@@ -26,5 +26,6 @@ def capture_logs() -> Iterator[list[dict[str, str]]]:
         logger.setLevel(level)
         for record in capture.buffer:
             entries.append({"level": record.levelname.lower(), "text": record.getMessage()})
+        for record in sorted(capture.buffer, key=lambda record: record.levelno):
             if logger.isEnabledFor(record.levelno):
                 logger.handle(record)

@@ -94,6 +94,10 @@ class Plan:
             steps += 1
         return steps
 
+    def batch_examples(self, phase: TrainSettings) -> float:
+        """Return the number of examples in a mean batch."""
+        return phase.batch_size or (phase.batch_tokens or 0) / self.order(phase).mean_input_length()
+
     def step_workload(self, phase: TrainSettings, sample_size: int) -> tuple[float, float]:
         """Estimate the tokens (without padding) and the FLOPs of a mean step, from the phase's first examples."""
         examples = self.order(phase).examples(0, sample_size)
@@ -173,7 +177,7 @@ class Plan:
         epochs_by_task: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
         for phase, steps in zip(self.recipe.train, self.phase_ranges, strict=True):
             check_schedule(phase, steps, is_pretraining(phase, self.recipe), family)
-            batch_size = phase.batch_size or (phase.batch_tokens or 0) / self.order(phase).mean_input_length()
+            batch_size = self.batch_examples(phase)
             for name, share in self.task_probabilities(phase).items():
                 epochs = batch_size * (phase.steps or 0) * share / self.sizes[name]
                 epochs_by_task[name] += epochs
@@ -218,7 +222,10 @@ def make_plan(
     step = resumed.provenance.step if resumed else 0
     recorded = renumber_phase_keys(recorded, len(recipe.train))
     given = without_derived_values(recipe, partial(_has_begun, recipe.train, recorded, step))
-    recipe = with_family_defaults(given, recipe_config(model_settings(given), resumed))
+    config = recipe_config(model_settings(given), resumed)
+    if config.shape.longest_input is not None and config.shape.longest_input < 2:
+        raise SettingError("model", "its config leaves positions for fewer than two tokens.")
+    recipe = with_family_defaults(given, config)
     splits = _needed_splits(recipe)
     used_tasks = {name: recipe.tasks[name] for name in splits}
     tables = {name: task for name, task in used_tasks.items() if isinstance(task, TaskSettings)}

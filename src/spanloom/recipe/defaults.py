@@ -155,10 +155,11 @@ def _with_phase_defaults(phase: TrainSettings, key: str, recipe: Recipe, family:
     peak = usual_rate(phase, pretraining, defaults)
     stages = [stage.model_copy(update={"peak": peak}) if stage.peak is None else stage for stage in phase.learning_rate]
     if "learning_rate" not in phase.model_fields_set:
+        warmup = defaults.warmup
         max_warmup = None if math.isinf(defaults.max_warmup) else int(defaults.max_warmup)
         # Adafactor clips its first updates itself, so its rate stays flat until the decay starts.
         start = peak if is_adafactor and defaults.schedule == "inverse_sqrt" else 0.0
-        stages = [Stage(schedule=defaults.schedule, start=start, peak=peak, warmup=defaults.warmup, max_warmup=max_warmup)]
+        stages = [Stage(schedule=defaults.schedule, start=start, peak=peak, warmup=warmup, max_warmup=max_warmup)]
     batch_size = None if phase.batch_tokens else phase.batch_size or _BATCH_SIZE
     return phase.model_copy(update={"learning_rate": stages, "batch_size": batch_size})
 

@@ -13,7 +13,7 @@ from spanloom.evaluation.settings import EvaluateSettings
 from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, preset_name
 from spanloom.runs.scores import file_stem
 from spanloom.runs.settings import CheckpointSettings, DivergenceSettings, LogSettings
-from spanloom.settings import Count, Free, Guarded, Key, Natural, Settings, invalid_key
+from spanloom.settings import INTEGER, Free, Guarded, Key, Natural, Settings, invalid_key
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.settings import MixtureSettings, Names, TaskSettings
@@ -21,6 +21,8 @@ from spanloom.training.settings import TrainSettings, inherit_phase_keys
 
 _TASK_NAME = re.compile(r"\w[\w-]{0,99}")
 _MASKED_LM_ONLY = MaskedLmSettings.model_fields.keys() - SpanCorruptionSettings.model_fields.keys()
+MAX_SKIPPED_BATCHES = 10**6  # after one step. Batches that are sized in tokens are skipped one by one.
+_SkippedBatches = Annotated[int, Field(ge=1, le=MAX_SKIPPED_BATCHES), INTEGER]
 _MODEL_KEY = Key(resume="fixed", path="model", short_for="from", in_evaluation=True)
 _FROM_KEY = Key(resume="fixed", path="model", replaces=("preset", "config"))
 _HARDWARE_KEY = Key(resume="free", in_evaluation=True, eval_override=True)
@@ -60,7 +62,7 @@ class ModelSettings(Settings):
         extras = {name: value for name, value in values.items() if name not in fields and value is not None}
         for name in extras:
             if name not in CONFIG_KEYS:
-                raise invalid_key(name, f"unknown key. {suggest(name, [*fields, *CONFIG_KEYS])}")
+                raise invalid_key(name, f"unknown key. {suggest(name, [*fields, *CONFIG_KEYS], None)}")
         return fields | {name: _parse_config_value(name, value) for name, value in extras.items()}
 
     @field_validator("preset")
@@ -123,7 +125,7 @@ class Recipe(Settings):
     mixtures: Annotated[dict[str, MixtureSettings], _ALSO_FOR_EVALUATION] = Field(default_factory=dict)
     train: Guarded[list[TrainSettings]] = Field(default_factory=lambda: [TrainSettings()], min_length=1)  # the phases
     # For each step, the number of batches to skip after it.
-    skips: Annotated[dict[Natural, Count], Key(resume="separate")] = Field(default_factory=dict)
+    skips: Annotated[dict[Natural, _SkippedBatches], Key(resume="separate")] = Field(default_factory=dict)
     divergence: Free[DivergenceSettings] = DivergenceSettings()
     evaluate: Annotated[EvaluateSettings, Key(resume="free", in_evaluation=True)] = EvaluateSettings()
     checkpoints: Free[CheckpointSettings] = CheckpointSettings()

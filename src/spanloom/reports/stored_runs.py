@@ -46,8 +46,7 @@ class StoredRun:
     @cached_property
     def recipe(self) -> dict[str, str]:
         """The resolved recipe, flattened to dotted keys."""
-        values = read_document(self.folder.recipe).values if self.folder.recipe.is_file() else {}
-        return dict(_flatten({name: section for name, section in values.items() if name != "derived"}))
+        return dict(_flatten(read_document(self.folder.recipe).values)) if self.folder.recipe.is_file() else {}
 
     @property
     def seed(self) -> str:

@@ -44,7 +44,8 @@ class Checkpoint:
 
     @property
     def state(self) -> CheckpointState:
-        document = {"task_draws": None} | read_versioned(self.path / STATE_FILE)
+        document = read_versioned(self.path / STATE_FILE)
+        document.setdefault("task_draws", None)  # Release 0.1.0 did not count them.
         position = Position(**{key: document[key] for key in asdict(Position())})
         detector = DivergenceDetector(**document.get("watch", {}))
         return CheckpointState(position, document["optimizer"], document["validate"], detector)

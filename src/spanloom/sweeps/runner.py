@@ -26,6 +26,7 @@ from spanloom.storage.cache import cache_path
 from spanloom.storage.files import write_json, write_lines
 from spanloom.storage.lock import lock_folder
 from spanloom.sweeps.members import resolve_after, sweep_entry
+from spanloom.sweeps.notices import VocabularyNotices, vocabulary_notices_once
 from spanloom.trainer.options import RunOptions
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,8 @@ def run_sweep(members: list[Member], folder: SweepFolder, run: RunRecipe, slots:
         if slots > 1:
             runner.run_in_parallel(members, min(slots, len(members)))
         else:
-            runner.run_in_sequence(members, run)
+            with vocabulary_notices_once():
+                runner.run_in_sequence(members, run)
         results = runner.write_summary(local_folder)
     errors = {name: outcome for name, outcome in runner.outcomes.items() if isinstance(outcome, Exception)}
     if len(runner.outcomes) < len(members) or any(isinstance(error, Stopped) for error in errors.values()):
@@ -61,6 +63,7 @@ class _SweepRunner:
     options: RunOptions
     outcomes: dict[str, Results | Exception] = field(default_factory=dict)  # By member name.
     _processes: list[subprocess.Popen[str]] = field(default_factory=list)
+    _notices: VocabularyNotices = field(default_factory=VocabularyNotices)
 
     def run_in_sequence(self, members: list[Member], run_recipe: RunRecipe) -> None:
         for number, member in enumerate(members, 1):
@@ -133,7 +136,8 @@ class _SweepRunner:
                 for line in process.stderr or ():
                     message = message + line if message.startswith("Error: ") else line
                     level = logging.WARNING if line.startswith(("Warning: ", "Error: ")) else logging.INFO
-                    log.log(level, "%s: %s", name, line.rstrip().removeprefix("Warning: "))
+                    if message.startswith("Error: ") or not self._notices.is_repeat(line):
+                        log.log(level, "%s: %s", name, line.rstrip().removeprefix("Warning: "))
             if process.returncode == 0:
                 output.seek(0)
                 return dict(json.load(output))

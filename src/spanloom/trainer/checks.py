@@ -3,13 +3,14 @@
 import logging
 from dataclasses import replace
 
+from spanloom.devices.memory import check_process_count
 from spanloom.distributed.worker import Worker
 from spanloom.distributed.worker_group import open_worker_group
 from spanloom.models.weights import parameter_count
 from spanloom.planning.log_capture import capture_logs
 from spanloom.planning.plan import Plan
 from spanloom.planning.run_checks import check_disk, required_disk_bytes
-from spanloom.recipe.loading import to_yaml
+from spanloom.recipe.summary import summarize
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.folder import RunRecord
@@ -26,12 +27,14 @@ def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     """Check the data, services, memory, disk and metrics. That needs the model, so return the loaded trainer."""
     run.record.carries_draws = _carries_draws(run)
     plan = replace(run.plan, carries_draws=run.record.carries_draws)
+    _log_summary(plan)  # This comes first, so that the warnings of the checks are close to the progress bar.
     with capture_logs() as run.record.checks:
         plan.check()
     require_wandb(plan.recipe.log.wandb)
     if plan.recipe.checkpoints.archive:
         open_store(plan.recipe.checkpoints.archive.to)  # This fails on a missing client library, but not on an outage.
 
+    check_process_count(plan.recipe.hardware)
     workers = attempt.resources.enter_context(open_worker_group(plan.recipe.hardware))
     memory_plan = choose_memory_plan(plan, workers.hardware, run.record, run.has_begun)
     trainer = Trainer(plan, workers, run.checkpoint, memory_plan, attempt.options.stop)
@@ -43,7 +46,7 @@ def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     )
     trainer.try_evaluation()
 
-    log_settings(plan, trainer)
+    _log_hardware(plan, trainer)
     if run.checkpoint:
         log.info("Resuming from step %d of %d.", trainer.step, plan.steps)
         _warn_if_hardware_changed(trainer, run.record)
@@ -58,13 +61,17 @@ def _carries_draws(run: ResolvedRun) -> bool:
 
 
 def log_settings(plan: Plan, trainer: Trainer) -> None:
-    """Log the recipe with its defaults, the hardware, and how the model is laid out on it."""
-    for section, values in plan.recipe.as_written().items():
-        if section in ("tasks", "mixtures"):
-            for name in values:
-                log.info("%s.%s: %s", section, name, to_yaml(values[name], one_line=True))
-        else:
-            log.info("%s: %s", section, to_yaml(values, one_line=True))
+    _log_summary(plan)
+    _log_hardware(plan, trainer)
+
+
+def _log_summary(plan: Plan) -> None:
+    for line in summarize(plan.recipe):
+        log.info("%s", line)
+
+
+def _log_hardware(plan: Plan, trainer: Trainer) -> None:
+    """Log the hardware, and how the model is laid out on it."""
     hardware = trainer.workers.hardware
     description = hardware.describe()
     devices = f"{hardware.group.size} × " if hardware.group.size > 1 else ""

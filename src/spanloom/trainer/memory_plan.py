@@ -1,7 +1,7 @@
 """Chooses a run's micro-batch size, sharding and activation checkpointing, and shrinks them when memory runs out."""
 
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import DeviceCapacity, MemoryPlan
+from spanloom.devices.memory import DeviceCapacity, MemoryPlan, check_batch_memory
 from spanloom.errors import InputError, SpanloomError
 from spanloom.planning.plan import Plan
 from spanloom.runs.folder import RunRecord
@@ -9,6 +9,9 @@ from spanloom.runs.folder import RunRecord
 
 def choose_memory_plan(plan: Plan, hardware: Hardware, record: RunRecord, has_begun: bool) -> MemoryPlan:
     """Return a plan that fits the devices. On the same devices, a resumed run keeps whatever the recipe leaves open."""
+    for phase, steps in zip(plan.recipe.train, plan.phase_ranges, strict=True):
+        key = f"{steps.key}.{'batch_size' if phase.batch_size else 'batch_tokens'}"
+        check_batch_memory(key, plan.batch_examples(phase), plan.step_workload(phase, 128)[0], hardware)
     settings = plan.recipe.hardware
     capacity = DeviceCapacity.of(hardware)
     recorded_devices = record.hardware.get("device"), record.hardware.get("processes")

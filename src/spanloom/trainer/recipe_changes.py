@@ -66,7 +66,8 @@ def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection
     known = [*after, *record.settings, *plan.fingerprints]
     for name in allowed:
         if not any(_covers(name, key) for key in known):  # It is probably misspelled.
-            raise InputError(f"--allow-change {name}: no such key affects this run's weights. {suggest(name, known)}")
+            hint = suggest(name, known, None)
+            raise InputError(f"--allow-change {name}: no such key affects this run's weights. {hint}")
 
     changes = _find_changes(plan, record, before, after)
     if fixed := [change for change in changes if find_key(change.key.split(".")).resume == "fixed"]:

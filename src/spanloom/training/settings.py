@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from spanloom.settings import (
+    INTEGER,
     ONE_OR_MANY,
     Count,
     Guarded,
@@ -18,6 +19,9 @@ from spanloom.settings import (
     invalid_key,
 )
 
+_Epochs = Annotated[float, Field(gt=0, le=10**9)]
+_BatchSize = Annotated[int, Field(ge=1, le=2**20), INTEGER]
+_BatchTokens = Annotated[int, Field(ge=1, le=2**26), INTEGER]
 _ADAM_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 _OPTIMIZER_DEFAULTS = {
     "adam": _ADAM_DEFAULTS,
@@ -93,9 +97,9 @@ class TrainSettings(Settings):
 
     task: Guarded[str | None] = None
     steps: Annotated[Count | None, Key(replaces=("epochs",))] = None
-    epochs: Annotated[Positive | None, Key(replaces=("steps",))] = None
-    batch_size: Annotated[Count | None, Key(replaces=("batch_tokens",))] = None
-    batch_tokens: Annotated[Count | None, Key(replaces=("batch_size",))] = None
+    epochs: Annotated[_Epochs | None, Key(replaces=("steps",))] = None
+    batch_size: Annotated[_BatchSize | None, Key(replaces=("batch_tokens",))] = None
+    batch_tokens: Annotated[_BatchTokens | None, Key(replaces=("batch_size",))] = None
     optimizer: Annotated[OptimizerSettings, Key(short_for="name")] = OptimizerSettings()
     learning_rate: Annotated[NonEmptyList[Stage], Key(short_for="peak")] = Field(default_factory=lambda: [Stage()])
     restart: Guarded[Annotated[list[Literal["optimizer", "schedule"]], ONE_OR_MANY] | None] = None

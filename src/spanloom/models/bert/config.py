@@ -6,7 +6,16 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
-from spanloom.settings import Count, Natural, Positive, Probability, invalid_key
+from spanloom.settings import (
+    AttentionHeads,
+    EmbeddingRows,
+    Layers,
+    Natural,
+    Positive,
+    Probability,
+    Width,
+    invalid_key,
+)
 from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE
 from spanloom.tasks.outputs.table import ENCODER_OUTPUTS
 from spanloom.tokenization.tokenizer import BOS_EOS, WORDPIECE
@@ -19,17 +28,17 @@ class BertConfig(ModelConfig):
     layer_keys = ("num_hidden_layers",)
 
     model_type: Literal["bert", "roberta", "xlm-roberta"] = "bert"
-    vocab_size: Count = 30522
-    hidden_size: Count = 768
-    num_hidden_layers: Count = 12
-    num_attention_heads: Count = 12
-    intermediate_size: Count = 3072
+    vocab_size: EmbeddingRows = 30522
+    hidden_size: Width = 768
+    num_hidden_layers: Layers = 12
+    num_attention_heads: AttentionHeads = 12
+    intermediate_size: Width = 3072
     hidden_act: Activation = "gelu"
     hidden_dropout_prob: Probability = 0.1
     attention_probs_dropout_prob: Probability = 0.1
     classifier_dropout: Probability | None = None  # None: hidden_dropout_prob
-    max_position_embeddings: Count = 512
-    type_vocab_size: Count = 2
+    max_position_embeddings: EmbeddingRows = 512
+    type_vocab_size: EmbeddingRows = 2
     initializer_range: Positive = 0.02
     layer_norm_eps: Positive = 1e-12
     pad_token_id: Natural = 0

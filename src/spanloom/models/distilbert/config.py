@@ -6,7 +6,16 @@ from pydantic import model_validator
 
 from spanloom.models.bert.config import BERT, Activation, BertConfig
 from spanloom.models.config import ModelConfig, Shape
-from spanloom.settings import Count, Natural, Positive, Probability, invalid_key
+from spanloom.settings import (
+    AttentionHeads,
+    EmbeddingRows,
+    Layers,
+    Natural,
+    Positive,
+    Probability,
+    Width,
+    invalid_key,
+)
 from spanloom.tasks.examples import NEXT_SENTENCE
 from spanloom.tokenization.tokenizer import WORDPIECE
 
@@ -15,16 +24,16 @@ class DistilBertConfig(ModelConfig):
     layer_keys = ("n_layers",)
 
     model_type: Literal["distilbert"] = "distilbert"
-    vocab_size: Count = 30522
-    dim: Count = 768
-    n_layers: Count = 6
-    n_heads: Count = 12
-    hidden_dim: Count = 3072  # the feed-forward width
+    vocab_size: EmbeddingRows = 30522
+    dim: Width = 768
+    n_layers: Layers = 6
+    n_heads: AttentionHeads = 12
+    hidden_dim: Width = 3072  # the feed-forward width
     activation: Activation = "gelu"
     dropout: Probability = 0.1
     attention_dropout: Probability = 0.1
     seq_classif_dropout: Probability = 0.2
-    max_position_embeddings: Count = 512
+    max_position_embeddings: EmbeddingRows = 512
     initializer_range: Positive = 0.02
     pad_token_id: Natural = 0
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
-from spanloom.settings import Count, Natural, Positive, Probability
+from spanloom.settings import AttentionHeads, Count, EmbeddingRows, Layers, Natural, Positive, Probability, Width
 from spanloom.tasks.examples import TEXT
 from spanloom.tokenization.tokenizer import UNIGRAM, Tokenizer
 
@@ -16,14 +16,14 @@ class T5Config(ModelConfig):
     layer_keys = ("num_layers", "num_decoder_layers")
 
     model_type: Literal["t5", "mt5"] = "t5"
-    vocab_size: Count = 32128
-    d_model: Count = 512
-    d_kv: Count = 64
-    d_ff: Count = 2048
-    num_heads: Count = 8
-    num_layers: Count = 6
-    num_decoder_layers: Count | None = None  # None: num_layers
-    relative_attention_num_buckets: Count = 32
+    vocab_size: EmbeddingRows = 32128
+    d_model: Width = 512
+    d_kv: Width = 64
+    d_ff: Width = 2048
+    num_heads: AttentionHeads = 8
+    num_layers: Layers = 6
+    num_decoder_layers: Layers | None = None  # None: num_layers
+    relative_attention_num_buckets: EmbeddingRows = 32
     relative_attention_max_distance: Count = 128
     feed_forward_proj: Literal["relu", "gelu", "silu", "gated-relu", "gated-gelu", "gated-silu"] = "relu"
     norm: Literal["rms", "layer"] = "rms"  # Not a key of transformers, whose T5 always has RMS norms.

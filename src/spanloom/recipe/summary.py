@@ -1,0 +1,33 @@
+"""Describes the settings that matter most in a few short lines, for the start of a run."""
+
+from spanloom.recipe.defaults import model_settings
+from spanloom.recipe.schema import Recipe
+from spanloom.training.phases import phase_key
+from spanloom.training.settings import Stage, TrainSettings
+
+
+def summarize(recipe: Recipe) -> list[str]:
+    """Return a line for the model, one for each phase, and one for validation. All defaults must be filled in."""
+    model = model_settings(recipe)
+    name = model.source or f"{model.preset} with fresh weights"
+    lines = [f"model: {name}, dropout {model.config_keys['dropout_rate']:g}, seed {recipe.seed}"]
+    for index, phase in enumerate(recipe.train):
+        lines.append(f"{phase_key(index, len(recipe.train))}: {_describe_phase(phase)}")
+    validation = f"every {recipe.evaluate.every:,} steps, selecting by {recipe.evaluate.select}"
+    if recipe.checkpoints.every != recipe.evaluate.every:
+        unit = " steps" if recipe.checkpoints.steps else ""
+        validation += f", with a checkpoint then and every {recipe.checkpoints.every}{unit}"
+    return [*lines, f"evaluate: {validation}"]
+
+
+def _describe_phase(phase: TrainSettings) -> str:
+    batch = f"{phase.batch_size:,} examples" if phase.batch_size else f"{phase.batch_tokens:,} tokens"
+    optimizer = phase.optimizer.name + (" with scale_parameter" if phase.optimizer.scale_parameter else "")
+    rates = ", then ".join(map(_describe_stage, phase.learning_rate))
+    clipping = f", clip_norm {phase.clip_norm:g}" if phase.clip_norm else ""
+    return f"{phase.task}, {phase.steps:,} steps of {batch}, {optimizer} at {rates}{clipping}"
+
+
+def _describe_stage(stage: Stage) -> str:
+    warmup = f", warm-up {stage.warmup:,}" if stage.warmup else ""
+    return f"{stage.peak:g} ({stage.schedule}{warmup})"
