@@ -41,7 +41,7 @@ def test_run_eval_export_and_predict(recipe, tmp_path):
     run = tmp_path / "run"
     result = spanloom("run", recipe, "train.steps=60", "--out", run, "--json", "checkpoints.every=30")
     assert json.loads(result.stdout) == json.loads((run / "results.json").read_text())
-    assert "tokens/s" in result.stderr and "left" in result.stderr and "optimizer: {name: adafactor" in result.stderr
+    assert "tokens/s" in result.stderr and "left" in result.stderr and "adafactor at 0.005" in result.stderr
 
     repeated = spanloom("run", run)
     assert (
