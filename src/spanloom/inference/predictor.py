@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, overload
 
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
-from spanloom.errors import InputError, quote
+from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Generator
 from spanloom.evaluation.scoring import predict_text
 from spanloom.evaluation.settings import check_beams
 from spanloom.inference.prompts import PromptChooser
+from spanloom.inference.word_checks import warn_of_unsplit_words
 from spanloom.progress import SILENT, Progress
 from spanloom.readers import conll
 from spanloom.readers.files import TextFile
@@ -29,7 +30,6 @@ from spanloom.tasks.template import Template, Text
 log = logging.getLogger(__name__)
 Input = str | Mapping[str, Any]
 Fields = Mapping[str, str]  # the text for each field of the input template
-_WORD_WITH_OPENING_MARK = re.compile(r"(?<!\S)[(\[\"“«]+\w\S*")
 
 
 class Predictions(NamedTuple):
@@ -152,16 +152,20 @@ class Predictor:
         for name in new_columns:
             if any(name in row.cells for row in rows):
                 raise InputError(f"{file.path} has a column {name!r} already. Rename it, so that both are kept.")
-        predictions = self._predict_rows([row.fields for row in rows], prompt, labels, beams)
+        predictions = self._predict_rows([row.fields for row in rows], prompt, labels, beams, table.is_conll)
         return predictions, append_columns(table, rows, new_columns, predictions.as_cells(labels))
 
     @cached_property
     def _runner(self) -> Runner:
         return self._source.runner(Hardware.choose(HardwareSettings()))
 
-    def _predict_rows(self, rows: Sequence[Fields], prompt: Prompt, labels: list[str], beams: int) -> Predictions:
+    def _predict_rows(
+        self, rows: Sequence[Fields], prompt: Prompt, labels: list[str], beams: int, is_conll: bool = False
+    ) -> Predictions:
         """Run the model on the rows that are not empty, and give the others an empty prediction."""
         check_beams(beams)
+        if prompt.output.per_word and not is_conll:  # A CoNLL file says itself what its words are.
+            warn_of_unsplit_words(text for row in rows for text in row.values())
         template = Template(prompt.input)
         indices = [index for index, row in enumerate(rows) if any(row.values())]
         texts = [template.render(rows[index]) for index in indices]
@@ -191,10 +195,8 @@ class Predictor:
     def _run_encoder(
         self, runner: EncoderRunner, texts: list[Text], prompt: Prompt, labels: list[str]
     ) -> list[Prediction]:
-        if prompt.output.per_word:
-            if words := [word for text in texts for word in _WORD_WITH_OPENING_MARK.findall(text.string)]:
-                log.warning("A word gets its first token's tag, so separate the punctuation in %s.", quote(words[0]))
-        elif prompt.predicts and prompt.input == "{input}":  # With no template, a tab separates the texts of a pair.
+        is_raw = prompt.predicts and prompt.input == "{input}"
+        if is_raw and not prompt.output.per_word:  # With no template, a tab separates the texts of a pair.
             texts = [text._replace(second_start=text.string.find("\t") + 1) for text in texts]
         with self._progress.bar("predict", len(texts)) as bar:
             if prompt.predicts:
