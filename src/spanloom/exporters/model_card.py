@@ -1,10 +1,14 @@
 """Writes the model card, which is the README.md of an export."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import regex
+
+from spanloom.exporters.addresses import hub_id, public_model_name, without_folder
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
 from spanloom.models.heads.table import CLASSIFIER_HEADS
@@ -12,25 +16,34 @@ from spanloom.recipe.document import Keys, map_strings
 from spanloom.recipe.keys import find_key
 from spanloom.recipe.loading import to_yaml
 from spanloom.runs.provenance import Provenance
-from spanloom.storage.stores import is_url
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.template import Template, Text
+
+# Control characters, those that change the direction of the text after them, and halves of surrogate pairs.
+_CONTROL = regex.compile(r"[\p{Cc}\p{Bidi_Control}\p{Cs}]")
 
 
 def model_card(
     provenance: Provenance, scores: list[dict[str, Any]], config: ModelConfig, mask: str, recipe: dict[str, Any]
 ) -> Iterator[str]:
     """Yield the card's lines. `mask` is the tokenizer's mask token, and `recipe` is empty if there was no run."""
+    for line in _lines(provenance, scores, config, mask, recipe):
+        yield _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+
+
+def _lines(
+    provenance: Provenance, scores: list[dict[str, Any]], config: ModelConfig, mask: str, recipe: dict[str, Any]
+) -> Iterator[str]:
     family = architecture_of(config)
     library = "spanloom" if config.export_warning else "transformers"
     yield from ["---", f"library_name: {library}", f"tags: [{config.model_type}, spanloom]"]
-    if provenance.base_model and "/" in provenance.base_model:
-        yield f"base_model: {json.dumps(provenance.base_model.partition('@')[0])}"
+    if base_model := hub_id(provenance.base_model or ""):
+        yield f"base_model: {json.dumps(base_model)}"
     title = f"{family.name} for {_escape(', '.join(provenance.tasks))}" if provenance.tasks else family.name
     yield from ["---", "", f"# {title}", ""]
     is_trained = provenance.step >= 0
     if is_trained:
-        start = _escape(provenance.base_model) if provenance.base_model else "fresh weights"
+        start = _escape(public_model_name(provenance.base_model)) if provenance.base_model else "fresh weights"
         yield from [f"Trained with Spanloom from {start}, for {provenance.step:,} steps.", ""]
     example = Text("The <extra_id_0> is blue." if is_trained else "translate English to German: Good morning.")
     for name, task in reversed(provenance.tasks.items()):  # The first task is last, and supplies the code's example.
@@ -42,8 +55,7 @@ def model_card(
     if scores:
         yield from ["", "| Task | Split | Metric | Score | 95% interval | Examples |", "|---|---|---|---|---|---|"]
     for score in scores:
-        names = " | ".join(_escape(score[key]) for key in ("task", "split", "metric"))
-        yield f"| {names} | {score['value']:.2f} | {score['low']:.2f} to {score['high']:.2f} | {score['examples']:,} |"
+        yield _score_row(score)
     notes = [f"{score['task']}, {score['split']}: {score['note']}." for score in scores if "note" in score]
     for note in dict.fromkeys(notes):
         yield from ["", _escape(note)]
@@ -58,6 +70,15 @@ def model_card(
     yield from ["", "## Use", "", "```python", *code, "```"]
     if provenance.tasks:
         yield from ["", "`spanloom predict FOLDER FILE` fills in the template for each row of a table."]
+
+
+def _score_row(score: dict[str, Any]) -> str:
+    value = score["value"]
+    # Two decimals, or enough for two digits: the error of a regression can be 0.00003.
+    decimals = 1 - math.floor(math.log10(abs(value))) if 0 < abs(value) < 0.1 else 2
+    interval = "" if score["low"] is None else f"{score['low']:.{decimals}f} to {score['high']:.{decimals}f}"
+    names = " | ".join(_escape(score[key]) for key in ("task", "split", "metric"))
+    return f"| {names} | {value:.{decimals}f} | {interval} | {score['examples']:,} |"
 
 
 def _training_section(recipe: dict[str, Any]) -> Iterator[str]:
@@ -76,8 +97,7 @@ def _training_section(recipe: dict[str, Any]) -> Iterator[str]:
 
 def _hide_folder(keys: Keys, text: str) -> str:
     """Remove the folder or bucket from a path, because the card is published."""
-    is_private = find_key(keys).path and (text.startswith("/") or is_url(text)) and not text.startswith("hf://")
-    return text.rstrip("/").rpartition("/")[2] if is_private else text
+    return without_folder(text) if find_key(keys).path else text
 
 
 def _generation_snippet(example: str, has_tasks: bool) -> list[str]:
