@@ -26,6 +26,18 @@ OTHER_NAMES = {
     "training/optimizers.py": ["bert_adam"],
     "training/schedules.py": ["bert"],
     "tokenization/vocabulary_files.py": ["BertNormalizer", "BertPreTokenizer"],  # classes of `tokenizers`
+    # The tokenizer classes of `transformers`.
+    "tokenization/tokenizer_config.py": [
+        "Bert",
+        "DistilBert",
+        "MobileBert",
+        "SqueezeBert",
+        "ConvBert",
+        "BertJapanese",
+        "BertNormalizer",
+        "T5",
+        "MT5",
+    ],
 }
 IMPORTERS = ("compat/", "cli/importers.py")  # They translate the flags of Google's BERT script and of Cerebras's T5.
 

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from spanloom.evaluation.generation import banned_ids
+from spanloom.exporters.addresses import public_model_name
 from spanloom.exporters.formats import Export
 from spanloom.exporters.model_card import model_card
 from spanloom.models.architectures import architecture_of
@@ -20,12 +21,12 @@ def write(folder: Path, export: Export) -> None:
     tokenizer = export.model.tokenizer
     family = architecture_of(config)
     save_pretrained(config, export.model.tensors(export.seed), folder, export.shard_bytes)
-    tokenizer.save(folder, config.shape.longest_input, family.tokenizer_spec(tokenizer, family.name))
+    tokenizer.save(folder, config.shape.longest_input, config.takes_token_types(tokenizer))
     if family.generates:
         _write_generation_config(folder, export)
     provenance = export.provenance
-    if provenance.base_model and Path(provenance.base_model).is_absolute():  # An export is shared, so hide the path.
-        provenance = provenance.model_copy(update={"base_model": Path(provenance.base_model).name})
+    if provenance.base_model:
+        provenance = provenance.model_copy(update={"base_model": public_model_name(provenance.base_model)})
     provenance.write(folder)
     if config.export_warning:
         log.warning("%s", config.export_warning)

@@ -20,6 +20,7 @@ ARCHITECTURES: dict[str, Architecture] = {  # by the model_type of config.json
     "bert": BERT,
     "roberta": ROBERTA,
     "xlm-roberta": ROBERTA._replace(name="XLM-R"),
+    "camembert": ROBERTA._replace(name="CamemBERT"),
     "distilbert": DISTILBERT,
 }
 PRESETS = {name: preset for family in ARCHITECTURES.values() for name, preset in family.presets.items()}

@@ -8,10 +8,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import Field
 
 from spanloom.errors import InputError
-from spanloom.settings import Count, Settings
+from spanloom.settings import Count, Positive, Settings
 from spanloom.tasks.examples import TEXT
 from spanloom.tasks.outputs.table import OutputName
 from spanloom.tokenization.tokenizer import Tokenizer, TokenizerSpec
+
+EXTRA_KEYS = "spanloom"  # the key in config.json of what transformers has no key for
 
 
 class Shape(NamedTuple):
@@ -29,11 +31,29 @@ class Shape(NamedTuple):
     feed_forward_dropout: bool = False  # there is dropout inside the feed-forward layer
 
 
+class TargetScale(Settings):
+    """A regression head learns (target - mean) / std."""
+
+    mean: float = 0.0
+    std: Positive = 1.0
+
+
 class Classifier(Settings):
     """An encoder's head for labelled tasks."""
 
     kind: OutputName
     labels: tuple[str, ...]  # the name of each output
+    target_scale: TargetScale | None = None  # None: targets are learnt as they are
+    is_scale_folded: bool = False  # The output layer gives the targets' own units, as it does in an export.
+
+    @property
+    def unfolded_scale(self) -> TargetScale | None:
+        """The scale that has yet to be applied to what the output layer gives."""
+        return None if self.is_scale_folded else self.target_scale
+
+    def unfolded(self) -> Self:
+        """Return the classifier in the form that is trained."""
+        return self.model_copy(update={"is_scale_folded": False})
 
     @property
     def is_unnamed(self) -> bool:
@@ -69,12 +89,16 @@ class ModelConfig(Settings):
     @classmethod
     def recipe_keys(cls) -> list[str]:
         """Return the keys that a recipe may set under `model`."""
-        return [*(key for key in cls.model_fields if key not in ("heads", "dropout_rate")), "dropout_rate"]
+        return [*(key for key in cls._json_keys() if key != "dropout_rate"), "dropout_rate"]
+
+    @classmethod
+    def _json_keys(cls) -> list[str]:
+        return [key for key, field in cls.model_fields.items() if not field.exclude]
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
         """Build the config from the content of a config.json. Raise ValueError for a model that is unsupported."""
-        return cls(**{key: raw[key] for key in cls.model_fields if key != "heads" and raw.get(key) is not None})
+        return cls(**{key: raw[key] for key in cls._json_keys() if raw.get(key) is not None})
 
     def changed(self, **keys: Any) -> Self:
         """Return a validated copy with these keys. `dropout_rate` sets each dropout rate that is not given."""
@@ -84,6 +108,14 @@ class ModelConfig(Settings):
     def for_tokenizer(self, tokenizer: Tokenizer, keys: dict[str, Any]) -> Self:
         """Return the config of fresh weights for this tokenizer, with the recipe's `keys` applied."""
         return self.changed(**{"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id} | keys)
+
+    def with_token_types_of(self, tokenizer: Tokenizer) -> Self:
+        """Return the config that reads only the token types that this tokenizer gives in transformers."""
+        return self
+
+    def takes_token_types(self, tokenizer: Tokenizer) -> bool:
+        """Return whether an export's tokenizer must give token types, for transformers to compute the same outputs."""
+        return False
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Raise ValueError unless the model can read the tokenizer's ids. Spare embedding rows are allowed."""

@@ -47,6 +47,7 @@ class EncoderModel(Model):
         if config.heads.next_sentence:
             heads.append(NextSentenceHead(settings))
         if classifier := config.heads.classifier:
+            settings = settings._replace(target_scale=classifier.unfolded_scale)
             heads.append(CLASSIFIER_HEADS[classifier.kind](settings, len(classifier.labels)))
         self.config = config
         self.encoder = encoder

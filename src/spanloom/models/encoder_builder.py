@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from spanloom.errors import InputError
 from spanloom.models.builder import ConfigT, ModelBuilder, builder_for
-from spanloom.models.config import Classifier, Heads
+from spanloom.models.config import EXTRA_KEYS, Classifier, Heads, TargetScale
+from spanloom.models.heads.number import fold_scale, unfold_scale
 from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.models.huggingface import read_config
 from spanloom.models.tensor_files import LazyTensors, matching_tensors, open_weights
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 
 _BUFFER = re.compile(r".*embeddings\.(position|token_type)_ids")  # saved by old versions of transformers
+_SCALE_KEYS = {"target_scale", "is_scale_folded"}
 
 
 class EncoderBuilder(ModelBuilder[ConfigT]):
@@ -74,8 +76,12 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         # Heads that are not wanted are dropped. A spare tensor of the encoder itself is an error.
         encoder = self._prefixes("encoder.")
         tensors = {name: read for name, read in tensors.items() if name in expected or name.startswith(encoder)}
-        stored_heads = dict(read_config(folder).heads)
-        new_modules = [f"heads.{head}." for head, setting in self.config.heads if setting != stored_heads[head]]
+        stored_heads = read_config(folder).heads
+        stored = stored_heads.classifier
+        if stored and stored.is_scale_folded and stored.unfolded() == self.config.heads.classifier:
+            stored_heads = stored_heads.model_copy(update={"classifier": stored.unfolded()})
+            tensors = self._rescaled(tensors, unfold_scale, stored.target_scale or TargetScale())
+        new_modules = [f"heads.{head}." for head, wanted in self.config.heads if wanted != getattr(stored_heads, head)]
         if not self._has_module(tensors, "pooler.dense"):
             new_modules.append("pooler.")
         for (path, tensor), name in zip(model.named_parameters(), expected, strict=True):
@@ -96,7 +102,34 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
             suffix = "ForPreTraining"
         else:
             suffix = "ForMaskedLM" if heads.masked_lm else "Model"
+        if extra_keys := self.extra_keys():
+            keys[EXTRA_KEYS] = extra_keys
         return {"architectures": [self.hf_class + suffix], "dtype": "float32"} | keys
+
+    def extra_keys(self) -> dict[str, Any]:
+        """Return what config.json must record although transformers has no key for it."""
+        classifier = self.config.heads.classifier
+        return classifier.model_dump(include=_SCALE_KEYS) if classifier and classifier.target_scale else {}
+
+    def for_export(self, tensors: LazyTensors) -> tuple[ConfigT, LazyTensors]:
+        """transformers knows no scale of targets, so the output layer absorbs it."""
+        classifier = self.config.heads.classifier
+        if not classifier or not classifier.unfolded_scale:
+            return self.config, tensors
+        folded = classifier.model_copy(update={"is_scale_folded": True})
+        heads = self.config.heads.model_copy(update={"classifier": folded})
+        return self.config.changed(heads=heads), self._rescaled(tensors, fold_scale, classifier.unfolded_scale)
+
+    def _rescaled(
+        self, tensors: LazyTensors, convert: Callable[[Tensor, TargetScale], Tensor], scale: TargetScale
+    ) -> LazyTensors:
+        """Return the tensors with the classifier's output layer converted."""
+
+        def read(name: str) -> Tensor:
+            return convert(tensors[name]().float(), scale)
+
+        names = [self.tensor_name(f"heads.classifier.output.{role}") for role in ("weight", "bias")]
+        return tensors | {name: partial(read, name) for name in names}
 
     def _stored_classifier(self, stored: LazyTensors, raw: Mapping[str, Any]) -> Classifier | None:
         """Return the classifier that the class name, the problem type and the tensors in a folder describe."""
@@ -110,7 +143,11 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
             fixed_outputs = OUTPUT_TYPES[kind].fixed_outputs
             if head.problem_type in (None, problem_type) and (not fixed_outputs or len(fixed_outputs) == outputs):
                 names = raw.get("id2label") or {}
-                return Classifier(kind=kind, labels=tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(outputs)))
+                labels = tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(outputs))
+                # transformers copies unknown keys to a model with another head, for which they mean nothing.
+                extra_keys = raw.get(EXTRA_KEYS, {}) if head.standardizes_targets else {}
+                scale_keys = {key: value for key, value in extra_keys.items() if key in _SCALE_KEYS}
+                return Classifier(kind=kind, labels=labels, **scale_keys)
         return None
 
     def _has_module(self, tensors: LazyTensors, module: str) -> bool:

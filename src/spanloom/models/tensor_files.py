@@ -4,9 +4,11 @@ import json
 import os
 import pickle
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -22,6 +24,13 @@ SHARD_BYTES = 10**10
 _SLICE_METADATA = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint records the offsets of a rank's slices
 LazyTensors = dict[str, Callable[[], Tensor]]  # a function that reads each tensor, so that few are in memory at once
 _Slice = tuple[list[int], Callable[[], Tensor]]  # its offsets in the whole tensor, and the function that reads it
+
+
+class PickledTensors(dict[str, Tensor]):
+    """The content of a pytorch_model.bin. While anything refers to it, the file is not loaded again."""
+
+
+_loaded_pickles = WeakValueDictionary[tuple[Path, int, int], PickledTensors]()  # by path, size and modification time
 
 
 def save_tensors(
@@ -82,6 +91,23 @@ def open_weights(folder: Path) -> LazyTensors:
     return open_tensor_files(_weight_files(folder))
 
 
+def open_pickles(folder: Path) -> LazyTensors:
+    """Open those of the folder's weights that are pickled. Holding the result spares `open_weights` a second load."""
+    return open_tensor_files(path for path in _weight_files(folder) if path.suffix != ".safetensors")
+
+
+def _load_pickle(path: Path) -> PickledTensors:
+    """Memory-map the file. Those that torch wrote before version 1.6 are no zip archives, and must be read whole."""
+    status = path.stat()
+    key = path.resolve(), status.st_size, status.st_mtime_ns
+    if (tensors := _loaded_pickles.get(key)) is None:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        if not isinstance(content, dict):
+            raise ValueError(f"it holds a {type(content).__name__}")
+        tensors = _loaded_pickles[key] = PickledTensors(content)
+    return tensors
+
+
 def open_tensor_files(paths: Iterable[Path]) -> LazyTensors:
     """Open safetensors or pickled files. Slices of one tensor that several ranks wrote are concatenated."""
     tensors: LazyTensors = {}
@@ -89,8 +115,8 @@ def open_tensor_files(paths: Iterable[Path]) -> LazyTensors:
     for path in paths:
         try:
             if path.suffix != ".safetensors":
-                stored = torch.load(path, map_location="cpu", weights_only=True)
-                tensors |= {name: partial(stored.get, name) for name in stored}
+                stored = _load_pickle(path)
+                tensors |= {name: partial(stored.__getitem__, name) for name in stored}
                 continue
             file = safe_open(path, "pt")
             metadata = json.loads((file.metadata() or {}).get(_SLICE_METADATA, "{}"))

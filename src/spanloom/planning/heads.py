@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from spanloom.errors import SettingError, quote
 from spanloom.models.config import Classifier, Heads
+from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.planning.corpus_data import CorpusData
+from spanloom.planning.target_scale import with_target_scale
 from spanloom.planning.task_data import TaskData
 from spanloom.sources.initial_model import InitialModel
 from spanloom.tasks.corpus_settings import MaskedLmSettings
@@ -22,7 +24,10 @@ def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[Init
     stored = model.config.heads
     tables = {name: task for name, task in tasks.items() if isinstance(task, TaskData)}
     masked_lm_tasks = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedLmSettings)]
-    classifier = _shared_classifier(tables, stored.classifier) if tables else None
+    stored_classifier = stored.classifier.unfolded() if stored.classifier else None
+    classifier = _shared_classifier(tables, stored_classifier) if tables else None
+    if classifier and CLASSIFIER_HEADS[classifier.kind].standardizes_targets:
+        classifier = with_target_scale(classifier, tables, is_resumed and classifier == stored_classifier)
     if is_resumed and classifier and stored.classifier not in (None, classifier):
         problem = "this run's classifier has other labels, and can't be exchanged. Start a new run from this one."
         raise SettingError("tasks", problem)
@@ -34,7 +39,7 @@ def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[Init
     )
     if head := heads.classifier:
         outputs = f"a {head.kind}" if OUTPUT_TYPES[head.kind].fixed_outputs else f"{len(head.labels):,} labels"
-        origin = "is the model's own" if head == stored.classifier else "starts from fresh weights"
+        origin = "is the model's own" if head == stored_classifier else "starts from fresh weights"
         log.info("The classifier, for %s, %s.", outputs, origin)
         tasks = tasks | {name: task.for_head(head.labels) for name, task in tables.items()}
     return replace(model, config=model.config.changed(heads=heads)), tasks

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 from spanloom.errors import InputError, SettingError, quote, suggest
 from spanloom.models.architectures import PRESETS, architecture_of
 from spanloom.models.config import ModelConfig
-from spanloom.models.huggingface import stored_tensors
 from spanloom.models.tensor_files import LazyTensors
 from spanloom.models.weights import initial_tensors, with_added_tokens
 from spanloom.recipe.schema import ModelSettings
@@ -36,7 +35,7 @@ class InitialModel:
         if original := self.before_added_tokens:
             added_ids = range(original.tokenizer.size, self.tokenizer.size)
             return with_added_tokens(original.tensors(seed), self.config, added_ids, seed)
-        return stored_tensors(self.source.folder, self.config, seed)
+        return self.source.tensors(self.config, seed)
 
 
 def recipe_config(settings: ModelSettings, resumed: ModelSource | None = None) -> ModelConfig:
@@ -64,20 +63,23 @@ def find_initial_model(
     if resumed:  # A checkpoint is self-contained, so resuming needs neither the hub nor the original model's folder.
         vocab_size = max(keys.get("vocab_size", 0), resumed.config.vocab_size)  # `tokenizer.add` may have raised it.
         return InitialModel(resumed, resumed.config.changed(**keys | {"vocab_size": vocab_size}), resumed.tokenizer)
+    preset = settings.preset or ""
     try:
         source = find_model(settings.source) if settings.source else None
-        config = source.config if source else PRESETS[settings.preset or ""]
         if settings.tokenizer:
             tokenizer = find_tokenizer(settings.tokenizer)
         elif source:
             tokenizer = source.tokenizer
         else:
-            tokenizer = corpus_tokenizer or find_tokenizer(architecture_of(config).defaults.tokenizer)
+            tokenizer = corpus_tokenizer or find_tokenizer(architecture_of(PRESETS[preset]).defaults.tokenizer)
         if corpus_tokenizer and (rules := [rule for rule in corpus_tokenizer.rules if rule not in tokenizer.rules]):
             log.info("The model's tokenizer adopts the corpus's normalization steps: %s.", ", ".join(rules))
             tokenizer = tokenizer.with_rules(rules)
-        config = config.changed(**keys) if source else config.for_tokenizer(tokenizer, keys)
-        check_vocabulary(config, tokenizer, settings.source or settings.preset or "")
+        if source:
+            config = source.config_with(tokenizer).changed(**keys)
+        else:
+            config = PRESETS[preset].for_tokenizer(tokenizer, keys).with_token_types_of(tokenizer)
+        check_vocabulary(config, tokenizer, settings.source or preset)
     except InputError as error:
         raise SettingError("model", str(error)) from None
     return InitialModel(source, config, tokenizer)

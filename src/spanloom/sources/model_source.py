@@ -1,6 +1,6 @@
 """Finds the files of a model, given a hub name, a Hugging Face folder, a run folder or a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -9,16 +9,17 @@ from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.architectures import architecture_of, config_file, parse_config
 from spanloom.models.config import ModelConfig
-from spanloom.models.huggingface import load_model, read_config
+from spanloom.models.huggingface import read_config, stored_tensors
 from spanloom.models.released import hub_name, reject_unsupported_formats
-from spanloom.models.tensor_files import weights_fingerprint
+from spanloom.models.tensor_files import LazyTensors, open_pickles, weights_fingerprint
+from spanloom.models.weights import model_from_tensors
 from spanloom.runs.checkpoints import STATE_FILE, Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.provenance import PROVENANCE_FILE, Provenance
 from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, hub_model, load_tokenizer, local_model
 from spanloom.storage.files import read_json
 from spanloom.storage.manifest import MANIFEST, find_damage
-from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import FILES, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,25 @@ class ModelSource:
     """A local folder with a config, weights and a tokenizer: a Hugging Face folder or a run's checkpoint."""
 
     folder: Path
+    # Pickled weights are slow to open, so they stay open from the reading of the config to that of the tensors.
+    _pickles: LazyTensors = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def config(self) -> ModelConfig:
-        return read_config(self.folder)
+        has_tokenizer = any((self.folder / file).is_file() for file in FILES)
+        return self.config_with(self.tokenizer) if has_tokenizer else read_config(self.folder)
+
+    def config_with(self, tokenizer: Tokenizer) -> ModelConfig:
+        """Return the config for use with `tokenizer`. A model that Spanloom trained keeps the token types it had."""
+        self._pickles.update(open_pickles(self.folder))
+        config = read_config(self.folder)
+        return config if self.provenance.step >= 0 else config.with_token_types_of(tokenizer)
+
+    def tensors(self, config: ModelConfig, seed: int = 0) -> LazyTensors:
+        """Return the weights for a model of this config. A head that the folder lacks is drawn from `seed`."""
+        tensors = stored_tensors(self.folder, config, seed)
+        self._pickles.clear()
+        return tensors
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -58,7 +74,8 @@ class ModelSource:
     def runner(self, hardware: Hardware) -> Runner:
         """Load the weights onto the device, for inference."""
         check_vocabulary(self.config, self.tokenizer, str(self.folder))
-        return make_runner(load_model(self.folder, self.config, hardware.device), self.tokenizer, hardware)
+        model = model_from_tensors(self.config, self.tensors(self.config), hardware.device)
+        return make_runner(model, self.tokenizer, hardware)
 
 
 def find_model(name: ModelName, checkpoint: str | int | None = None) -> ModelSource:

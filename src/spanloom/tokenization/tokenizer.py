@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -15,6 +16,7 @@ from tokenizers import decoders, normalizers, processors
 from spanloom.errors import InputError
 from spanloom.storage.files import write_json
 from spanloom.tokenization.normalizers import CHARACTER_RULES, build_rules, rules_as_json
+from spanloom.tokenization.tokenizer_config import CONFIG_FILE, read_settings
 from spanloom.tokenization.vocabulary_files import (
     END,
     PAD,
@@ -26,6 +28,7 @@ from spanloom.tokenization.vocabulary_files import (
     load_tokenizer_json,
 )
 
+log = logging.getLogger(__name__)
 _LAYOUT_CHARACTERS = ("\t", "\n")
 # Matches a piece that can continue a word: it starts with a word character of a script that has spaces.
 _WORD_PART = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
@@ -41,6 +44,11 @@ class TokenizerSpec(NamedTuple):
     single: str  # the templates for one text and for two, in the syntax of `tokenizers`
     pair: str
     token_types: bool = False  # whether the model takes token_type_ids
+
+    def with_token_types(self) -> "TokenizerSpec":
+        """Return the spec that gives type 1 to a pair's second text and to the token that ends it."""
+        first, second = self.pair.replace(":1", "").split(" $B ")
+        return self._replace(pair=f"{first} $B:1 {second}:1", token_types=True)
 
 
 _UNIGRAM_TOKENS = {"pad_token": PAD, "eos_token": END, "unk_token": UNKNOWN}
@@ -90,10 +98,20 @@ class Tokenizer:
             raise InputError(f"{path} has no tokenizer: expected tokenizer.json, spiece.model or vocab.txt.")
         readers = {".json": load_tokenizer_json, ".txt": load_piece_list, ".vocab": load_piece_list}
         try:
-            tokenizer = cls(readers.get(files[0].suffix, load_sentencepiece)(files[0]), specs)
+            settings = read_settings(files[0])
+            backend = readers.get(files[0].suffix, load_sentencepiece)(files[0], settings)
+            stored_pair = _sample_pair(backend)
+            tokenizer = cls(backend, specs)
+            gives_types = "token_type_ids" in settings.get("model_input_names", ()) and 1 in stored_pair.type_ids
+            if gives_types and tokenizer.spec == BOS_EOS:
+                tokenizer = cls(backend, [BOS_EOS.with_token_types()])
             tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in readers), None)
         except Exception as error:  # Both `tokenizers` and `sentencepiece` raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {error}.") from None
+        pair = _sample_pair(backend)
+        if tokenizer.start_id >= 0 and any(stored_pair.special_tokens_mask) and stored_pair.ids != pair.ids:
+            stored, used = (" ".join(encoding.tokens) for encoding in (stored_pair, pair))
+            log.warning("%s joins two texts as `%s`, but Spanloom and its exports use `%s`.", files[0], stored, used)
         return tokenizer
 
     @cached_property
@@ -188,17 +206,29 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
 
-    def save(self, folder: Path, longest_input: int | None = None, spec: TokenizerSpec | None = None) -> None:
-        """Write the files that `transformers` reads. The model family's `spec` says whether it takes token types."""
-        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+    def save(self, folder: Path, longest_input: int | None = None, token_types: bool | None = None) -> None:
+        """Write the files that `transformers` reads. `token_types` says whether the model takes them, if known."""
+        token_types = self.spec.token_types if token_types is None else token_types
+        backend = self._backend
+        if token_types and not self.spec.token_types:
+            copy = tokenizers.Tokenizer.from_str(backend.to_str())
+            backend = Tokenizer(copy, [self.spec.with_token_types()])._backend
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         if self.sentencepiece:  # Some tools read only this file.
             (folder / "spiece.model").write_bytes(self.sentencepiece)
-        token_types = ["token_type_ids"] if (spec or self.spec).token_types else []
+        type_input = ["token_type_ids"] if token_types else []
         # A family's tokenizer class would rebuild the pipeline, and could give other ids. This one uses the file as is.
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", *token_types, "attention_mask"],
+            "model_input_names": ["input_ids", *type_input, "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
         limit = {"model_max_length": longest_input} if longest_input else {}
-        write_json(folder / "tokenizer_config.json", settings | self.special_tokens | limit)
+        write_json(folder / CONFIG_FILE, settings | self.special_tokens | limit)
+
+
+def _sample_pair(backend: tokenizers.Tokenizer) -> tokenizers.Encoding:
+    """Return two short texts, joined with the special tokens and token types that the backend adds."""
+    backend.no_truncation()
+    backend.no_padding()
+    return backend.encode("a", "b")

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from spanloom.readers.files import TextFile
-from spanloom.storage.files import read_json
+from spanloom.tokenization.tokenizer_config import CONFIG_FILE, apply_settings, read_json_beside
 
 log = logging.getLogger(__name__)
 PAD = "<pad>"
@@ -17,24 +17,25 @@ END = "</s>"
 UNKNOWN = "<unk>"
 SENTINEL = re.compile(r"▁?<extra_id_\d+>")
 _SENTINEL_COUNT = 100
-_CONFIG = "tokenizer_config.json"
 WORDPIECE_TOKENS = {
     f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")
 }  # In id order.
 
 
-def load_tokenizer_json(path: Path) -> Tokenizer:
-    return Tokenizer.from_file(str(path))
+def load_tokenizer_json(path: Path, settings: dict[str, Any]) -> Tokenizer:
+    backend = Tokenizer.from_file(str(path))
+    apply_settings(backend, settings, path)
+    return backend
 
 
-def load_sentencepiece(path: Path) -> Tokenizer:
+def load_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
     """Convert a SentencePiece unigram model, for releases such as T5 1.1 and mT5 that ship no tokenizer.json."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
     proto = schema.ModelProto.FromString(path.read_bytes())
     if proto.trainer_spec.model_type != schema.TrainerSpec.UNIGRAM or not proto.pieces:
         raise ValueError("it is not a SentencePiece unigram model")
-    sentinel_count = _read_json_beside(path, _CONFIG).get("extra_ids", _SENTINEL_COUNT)
+    sentinel_count = settings.get("extra_ids", _SENTINEL_COUNT)
     pieces = [(piece.piece, piece.score) for piece in proto.pieces]
     backend = _unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback, sentinel_count)
     if charsmap := proto.normalizer_spec.precompiled_charsmap:
@@ -43,14 +44,14 @@ def load_sentencepiece(path: Path) -> Tokenizer:
     return backend
 
 
-def load_piece_list(path: Path) -> Tokenizer:
+def load_piece_list(path: Path, settings: dict[str, Any]) -> Tokenizer:
     """Load BERT's vocab.txt, or a list of SentencePiece pieces, one per line, such as Cerebras publishes.
 
     SentencePiece pieces get T5's special ids, and equal scores unless a second column gives them.
     """
     lines = [line.rstrip("\r\n") for line in TextFile(path).lines(lf_only=True)]
     if "[CLS]" in map(str.strip, lines):
-        return _from_wordpieces(lines, path)
+        return _from_wordpieces(lines, path, settings)
     rows = [line.split("\t") for line in lines if line.strip()]
     scores = {piece: float(rest[0]) if rest else -10.0 for piece, *rest in rows if not SENTINEL.fullmatch(piece)}
     special = dict.fromkeys((PAD, END, UNKNOWN), 0.0)
@@ -68,14 +69,13 @@ def wordpiece_pipeline(model: Any, lowercase: bool, strip_accents: bool, split_c
     return backend
 
 
-def _from_wordpieces(lines: list[str], path: Path) -> Tokenizer:
-    """Use line numbers as ids. Take the casing from the config file beside `path`, or infer it from the tokens."""
+def _from_wordpieces(lines: list[str], path: Path, settings: dict[str, Any]) -> Tokenizer:
+    """Use line numbers as ids. Take the casing from the `settings`, or infer it from the tokens."""
     while not lines[-1].strip():
         lines.pop()
     ids = {line.strip(" \t") or line: id_ for id_, line in enumerate(lines)}
-    config = _read_json_beside(path, _CONFIG)
-    lowercase = config.get("do_lower_case")
-    strip_accents = lowercase if config.get("strip_accents") is None else config["strip_accents"]
+    lowercase = settings.get("do_lower_case")
+    strip_accents = lowercase
     if lowercase is None:
         text = "".join(token for token in ids if not re.fullmatch(r"\[.+]|<.+>", token))
         lowercase = bool(re.search("[a-z]", text)) and not re.search("[A-Z]", text)
@@ -83,21 +83,19 @@ def _from_wordpieces(lines: list[str], path: Path) -> Tokenizer:
         strip_accents = lowercase and not has_accents
         if lowercase:
             absent = "capitals or accents" if strip_accents else "capitals"
-            log.info("%s has no %s, so input text loses them. Override do_lower_case in %s.", path, absent, _CONFIG)
+            log.info("%s has no %s, so input text loses them. Override do_lower_case in %s.", path, absent, CONFIG_FILE)
+    if settings.get("strip_accents") is not None:
+        strip_accents = settings["strip_accents"]
     model = models.WordPiece(ids, unk_token="[UNK]")
-    split_cjk = config.get("tokenize_chinese_chars", True)
+    split_cjk = settings.get("tokenize_chinese_chars", True)
     backend = wordpiece_pipeline(model, bool(lowercase), bool(strip_accents), split_cjk)
     backend.add_special_tokens([token for token in WORDPIECE_TOKENS.values() if token in ids])
     _add_tokens(backend, path)
     return backend
 
 
-def _read_json_beside(path: Path, name: str) -> Any:
-    return read_json(path.with_name(name)) if path.with_name(name).is_file() else {}
-
-
 def _add_tokens(backend: Tokenizer, path: Path) -> None:
-    ids = _read_json_beside(path, "added_tokens.json")
+    ids = read_json_beside(path, "added_tokens.json")
     backend.add_tokens([token for token in sorted(ids, key=ids.get) if not SENTINEL.fullmatch(token)])
 
 

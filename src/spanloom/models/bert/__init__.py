@@ -1,1 +1,1 @@
-"""BERT (Devlin et al., 2019), with RoBERTa and XLM-R."""
+"""BERT (Devlin et al., 2019), with RoBERTa, XLM-R and CamemBERT."""

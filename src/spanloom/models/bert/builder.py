@@ -1,5 +1,7 @@
 """Builds BERT and RoBERTa, and names their tensors as Hugging Face does."""
 
+from typing import Any
+
 import torch
 
 from spanloom.models.bert.config import BertConfig
@@ -40,6 +42,8 @@ _ROBERTA = {f"encoder.{module}": f"roberta.{name}" for module, name in _ENCODER.
     "heads.masked_lm.output": "lm_head.decoder",
 }
 
+_HF_CLASSES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
+
 
 class BertBuilder(EncoderBuilder[BertConfig]):
     def build(self) -> EncoderModel:
@@ -52,7 +56,10 @@ class BertBuilder(EncoderBuilder[BertConfig]):
 
     @property
     def hf_class(self) -> str:
-        return {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}[self.config.model_type]
+        return _HF_CLASSES[self.config.model_type]
+
+    def extra_keys(self) -> dict[str, Any]:
+        return super().extra_keys() | ({} if self.config.token_types else {"token_types": False})
 
     @property
     def module_names(self) -> dict[str, str]:

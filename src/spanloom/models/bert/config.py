@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
+from spanloom.models.config import EXTRA_KEYS, Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
 from spanloom.settings import (
     AttentionHeads,
     EmbeddingRows,
@@ -18,7 +18,7 @@ from spanloom.settings import (
 )
 from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE
 from spanloom.tasks.outputs.table import ENCODER_OUTPUTS
-from spanloom.tokenization.tokenizer import BOS_EOS, WORDPIECE
+from spanloom.tokenization.tokenizer import BOS_EOS, WORDPIECE, Tokenizer
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 _ONLY_SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
@@ -27,7 +27,7 @@ _ONLY_SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "
 class BertConfig(ModelConfig):
     layer_keys = ("num_hidden_layers",)
 
-    model_type: Literal["bert", "roberta", "xlm-roberta"] = "bert"
+    model_type: Literal["bert", "roberta", "xlm-roberta", "camembert"] = "bert"
     vocab_size: EmbeddingRows = 30522
     hidden_size: Width = 768
     num_hidden_layers: Layers = 12
@@ -42,6 +42,8 @@ class BertConfig(ModelConfig):
     initializer_range: Positive = 0.02
     layer_norm_eps: Positive = 1e-12
     pad_token_id: Natural = 0
+    # Whether a pair's second text has type 1. Release 0.1.0 stored no such key, and trained so with every tokenizer.
+    token_types: bool = Field(True, exclude=True)
 
     @model_validator(mode="after")
     def _check_head_count(self) -> Self:
@@ -60,7 +62,18 @@ class BertConfig(ModelConfig):
             keys["pad_token_id"] = 0 if raw.get("model_type", "bert") == "bert" else 1
         if "model_type" not in raw and "architectures" not in raw and raw.get("hidden_act") in (None, "gelu"):
             keys["hidden_act"] = "gelu_new"  # In Google's original code, "gelu" is the tanh approximation.
-        return super().from_json(keys)
+        return super().from_json(keys).changed(token_types=raw.get(EXTRA_KEYS, {}).get("token_types", True))
+
+    def with_token_types_of(self, tokenizer: Tokenizer) -> Self:
+        return self.changed(token_types=tokenizer.spec.token_types and self.type_vocab_size > 1)
+
+    def takes_token_types(self, tokenizer: Tokenizer) -> bool:
+        return self.token_types and (self.second_type > 0 or tokenizer.spec.token_types)
+
+    @property
+    def second_type(self) -> int:
+        """The token type of a pair's second text. A model with one type, as RoBERTa is, uses it for both texts."""
+        return int(self.token_types and self.type_vocab_size > 1)
 
     @property
     def is_roberta(self) -> bool:

@@ -52,8 +52,8 @@ class BertEncoder(Encoder):
 
     def forward(self, inputs: Tokens, keys: Tensor | None, positions: Tensor) -> Tensor:
         x = self.words(inputs.ids)
-        if self.types is not None:  # A model with one type, as RoBERTa is, uses it for both texts.
-            x = x + self.types(inputs.types.clamp(max=self.config.type_vocab_size - 1))
+        if self.types is not None:
+            x = x + self.types(inputs.types.clamp(max=self.config.second_type))
         x = x + self.positions(inputs.position_ids + self.config.first_position)
         x = dropout(self.norm(x), self.config.hidden_dropout_prob, key_at(keys, -_SITES))
         pattern = attention_pattern(inputs.layout, inputs.layout, self.words.weight)

@@ -70,6 +70,6 @@ DISTILBERT = BERT._replace(
     config=DistilBertConfig,
     presets={"distilbert-base": DistilBertConfig()},
     builder="spanloom.models.distilbert.builder:DistilBertBuilder",
-    tokenizers=(WORDPIECE._replace(token_types=False),),
+    tokenizers=(WORDPIECE,),
     outputs=BERT.outputs - {NEXT_SENTENCE},
 )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spanloom.batching.batch import HeadBatch
+from spanloom.models.config import TargetScale
 from spanloom.models.cross_entropy import LossOptions, SlicedCrossEntropy
 from spanloom.models.dropout import dropout
 from spanloom.models.layers import Linear, TensorModule
@@ -22,6 +23,7 @@ class HeadSettings(NamedTuple):
     activation: Callable[[Tensor], Tensor]  # of the masked-LM head
     pooled_dropout: float  # before a classifier of whole texts
     token_dropout: float  # before a classifier of tokens
+    target_scale: TargetScale | None = None  # for a head that `standardizes_targets`
 
 
 class Head(TensorModule, ABC):
@@ -62,6 +64,7 @@ class ClassifierHead(Head):
     problem_type: ClassVar[str | None] = None
     pipeline: ClassVar[str] = "text-classification"
     pipeline_arguments: ClassVar[str] = ""  # for the call in the model card
+    standardizes_targets: ClassVar[bool] = False
 
     def __init__(self, settings: HeadSettings, outputs: int) -> None:
         super().__init__()

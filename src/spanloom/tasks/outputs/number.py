@@ -25,7 +25,7 @@ class Number(OutputType):
         return [int(np.float32(number).view(np.int32))]
 
     def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[np.float32]:
-        return encoded.astype(np.int32).view(np.float32)[None]
+        return as_numbers(encoded)[None]
 
     def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
         return Prediction(f"{logits.item():.7g}")
@@ -35,3 +35,8 @@ class Number(OutputType):
             return abs(float(prediction) - float(references[0]))
         except ValueError:
             return math.inf
+
+
+def as_numbers(encoded: Ids | NDArray[np.int32]) -> NDArray[np.float32]:
+    """Return the numbers whose bits `Number.encode` gave."""
+    return encoded.astype(np.int32).view(np.float32)
