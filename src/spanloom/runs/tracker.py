@@ -1,6 +1,7 @@
 """Logs to Weights & Biases. Any failure there produces a warning, and never stops the run."""
 
 import logging
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from spanloom.runs.settings import WandbSettings
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 3600  # Retries are rare because an attempt to connect can block training for a minute.
+_FINISH_SECONDS = 60  # How long the end of a run waits for uploads. By default, wandb waits forever.
 
 
 def require_wandb(settings: WandbSettings | None) -> None:
@@ -34,7 +36,14 @@ class WandbTracker:
         with self._warn_on_error():
             import wandb
 
-            quiet = wandb.Settings(silent=True, console="off", login_timeout=10, init_timeout=60)
+            quiet = wandb.Settings(
+                silent=True,
+                console="off",
+                login_timeout=10,
+                init_timeout=60,
+                finish_timeout=_FINISH_SECONDS,
+                finish_timeout_raises=True,
+            )
             self._run = wandb.init(**self._init_options, resume="allow", settings=quiet)
             self._run.config.update(self._recipe, allow_val_change=True)
             # wandb's built-in step can only increase, but the training step goes back after a crash or a rewind.
@@ -49,8 +58,12 @@ class WandbTracker:
 
     def close(self) -> None:
         if self._run:
-            with self._warn_on_error():
+            folder = self._run.settings.sync_dir
+            try:
                 self._run.finish()
+            except Exception as error:
+                message = "Weights & Biases failed with %s, so it may lack some values. To send them: wandb sync %s"
+                log.warning(message, type(error).__name__, shlex.quote(folder))
 
     @contextmanager
     def _warn_on_error(self) -> Iterator[None]:
