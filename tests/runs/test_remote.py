@@ -28,6 +28,11 @@ pytestmark = pytest.mark.slow
 LOCAL_ONLY = ("damaged", "wandb")  # the folders of a run that are deliberately not uploaded
 
 
+@pytest.fixture(autouse=True)
+def _allow_fetching_from_the_emulators(monkeypatch):
+    monkeypatch.delenv("SPANLOOM_OFFLINE")
+
+
 @pytest.fixture
 def switch_machine(tmp_path_factory, monkeypatch):
     """A function that simulates moving to a new machine, by switching to an empty cache."""

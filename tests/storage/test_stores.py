@@ -33,7 +33,8 @@ def test_a_client_error_is_not_mistaken_for_a_missing_or_half_written_file(tmp_p
             request()
 
 
-def test_a_file_that_changes_on_a_server_without_etags_is_fetched_again(tmp_path):
+def test_a_file_that_changes_on_a_server_without_etags_is_fetched_again(tmp_path, monkeypatch):
+    monkeypatch.delenv("SPANLOOM_OFFLINE")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         for version in (1, 2):

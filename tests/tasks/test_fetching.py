@@ -15,6 +15,7 @@ from spanloom.errors import InputError
 from spanloom.progress import SILENT
 from spanloom.readers.files import find_files
 from spanloom.storage.download import DownloadError, download
+from spanloom.storage.outages import OutageError
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from tests.helpers import builtin_splits, parquet, sentences, write_files
 
@@ -43,7 +44,7 @@ def test_a_later_command_resumes_but_never_joins_two_versions(server, tmp_path):
     for second_version, folder in ((CONTENT, "a"), (CONTENT[::-1], "b")):
         server.files["/file"] = CONTENT
         server.faults = [("cut", 1000), *[500] * 4]
-        with pytest.raises(DownloadError, match="answers 500"):
+        with pytest.raises(OutageError, match="answers 500"):
             fetch(server, tmp_path / folder, None)
         server.files["/file"] = second_version
         assert fetch(server, tmp_path / folder, None) == second_version and server.downloads[-1][1] == "bytes=1000-"
@@ -121,6 +122,19 @@ def test_data_get_replaces_a_stand_in_and_uses_no_shard_until_all_are_downloaded
     download_data(["esnli"], ["validation"])
     split = builtin_splits("esnli", ["validation"])["validation"]
     assert (len(split), split.note, len(server.downloads)) == (2, "", 3)
+
+
+@pytest.mark.parametrize(("status", "exit_code"), [(503, 1), (403, 2)])
+def test_an_outage_of_the_publisher_is_worth_a_retry_and_a_refusal_is_not(
+    server, data, published_rte, status, exit_code
+):
+    for fetch_rte in (lambda: builtin_splits("superglue/rte"), lambda: download_data(["superglue/rte"])):
+        server.faults = [status] * 20
+        with pytest.raises(spanloom.SpanloomError, match=f"answers {status}") as caught:
+            fetch_rte()
+        assert caught.value.exit_code == exit_code
+    server.faults = []
+    assert builtin_splits("superglue/rte")
 
 
 def test_offline_gives_manual_instructions_and_writes_nothing(data):

@@ -80,9 +80,9 @@ def download_data(names: Sequence[str], splits: Sequence[str] = (), progress: Pr
             files = find_or_download(DATASETS[dataset], split, progress, allow_stand_in=False).files
             downloads.append({"name": dataset, "split": split, "files": [str(file) for file in files]})
         except MissingData as error:
-            errors.append(str(error))
+            errors.append(error)
     if errors:
-        raise MissingData("\n".join(dict.fromkeys(errors)))
+        raise type(errors[0])("\n".join(dict.fromkeys(map(str, errors))))
     return downloads
 
 

@@ -90,6 +90,7 @@ def restore(run: Run, step: int) -> None:
 def _lock_run(run: Run) -> Iterator[RunFolder]:
     """Open a run for exclusive use, and finish any rewind that was interrupted."""
     with open_run(run) as (folder, _), lock_folder(_require_run(folder, run).path):
+        folder.recover()
         rewinding.complete_rewind(folder, folder.read_record())
         yield folder
 

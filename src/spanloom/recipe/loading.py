@@ -19,7 +19,7 @@ from spanloom.models.architectures import DROPOUT_KEYS, PRESETS, architecture_of
 from spanloom.recipe.builtins import add_builtins
 from spanloom.recipe.document import Document, Keys, copy_values, map_strings, read_document
 from spanloom.recipe.overrides import Overrides, apply_overrides
-from spanloom.recipe.paths import RelativePath, anchor_paths
+from spanloom.recipe.paths import RelativePath, anchor_paths, explain_lost_input
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.folder import RunFolder
 from spanloom.settings import Settings
@@ -113,7 +113,8 @@ def errors_located_in(document: Document) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        raise document.error(tuple(error.key.split(".")), error.problem) from None
+        problem = explain_lost_input(document.values, error.key) or error.problem
+        raise document.error(tuple(error.key.split(".")), problem) from None
 
 
 def to_yaml(values: Any, one_line: bool = False, for_others: bool = False) -> str:

@@ -8,6 +8,7 @@ from spanloom.metrics.catalogue import is_custom_metric
 from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.recipe.document import Keys, map_strings
 from spanloom.recipe.keys import find_key
+from spanloom.recipe.moved_inputs import explain_missing, find_moved
 from spanloom.settings import PathKind
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_rclone, is_url, reject_credentials
@@ -29,6 +30,8 @@ class RelativePath(str):
         if self.kind == "data" and parse_fraction(text) is not None:
             return text
         path = self._join(text)
+        if self.kind == "data":
+            path = find_moved(path, self.base)
         exists = os.path.exists(path)  # noqa: PTH110  (Unlike Path.exists, it never raises.)
         if not exists and "\\" in text:  # The recipe was written on Windows.
             return self.absolute(text.replace("\\", "/"))
@@ -42,10 +45,24 @@ class RelativePath(str):
             return text
         is_file_name = match["module"].endswith(".py")
         file = self._join(match["module"] if is_file_name else f"{match['module'].replace('.', '/')}.py")
+        file = find_moved(file, self.base)
         return f"{file}:{match['function']}" if is_file_name or os.path.exists(file) else text  # noqa: PTH110
 
     def _join(self, text: str) -> str:
         return os.path.normpath(self.base / (text if "\0" in text else expand_user(text)))
+
+
+def explain_lost_input(values: Any, key: str) -> str | None:
+    """If `key` names a file that a stored run no longer finds, return a message that says how to name it anew."""
+    for part in key.split("."):
+        values = values.get(part) if isinstance(values, dict) else None
+    items = dict(enumerate(values)) if isinstance(values, list) else values
+    paths = {f"{key}.{name}": item for name, item in items.items()} if isinstance(items, dict) else {key: values}
+    for path_key, path in paths.items():
+        is_data = isinstance(path, RelativePath) and path.kind == "data"
+        if is_data and (problem := explain_missing(path_key, path.absolute(str(path)), path.base)):
+            return problem
+    return None
 
 
 def anchor_paths(value: Any, parent: Keys, base: Path) -> Any:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +19,7 @@ from spanloom.runs.scores import ScoreFiles
 from spanloom.runs.sweeps import SWEEP_FILE, MemberEntry, SweepFolder
 from spanloom.storage.copies import local_copy
 from spanloom.storage.files import expand_user
-from spanloom.storage.stores import is_url
+from spanloom.storage.stores import is_url, join_address
 
 log = logging.getLogger(__name__)
 _UNNEEDED_FILES = re.compile(r"(^|/)(checkpoints|model|tensorboard|trained|rewound)/|(^|/)(lease|writer)\.json$")
@@ -112,27 +113,38 @@ def open_without_weights(address: str | os.PathLike[str]) -> RunFolder:
     if not is_url(address):
         return RunFolder(expand_user(address))
     # The download gets a separate cache entry, so that a cached copy of the model stays complete for offline use.
-    return RunFolder(local_copy(str(address), lambda name: not _UNNEEDED_FILES.search(name), "#scores"), str(address))
+    copy = local_copy(str(address), lambda name: not _UNNEEDED_FILES.search(name), "#scores", is_input=False)
+    return RunFolder(copy, str(address))
 
 
 def find_runs(addresses: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
     """Read the runs at `addresses`, expanding a sweep to its members. Unfinished runs are skipped with a warning."""
     runs: dict[Path, StoredRun] = {}
+    damaged: list[RunFolder] = []
     for address in addresses:
         root = open_without_weights(address)
         if len(addresses) > 1 and root.path.is_file() and (root.path.parent / SWEEP_FILE).is_file():
             continue  # A shell glob over a sweep's folder also matches files such as sweep.json.
         if members := SweepFolder(root.path).members():
-            folders = [RunFolder(root.path / member["name"]) for member in members]
-        elif root.path.is_dir() and (root.exists or root.read_results()):
+            names = [member["name"] for member in members]
+            folders = [
+                RunFolder(root.path / name, join_address(root.address, name) if is_url(address) else None)
+                for name in names
+            ]
+        elif root.path.is_dir() and (root.exists or root.is_evaluation or root.read_results()):
             folders = [root]
         else:
             raise InputError(f"{address} is not the folder of a run, an evaluation or a sweep.")
-        if unfinished := [folder.name for folder in folders if not folder.read_results()]:
+        if unfinished := [folder.name for folder in folders if not folder.results.is_file()]:
             log.warning("Skipped these unfinished runs: %s.", ", ".join(unfinished))
         for folder in folders:
             if results := folder.read_results():
                 runs[folder.path.resolve()] = _read_run(folder, results)
+            elif folder.results.is_file():
+                damaged.append(folder)
+    if not runs and damaged:
+        rerun = shlex.join(["spanloom", "run", damaged[0].address])
+        raise InputError(f"{damaged[0].address}/results.json is damaged. To write it again: {rerun}")
     if not runs:
         raise InputError("None of these runs has finished, so there is nothing to compare.")
     # Name each run by the shortest end of its path that no other run shares, or else by its whole path.

@@ -7,16 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from spanloom.errors import InputError, SpanloomError
+from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.settings import ArchiveSettings
 from spanloom.storage.files import atomic_folder, read_json, write_json
 from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.storage.manifest import MANIFEST, file_hash, find_damage
+from spanloom.storage.outages import OutageError
 from spanloom.storage.stores import StoreError, join_address, open_store
 
 log = logging.getLogger(__name__)
+
+
+class _DamagedCopy(StoreError):
+    is_outage = False
 
 
 class Archive:
@@ -28,7 +33,10 @@ class Archive:
     def copies(self) -> list[dict[str, Any]]:
         """List the copies, oldest first. In each, `weights` is a hash, `to` the destination, `address` its folder."""
         index = self._folder.archive_index
-        return list(read_versioned(index)["copies"]) if index.is_file() else []
+        advice = (
+            "It only lists the archive's checkpoints. Delete it: those that the run has are archived and listed again."
+        )
+        return list(read_versioned(index, advice)["copies"]) if index.is_file() else []
 
     def current_copies(self) -> list[dict[str, Any]]:
         """List the copies that no rewind has made obsolete."""
@@ -49,13 +57,16 @@ class Archive:
         steps = []
         for checkpoint in self.pending(settings):
             if not should_stop() and not checkpoint.find_damage():
-                self.add(checkpoint, settings.to)
+                self.add(checkpoint, settings.to, should_stop)
                 log.info("Archived checkpoint %d.", checkpoint.step)
                 steps.append(checkpoint.step)
         return steps
 
-    def add(self, checkpoint: Checkpoint, destination: str) -> None:
-        """Copy a checkpoint, which the caller has verified, to `destination`, and record the copy."""
+    def add(self, checkpoint: Checkpoint, destination: str, should_stop: Callable[[], bool] = lambda: False) -> None:
+        """Copy a checkpoint, which the caller has verified, to `destination`, and record the copy.
+
+        Once `should_stop` is true, this raises `Stopped` after the current file. A later call copies the rest.
+        """
         if not checkpoint.has_optimizer and self._has_copy_with_optimizer(checkpoint, destination):
             return
         hashes = {name: file["sha256"] for name, file in read_json(checkpoint.path / MANIFEST)["files"].items()}
@@ -66,10 +77,12 @@ class Archive:
             store = open_store(f"{store.url}-{hashes[MANIFEST][:8]}")
         existing = store.listing()
         for name, expected in hashes.items():
+            _raise_if(should_stop)
             if name not in existing or store.sha256(name) != expected:
                 store.put(checkpoint.path / name, name)
                 if store.sha256(name) != expected:
                     raise StoreError(f"{store.url}: the copy of {name} differs from the file.")
+        _raise_if(should_stop)
         added = {"step": checkpoint.step, "weights": checkpoint.fingerprint, "to": destination, "address": store.url}
         added["optimizer"] = checkpoint.has_optimizer
         others = [copy for copy in self.copies() if copy != added]
@@ -101,12 +114,13 @@ class Archive:
                     for name in store.listing():
                         store.get(name, folder / name)
                     if damage := find_damage(folder):
-                        raise StoreError(f"{store.url}: {damage}")
+                        raise _DamagedCopy(f"{store.url}: {damage}")
                 return
             except StoreError as error:
-                errors.append(str(error))
+                errors.append(error)
         if errors:
-            raise SpanloomError(f"No copy of checkpoint {step} could be downloaded intact. {'; '.join(errors)}")
+            error_type = OutageError if any(error.is_outage for error in errors) else SpanloomError
+            raise error_type(f"No copy of checkpoint {step} could be downloaded intact. {'; '.join(map(str, errors))}")
         if obsolete := [copy["address"] for copy in self.copies() if copy["step"] == step]:
             raise InputError(f"Checkpoint {step} is from before a rewind. Its copy is still at {obsolete[-1]}.")
         steps = ", ".join(dict.fromkeys(str(copy["step"]) for copy in self.current_copies())) or "none"
@@ -117,3 +131,8 @@ class Archive:
         if copies := self.copies():
             marked = [copy | {"rewound": True} if copy["step"] > step else copy for copy in copies]
             write_json(self._folder.archive_index, FORMAT_HEADER | {"copies": marked})
+
+
+def _raise_if(should_stop: Callable[[], bool]) -> None:
+    if should_stop():
+        raise Stopped("Archiving was stopped.")

@@ -1,17 +1,22 @@
 """The layout of a run folder, and the record of the run that it keeps in run.json."""
 
+import logging
 import re
+import shlex
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError
-from spanloom.storage.files import PARTIAL_SUFFIX, read_json, write_json
-from spanloom.storage.formats import FORMAT_HEADER, read_versioned
+from spanloom.storage.files import read_json, write_json
+from spanloom.storage.formats import FORMAT_HEADER, check_format
 from spanloom.storage.lock import LOCK_FILE
+from spanloom.storage.temporary_names import BACKUP_SUFFIX, PARTIAL_SUFFIX, recover_folder
 
+log = logging.getLogger(__name__)
 WORKING_COPY_MARKER = ".seat"  # A remote run's local copy that lacks this file was deleted, and is not uploaded.
 
 
@@ -33,6 +38,7 @@ class RunRecord:
     activation_checkpointing: bool = False
     ran_out_of_memory: bool = False  # If so, the micro-batch is smaller than was planned or requested.
     fingerprints: dict[str, str] = field(default_factory=dict)  # input hashes, by the recipe key naming the files
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)  # see recipe/moved_inputs.py
     settings: dict[str, Any] = field(default_factory=dict)  # the recipe keys that affect the weights
     changes: list[dict[str, Any]] = field(default_factory=list)  # edits to those keys, each with its step
     skips: dict[str, int] = field(default_factory=dict)  # how many batches are skipped after a step, by step
@@ -81,19 +87,62 @@ class RunFolder:
         has_scores = self.results.is_file() and self.scores.is_dir()
         return not self.exists and self.recipe.is_file() and (has_scores or (self.path / LOCK_FILE).is_file())
 
+    def recover(self) -> None:
+        """Put back the export or a checkpoint if a crash interrupted its replacement. The caller must hold the lock."""
+        for folder in (self.path, self.checkpoints):
+            recover_folder(folder, f".*{BACKUP_SUFFIX}")
+
     def read_record(self) -> RunRecord:
-        document = read_versioned(self.record_file)
+        """Return the content of run.json. If that is damaged, return what the run's other files say."""
+        try:
+            document = read_json(self.record_file)
+        except InputError:
+            if not self.exists:
+                raise
+            return self._rebuild_record()
+        check_format(document, self.record_file)
         return RunRecord(**{key.name: document[key.name] for key in fields(RunRecord) if key.name in document})
+
+    def _rebuild_record(self) -> RunRecord:
+        """The record has no `settings`. Resuming takes those from recipe.yaml."""
+        step = max((int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal()), default=0)
+        record = RunRecord(state="stopped", step=step)
+        # Only the number of rewinds matters from here on, because it names the next one's folder.
+        rewinds = max((int(path.name) for path in self.rewound.glob("*") if path.name.isdecimal()), default=0)
+        record.rewinds = [{"from": None, "to": step, "skipped": 0, "reason": None} for _ in range(rewinds)]
+        problem = "is damaged, so it is rebuilt from the run's other files."
+        if results := self.read_results():
+            record.state = "finished"
+            record.best_step = results["best_step"]
+            record.selected = [results["best_step"]]
+            record.wall_seconds = results["wall_seconds"]
+            record.machine_seconds = results["machine_seconds"]
+        else:
+            problem += " Until the run is resumed, its newest checkpoint counts as the best."
+        self._warn_of_damage(self.record_file, problem)
+        return record
 
     def read_results(self) -> dict[str, Any] | None:
         """Return the content of results.json, or None if it is missing or damaged."""
-        with suppress(InputError):
+        try:
             document = read_json(self.results)
-            return document if {"scores", "train", "best_step"} <= document.keys() else None
-        return None
+        except InputError:
+            rerun = shlex.join(["spanloom", "run", self.address])
+            self._warn_of_damage(self.results, f"is damaged, so its scores are left out. To write it again: {rerun}")
+            return None
+        return document if {"scores", "train", "best_step"} <= document.keys() else None
+
+    def _warn_of_damage(self, path: Path, problem: str) -> None:
+        with suppress(FileNotFoundError):
+            _warn_once(f"{self.address}/{path.name} {problem}", path.stat().st_mtime_ns)
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.record_file, FORMAT_HEADER | asdict(record))
+
+
+@cache
+def _warn_once(message: str, _file_version: int) -> None:
+    log.warning("%s", message)
 
 
 def require_unused(path: Path) -> None:

@@ -23,7 +23,8 @@ class TrainLog:
         run = RunFolder(folder)
         self._tracker = tracker
         self._file = run.train_log.open("a+b")
-        self._file.truncate(_length_through_step(self._file, step))
+        length, self.last_kept_step = _last_line_through(self._file, step)
+        self._file.truncate(length)
         run.tensorboard.mkdir(exist_ok=True)
         # TensorBoard reads event files in name order, so the names hold only the time.
         self._events = RecordWriter((run.tensorboard / f"events.out.tfevents.{time.time():.6f}").open("wb"))
@@ -62,8 +63,8 @@ class TrainLog:
         self._events.flush()
 
 
-def _length_through_step(file: BinaryIO, step: int) -> int:
-    """Return the offset at which the last intact line for `step` or earlier ends. The file is read from its end."""
+def _last_line_through(file: BinaryIO, step: int) -> tuple[int, int]:
+    """Return the end offset and the step of the last intact line for `step` or earlier. This reads from the end."""
     size = file.seek(0, os.SEEK_END)
     window = 2**16
     while True:
@@ -72,9 +73,9 @@ def _length_through_step(file: BinaryIO, step: int) -> int:
         length = size
         for line in reversed(lines[1:] if start else lines):  # The window may start in the middle of a line.
             with suppress(ValueError, KeyError, TypeError):  # A crash can leave a half-written line.
-                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                    return length
+                if line.endswith(b"\n") and (line_step := json.loads(line)["step"]) <= step:
+                    return length, line_step
             length -= len(line)
         if not start:
-            return 0
+            return 0, 0
         window *= 4

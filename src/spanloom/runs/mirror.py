@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.runs.checkpoints import Checkpoints
@@ -23,6 +23,7 @@ from spanloom.storage.lease import LEASE, Lease
 from spanloom.storage.lock import lock_folder
 from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.stores import Bucket
+from spanloom.storage.temporary_names import recover_folder
 
 log = logging.getLogger(__name__)
 _WRITER = "writer.json"  # names the working copy that wrote to the store last, and so has everything that is there
@@ -51,7 +52,7 @@ class Mirror:
 
     def __init__(self, url: str) -> None:
         self._store = Bucket(url)
-        self._cache = cache_path("runs", self._store.url)
+        self._cache = cache_path("runs", self._store.url, _is_wholly_uploaded)
         self.folder = RunFolder(self._cache / "run", self._store.url)
         self._marker = self.folder.path / WORKING_COPY_MARKER
         self._is_mirrored = self.folder.file_pattern().fullmatch  # Other files at the URL are the user's.
@@ -63,8 +64,9 @@ class Mirror:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(lock_folder(self._cache, self._store.url))
-            with suppress(InputError):
-                self._state = _State(**read_json(self._cache / "mirror.json"))
+            recover_folder(self._cache, ".*")
+            self.folder.recover()
+            self._state = _read_state(self._cache)
             names = self._store.listing().keys() - {LEASE}
             if names and names.isdisjoint([_WRITER, "run.json"]):
                 raise InputError(f"{self._store.url} already holds other files. Choose a new --out.")
@@ -72,7 +74,6 @@ class Mirror:
             self._lease = stack.enter_context(Lease(self._store, self._state.seat))
             self._update_working_copy()
             self._uploader = BackgroundWorker(f"The upload to {self._store.url}", self._upload_pending)
-            stack.callback(self._uploader.close)
             self._cleanup = stack.pop_all()
         return self
 
@@ -89,6 +90,7 @@ class Mirror:
                     log.warning("%s", problem)
             finally:
                 self._is_closed = True
+                self._uploader.close(wait=error_type is not KeyboardInterrupt)  # before the lease is released
 
     def sync(self) -> None:
         """Take a snapshot of the working copy, and queue its upload. Call this only while nothing is writing to it."""
@@ -96,7 +98,9 @@ class Mirror:
             raise SpanloomError(f"Another process has taken over {self._store.url} while this one could not reach it.")
         if not self._marker.exists():
             raise SpanloomError(f"The working copy {self.folder.path} was deleted. Rerun to resume from the store.")
-        snapshot = _Snapshot(self._local_versions(), self._cache / "outgoing" / uuid.uuid4().hex, self._rewind_steps())
+        snapshot = _Snapshot(
+            _local_versions(self.folder), self._cache / "outgoing" / uuid.uuid4().hex, self._rewind_steps()
+        )
         with self._lock:
             for name, version in snapshot.versions.items():
                 if self._state.uploaded.get(name) != version:
@@ -122,7 +126,7 @@ class Mirror:
         self._save_state()
 
     def _download_run(self, names: set[str], writer: str | None) -> None:
-        versions = self._local_versions()
+        versions = _local_versions(self.folder)
         if any(_step(name) and self._state.uploaded.get(name) != versions[name] for name in versions):
             backup = self.folder.path.rename(self._cache / f"overtaken-{uuid.uuid4().hex[:8]}")
             log.warning("The run has continued elsewhere. Checkpoints that were never uploaded are in %s.", backup)
@@ -135,7 +139,9 @@ class Mirror:
             (folder / WORKING_COPY_MARKER).touch()
             for name in wanted:
                 self._store.get(name, folder / name)
-        self._state.uploaded = self._local_versions() | dict.fromkeys(uncommitted)  # The next upload deletes those.
+        self._state.uploaded = _local_versions(self.folder) | dict.fromkeys(
+            uncommitted
+        )  # The next upload deletes those.
         self._state.writers = [writer]
         self._state.rewinds = len(self._rewind_steps())
 
@@ -148,7 +154,7 @@ class Mirror:
                 files = sorted(name for name in names if _step(name) == checkpoint.step)
                 for name in files:
                     self._store.get(name, self.folder.path / name)
-                versions = self._local_versions()
+                versions = _local_versions(self.folder)
                 self._state.uploaded |= {name: versions[name] for name in files}
 
     def _rewind_steps(self) -> list[int]:
@@ -217,19 +223,33 @@ class Mirror:
                 if name in new_versions:
                     self._state.uploaded[name] = new_versions[name]
 
-    def _local_versions(self) -> Versions:
-        versions = {}
-        for parent, folders, files in os.walk(self.folder.path):
-            prefix = parent.removeprefix(str(self.folder.path))
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            for name in filter(self._is_mirrored, (f"{prefix}/{file}".lstrip("/") for file in files)):
-                status = (self.folder.path / name).stat()
-                versions[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
-        return versions
-
     def _save_state(self) -> None:
         if not self._is_closed:
             write_json(self._cache / "mirror.json", self._state.model_dump())
+
+
+def _read_state(cache: Path) -> _State:
+    with suppress(InputError, ValidationError):
+        return _State(**read_json(cache / "mirror.json"))
+    return _State()
+
+
+def _is_wholly_uploaded(cache: Path) -> bool:
+    """Return whether the store has all that a working copy's cache entry holds."""
+    has_backups = any(cache.glob("overtaken-*")) or any(cache.glob(".run.*"))
+    return not has_backups and _local_versions(RunFolder(cache / "run")) == _read_state(cache).uploaded
+
+
+def _local_versions(run: RunFolder) -> Versions:
+    is_mirrored = run.file_pattern().fullmatch
+    versions = {}
+    for parent, folders, files in os.walk(run.path):
+        prefix = parent.removeprefix(str(run.path))
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in filter(is_mirrored, (f"{prefix}/{file}".lstrip("/") for file in files)):
+            status = (run.path / name).stat()
+            versions[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
+    return versions
 
 
 def _step(name: str) -> int:

@@ -40,7 +40,8 @@ class SweepFolder:
             document = self.store.read_json(SWEEP_FILE)
             document = document and check_format(document, self.address_of(SWEEP_FILE))
         else:
-            document = read_versioned(self.path / SWEEP_FILE) if (self.path / SWEEP_FILE).is_file() else {}
+            advice = "Delete it. Each member's folder is a run, which `run`, `export` and `compare` then accept."
+            document = read_versioned(self.path / SWEEP_FILE, advice) if (self.path / SWEEP_FILE).is_file() else {}
         members: list[MemberEntry] = document.get("members", [])
         if any(Path(member["name"]).name != member["name"] or member["name"].startswith(".") for member in members):
             raise InputError(f"{self.address_of(SWEEP_FILE)} names a member outside its folder.")

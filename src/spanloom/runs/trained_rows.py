@@ -25,6 +25,10 @@ class TrainedRows:
                 for keys in split.keys():  # noqa: SIM118
                     append_array(folder / "keys.u8", keys)
 
+    def lacks(self, fingerprint: str) -> bool:
+        """Return whether the run is known to have trained only on other versions of the data."""
+        return self._folder.is_dir() and not (self._folder / fingerprint[:16]).is_dir()
+
     def clear(self) -> None:
         remove_folder(self._folder)
 

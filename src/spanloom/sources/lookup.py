@@ -32,8 +32,8 @@ def find_tokenizer(name: ModelName) -> Tokenizer:
     if path.exists():
         return load_tokenizer(path / TOKENIZER_FOLDER if (path / PLAN_FILE).is_file() else path)
     hub = hub_model(hub_name(name))
-    for file in TOKENIZER_FILES:
-        hub.fetch(file)
+    if not [file for file in TOKENIZER_FILES if hub.fetch(file) and file in FILES]:
+        hub.require_reached("tokenizer")
     return load_tokenizer(hub.folder)
 
 

@@ -17,7 +17,8 @@ class BackgroundWorker:
         self._changed = threading.Condition()
         self._requested = self._completed = self._failure_count = 0
         self._is_closed = self._retry_now = False
-        threading.Thread(target=self._work_until_closed, args=(description, work), daemon=True).start()
+        self._thread = threading.Thread(target=self._work_until_closed, args=(description, work), daemon=True)
+        self._thread.start()
 
     def wake(self) -> None:
         with self._changed:
@@ -34,10 +35,13 @@ class BackgroundWorker:
                 self._changed.wait(0.1)
             return self._completed == self._requested
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
+        """Start no more work. If `wait`, return only once the work in progress has returned."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+        if wait:
+            self._thread.join()
 
     def _work_until_closed(self, description: str, work: Callable[[], object]) -> None:
         pause = FIRST_PAUSE
@@ -50,6 +54,8 @@ class BackgroundWorker:
             try:
                 work()
             except Exception as error:  # If the thread died, `finish` would wait forever.
+                if self._is_closed:
+                    return
                 if self.failure is None:
                     log.warning("%s failed, and will be retried: %s", description, error)
                 with self._changed:

@@ -1,4 +1,4 @@
-"""A disk cache of folders, each built once for a given key. Anything in it can be deleted at any time."""
+"""A disk cache of folders, each built once for a given key. Entries that go unused are evicted."""
 
 import atexit
 import hashlib
@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from spanloom.storage.files import atomic_folder, expand_user, read_json, write_json
+from spanloom.storage.lock import LOCK_FILE
 from spanloom.storage.manifest import find_damage, write_manifest
+from spanloom.storage.temporary_names import discard
 
 log = logging.getLogger(__name__)
 _MAX_UNUSED_DAYS = 30
@@ -29,11 +31,6 @@ class CacheEntry(NamedTuple):
     metadata: dict[str, Any]  # what the `build` function returned
 
 
-def is_switched_on(variable: str) -> bool:
-    """Return whether an environment variable is set to a true value."""
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
-
-
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spanloom"
 
@@ -42,13 +39,16 @@ def cache_folder() -> Path:
     return expand_user(os.environ.get("SPANLOOM_CACHE") or user_cache())
 
 
-def cache_path(kind: str, key: object) -> Path:
-    """Return the path of the entry for a JSON-serializable `key`, and mark the entry as used if it exists."""
+def cache_path(kind: str, key: object, is_evictable: Callable[[Path], bool] | None = None) -> Path:
+    """Return the path of the entry for a JSON-serializable `key`, and mark the entry as used if it exists.
+
+    A kind whose entries can't always be built again passes `is_evictable`, which is asked before one is evicted.
+    """
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    path = _prepare_folder(cache_folder() / kind) / digest[:_NAME_LENGTH]
+    path = cache_folder() / kind / digest[:_NAME_LENGTH]
     with suppress(OSError):
         os.utime(path)
-    return path
+    return _prepare_folder(path.parent, is_evictable) / path.name
 
 
 def get_or_build(kind: str, key: object, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
@@ -63,7 +63,7 @@ def get_or_build(kind: str, key: object, build: Callable[[Path], dict[str, Any]]
 
 
 @cache
-def _prepare_folder(folder: Path) -> Path:
+def _prepare_folder(folder: Path, is_evictable: Callable[[Path], bool] | None) -> Path:
     """Create `folder` and evict its old entries, once per process. If it is not writable, use a temporary folder."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # It is private because it holds the user's text.
@@ -77,6 +77,8 @@ def _prepare_folder(folder: Path) -> Path:
         with suppress(OSError):
             is_cache_entry = len(entry.name.lstrip(".").partition(".")[0]) == _NAME_LENGTH
             if is_cache_entry and time.time() - entry.stat().st_mtime > _MAX_UNUSED_DAYS * 86400:
-                delete = shutil.rmtree if entry.is_dir() else os.unlink
-                delete(entry)
+                # If the entry is in use, its lock raises Timeout, which is an OSError.
+                with FileLock(entry / LOCK_FILE, timeout=0) if (entry / LOCK_FILE).exists() else nullcontext():
+                    if is_evictable is None or is_evictable(entry):
+                        discard(entry)
     return folder

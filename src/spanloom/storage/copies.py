@@ -10,19 +10,25 @@ from pathlib import Path
 from filelock import FileLock
 
 from spanloom.errors import InputError
-from spanloom.storage.cache import cache_path, is_switched_on
-from spanloom.storage.files import PARTIAL_SUFFIX, expand_user, read_json, write_json
+from spanloom.storage.cache import cache_path
+from spanloom.storage.files import expand_user, read_json, write_json
 from spanloom.storage.manifest import MANIFEST
+from spanloom.storage.offline import prefers_cache, require_fetchable
+from spanloom.storage.outages import OutageError
 from spanloom.storage.stores import Bucket, StoreError, is_url
+from spanloom.storage.temporary_names import PARTIAL_SUFFIX
 
 log = logging.getLogger(__name__)
 _UPLOADED_LAST = (MANIFEST, "shard.json", "config.json")  # Each of these marks its folder as complete.
 
 
-def local_copy(url: str, is_wanted: Callable[[str], bool] = lambda name: True, purpose: str = "") -> Path:
+def local_copy(
+    url: str, is_wanted: Callable[[str], bool] = lambda name: True, purpose: str = "", is_input: bool = True
+) -> Path:
     """Return a cached copy of the folder at `url`, holding at least the files that `is_wanted` accepts.
 
     Only changes are downloaded. If the store is unreachable, the last copy is used. Each `purpose` has a separate copy.
+    Offline mode applies only if `is_input`.
     """
     store = Bucket(url)
     entry = cache_path("copies", url.rstrip("/") + purpose)
@@ -31,19 +37,24 @@ def local_copy(url: str, is_wanted: Callable[[str], bool] = lambda name: True, p
         old_listing = read_json(entry / "listing.json") if (entry / "listing.json").is_file() else {}
         old_files = [folder / name for name in old_listing if is_wanted(name)]
         is_complete = bool(old_files) and all(path.is_file() for path in old_files)
-        if is_complete and is_switched_on("HF_HUB_OFFLINE"):  # This is set on compute nodes, whose inputs are cached.
-            log.info("HF_HUB_OFFLINE is set, so the cached copy of %s is used.", url)
+        if is_input and is_complete and prefers_cache(url):
+            log.info("Offline mode is on, so the cached copy of %s is used.", url)
             return folder
+        if is_input:
+            require_fetchable(url)
         try:
             listing = store.listing()
         except StoreError as error:
             if not is_complete:
-                raise InputError(f"{url} can't be read. {error}") from None
+                error_type = OutageError if error.is_outage else InputError
+                raise error_type(f"{url} can't be read. {error}") from None
             log.warning("Using the cached copy. %s", error)
             return folder
         listing = {name: version for name, version in listing.items() if _is_committed(name, listing)}
         if not any(map(is_wanted, listing)):
             raise InputError(f"There is nothing at {url}.")
+        if any(is_wanted(name) and not listing[name] and (folder / name).is_file() for name in listing):
+            log.warning("%s does not say when its files change. If they have, delete the copy in %s.", url, entry)
         changed = [name for name in old_listing | listing if listing.get(name) != old_listing.get(name)]
         for name in changed:
             (folder / name).unlink(missing_ok=True)

@@ -11,9 +11,9 @@ from urllib.request import Request, urlopen
 
 from spanloom.errors import InputError
 from spanloom.progress import Progress
-from spanloom.storage.cache import is_switched_on
-from spanloom.storage.files import PARTIAL_SUFFIX
 from spanloom.storage.manifest import file_hash
+from spanloom.storage.outages import OutageError, is_transient_status
+from spanloom.storage.temporary_names import PARTIAL_SUFFIX
 from spanloom.version import __version__
 
 WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
@@ -22,11 +22,7 @@ _FIRST_PAUSE = 1.0  # seconds
 
 
 class DownloadError(InputError):
-    """A file could not be downloaded."""
-
-
-def is_offline() -> bool:
-    return is_switched_on("SPANLOOM_OFFLINE") or is_switched_on("HF_HUB_OFFLINE")
+    """A file could not be downloaded, for a reason that will not pass."""
 
 
 def download(url: str, folder: Path, sha256: str | None, progress: Progress) -> Path:
@@ -52,19 +48,21 @@ def _fetch_with_retries(url: str, path: Path, version_file: Path, has_checksum: 
             return _fetch_remainder(url, path, version_file, has_checksum, progress)
         except HTTPError as error:
             reason = f"answers {error.code}"
-            is_transient = error.code in (408, 416, 429) or error.code >= 500
+            if error.code != 416 and not is_transient_status(error.code):
+                raise DownloadError(f"{url} {reason}") from None
+            should_retry = True
             if error.code == 416:  # Range Not Satisfiable: the local bytes are not a prefix of the server's file.
                 path.unlink(missing_ok=True)
         except (OSError, HTTPException) as error:
             if getattr(error, "filename", None) or getattr(error, "errno", None) == errno.ENOSPC:
                 raise DownloadError(f"{path.parent} can't be written ({error})") from None
             reason = f"can't be reached ({getattr(error, 'reason', error)})"
-            is_transient = path.exists()  # Retrying a host that has never answered would only delay the error.
+            should_retry = path.exists()  # Retrying a host that has never answered would only delay the error.
         size = path.stat().st_size if path.exists() else 0
         stalls = 0 if size > largest_size else stalls + 1
         largest_size = max(size, largest_size)
-        if not is_transient or stalls == _MAX_STALLS:
-            raise DownloadError(f"{url} {reason}")
+        if not should_retry or stalls == _MAX_STALLS:
+            raise OutageError(f"{url} {reason}")
         time.sleep(_FIRST_PAUSE * (2**stalls - 1))
 
 

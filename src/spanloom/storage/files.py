@@ -1,16 +1,15 @@
 """Atomic writes of files and folders: each happens completely or not at all, even if the machine crashes."""
 
+import errno
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError
-
-PARTIAL_SUFFIX = ".partial"  # the suffix of a file or folder that is still being written, or is being deleted
+from spanloom.storage.temporary_names import BACKUP_SUFFIX, delete, discard, recover_path, temporary_path
 
 
 def expand_user(name: str | os.PathLike[str]) -> Path:
@@ -41,60 +40,76 @@ def json_line(document: object) -> str:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with atomic_file(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(line + "\n" for line in lines)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield the path for a temporary file that replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = _partial_path(path)
+    partial = temporary_path(path)
     try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(line + "\n" for line in lines)
+        yield partial
         _commit(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        delete(partial)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder that replaces `path` if the block succeeds."""
-    partial = _partial_path(path)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    """Yield a temporary folder that replaces `path` if the block succeeds.
+
+    Replacing takes two renames. After a crash between them, the next writer of `path` puts the old folder back.
+    """
+    with _partial_folder(path) as partial:
         yield partial
-        for entry in partial.rglob("*"):
-            if not entry.is_symlink():
-                sync(entry)
-        remove_folder(path)
-        _commit(partial, path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _sync_contents(partial)
+        backup = temporary_path(path, BACKUP_SUFFIX)
+        try:
+            with suppress(FileNotFoundError):
+                path.rename(backup)
+            _commit(partial, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Otherwise another writer's folder has won.
+                raise
+        finally:
+            with suppress(OSError):
+                if path.exists():
+                    discard(backup)
+                else:
+                    backup.rename(path)
 
 
 @contextmanager
 def fill_folder(path: Path) -> Iterator[Path]:
-    """Like `atomic_folder`, but move the files into `path` if it exists: it may be a mount or the current folder."""
-    staged = _partial_path(path / "new") if path.exists() else path
-    with atomic_folder(staged) as folder:
-        yield folder
-    if staged != path:
-        for entry in list(staged.iterdir()):
-            entry.rename(path / entry.name)
-        staged.rmdir()
+    """Yield a temporary folder whose files go to the new or empty folder `path` if the block succeeds.
+
+    A folder that exists is not replaced, because it may be a mount or the current folder.
+    """
+    is_new = not path.exists()
+    with _partial_folder(path if is_new else path / "new") as partial:
+        yield partial
+        _sync_contents(partial)
+        if is_new and not path.exists():
+            _commit(partial, path)
+            return
+        moved = []
+        try:
+            for entry in sorted(partial.iterdir()):
+                if (path / entry.name).exists():
+                    raise InputError(f"Another process has written {path / entry.name}. Choose another --out.")
+                moved.append(entry.rename(path / entry.name))
+        except BaseException:
+            for entry in moved:
+                delete(entry)
+            raise
+        sync(path)
 
 
 def remove_folder(path: Path) -> None:
-    """Delete a folder if it exists. It is renamed first, so that a half-deleted one never has the real name."""
-    if path.exists():
-        trash = _partial_path(path.with_name(path.name + ".old"))
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
-
-
-def remove_leftovers(folder: Path) -> None:
-    """Delete the partial files that a killed process left behind. The caller must hold the folder's lock."""
-    for entry in sorted(folder.rglob(f".*{PARTIAL_SUFFIX}"), reverse=True):
-        if entry.is_dir():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+    """Delete a folder if it exists. A half-deleted one never has the real name."""
+    discard(path)
 
 
 def sync(path: Path) -> None:
@@ -106,8 +121,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+@contextmanager
+def _partial_folder(path: Path) -> Iterator[Path]:
+    recover_path(path)
+    partial = temporary_path(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+    finally:
+        delete(partial)
+
+
+def _sync_contents(folder: Path) -> None:
+    for entry in folder.rglob("*"):
+        if not entry.is_symlink():
+            sync(entry)
 
 
 def _commit(partial: Path, path: Path) -> None:

@@ -10,8 +10,13 @@ FORMAT = 1
 FORMAT_HEADER = {"format": FORMAT, "needs": "0.1"}  # "needs" is the first Spanloom release that reads this format.
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    return check_format(read_json(path), path)
+def read_versioned(path: Path, advice: str = "") -> dict[str, Any]:
+    """Read a file of Spanloom's. If it is missing or damaged, the error ends with `advice`."""
+    try:
+        document = read_json(path)
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. {advice}".strip()) from None
+    return check_format(document, path)
 
 
 def check_format(document: dict[str, Any], path: object) -> dict[str, Any]:

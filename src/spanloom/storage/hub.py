@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from spanloom.errors import InputError, SpanloomError
+from spanloom.errors import InputError
+from spanloom.storage.outages import OutageError, http_status, is_transient_status
 
 
 class HubModel:
@@ -27,27 +28,52 @@ class HubModel:
 
     def fetch(self, file: str) -> Path | None:
         """Download a file unless it is cached, and return its path. Return None if the model has no such file."""
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
         cached = try_to_load_from_cache(self.name, file, revision=self._revision) if self._is_pinned else None
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(self.name, file, revision=self._revision))
-        except errors.LocalEntryNotFoundError:
-            if self._is_pinned:
-                self.was_unreachable = True
+        except errors.LocalEntryNotFoundError as error:  # The library raises this for most refusals, too.
+            status = http_status(error)
+            if self._is_pinned and not (status and is_transient_status(status)):
+                self.was_unreachable |= not status
                 return None  # The caller may not need this file.
-            reason = "it is not in the cache, and the hub can't be reached"
+            if status:
+                reason = self._explain_refusal(status)
+            elif constants.HF_HUB_OFFLINE:
+                reason = "it is not in the cache, and the hub can't be reached while HF_HUB_OFFLINE is set"
+            else:
+                problem = f"The model {self.name!r} is not a local folder or in the cache, and the hub can't be reached"
+                raise OutageError(problem) from None
         except errors.EntryNotFoundError:
             return None
         except errors.GatedRepoError:
             reason = "it is gated: accept its terms on the hub, then run `hf auth login`"
         except errors.HFValidationError:
             reason = "that is not the name of a hub model"
-        except errors.HfHubHTTPError as error:
-            status = getattr(error.response, "status_code", None)
-            reason = f"the hub answers {status}. Check the name; for a private model, run `hf auth login`"
         except Exception as error:  # The error for a broken connection depends on the library's version.
-            raise SpanloomError(f"Downloading {self.name}/{file} failed ({error}). Run the command again.") from None
+            if not (status := http_status(error)):
+                raise OutageError(f"Downloading {self.name}/{file} from the hub failed ({error})") from None
+            reason = self._explain_refusal(status)
         raise InputError(f"The model {self.name!r} is not a local folder, and {reason}.")
+
+    def require_reached(self, missing: str) -> None:
+        """Raise if the files that `missing` describes may be missing only because the hub could not be asked."""
+        from huggingface_hub import constants
+
+        if self.was_unreachable:
+            problem = f"The cache lacks the {missing} of {self.name}, and the hub can't be reached"
+            raise (
+                InputError(f"{problem} while HF_HUB_OFFLINE is set.")
+                if constants.HF_HUB_OFFLINE
+                else OutageError(problem)
+            )
+
+    def _explain_refusal(self, status: int) -> str:
+        if is_transient_status(status):
+            raise OutageError(f"The model {self.name!r} can't be downloaded: the hub answers {status}") from None
+        return (
+            f"the hub does not offer it (it answers {status}). Check the name; for a private model, run `hf auth login`"
+        )

@@ -1,5 +1,6 @@
 """Finds and downloads the data files that an hf:// URL names on the Hugging Face hub."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +11,12 @@ from urllib.parse import unquote
 
 from spanloom.errors import InputError
 from spanloom.storage.cache import cache_path
-from spanloom.storage.download import DownloadError, is_offline
+from spanloom.storage.download import DownloadError
 from spanloom.storage.files import read_json, write_json
+from spanloom.storage.offline import is_offline
+from spanloom.storage.outages import OutageError, http_status, is_transient_status
 
+log = logging.getLogger(__name__)
 _HUB_URL = re.compile(r"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?/(.+)")
 
 
@@ -79,18 +83,20 @@ class HubPath(NamedTuple):
 
         try:
             yield
-        except errors.LocalEntryNotFoundError:
-            raise DownloadError(f"{self.pattern} is not in the cache, and the hub can't be reached") from None
-        except errors.EntryNotFoundError:
-            raise DownloadError(f"{self.repository} on the hub has no file {self.pattern}") from None
-        except errors.HfHubHTTPError as error:
-            status = getattr(error.response, "status_code", None)
-            message = f"the hub answers {status} for {self.repository}"
-            if status in (401, 403, 404):
-                message += " (check the name; for private or gated data, run `hf auth login`)"
-            raise DownloadError(message) from None
         except Exception as error:  # The error for a broken connection depends on the library's version.
-            raise DownloadError(f"the hub can't be reached ({error})") from None
+            is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
+            if is_uncached and is_offline():
+                raise DownloadError(f"{self.pattern} is not in the cache, and downloads are switched off") from None
+            if isinstance(error, errors.EntryNotFoundError) and not is_uncached:
+                raise DownloadError(f"{self.repository} on the hub has no file {self.pattern}") from None
+            if isinstance(error, errors.HFValidationError):
+                raise DownloadError(f"{self.repository} is not the name of a repository") from None
+            if not (status := http_status(error)):
+                raise OutageError(f"the hub can't be reached ({error.__cause__ or error})") from None
+            message = f"the hub answers {status} for {self.repository}"
+            if is_transient_status(status):
+                raise OutageError(message) from None
+            raise DownloadError(f"{message} (check the name; for private or gated data, run `hf auth login`)") from None
 
 
 def hub_files(url: str) -> list[Path]:
@@ -100,12 +106,16 @@ def hub_files(url: str) -> list[Path]:
     try:
         try:
             names = [file.name for file in hub_path.list_files()]
-        except DownloadError:
+        except (DownloadError, OutageError) as error:
             if not last_listing.is_file():
                 raise
+            if not is_offline():
+                log.warning("Using the cached copy of %s: %s.", url, error.args[0])
             names = read_json(last_listing)["names"]
         paths = hub_path.download(names)
     except DownloadError as error:
         raise InputError(f"{url} can't be downloaded: {error}.") from None
+    except OutageError as error:
+        raise OutageError(f"{url} can't be downloaded: {error.problem}") from None
     write_json(last_listing, {"names": names})
     return paths

@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError, SpanloomError
+from spanloom.storage.outages import is_outage
 
 _RCLONE_REMOTE = re.compile(r"[\w. +@-]{2,}:(?!//)")
 _SECRET = re.compile(r"://[^/@\s]*:[^/@\s]*@|[?&,][\w-]*(?:token|signature|sig|secret|key|pass)[\w-]*=", re.IGNORECASE)
 _PIP_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}  # by URL scheme
-_VERSION_KEYS = ("size", "ETag", "md5Hash", "crc32c", "generation", "mtime", "Last-Modified", "Content-MD5", "Digest")
+_VERSION_KEYS = ("ETag", "md5Hash", "crc32c", "generation", "mtime", "Last-Modified", "Content-MD5", "Digest")
 
 
 class StoreError(SpanloomError):
     """A store was unreachable or refused a request. A retry may succeed."""
+
+    is_outage = True  # False for a refusal that will not pass, such as one for lack of permission
 
 
 def is_url(name: object) -> bool:
@@ -121,7 +124,9 @@ class Bucket:
         try:
             yield
         except Exception as error:  # Each client has its own exception types.
-            raise StoreError(f"{self.url}: {str(error).strip() or type(error).__name__}") from None
+            failure = StoreError(f"{self.url}: {str(error).strip() or type(error).__name__}")
+            failure.is_outage = is_outage(error)
+            raise failure from None
 
 
 class Rclone:
@@ -159,6 +164,8 @@ class Rclone:
 
 def list_recursively(filesystem: Any, root: str) -> dict[str, dict[str, Any]]:
     """Map each path under `root` to its metadata. Unlike fsspec's `find`, raise if a folder can't be listed."""
+    if "http" in filesystem.protocol:
+        return _with_headers(filesystem, filesystem.find(root, detail=True, on_error="raise"))
     if not _has_real_folders(filesystem):
         return dict(filesystem.find(root, detail=True))
     found: dict[str, dict[str, Any]] = {}
@@ -168,13 +175,30 @@ def list_recursively(filesystem: Any, root: str) -> dict[str, dict[str, Any]]:
     return found
 
 
+def list_matches(filesystem: Any, pattern: str) -> dict[str, dict[str, Any]]:
+    """Map each path that matches a glob to its metadata."""
+    if "http" in filesystem.protocol:
+        return _with_headers(filesystem, filesystem.glob(pattern, detail=True, on_error="raise"))
+    return dict(filesystem.glob(pattern, detail=True))
+
+
+def _with_headers(filesystem: Any, links: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Add each file's version to the links of a web server's index page, which says nothing about them."""
+    for url, info in links.items():
+        if info["type"] == "file":
+            links[url] = info | {key: value for key, value in filesystem.info(url).items() if key in _VERSION_KEYS}
+    return links
+
+
 def _has_real_folders(filesystem: Any) -> bool:
     return "file" in filesystem.protocol or "sftp" in filesystem.protocol
 
 
 def file_version(info: dict[str, Any]) -> str:
-    """Reduce fsspec's metadata for a file to a string that changes whenever the file does."""
-    return " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
+    """Reduce fsspec's metadata for a file to a string that changes whenever the file does, or to "" if none would."""
+    if info.keys().isdisjoint(_VERSION_KEYS):
+        return ""
+    return " ".join(str(info[key]) for key in ("size", *_VERSION_KEYS) if key in info)
 
 
 def _is_safe_name(name: str) -> bool:

@@ -32,20 +32,23 @@ class Checkpointer:
 
     def __enter__(self) -> None:
         if archive := self._settings.archive:
+            if archive.every > self._trainer.phase_ends[-1]:
+                log.warning("checkpoints.archive.every is beyond the last step, so nothing will be archived.")
             work = partial(self._archive.archive_pending, archive, self._closed.is_set)
             self._archiver = BackgroundWorker(f"Archiving to {archive.to}", work)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Stop archiving after the current file, so that nothing writes archive.json once the run is unlocked."""
         self._closed.set()
         if self._archiver:
-            self._archiver.close()
+            self._archiver.close(wait=error_type is not KeyboardInterrupt)  # A second Ctrl-C waits for nothing.
 
     def is_due(self) -> bool:
         """Return whether the current step should be saved."""
         settings = self._settings
-        # Saving by time hits arbitrary steps, so the steps that are to be kept or archived are saved as well.
+        # The steps that are to be kept or archived are saved as well. An `archive.every` of 1 means each checkpoint.
         archive_every = settings.archive.every if settings.archive and settings.archive.every > 1 else None
-        intervals = [settings.keep.every, archive_every] if settings.seconds else [settings.steps]
+        intervals = [settings.steps, settings.keep.every, archive_every]
         if any(every and self._trainer.step % every == 0 for every in intervals):
             return True
         return settings.seconds is not None and time.monotonic() - self._last_save_time >= settings.seconds

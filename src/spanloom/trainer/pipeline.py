@@ -19,6 +19,7 @@ from spanloom.runs.mirror import Mirror
 from spanloom.runs.results import Results
 from spanloom.runs.rewinding import rewind
 from spanloom.signals import StopRequest
+from spanloom.storage.outages import OutageError
 from spanloom.trainer import checks, resolving, stages
 from spanloom.trainer.divergence import Diverged
 from spanloom.trainer.memory_plan import choose_memory_plan
@@ -64,7 +65,7 @@ def run_training(
         try:
             with errors_located_in(document):
                 return _run_with_retries(recipe, folder, mirror, options, start_time)
-        except InputError as error:
+        except (InputError, OutageError) as error:
             # `spanloom run DIR` on a finished, unchanged run works even when its data is no longer there.
             if not (is_resume and resolving.is_finished(folder, recipe, {})):
                 raise

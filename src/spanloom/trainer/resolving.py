@@ -7,6 +7,7 @@ from typing import NamedTuple
 from spanloom.errors import InputError, SettingError, SpanloomError
 from spanloom.planning.plan import Plan, make_plan
 from spanloom.recipe.loading import to_yaml
+from spanloom.recipe.moved_inputs import with_recorded_paths
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.archive import Archive
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints
@@ -17,8 +18,10 @@ from spanloom.runs.trained_rows import TrainedRows
 from spanloom.sources.model_source import ModelSource
 from spanloom.storage.lock import lock_folder
 from spanloom.storage.manifest import combined_hash
+from spanloom.storage.outages import OutageError
 from spanloom.trainer.options import RunOptions
 from spanloom.trainer.recipe_changes import review_changes
+from spanloom.trainer.record_rebuilding import rebuild_settings
 
 log = logging.getLogger(__name__)
 
@@ -49,14 +52,17 @@ def resolve(recipe: Recipe, attempt: Attempt) -> ResolvedRun:
         require_unused(folder.path)
     else:
         attempt.resources.enter_context(lock_folder(folder.path))
+        folder.recover()
     record = RunRecord() if is_new else folder.read_record()
     complete_rewind(folder, record)
     checkpoint = _find_checkpoint_to_resume(folder)
     step = checkpoint.step if checkpoint else 0
     has_begun = record.step > 0 or bool(Checkpoints(folder.checkpoints).all())
 
-    recipe = _merge_skips(recipe, record, step)
     source = ModelSource(checkpoint.path) if checkpoint else None
+    if has_begun and not record.settings:  # run.json was damaged.
+        rebuild_settings(record, folder, source, attempt.options.progress)
+    recipe = _merge_skips(recipe, record, step)
     trained_rows = TrainedRows(folder.path) if has_begun else None
     plan = make_plan(recipe, source, record.settings if has_begun else {}, trained_rows, attempt.options.progress)
     run = ResolvedRun(plan, record, checkpoint, is_new, has_begun)
@@ -86,9 +92,14 @@ def is_finished(folder: RunFolder, recipe: Recipe, data_fingerprints: dict[str, 
     if not folder.exists or not folder.recipe.exists() or folder.read_results() is None:
         return False
     record = folder.read_record()
-    fingerprints = data_fingerprints | {"recipe": recipe_fingerprint(recipe)}
+    unmoved = with_recorded_paths(recipe.as_written(), folder.path, record)
+    is_same_recipe = record.fingerprints.get("recipe") in (
+        recipe_fingerprint(recipe),
+        combined_hash([to_yaml(unmoved)]),
+    )
+    is_same_data = data_fingerprints.items() <= record.fingerprints.items()
     has_export = all((folder.model / name).is_file() for name in record.exported)
-    return has_export and record.state == "finished" and fingerprints.items() <= record.fingerprints.items()
+    return has_export and record.state == "finished" and is_same_recipe and is_same_data
 
 
 def _find_checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
@@ -105,6 +116,8 @@ def _find_checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
     for step in sorted(archived_steps, reverse=True):
         try:
             archive.restore(step, folder.checkpoints / str(step))
+        except OutageError:
+            raise
         except SpanloomError as error:
             log.warning("%s", error)
         else:
@@ -113,8 +126,8 @@ def _find_checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
                 return checkpoints.newest_resumable()
     if archived_steps or any(not checkpoint.find_damage() for checkpoint in checkpoints.all()):
         raise InputError(
-            f"{folder.address} has checkpoints, but none that training can resume from. Restore one once its archive "
-            f"can be reached, or start over after: spanloom checkpoints rewind {folder.address} 0"
+            f"{folder.address} has checkpoints, but none that training can resume from. Restore one from its archive, "
+            f"or start over after: spanloom checkpoints rewind {folder.address} 0"
         )
     return None
 

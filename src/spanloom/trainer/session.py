@@ -1,6 +1,7 @@
 """Opens a checked run for writing, holds what its stages share, and records in run.json how it ended."""
 
 import errno
+import logging
 import platform
 import time
 from collections.abc import Iterator
@@ -10,14 +11,16 @@ from importlib import import_module
 from spanloom.errors import SpanloomError, Stopped
 from spanloom.processes import machine_share
 from spanloom.recipe.loading import to_yaml
+from spanloom.recipe.moved_inputs import describe_inputs
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused
 from spanloom.runs.logs import TrainLog
 from spanloom.runs.results import ResourceUsage
 from spanloom.runs.tracker import WandbTracker
 from spanloom.runs.trained_rows import TrainedRows
-from spanloom.storage.files import remove_leftovers, write_lines
+from spanloom.storage.files import write_lines
 from spanloom.storage.lock import lock_folder
+from spanloom.storage.temporary_names import recover_folder
 from spanloom.trainer.checkpointer import Checkpointer
 from spanloom.trainer.memory_plan import shrink_memory_plan
 from spanloom.trainer.recipe_changes import deciding_settings
@@ -25,6 +28,8 @@ from spanloom.trainer.resolving import Attempt, ResolvedRun, recipe_fingerprint
 from spanloom.trainer.trainer import OutOfMemory, Trainer
 from spanloom.trainer.validator import Validator
 from spanloom.version import __version__
+
+log = logging.getLogger(__name__)
 
 
 class Session:
@@ -83,17 +88,20 @@ def open_session(run: ResolvedRun, trainer: Trainer, attempt: Attempt) -> Iterat
     if run.is_new:
         attempt.resources.enter_context(lock_folder(folder.path))
         require_unused(folder.path)  # Another process may have taken the folder during the checks.
-    _record_start(run, trainer, folder)
-    _prepare_folder(run, trainer.step, folder)
+    _update_record(run, trainer, folder)
     session = Session(run, trainer, attempt)
     if heartbeat := trainer.workers.hardware.group.heartbeat:
         heartbeat.on_out_of_memory = session.reduce_memory_before_exit  # Its thread calls this if rank 0 is stuck.
     with _record_failure(session):
+        folder.write_record(run.record)
+        write_lines(folder.recipe, [to_yaml(run.plan.recipe.as_stored())])
+        _prepare_folder(run, trainer.step, folder)
         session.validator.drop_scores_after(trainer.step)
         tracker = None
         if wandb := run.plan.recipe.log.wandb:
             tracker = WandbTracker(wandb, folder.path, run.record.id, folder.name, run.plan.recipe.as_written())
         with attempt.options.stop, session.checkpointer, TrainLog(folder.path, trainer.step, tracker) as session.logs:
+            _warn_of_missing_lines(session)
             yield session
 
 
@@ -108,8 +116,8 @@ def _record_failure(session: Session) -> Iterator[None]:
     except (Stopped, KeyboardInterrupt):
         session.save_record("stopped")
         raise
-    except (SpanloomError, RuntimeError, OSError) as error:
-        with suppress(OSError):
+    except BaseException as error:
+        with suppress(Exception):  # A second failure must not hide the first.
             session.save_record("failed")
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             intact = f"Checkpoint {session.record.step} is intact. " if session.record.step else ""
@@ -120,8 +128,15 @@ def _record_failure(session: Session) -> Iterator[None]:
         raise
 
 
-def _record_start(run: ResolvedRun, trainer: Trainer, folder: RunFolder) -> None:
-    """Write run.json and recipe.yaml."""
+def _warn_of_missing_lines(session: Session) -> None:
+    step = session.trainer.step
+    expected = step if step in session.trainer.phase_ends else step - step % (session.plan.recipe.log.every or 1)
+    if (last := session.logs.last_kept_step) < expected:
+        log.warning("%s has no intact line for steps %d to %d.", session.folder.train_log, last + 1, step)
+
+
+def _update_record(run: ResolvedRun, trainer: Trainer, folder: RunFolder) -> None:
+    """Describe this start in the record, which is not written yet."""
     plan = run.plan
     record = run.record
     if not run.checkpoint:
@@ -140,13 +155,12 @@ def _record_start(run: ResolvedRun, trainer: Trainer, folder: RunFolder) -> None
         record.versions[package] = str(import_module(package).__version__)
     record.skips = plan.recipe.as_written().get("skips", {})
     record.flops_per_token = plan.flops_per_token
-    folder.write_record(record)
-    write_lines(folder.recipe, [to_yaml(plan.recipe.as_stored())])
+    record.inputs |= describe_inputs(plan.recipe.as_written(), folder.path)
 
 
 def _prepare_folder(run: ResolvedRun, step: int, folder: RunFolder) -> None:
     """Clear away partial files and everything after `step`, and record which rows are about to be trained on."""
-    remove_leftovers(folder.path)
+    recover_folder(folder.path)
     checkpoints = Checkpoints(folder.checkpoints)
     for checkpoint in checkpoints.all():
         if checkpoint.step > step:

@@ -47,6 +47,8 @@ def train(session: Session) -> None:
             needs_validation = step % plan.recipe.evaluate.every == 0 or step in trainer.phase_ends
             if needs_validation or trainer.should_stop() or session.checkpointer.is_due():
                 _save_checkpoint(session, needs_validation)
+                if trainer.should_stop():
+                    session.upload()  # Closing the tracker and the archive can take a while.
                 trainer.raise_if_stopped()
                 _validate(session)
                 if step < plan.steps and _should_stop_early(session):
@@ -96,6 +98,7 @@ def report(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> 
     write_json(session.folder.results, document)
     session.save_record("finished")
     write_report(session.folder)
+    session.upload()  # Closing the tracker can take a while.
     return document
 
 

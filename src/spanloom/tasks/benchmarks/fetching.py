@@ -13,9 +13,11 @@ from filelock import FileLock
 from spanloom.errors import InputError
 from spanloom.progress import Progress
 from spanloom.storage.cache import cache_path, user_cache
-from spanloom.storage.download import DownloadError, download, is_offline
-from spanloom.storage.files import PARTIAL_SUFFIX, expand_user
+from spanloom.storage.download import DownloadError, download
+from spanloom.storage.files import atomic_file, expand_user
 from spanloom.storage.hub_data import HubPath
+from spanloom.storage.offline import is_offline
+from spanloom.storage.outages import OutageError
 from spanloom.tasks.benchmarks.dataset import Dataset, SplitSource
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,12 @@ _SHARD_NAME = re.compile(r".*-\d+-of-(?P<count>\d+)\.parquet")
 
 class MissingData(InputError):
     """A split of a data set is not on disk, and can't be downloaded."""
+
+
+class DataOutage(MissingData):
+    """The download failed because of an outage. Optional data is skipped all the same, but a retry may succeed."""
+
+    exit_code = OutageError.exit_code
 
 
 class SplitFiles(NamedTuple):
@@ -55,21 +63,23 @@ def find_or_download(dataset: Dataset, split: str, progress: Progress, allow_sta
     source = dataset.splits[split]
     if found := find_on_disk(source, allow_stand_in):
         return found
-    errors = []
+    errors: list[Exception] = []
     with FileLock(cache_path("downloads", str(data_folder().absolute())).with_suffix(".lock")):
         for fetch in (_fetch_from_publisher, _fetch_from_hub):
-            if not is_offline() and not find_on_disk(
-                source, allow_stand_in=False
-            ):  # Another process may have fetched it.
+            # Another process may have fetched it.
+            if not is_offline() and not find_on_disk(source, allow_stand_in=False):
                 try:
                     fetch(source, progress)
-                except DownloadError as error:
-                    errors.append(str(error))
+                except (DownloadError, OutageError) as error:
+                    errors.append(error)
     if found := find_on_disk(source, allow_stand_in=False):
         log.info("Fetched the %s split of %s into %s.", split, dataset.title, found.files[0].parent)
         return found
-    reason = "downloads are switched off" if is_offline() else "; ".join(errors) or "the download does not contain it"
+    reasons = "; ".join(error.args[0] for error in errors)
+    reason = "downloads are switched off" if is_offline() else reasons or "the download does not contain it"
     problem = f"The {split} split of {dataset.title} is not in {data_folder()}, and can't be fetched: {reason}."
+    if any(isinstance(error, OutageError) for error in errors):
+        raise DataOutage(f"{problem} Run the same command again later. {manual_instructions(source)}")
     raise MissingData(f"{problem} {manual_instructions(source)}")
 
 
@@ -104,10 +114,12 @@ def _unzip(archive: Path, folder: Path) -> None:
         for member in zipped.infolist():
             path = PurePosixPath(member.filename)
             if len(path.parts) == 2 and not (member.is_dir() or path.name[0] == "." or (folder / path.name).exists()):
-                partial = folder / f".{path.name}{PARTIAL_SUFFIX}"
-                with zipped.open(member) as source, partial.open("wb") as target:
+                with (
+                    atomic_file(folder / path.name) as partial,
+                    zipped.open(member) as source,
+                    partial.open("wb") as target,
+                ):
                     shutil.copyfileobj(source, target)
-                partial.replace(folder / path.name)
     archive.unlink()
 
 
