@@ -48,6 +48,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield the path for a temporary file that replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    recover_path(path)
     partial = temporary_path(path)
     try:
         yield partial

@@ -18,6 +18,7 @@ from spanloom.runs.logs import TrainLog
 from spanloom.runs.results import Results, build_results
 from spanloom.runs.scores import Score
 from spanloom.storage.files import atomic_folder, read_json, write_json
+from spanloom.storage.temporary_names import recover_folder
 from spanloom.trainer.divergence import Diverged, guarded_steps
 from spanloom.trainer.session import Session
 from spanloom.training.loop import NonFiniteError, StepResult
@@ -107,6 +108,7 @@ def report_finished_run(folder: RunFolder) -> Results:
     log.info("%s is finished.", folder.address)
     if not folder.report.exists():
         with suppress(OSError):  # The folder may be someone else's, and read-only.
+            recover_folder(folder.path, f".{folder.report.name}.*")
             write_report(folder)
     return read_json(folder.results)
 
