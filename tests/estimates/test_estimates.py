@@ -1,6 +1,8 @@
 """`spanloom.plan`: its FLOP counts, its timing, and the table of accelerators."""
 
 import json
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,11 +15,14 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.estimates import speeds, timing
 from spanloom.estimates.accelerators import chips, find_machine
+from spanloom.estimates.workload import Search
+from spanloom.evaluation.encoder_runner import make_runner
 from spanloom.models.architectures import PRESETS
+from spanloom.models.t5.decoder import StaticState, TorchDecoder
 from spanloom.models.weights import fresh_model
 from spanloom.planning.flops import training_flops
 from spanloom.tasks.examples import Example, HeadTargets
-from tests.helpers import CPU, TINY, TINY_1_1, TINY_BERT, random_examples
+from tests.helpers import CPU, PLAIN, TINY, TINY_1_1, TINY_BERT, random_examples
 
 MASKED_EXAMPLE = Example(np.arange(5, 45), head_targets={"masked_lm": HeadTargets(np.arange(6), np.arange(6))})
 
@@ -141,3 +146,35 @@ def test_a_recipe_in_fp32_is_planned_at_the_fp32_peak(recipe):
     assert fp32["train"]["seconds"] == pytest.approx(16 * auto["train"]["seconds"])
     with pytest.raises(InputError, match="no peak in fp32"):
         spanloom.plan(recipe, ["hardware.precision=fp32"], on="v5e-8")
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_the_decoder_that_is_timed_is_the_one_that_a_run_uses(tokenizer, is_static, monkeypatch):
+    runner = make_runner(fresh_model(TINY.changed(d_kv=16), 0, CPU), tokenizer, replace(PLAIN, is_static=is_static))
+    start = type(runner.decoder).start
+    searches = []
+
+    def record_start(decoder, inputs, limit, beams):
+        state = start(decoder, inputs, limit, beams)
+        searches.append((type(state), limit, beams))
+        return state
+
+    monkeypatch.setattr(type(runner.decoder), "start", record_start)
+    runner.generate([np.arange(5, 9)], limit=20, beams=3)
+    assert min(timing.time_evaluation(runner, TINY.shape, 10, Search(limit=20, beams=3))) > 0
+    assert len(searches) > 1 and len(set(searches)) == 1
+    assert (searches[0][0] is StaticState) == is_static
+
+
+def test_a_plan_times_the_search_of_the_recipe(recipe, monkeypatch):
+    searches = []
+    start = TorchDecoder.start
+    monkeypatch.setattr(TorchDecoder, "start", lambda *args: searches.append(args[2:]) or start(*args))
+    spanloom.plan(recipe, ["evaluate.beams=2", "tasks.kinds.target_length=30"])
+    assert searches[-1] == (30, 2)
+
+
+def test_a_tiny_share_of_the_peak_is_not_rounded_to_zero(recipe):
+    plan = spanloom.plan(recipe, on="H100")
+    percent = float(re.search(r"([\d.]+)% of", plan["basis"]["train.seconds"][1])[1])
+    assert 0 < percent < 0.5 and percent == pytest.approx(100 * plan["hardware"]["utilization"], rel=0.05)

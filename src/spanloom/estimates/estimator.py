@@ -63,7 +63,9 @@ class Estimator:
         train["flops"] = float(np.dot(steps, scenario.step_flops))
         stages = {"train": train | _time_and_cost(float(np.dot(steps, speeds.step_seconds)), price)}
         for split, rounds in (("validation", plan.validations), ("test", 1)):
-            workloads = [evaluation_workload(evaluation, config.shape) for evaluation in plan.evaluations(split)]
+            workloads = [
+                evaluation_workload(item, config.shape, speeds.input_slots) for item in plan.evaluations(split)
+            ]
             flops = rounds * math.fsum(work.parallel_flops + work.decoding_flops for work in workloads)
             seconds = rounds * math.fsum(np.dot(work, speeds.evaluation) for work in workloads)
             stages[split] = {"times": rounds if seconds else 0, "flops": flops} | _time_and_cost(seconds, price)

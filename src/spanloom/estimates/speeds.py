@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from spanloom.devices.hardware import Hardware
@@ -15,7 +16,9 @@ from spanloom.errors import InputError
 from spanloom.estimates import timing
 from spanloom.estimates.accelerators import Chip, find_chip
 from spanloom.estimates.timing import EvaluationTime
+from spanloom.estimates.workload import Search, evaluation_workload, search_of
 from spanloom.evaluation.encoder_runner import make_runner
+from spanloom.evaluation.generation import INPUT_SLOTS, Generator, input_slots
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.config import Shape
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
@@ -48,6 +51,7 @@ class Speeds(NamedTuple):
     method: str  # a description for the user
     peak_memory: int | None = None  # in bytes, if it was measured
     utilization: float | None = None  # the assumed fraction of the peak rate, if that rate is known
+    input_slots: int = INPUT_SLOTS  # the input tokens in a batch of the decoder that was timed
 
 
 def parse_utilization(value: Utilization) -> Utilization:
@@ -90,7 +94,10 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
 
     step_times = [timing.time_step(plan, phase, model, hardware, memory) for phase in phases]
     model.zero_grad()
-    evaluation_time = timing.time_evaluation(model, config.shape, hardware, plan.typical_input_length)
+    runner = make_runner(model, plan.initial_model.tokenizer, hardware)
+    search = _main_search(plan)
+    evaluation_time = timing.time_evaluation(runner, config.shape, plan.typical_input_length, search)
+    slots = input_slots(runner.decoder, *search) if isinstance(runner, Generator) else INPUT_SLOTS
     speedup = 1 if device.kind == "cpu" else devices  # On a CPU, the ranks share the cores that were timed.
     updates = 1 if scenario.memory.shard else devices  # Without sharding, every rank updates all of the weights.
     step_seconds = [
@@ -106,7 +113,16 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
         method += f"; on one device, and divided among {devices}"
     basis = MEASURED if is_full_model and devices == 1 else EXTRAPOLATED
     peak = timing.peak_memory(hardware) if basis == MEASURED and phases else None
-    return Speeds(step_seconds, EvaluationTime(*(time / speedup for time in evaluation_time)), basis, method, peak)
+    evaluation_time = EvaluationTime(*(time / speedup for time in evaluation_time))
+    return Speeds(step_seconds, evaluation_time, basis, method, peak, input_slots=slots)
+
+
+def _main_search(plan: Plan) -> Search:
+    """Return the search of the evaluation that decodes the most."""
+    shape = plan.initial_model.config.shape
+    if not (shape.decoder_layers and plan.all_evaluations):
+        return Search()
+    return search_of(max(plan.all_evaluations, key=lambda item: evaluation_workload(item, shape).decoding_flops))
 
 
 def assume_speeds(shape: Shape, scenario: Scenario, utilization: Utilization, table: dict[str, Chip]) -> Speeds:
@@ -122,7 +138,7 @@ def assume_speeds(shape: Shape, scenario: Scenario, utilization: Utilization, ta
         useful = 0.75 if scenario.memory.activation_checkpointing and scenario.step_tokens else 1
         rates = [peak * (utilization or _typical_utilization(shape, tokens) * useful) for tokens in device_tokens]
         origin = "the given" if utilization else "an assumed"
-        method = f"FLOPs at {origin} {rates[0] / peak:.0%} of {peak / 1e12:,.0f} TFLOP/s"
+        method = f"FLOPs at {origin} {_figure(100 * rates[0] / peak)}% of {_figure(peak / 1e12)} TFLOP/s"
     elif capacity.kind == "cpu" and not utilization:
         rates = [_CORE_FLOPS * torch.get_num_threads()] * len(device_tokens)
         method = f"FLOPs at an assumed {_CORE_FLOPS / 1e9:.0f} GFLOP/s for each of {torch.get_num_threads()} threads"
@@ -133,6 +149,11 @@ def assume_speeds(shape: Shape, scenario: Scenario, utilization: Utilization, ta
     evaluation_time = EvaluationTime(1 / rates[0], 1 / decoding_rate, per_decoder_step)
     step_seconds = [flops / rate for flops, rate in zip(scenario.step_flops, rates, strict=False)]
     return Speeds(step_seconds, evaluation_time, EXTRAPOLATED, method, utilization=rates[0] / peak if peak else None)
+
+
+def _figure(number: float) -> str:
+    """Round to a whole number, but keep two significant digits of a small one."""
+    return f"{number:,.0f}" if number >= 10 else np.format_float_positional(number, 2, fractional=False, trim="-")
 
 
 def _typical_utilization(shape: Shape, tokens: float) -> float:
@@ -158,7 +179,7 @@ def _rate_from_run(
     processor = record.hardware["processor"]
     if peak and (chip := find_chip(processor, table)):
         utilization = rate / _peak_rate(chip, record.hardware["precision"], record.hardware["processes"])
-        return utilization * peak, f"FLOPs at the {utilization:.0%} of its peak that {run} reached"
+        return utilization * peak, f"FLOPs at the {_figure(100 * utilization)}% of its peak that {run} reached"
     if peak or record.hardware["device"] != kind:
         raise InputError(f"{run} ran on {processor}, whose peak is not in the table, so its speed does not carry over.")
-    return rate, f"FLOPs at the {rate / 1e9:,.0f} GFLOP/s that {run} reached"
+    return rate, f"FLOPs at the {_figure(rate / 1e9)} GFLOP/s that {run} reached"

@@ -15,17 +15,19 @@ import numpy as np
 import torch
 
 from spanloom.batching.batch import Batch
-from spanloom.batching.ragged import ragged_batch
 from spanloom.devices.engines import engine_for
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import MemoryPlan
+from spanloom.estimates.workload import Search
+from spanloom.evaluation.encoder_runner import Runner
+from spanloom.evaluation.generation import Generator
 from spanloom.models.config import Shape
 from spanloom.models.model import Model
 from spanloom.models.weights import named_tensors, parameter_count
 from spanloom.planning.flops import decoder_flops, encoder_flops, training_flops
 from spanloom.planning.plan import Plan
 from spanloom.runs.position import Position
-from spanloom.tasks.examples import Example, HeadTargets
+from spanloom.tasks.examples import Example, HeadTargets, Ids
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
@@ -34,6 +36,8 @@ from spanloom.training.settings import Stage, TrainSettings
 SECONDS = 12.0  # how long training is timed for, over all phases
 _MAX_STEPS = 200
 _MAX_MICRO_BATCHES = 3  # of each batch
+_MAX_DECODED_ROWS = 256  # inputs times beams
+_DECODER_STEPS = 3  # with all rows, and as many with one
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly modulo 1, however many are taken.
 
 
@@ -111,36 +115,42 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
 
 
 @torch.no_grad()
-def time_evaluation(model: Model, full_shape: Shape, hardware: Hardware, length: int) -> EvaluationTime:
-    """Time `model` on inputs of `length` tokens. The result is for `full_shape`, which may have more layers."""
-    shape = model.config.shape
-    rows = max(2, min(64, 2048 // length))
+def time_evaluation(runner: Runner, full_shape: Shape, length: int, search: Search) -> EvaluationTime:
+    """Time the code that a run evaluates with, on inputs of `length` tokens. `full_shape` may have more layers."""
+    shape = runner.model.config.shape
+    beams = min(search.beams, _MAX_DECODED_ROWS // 2)
+    rows = max(2, min(64, 2048 // max(length, search.limit), _MAX_DECODED_ROWS // beams))
     inputs = [np.arange(length) % (shape.vocabulary - 5) + 5] * rows  # Ids below 5 may be special tokens.
-    stopwatch = _Stopwatch(hardware)
-    with hardware.autocast(decoding=True):
-        if shape.decoder_layers:
-            decoder = model.make_decoder()
-            with stopwatch.measure("encoder"):
-                state = decoder.start(inputs, 8)
-            for name, count in (("all rows", rows), ("one row", 1)):
-                tokens = torch.zeros(count, dtype=torch.int64, device=hardware.device)
-                for _ in range(3):
-                    with stopwatch.measure(name):
-                        state.step(tokens).max(1)
-                state.keep([0])
+    stopwatch = _Stopwatch(runner.hardware)
+    for _ in range(2 if runner.hardware.is_static else 1):  # The first pass compiles.
+        if isinstance(runner, Generator):
+            _time_decoder(runner, inputs, Search(search.limit, beams), stopwatch)
         else:
-            targets = {list(model.heads)[-1]: HeadTargets(np.array([0]), inputs[0][:1])}
-            batch = ragged_batch([Example(ids, head_targets=targets) for ids in inputs])
+            targets = {list(runner.model.heads)[-1]: HeadTargets(np.array([0]), inputs[0][:1])}
             with stopwatch.measure("encoder"):
-                model.features(batch.to(hardware.device))
+                runner.features([Example(ids, head_targets=targets) for ids in inputs])
     fastest = {name: min(seconds) for name, seconds in stopwatch.seconds.items()}
     per_flop = fastest["encoder"] / (rows * encoder_flops(shape, length))
     if not shape.decoder_layers:
         return EvaluationTime(per_flop, 0.0, 0.0)
     row_flops = decoder_flops(shape, length, 1)
-    per_extra_row = (fastest["all rows"] - fastest["one row"]) / (rows - 1)
-    per_step = fastest["one row"] * decoder_flops(full_shape, length, 1) / row_flops
+    per_extra_row = (fastest["all rows"] - fastest["one row"]) / (rows - 1) / beams
+    first_row = max(fastest["one row"] - (beams - 1) * per_extra_row, fastest["one row"] / beams)
+    per_step = first_row * decoder_flops(full_shape, length, 1) / row_flops
     return EvaluationTime(per_flop, max(per_flop, per_extra_row / row_flops), per_step)
+
+
+def _time_decoder(generator: Generator, inputs: list[Ids], search: Search, stopwatch: _Stopwatch) -> None:
+    decoder = generator.decoder  # It may pack its weights, which a run does once for many batches.
+    with generator.hardware.autocast(decoding=True):
+        with stopwatch.measure("encoder"):
+            state = decoder.start(inputs, max(search.limit, 2 * _DECODER_STEPS), search.beams)
+        for name, count in (("all rows", len(inputs)), ("one row", 1)):
+            tokens = torch.zeros(count * search.beams, dtype=torch.int64, device=state.device)
+            for _ in range(_DECODER_STEPS):
+                with stopwatch.measure(name):
+                    state.step(tokens).max(1)
+            state.keep([0])
 
 
 def reset_peak_memory(hardware: Hardware) -> None:

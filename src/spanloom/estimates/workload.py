@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spanloom.evaluation.generation import generation_batches
+from spanloom.evaluation.generation import INPUT_SLOTS, generation_batches
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.config import Shape
@@ -18,7 +18,23 @@ class Workload(NamedTuple):
     decoder_steps: float = 0.0  # Each reads all of the decoder's weights, however few rows it has.
 
 
-def evaluation_workload(evaluation: Evaluation | CorpusEvaluation, shape: Shape) -> Workload:
+class Search(NamedTuple):
+    """The settings of decoding that decide which code runs, and on how many rows."""
+
+    limit: int = 1  # tokens of an output
+    beams: int = 1  # or the number of labels that are compared
+
+
+def search_of(evaluation: Evaluation | CorpusEvaluation) -> Search:
+    if isinstance(evaluation, CorpusEvaluation):
+        return Search()
+    task = evaluation.task_settings
+    return Search(task.target_length or 1, len(task.label_names) if task.scoring == "likelihood" else evaluation.beams)
+
+
+def evaluation_workload(
+    evaluation: Evaluation | CorpusEvaluation, shape: Shape, input_slots: int = INPUT_SLOTS
+) -> Workload:
     """Return the work of one evaluation, assuming that outputs are as long as their targets."""
     sample_size = 2048 if isinstance(evaluation, Evaluation) else 64
     rows = np.asarray(evaluation.rows)[:: max(1, len(evaluation.rows) // sample_size)].tolist()
@@ -31,11 +47,10 @@ def evaluation_workload(evaluation: Evaluation | CorpusEvaluation, shape: Shape)
     if not isinstance(data, Seq2SeqSplit):  # The model has no decoder.
         return Workload(parallel_flops)
     task = evaluation.task_settings
-    limit = task.target_length or 1
-    beams = len(task.label_names) if task.scoring == "likelihood" else evaluation.beams
+    limit, beams = search_of(evaluation)
     has_targets = data.split.labelled and not (task.explains and not task.explanation)
     output_lengths = [len(data.examples.targets[row]) if has_targets else limit // 4 + 1 for row in rows]
     flops = sum(decoder_flops(shape, *lengths) for lengths in zip(input_lengths, output_lengths, strict=True))
-    batches = generation_batches(np.arange(len(rows)), np.array(input_lengths), limit, beams)
+    batches = generation_batches(np.arange(len(rows)), np.array(input_lengths), limit, beams, input_slots)
     steps = sum(max(output_lengths[index] for index in batch) for batch in batches)
     return Workload(parallel_flops, scale * beams * flops, scale * steps)

@@ -27,6 +27,7 @@ from spanloom.tokenization.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 _BATCH_TOKENS = 4096  # the same on every machine, so that batches depend on the data alone
 _TEXTS_AT_ONCE = 4096
+_LOGITS_AT_ONCE = 2**25  # A classifier with very many classes gets fewer texts at once.
 _MASK_CANDIDATES = 5
 
 
@@ -37,23 +38,32 @@ class EncoderRunner(BatchRunner):
         prompt: Prompt,
         labels: Sequence[str] = (),
         on_progress: OnProgress = lambda _: None,
+        top: int | None = None,
     ) -> tuple[list[Prediction], int]:
-        """Return the classifier's predictions among `labels` (by default all), and how many texts were cut."""
+        """Return the classifier's predictions among `labels` (by default all), and how many texts were cut.
+
+        With `top`, a prediction has the probabilities of only that many labels.
+        """
         classifier = self.model.config.heads.classifier
         if classifier is None or classifier.kind != prompt.predicts:
             reason = f"Its head predicts {classifier.kind}" if classifier else "It has no classifier"
             raise InputError(f"This model can't predict {prompt.predicts}. {reason}; fine-tune it on the task first.")
         classes = label_classes(classifier, labels)
+        names = list(classes)
+        columns = torch.tensor(list(classes.values()))
+        output = prompt.output
+        decode = partial(output.decode_top, top=top) if top and output.has_probabilities else output.decode
         predictions: list[Prediction] = []
         truncated = 0
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            framed = encode_for_encoder(texts[start : start + _TEXTS_AT_ONCE], prompt, self.tokenizer)
+        texts_at_once = max(1, min(_TEXTS_AT_ONCE, _LOGITS_AT_ONCE // len(classifier.labels)))
+        for start in range(0, len(texts), texts_at_once):
+            framed = encode_for_encoder(texts[start : start + texts_at_once], prompt, self.tokenizer)
             inputs = [window for windows in framed for window in windows]
             logits = iter(self._run(inputs, CLASSIFIER, lambda n: on_progress(min(len(texts), len(predictions) + n))))
             for windows in framed:
-                text_logits = torch.cat(list(islice(logits, len(windows))))[:, list(classes.values())]
-                predictions.append(prompt.output.decode(text_logits.double().numpy(), list(classes)))
-                truncated += not prompt.output.per_word and windows[0].length > prompt.input_length
+                text_logits = torch.cat(list(islice(logits, len(windows)))).index_select(1, columns)
+                predictions.append(decode(text_logits.double().numpy(), names))
+                truncated += not output.per_word and windows[0].length > prompt.input_length
         return predictions, truncated
 
     def fill_masks(self, texts: Sequence[str], prompt: Prompt, on_progress: OnProgress) -> tuple[list[Prediction], int]:

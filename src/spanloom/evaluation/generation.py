@@ -13,11 +13,13 @@ from spanloom.evaluation.search import beam_search, greedy, log_likelihoods
 from spanloom.models.model import Decoder
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import SEPARATOR
+from spanloom.tasks.outputs.base import by_label
 from spanloom.tokenization.tokenizer import Tokenizer
 
 # The limits of a batch. They don't depend on the machine's memory, so that results don't either.
 _MAX_ROWS = 256
-_INPUT_SLOTS = 8192
+_MAX_CONTINUATIONS = 1024  # of one input. Each has a row of logits as wide as the vocabulary.
+INPUT_SLOTS = 8192
 _UNCACHED_INPUT_SLOTS = 32768  # for a decoder that caches no keys and values of the inputs
 _OUTPUT_SLOTS = 32768
 
@@ -36,7 +38,7 @@ class Generator(BatchRunner):
         sentinels = set(self.tokenizer.sentinel_ids)
         has_sentinel = np.array([not sentinels.isdisjoint(ids.tolist()) for ids in inputs], bool)
         lengths = np.array([len(ids) for ids in inputs])
-        slots = _INPUT_SLOTS if self.decoder.caches_cross_attention(limit, beams) else _UNCACHED_INPUT_SLOTS
+        slots = input_slots(self.decoder, limit, beams)
         for allow_sentinels in (False, True):
             banned = banned_ids(self.tokenizer, self.model.config.vocab_size, allow_sentinels)
             batches = list(
@@ -50,11 +52,17 @@ class Generator(BatchRunner):
         return [outputs[row] for row in range(len(inputs))]
 
     def probabilities(
-        self, inputs: Sequence[Ids], labels: Sequence[str], explains: bool, on_progress: OnProgress = lambda _: None
+        self,
+        inputs: Sequence[Ids],
+        labels: Sequence[str],
+        explains: bool,
+        on_progress: OnProgress = lambda _: None,
+        top: int | None = None,
     ) -> list[dict[str, float]]:
         """Return, for each input, the probability that the output is each label, given that it is one of them.
 
-        If the task `explains`, a label that is followed by an explanation counts too.
+        If the task `explains`, a label that is followed by an explanation counts too. With `top`, only that many of
+        the likeliest labels are returned.
         """
         continuations = [[*encoding.ids, self.tokenizer.end_id] for encoding in self.tokenizer.encode(labels)]
         if len({tuple(ids) for ids in continuations}) < len(labels):
@@ -68,12 +76,13 @@ class Generator(BatchRunner):
         )
         score = partial(_log_likelihoods, continuations=continuations)
         results = self.map_batches(score, ([inputs[row] for row in rows] for rows in batches))
-        shares: dict[int, list[float]] = {}
+        shares: dict[int, dict[str, float]] = {}
         for rows, totals in zip(batches, results, strict=True):
             label_totals = totals.double().unflatten(1, (-1, len(labels))).logsumexp(1)
-            shares |= zip(rows, label_totals.softmax(1).tolist(), strict=True)
+            distributions = [by_label(row, labels, top) for row in label_totals.softmax(1).numpy()]
+            shares |= zip(rows, distributions, strict=True)
             on_progress(len(shares))
-        return [dict(zip(labels, shares[row], strict=True)) for row in range(len(inputs))]
+        return [shares[row] for row in range(len(inputs))]
 
 
 @torch.no_grad()
@@ -88,7 +97,14 @@ def _search(generator: Generator, inputs: list[Ids], limit: int, beams: int, ban
 @torch.no_grad()
 def _log_likelihoods(generator: Generator, inputs: list[Ids], continuations: list[list[int]]) -> Tensor:
     with generator.hardware.autocast(decoding=True):
-        return log_likelihoods(generator.decoder, inputs, continuations)
+        starts = range(0, len(continuations), _MAX_CONTINUATIONS)
+        parts = [continuations[start : start + _MAX_CONTINUATIONS] for start in starts]
+        return torch.cat([log_likelihoods(generator.decoder, inputs, part) for part in parts], 1)
+
+
+def input_slots(decoder: Decoder, limit: int, beams: int) -> int:
+    """Return how many input tokens a batch may have."""
+    return INPUT_SLOTS if decoder.caches_cross_attention(limit, beams) else _UNCACHED_INPUT_SLOTS
 
 
 def banned_ids(tokenizer: Tokenizer, vocabulary: int, allow_sentinels: bool) -> list[int]:
@@ -97,7 +113,7 @@ def banned_ids(tokenizer: Tokenizer, vocabulary: int, allow_sentinels: bool) -> 
 
 
 def generation_batches(
-    rows: Ids, lengths: Ids, limit: int, beams: int, slots: int = _INPUT_SLOTS
+    rows: Ids, lengths: Ids, limit: int, beams: int, slots: int = INPUT_SLOTS
 ) -> Iterator[list[int]]:
     """Yield rows of similar length. The longest come first, so that a lack of memory shows at once."""
     ordered: list[int] = rows[np.argsort(-lengths[rows], kind="stable")].tolist()

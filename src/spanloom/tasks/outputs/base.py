@@ -54,9 +54,13 @@ class OutputType:
 
     def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
         """Return the prediction for one text. By default it is the most probable label."""
+        return self.decode_top(logits, labels, top=None)
+
+    def decode_top(self, logits: Logits, labels: Sequence[str], top: int | None) -> Prediction:
+        """Decode a type that `has_probabilities`, and keep those of the `top` likeliest labels, or else all."""
         exponentials = np.exp(logits[0] - logits[0].max())
-        probabilities = dict(zip(labels, (exponentials / exponentials.sum()).tolist(), strict=True))
-        return Prediction(most_probable(probabilities), probabilities)
+        probabilities = exponentials / exponentials.sum()
+        return Prediction(labels[probabilities.argmax()], by_label(probabilities, labels, top))
 
     def error(self, references: Sequence[str], prediction: str) -> float:
         """Return how wrong a prediction is. Unless `fixed_outputs` make it a distance, it is 0 or 1."""
@@ -67,6 +71,15 @@ class OutputType:
         if self.target_is_list or self.fixed_outputs:
             return []
         return list(zip(self.labels_in(target), self.labels_in(prediction), strict=False))
+
+
+def by_label(probabilities: NDArray[np.float64], labels: Sequence[str], top: int | None) -> dict[str, float]:
+    """Name all probabilities in the labels' order, or only the `top` largest, from the largest down."""
+    if top is None or top >= len(labels):
+        return dict(zip(labels, probabilities.tolist(), strict=True))
+    candidates = np.flatnonzero(probabilities >= np.partition(probabilities, -top)[-top])
+    likeliest = candidates[np.argsort(-probabilities[candidates], kind="stable")[:top]]  # Of equals, the first wins.
+    return {labels[index]: float(probabilities[index]) for index in likeliest.tolist()}
 
 
 def most_probable(probabilities: Mapping[str, float]) -> str:

@@ -9,7 +9,7 @@ from spanloom.metrics.label_sets import join_labels, split_labels
 from spanloom.readers.rows import Row
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.labels import Labels
-from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, render_all
+from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, by_label, render_all
 from spanloom.tasks.template import Template
 
 
@@ -34,10 +34,10 @@ class MultiLabel(OutputType):
     def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[np.float32]:
         return (baseline + np.bincount(classes[encoded], minlength=len(baseline))).astype(np.float32)[None]
 
-    def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
+    def decode_top(self, logits: Logits, labels: Sequence[str], top: int | None) -> Prediction:
         sigmoids = np.exp(-np.logaddexp(0, -logits[0]))
-        probabilities = dict(zip(labels, sigmoids.tolist(), strict=True))
-        return Prediction(join_labels(label for label in labels if probabilities[label] > 0.5), probabilities)
+        predicted = join_labels(labels[index] for index in np.flatnonzero(sigmoids > 0.5).tolist())
+        return Prediction(predicted, by_label(sigmoids, labels, top))
 
     def error(self, references: Sequence[str], prediction: str) -> float:
         return set(split_labels(references[0])) != set(split_labels(prediction))
