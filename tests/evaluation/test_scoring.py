@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from spanloom.batching.ragged import ragged_batch
-from spanloom.evaluation.averages import average_entry
 from spanloom.evaluation.generation import Generator
 from spanloom.models.weights import fresh_model
 from spanloom.planning.task_data import TaskData
 from spanloom.recipe.loading import load_recipe
+from spanloom.runs.averages import average_entry
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.tasks.examples import Example
 from spanloom.tasks.explanations import matches_referent
@@ -127,15 +127,17 @@ def test_wsc_keeps_its_false_rows_and_an_empty_output_is_wrong(score_outputs):
 )
 def test_averages_equal_the_published_ones(name, values, expected):
     groups = load_recipe({}, also=[name])[0].mixtures[name].average
+    metrics = [{str(n): {"value": x, "low": x - 4, "high": x + 2} for n, x in enumerate(row)} for row in values]
     scores = [
-        Score(
-            task, "validation", 0, "", {}, 1, 0, {}, {str(n): {"value": x} for n, x in enumerate(task_values)}, 2.0, ""
-        )
-        for task, task_values in zip((task for group in groups for task in group), values, strict=True)
+        Score(task, "validation", 0, "", {}, 1, 0, {}, task_metrics, "")
+        for task, task_metrics in zip((task for group in groups for task in group), metrics, strict=True)
     ]
     entry = average_entry(name, groups, scores)
     assert entry["value"] == pytest.approx(expected, abs=0.006)
-    assert entry["high"] - entry["value"] == pytest.approx(1.96 * 2 / 8**0.5, rel=0.04)
+    margins = entry["value"] - entry["low"], entry["high"] - entry["value"]
+    assert margins == pytest.approx((4 / 8**0.5, 2 / 8**0.5), rel=0.04)
+    metrics[0]["0"] |= {"low": None, "high": None}
+    assert average_entry(name, groups, scores)["low"] is None
     assert average_entry(name, groups, scores[1:]) is None
 
 
@@ -143,6 +145,7 @@ def test_averages_equal_the_published_ones(name, values, expected):
 @torch.no_grad()
 def test_probabilities_equal_those_of_the_training_loss(tokenizer, explains, monkeypatch):
     monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 12)
+    monkeypatch.setattr("spanloom.evaluation.generation._MAX_CONTINUATIONS", 2)
     model = fresh_model(TINY_1_1, 0, CPU)
     labels = ["a", "a fox", "is"]
     inputs = [example.input for example in mixed_examples(9)]

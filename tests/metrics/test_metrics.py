@@ -10,8 +10,9 @@ from scipy import stats
 from sklearn import metrics
 
 from spanloom.errors import InputError
+from spanloom.metrics.bounds import wilson_bounds
 from spanloom.metrics.catalogue import METRICS, find_metric
-from spanloom.metrics.intervals import estimate_metrics, wilson_interval
+from spanloom.metrics.intervals import estimate_metric
 from spanloom.metrics.outcomes import Outcomes
 from tests.helpers import sentences
 
@@ -23,9 +24,7 @@ def make_outcomes(targets, predictions, labels=(), groups=None):
 
 
 def measure(name, targets, predictions, labels=(), groups=None):
-    return estimate_metrics({name: find_metric(name, labels)}, make_outcomes(targets, predictions, labels, groups))[0][
-        name
-    ]
+    return estimate_metric(find_metric(name, labels), make_outcomes(targets, predictions, labels, groups))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -54,6 +53,7 @@ def test_metrics_equal_scikit_learn(seed):
     [
         ("f1", "0110", "0122", 50),
         ("f1_macro", "0112", "0022", 44.44),
+        ("f1_macro", "aabb", "acbb", 55.56),
         ("f1_macro_all", "0112", "0022", 44.44),
         ("f1_macro_all", "01", "01", 66.67),
         ("squad_em", [["abc abd", "$$$$"]], ["abd"], 0),
@@ -62,6 +62,13 @@ def test_metrics_equal_scikit_learn(seed):
         ("accuracy", [["x", "y"], ["z"]], "yy", 50),
         ("squad_em", ["The Nile."], ["nile"], 100),
         ("squad_f1", ["the cat, the cat; a dog-house"], ["An old cat"], 40),
+        ("squad_f1", ["The"], ["a"], 100),
+        ("squad_f1", ["The", "Nile"], ["Nile", "."], 0),
+        ("qa_f1", ["؟"], [""], 100),
+        ("squad_em", [["the", "Nile"]], [""], 0),
+        ("qa_em", [["?", "Nile"]], [""], 0),
+        ("squad_f1", ["unanswerable"] * 2, ["Unanswerable.", ""], 100),
+        ("qa_f1", ["unanswerable", "unanswerable riddle"], ["unanswerable riddle", "unanswerable"], 0),
         ("accuracy", ["A"], [""], 0),
         ("qa_em", ["A"], [""], 0),
         ("squad_em", ["نعم، هنا"], ["نعم هنا"], 0),
@@ -123,7 +130,7 @@ def test_text_metrics_equal_their_reference_tools_on_english():
 @pytest.mark.parametrize(("correct", "total"), [(0, 10), (7, 20), (20, 20), (5500, 6853)])
 def test_wilson_equals_scipy(correct, total):
     expected = stats.binomtest(correct, total).proportion_ci(method="wilson")
-    assert wilson_interval(100 * correct / total, total) == pytest.approx((100 * expected.low, 100 * expected.high))
+    assert wilson_bounds(correct / total, total) == pytest.approx((expected.low, expected.high))
 
 
 @pytest.mark.parametrize("name", ["accuracy", "f1_macro"])
@@ -170,17 +177,40 @@ def test_explanations_are_scored_separately_from_labels():
     explanations = ["dogs are all animals", "", "so"]
     outcomes = replace(make_outcomes("aab", "aaa"), explanations=make_outcomes(references, explanations))
     names = ("accuracy", "explanation_bleu", "explanation_length", "explanation_share")
-    results, _ = estimate_metrics({name: METRICS[name] for name in names}, outcomes)
+    results = {name: estimate_metric(METRICS[name], outcomes) for name in names}
     streams = [["a dog is an animal", "it is red"], ["dogs are all animals", None]]
     bleu = sacrebleu.BLEU(tokenize="intl").corpus_score(explanations[:2], streams).score
     assert [result.value for result in results.values()] == pytest.approx([200 / 3, bleu, 22 / 3, 200 / 3])
     assert 0 < bleu < 100
 
 
-def test_the_standard_error_of_the_mean_accounts_for_correlated_metrics():
-    outcomes = make_outcomes("a" * 400, "a" * 200 + "b" * 200)
-    _, error = estimate_metrics({name: METRICS[name] for name in ("accuracy", "exact_match")}, outcomes)
-    assert error == pytest.approx(2.5, rel=0.06)
+@pytest.mark.parametrize("seed", range(3))
+def test_without_labels_every_prediction_is_a_class_as_in_scikit_learn(seed):
+    generator = np.random.default_rng(seed)
+    targets = generator.choice(list("abc"), 60)
+    predictions = np.where(generator.random(60) < 0.6, targets, generator.choice([*"abcde", ""], 60))
+    expected = {f"f1_{mean}": metrics.f1_score(targets, predictions, average=mean) for mean in ("macro", "weighted")}
+    expected["matthews_corrcoef"] = metrics.matthews_corrcoef(targets, predictions)
+    for name, value in expected.items():
+        assert measure(name, targets, predictions).value == pytest.approx(100 * value), name
+
+
+def test_a_class_is_bounded_by_its_own_rows_and_a_precision_of_no_predictions_has_no_interval():
+    targets, predictions, labels = "p" * 11 + "u" * 49, "u" * 60, "pnu"
+    assert measure("recall:p", targets, predictions, labels) == pytest.approx((0, 0, 25.88), abs=0.01)
+    assert measure("f1:p", targets, predictions, labels) == pytest.approx((0, 0, 41.12), abs=0.01)
+    for name in ("precision:p", "recall:n", "f1:n", "precision:p+n"):
+        assert measure(name, targets, predictions, labels) == (0, None, None), name
+    assert measure("precision:p+u", targets, predictions, labels).high > 90
+
+
+def test_no_interval_has_a_width_of_zero():
+    assert measure("rmse", "123", "123") == (0, None, None)
+    assert measure("matthews_corrcoef", "aaa", "aaa") == (0, None, None)
+    for name in ("pearson_corrcoef", "matthews_corrcoef"):
+        value, low, high = measure(name, "12" * 10, "1" * 20)
+        assert value == 0 and low < -20 and high > 20, name
+    assert measure("qa_f1", ["a b"] * 20, ["a c"] * 20).low < 45
 
 
 CUSTOM_METRICS = """
@@ -199,7 +229,7 @@ def test_a_custom_metric_gets_an_interval_and_is_identified_by_its_source(tmp_pa
     path.write_text(CUSTOM_METRICS)
     targets, predictions = "a" * 400, "a" * 300 + "b" * 100
     accuracy = measure("accuracy", targets, predictions)
-    assert measure(f"{path}:share", targets, predictions) == pytest.approx(accuracy, abs=0.8)
+    assert measure(f"{path}:share", targets, predictions) == pytest.approx(accuracy, abs=1)
     assert measure(f"{path}:any_of", [["a", "b"], ["c"]], "bb").value == 1
     assert measure(f"{path}:precision", "aaa", "aab").value == 1  # It has no value on some resamples.
     assert measure("sklearn.metrics:accuracy_score", "ab", "aa").value == 0.5

@@ -57,6 +57,13 @@ def test_sets_of_labels_equal_scikit_learn():
         assert score(name, "labels", *texts, labels) == pytest.approx(100 * value), name
 
 
+def test_without_labels_a_tag_or_label_that_is_only_predicted_is_a_class():
+    assert score("f1_macro", "tags", ["A A B B"], ["A C B B"]) == pytest.approx(55.56, abs=0.01)
+    assert score("f1_macro", "tags", ["A B B"], ["A B"]) == pytest.approx(83.33, abs=0.01)  # A missing tag is none.
+    assert score("f1_macro", "labels", ["a", "b"], ["a, c, d", "b"]) == 50
+    assert score("f1_macro", "labels", ["a", "b"], ["a, c, d", "b"], ["a", "b"]) == 100
+
+
 def test_rmse_mae_and_the_mean_f1_of_two_classes():
     assert score("rmse", None, ["1", "2"], ["4", "6"]) == pytest.approx(sklearn.root_mean_squared_error([1, 2], [4, 6]))
     assert score("mae", None, ["1", "2"], ["4", "-2"]) == 3.5

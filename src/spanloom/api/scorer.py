@@ -130,6 +130,7 @@ class Scorer:
         """Return a matching score from the folder, or else one from the run, which is then copied to the folder."""
         key = evaluation.task, evaluation.split, source.provenance.step
         if score := self._files.find_score(*key, source.fingerprint, evaluation.settings):
+            self._files.write_summary(evaluation.task, evaluation.split, evaluation.settings)
             return score
         if self.request.out is not None and self._files.read_score(*key):
             log.warning("%s, %s: replacing --out's score, which has other settings.", evaluation.task, evaluation.split)
@@ -194,7 +195,7 @@ def _encoder_classes(data: TaskData, source: ModelSource) -> tuple[str, ...]:
     present = {name for rows in data.splits.values() if isinstance(rows, EncoderSplit) for name in rows.examples.names}
     if unknown := sorted(present - known.keys()):
         problem = f"{data.name} has the label {unknown[0]!r}, and the model has {', '.join(list(known)[:12])}."
-        if len(unknown) == len(present) or any(name.casefold() in map(str.casefold, known) for name in unknown):
+        if len(unknown) == len(present) or {*map(str.casefold, unknown)} & {*map(str.casefold, known)}:
             raise InputError(f"{problem} Map one to the other with the task's `labels`.")
         log.warning("%s Its rows count as wrong.", problem)
     return classes

@@ -15,7 +15,7 @@ from spanloom.evaluation.batch_runner import BatchRunner, OnProgress
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.evaluation.scoring import BaseEvaluation, Measurement
 from spanloom.metrics.catalogue import Metric
-from spanloom.metrics.intervals import estimate_metrics
+from spanloom.metrics.intervals import estimate_metric
 from spanloom.metrics.outcomes import Outcomes
 from spanloom.metrics.pretraining import PRETRAINING_METRICS
 from spanloom.runs.scores import ScoreFiles
@@ -64,14 +64,16 @@ class CorpusEvaluation(BaseEvaluation):
             on_progress(len(lines))
         files.write_predictions(self.task, self.split, step, lines)
 
-        metrics = {name: _metric_over(lines, name) for name in self.task_settings.named_metrics}
-        estimates, _ = estimate_metrics(metrics, Outcomes([], [], np.arange(len(lines))))
+        outcomes = Outcomes([], [], np.arange(len(lines)))
+        names = self.task_settings.named_metrics
+        estimates = {name: estimate_metric(_metric_over(lines, name), outcomes) for name in names}
         return Measurement(len(lines), estimates, counts={})
 
 
 def _metric_over(lines: list[dict[str, Any]], name: str) -> Metric:
     """Return a metric that reads the per-example sums in `lines`, since a corpus has no predicted texts."""
-    return Metric(lambda outcomes: PRETRAINING_METRICS[name].statistic(lines), extremes=())
+    ratio = PRETRAINING_METRICS[name]
+    return Metric(lambda outcomes: ratio.statistic(lines), is_share=ratio.is_share)
 
 
 @torch.no_grad()

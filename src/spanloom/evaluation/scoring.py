@@ -14,7 +14,7 @@ from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Generator
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
-from spanloom.metrics.intervals import Estimate, estimate_metrics
+from spanloom.metrics.intervals import Estimate, estimate_metric
 from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
@@ -27,6 +27,9 @@ from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
 
 log = logging.getLogger(__name__)
+_MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
+_LIKELIEST_SAVED = 10
+_MANY_ROWS = 5000  # Scoring more takes long enough to be announced.
 
 
 class Measurement(NamedTuple):
@@ -35,7 +38,6 @@ class Measurement(NamedTuple):
     examples: int
     metrics: dict[str, Estimate]
     counts: dict[str, int]
-    mean_error: float = 0.0
     note: str = ""
 
 
@@ -60,12 +62,10 @@ class BaseEvaluation(ABC):
     ) -> Score:
         """Score the model whose weights have the hash `checkpoint`, and write its predictions and score to `files`."""
         start_time = time.perf_counter()
-        examples, estimates, counts, mean_error, note = self._measure(runner, step, files, on_progress)
+        examples, estimates, counts, note = self._measure(runner, step, files, on_progress)
         seconds = round(time.perf_counter() - start_time, 3)
         metrics = {name: estimate._asdict() for name, estimate in estimates.items()}
-        score = Score(
-            self.task, self.split, step, checkpoint, self.settings, examples, seconds, counts, metrics, mean_error, note
-        )
+        score = Score(self.task, self.split, step, checkpoint, self.settings, examples, seconds, counts, metrics, note)
         files.write_score(score)
         files.write_summary(self.task, self.split, self.settings)
         return score
@@ -114,25 +114,31 @@ class Evaluation(BaseEvaluation):
         task = self.task_settings
         if isinstance(runner, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
-            predictions, _ = runner.classify(texts, task, self.classes, on_progress)
+            classifier = runner.model.config.heads.classifier
+            top = _probabilities_to_save(self.classes or (classifier.labels if classifier else ()))
+            predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
             at_limit = 0
         else:
             assert isinstance(self.data, Seq2SeqSplit)
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
             labels = task.label_names if task.scoring == "likelihood" else []
-            predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress)
+            top = _probabilities_to_save(labels)
+            predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress, top)
+        if len(predictions) > _MANY_ROWS:
+            log.info("%s, %s: saving and scoring %s predictions.", self.task, self.split, f"{len(predictions):,}")
         files.write_predictions(self.task, self.split, step, self._prediction_lines(predictions))
 
         outcomes = parse_outcomes(files.read_predictions(self.task, self.split, step), self.settings)
-        estimates, mean_error = estimate_metrics(self.metrics, outcomes)
+        estimates = {name: estimate_metric(metric, outcomes) for name, metric in self.metrics.items()}
         counts = {"outputs_at_limit": at_limit}
         if task.labels and task.output.single_answer:
-            counts["outputs_not_labels"] = sum(text not in outcomes.labels for text in outcomes.predictions)
+            valid = set(outcomes.labels)
+            counts["outputs_not_labels"] = sum(text not in valid for text in outcomes.predictions)
         if any(metric.needs == "numbers" for metric in self.metrics.values()):
             counts["outputs_not_numbers"] = sum(parse_number(text) is None for text in outcomes.predictions)
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
-        return Measurement(len(predictions), estimates, counts, mean_error, self.data.split.note)
+        return Measurement(len(predictions), estimates, counts, self.data.split.note)
 
     def _prediction_lines(self, predictions: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
         """Yield the lines of the predictions file, with t5x's keys. "prediction" is the answer parsed from "output"."""
@@ -161,12 +167,25 @@ class Evaluation(BaseEvaluation):
             yield line
 
 
+def _probabilities_to_save(labels: Sequence[str]) -> int | None:
+    return _LIKELIEST_SAVED if len(labels) > _MAX_CLASSES_SAVED else None
+
+
 def predict_text(
-    generator: Generator, inputs: list[Ids], prompt: Prompt, labels: list[str], beams: int, on_progress: OnProgress
+    generator: Generator,
+    inputs: list[Ids],
+    prompt: Prompt,
+    labels: list[str],
+    beams: int,
+    on_progress: OnProgress,
+    top: int | None = None,
 ) -> tuple[list[Prediction], int]:
-    """Pick the most likely of `labels`, or generate if there are none. Also count the outputs that hit the limit."""
+    """Pick the most likely of `labels`, or generate if there are none. Also count the outputs that hit the limit.
+
+    With `top`, keep only that many probabilities of each input.
+    """
     if labels:
-        distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress)
+        distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress, top)
         return [Prediction(most_probable(distribution), distribution) for distribution in distributions], 0
     assert prompt.target_length is not None
     outputs = generator.generate(inputs, prompt.target_length, beams, on_progress)

@@ -1,4 +1,4 @@
-"""Exact match and token F1 for short answers."""
+"""Exact match and token F1 for short answers, by the rules of SQuAD 2.0's official script."""
 
 import re
 import string
@@ -6,10 +6,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 
-from spanloom.metrics.outcomes import Outcomes, Statistic, mean_of_best_reference
+from spanloom.metrics.outcomes import Outcomes, Statistic, weighted_mean
 from spanloom.metrics.words import split_on_spaces
 
 _DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_NO_ANSWER = ["unanswerable"]  # T5 writes this where SQuAD 2.0 has an empty answer.
+Tokenize = Callable[[str], list[str]]
 
 
 def squad_tokenize(text: str) -> list[str]:
@@ -23,14 +25,32 @@ def multilingual_tokenize(text: str) -> list[str]:
     return split_on_spaces("".join(char for char in text if not unicodedata.category(char).startswith("P")))
 
 
-def answer_exact_match(tokenize: Callable[[str], list[str]], outcomes: Outcomes) -> Statistic:
-    return mean_of_best_reference(lambda reference, prediction: tokenize(reference) == tokenize(prediction), outcomes)
+def answer_exact_match(tokenize: Tokenize, outcomes: Outcomes) -> Statistic:
+    return _mean_of_best_answer(lambda expected, predicted: expected == predicted, tokenize, outcomes)
 
 
-def answer_f1(tokenize: Callable[[str], list[str]], outcomes: Outcomes) -> Statistic:
-    def f1(reference: str, prediction: str) -> float:
-        expected, predicted = Counter(tokenize(reference)), Counter(tokenize(prediction))
-        overlap = (expected & predicted).total()
-        return 2 * overlap / (expected.total() + predicted.total()) if overlap else 0.0
+def answer_f1(tokenize: Tokenize, outcomes: Outcomes) -> Statistic:
+    return _mean_of_best_answer(_token_f1, tokenize, outcomes)
 
-    return mean_of_best_reference(f1, outcomes)
+
+def _token_f1(expected: list[str], predicted: list[str]) -> float:
+    if not expected or not predicted:
+        return expected == predicted
+    overlap = (Counter(expected) & Counter(predicted)).total()
+    return 2 * overlap / (len(expected) + len(predicted))
+
+
+def _mean_of_best_answer(
+    score: Callable[[list[str], list[str]], float], tokenize: Tokenize, outcomes: Outcomes
+) -> Statistic:
+    """Average each example's best `score`. A reference without tokens counts only if the example has no other."""
+
+    def answer(tokens: list[str]) -> list[str]:
+        return [] if tokens == _NO_ANSWER else tokens
+
+    scores = []
+    for references, prediction in outcomes.pairs():
+        expected = list(filter(None, map(tokenize, references))) or [[]]
+        predicted = answer(tokenize(prediction))
+        scores.append(max(score(answer(tokens), predicted) for tokens in expected))
+    return weighted_mean(scores)

@@ -6,91 +6,134 @@ from functools import partial
 from typing import NamedTuple
 
 from spanloom.errors import suggest
-from spanloom.metrics import classification, label_sets, overlap, regression, tagging
+from spanloom.metrics import classification, count_bounds, explanations, label_sets, overlap, regression, tagging
 from spanloom.metrics.answers import answer_exact_match, answer_f1, multilingual_tokenize, squad_tokenize
-from spanloom.metrics.classification import ClassCounts
+from spanloom.metrics.bounds import Bounds
+from spanloom.metrics.counts import ClassCounts, Tally
 from spanloom.metrics.custom import IMPORT_PATH, CustomMetric
-from spanloom.metrics.explanations import explanation_bleu, explanation_length, explanation_share
 from spanloom.metrics.outcomes import Outcomes, Statistic
+
+MakeTally = Callable[[Outcomes], Tally]
 
 
 class Metric(NamedTuple):
     statistic: Callable[[Outcomes], Statistic]
     method: str = ""  # how it is computed; this is stored with each score, and a change makes stored scores stale
-    is_proportion: bool = False  # It is the percentage of examples that pass some test.
-    extremes: tuple[int, ...] = (0, 100)  # the scores that mean all wrong and all right
+    # Closed-form bounds that the interval must reach. The function returns None where the metric is undefined.
+    bounds: Callable[[Outcomes], Bounds | None] | None = None
+    is_share: bool = True  # It runs from 0, for all wrong, to 100, for all right.
     needs: str = ""  # "numbers" if the targets must be numbers, or the task key that must be set
     resamples: int = 1000  # for its bootstrap interval
 
 
-def _proportion(statistic: Callable[[Outcomes], Statistic], method: str, needs: str = "") -> Metric:
-    return Metric(statistic, method, is_proportion=True, needs=needs)
+def _count_metric(
+    make_tally: MakeTally,
+    score: Callable[[ClassCounts], float],
+    bounds: Callable[[Tally], Bounds | None] | None,
+    method: str,
+) -> Metric:
+    """Make a metric, in percent, from a function of the per-class counts and one that bounds it."""
+
+    def statistic(outcomes: Outcomes) -> Statistic:
+        tally = make_tally(outcomes)
+        return lambda weights: 100 * score(tally.counts(weights))
+
+    def percent_bounds(outcomes: Outcomes) -> Bounds | None:
+        shares = bounds(make_tally(outcomes)) if bounds else None
+        return (100 * shares[0], 100 * shares[1]) if shares else None
+
+    prefix = "by word; " if make_tally is tagging.word_tally else ""
+    return Metric(statistic, prefix + method, percent_bounds if bounds else None)
 
 
-def _count_metric(score: Callable[[ClassCounts], float], method: str, kind: str | None = None) -> Metric:
-    """Make a metric from a function of the per-class counts, for a task that predicts `kind`."""
-    statistic = label_sets.statistic_from_counts if kind == "labels" else classification.statistic_from_counts
-    metric = Metric(partial(statistic, score), method)
-    return _per_word(metric) if kind == "tags" else metric
+def _class_metric(make_tally: MakeTally, measure: str, classes: list[int], method: str) -> Metric:
+    """Make the mean precision, recall or F1 of some classes."""
+    score = partial(ClassCounts.mean_over_classes, measure=measure, classes=classes)
+    bounds = partial(count_bounds.mean_over_classes, measure=measure, classes=classes)
+    return _count_metric(make_tally, score, bounds, method)
 
 
-def _per_word(metric: Metric) -> Metric:
-    return Metric(partial(tagging.word_statistic, metric.statistic), f"by word; {metric.method}")
-
-
-def _f1_averages(kind: str | None = None) -> dict[str, Metric]:
-    return {
-        "f1_macro": _count_metric(ClassCounts.f1_macro, "mean over the labels that occur", kind),
-        "f1_micro": _count_metric(ClassCounts.f1_micro, "over all labels at once", kind),
-        "f1_weighted": _count_metric(ClassCounts.f1_weighted, "weighted by each label's references", kind),
+def _f1_averages(make_tally: MakeTally) -> dict[str, Metric]:
+    # With one label for each example or word, the micro average is the accuracy, and needs no other bounds.
+    micro_bounds = count_bounds.f1_micro if make_tally is label_sets.tally else None
+    averages = {
+        "f1_macro": (ClassCounts.f1_macro, count_bounds.f1_macro, "mean over the labels that occur"),
+        "f1_micro": (ClassCounts.f1_micro, micro_bounds, "over all labels at once"),
+        "f1_weighted": (ClassCounts.f1_weighted, count_bounds.f1_weighted, "weighted by each label's references"),
     }
+    return {name: _count_metric(make_tally, *definition) for name, definition in averages.items()}
+
+
+def _number_metric(statistic: Callable[[Outcomes], Statistic], bounds: Callable[[Outcomes], Bounds]) -> Metric:
+    return Metric(statistic, "an output that is no number counts as -1", bounds, is_share=False, needs="numbers")
+
+
+def _correlation(statistic: Callable[[Outcomes], Statistic]) -> Metric:
+    return _number_metric(statistic, partial(regression.correlation_bounds_of, statistic))
 
 
 _ROUGE = "mean F-measure, best reference, no stemming, Unicode words, sentences split at closing punctuation"
 _BLEU = "sacreBLEU, all references, case:mixed|eff:no|tok:intl|smooth:exp"
-_NUMBERS = "an output that is no number counts as -1"
 _PER_CLASS = ("precision", "recall", "f1")  # These take a label, as in `recall:spam`.
 _CUSTOM_RESAMPLES = 200  # There are fewer, because a user's function redoes all its work for each.
+_TALLY_BY_KIND = {"tags": tagging.word_tally, "labels": label_sets.tally}
 
-_ACCURACY = _proportion(classification.accuracy, "the output equals a reference")
+_ACCURACY = Metric(classification.accuracy, "the output equals a reference")
 LABEL_METRICS = {
     "accuracy": _ACCURACY,
     "exact_match": _ACCURACY,
-    "group_exact_match": _proportion(classification.group_exact_match, "all outputs of a group are right", "group_by"),
-    "f1": Metric(classification.f1_binary, "of the second label; an output that is no label counts as the wrong one"),
-    **_f1_averages(),
-    "f1_macro_all": Metric(classification.f1_macro_all, "mean over all labels", needs="labels"),
-    "matthews_corrcoef": Metric(
-        classification.matthews, "outputs that are no label form one more class", extremes=(100,)
+    "group_exact_match": Metric(classification.group_exact_match, "all outputs of a group are right", needs="group_by"),
+    "f1": _class_metric(
+        classification.binary_tally,
+        "f1",
+        [1],
+        "of the second label; an output that is no label counts as the wrong one",
     ),
+    **_f1_averages(classification.tally),
+    "f1_macro_all": _count_metric(
+        classification.tally, ClassCounts.f1_macro_all, count_bounds.f1_macro, "mean over all labels"
+    )._replace(needs="labels"),
+    "matthews_corrcoef": _count_metric(
+        classification.tally,
+        ClassCounts.matthews,
+        count_bounds.matthews,
+        "outputs that are no label form one more class",
+    )._replace(is_share=False),
 }
 METRICS = LABEL_METRICS | {
-    "pearson_corrcoef": Metric(regression.pearson, _NUMBERS, extremes=(100,), needs="numbers"),
-    "spearman_corrcoef": Metric(regression.spearman, _NUMBERS, extremes=(100,), needs="numbers"),
-    "rmse": Metric(regression.rmse, _NUMBERS, extremes=(), needs="numbers"),
-    "mae": Metric(regression.mae, _NUMBERS, extremes=(), needs="numbers"),
-    "squad_em": _proportion(partial(answer_exact_match, squad_tokenize), "SQuAD 1.1 rule, best reference"),
-    "squad_f1": Metric(partial(answer_f1, squad_tokenize), "SQuAD 1.1 rule, best reference"),
-    "qa_em": _proportion(partial(answer_exact_match, multilingual_tokenize), "multilingual rule, best reference"),
+    "pearson_corrcoef": _correlation(regression.pearson),
+    "spearman_corrcoef": _correlation(regression.spearman),
+    "rmse": _number_metric(regression.rmse, regression.rmse_bounds),
+    "mae": _number_metric(regression.mae, regression.mae_bounds),
+    "squad_em": Metric(partial(answer_exact_match, squad_tokenize), "SQuAD 2.0 rule, best reference"),
+    "squad_f1": Metric(partial(answer_f1, squad_tokenize), "SQuAD 2.0 rule, best reference"),
+    "qa_em": Metric(partial(answer_exact_match, multilingual_tokenize), "multilingual rule, best reference"),
     "qa_f1": Metric(partial(answer_f1, multilingual_tokenize), "multilingual rule, best reference"),
     **{name: Metric(partial(overlap.rouge, name), _ROUGE) for name in ("rouge1", "rouge2", "rougeL", "rougeLsum")},
     "bleu": Metric(overlap.bleu, _BLEU),
     "chrf": Metric(overlap.chrf, "sacreBLEU, all references, case:mixed|eff:yes|nc:6|nw:0|space:no"),
-    "explanation_bleu": Metric(explanation_bleu, f"of the first explanation; {_BLEU}", needs="explanation"),
-    "explanation_length": Metric(
-        explanation_length, "mean characters, 0 where there is none", extremes=(), needs="explains"
+    "explanation_bleu": Metric(
+        explanations.explanation_bleu, f"of the first explanation; {_BLEU}", needs="explanation"
     ),
-    "explanation_share": _proportion(explanation_share, "outputs with an explanation", needs="explains"),
+    "explanation_length": Metric(
+        explanations.explanation_length,
+        "mean characters, 0 where there is none",
+        explanations.explanation_length_bounds,
+        is_share=False,
+        needs="explains",
+    ),
+    "explanation_share": Metric(explanations.explanation_share, "outputs with an explanation", needs="explains"),
 }
 ENTITY_METRICS = {
-    f"entity_{measure}": Metric(partial(tagging.entity_statistic, measure), "whole entities, as conlleval reads them")
+    f"entity_{measure}": _class_metric(tagging.entity_tally, measure, [0], "whole entities, as conlleval reads them")
     for measure in _PER_CLASS
 }
-_SUBSET_ACCURACY = _proportion(label_sets.subset_accuracy, "all labels of a row are right")
+_WORD_ACCURACY = Metric(tagging.word_accuracy, f"by word; {_ACCURACY.method}")
+_SUBSET_ACCURACY = Metric(label_sets.subset_accuracy, "all labels of a row are right")
 # A task whose target holds several labels has these in place of `METRICS`. The key is the task's `predicts`.
 _METRICS_BY_KIND = {
-    "tags": {"accuracy": _per_word(_ACCURACY), **_f1_averages("tags"), "exact_match": _ACCURACY, **ENTITY_METRICS},
-    "labels": {"accuracy": _SUBSET_ACCURACY, "exact_match": _SUBSET_ACCURACY, **_f1_averages("labels")},
+    "tags": {"accuracy": _WORD_ACCURACY, **_f1_averages(tagging.word_tally), "exact_match": _ACCURACY} | ENTITY_METRICS,
+    "labels": {"accuracy": _SUBSET_ACCURACY, "exact_match": _SUBSET_ACCURACY, **_f1_averages(label_sets.tally)},
 }
 
 
@@ -118,7 +161,7 @@ def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Me
     """Return the metric `name` for a task with these `labels` that predicts `kind`, or raise ValueError."""
     if is_custom_metric(name):
         custom = CustomMetric(name)
-        return Metric(custom, custom.method, extremes=(), resamples=_CUSTOM_RESAMPLES)
+        return Metric(custom, custom.method, is_share=False, resamples=_CUSTOM_RESAMPLES)
     measure, colon, suffix = name.partition(":")
     if colon and measure in _PER_CLASS:
         selected = [suffix] if suffix in labels else suffix.split("+")
@@ -128,7 +171,7 @@ def find_metric(name: str, labels: Sequence[str], kind: str | None = None) -> Me
                 raise ValueError(f"{label!r} is not among the task's `labels`. {hint}")
         classes = [labels.index(label) for label in selected]
         method = "of that label against all others" if len(classes) == 1 else "the plain mean over those labels"
-        return _count_metric(partial(ClassCounts.mean_over_classes, measure=measure, classes=classes), method, kind)
+        return _class_metric(_TALLY_BY_KIND.get(kind or "", classification.tally), measure, classes, method)
     metrics = _METRICS_BY_KIND.get(kind or "", METRICS)
     if name not in metrics:
         known = [*metrics, *(f"{measure}:LABEL" for measure in _PER_CLASS), "MODULE:FUNCTION"]

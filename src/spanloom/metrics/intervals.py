@@ -1,50 +1,54 @@
-"""Computes metrics with their 95% confidence intervals, by a seeded percentile bootstrap over groups of examples."""
+"""Computes metrics with their 95% confidence intervals.
+
+An interval is a seeded percentile bootstrap over groups of examples, widened to the metric's closed-form bounds.
+The bootstrap sees how the examples of a group go together. It can't see errors that did not occur.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spanloom.metrics.bounds import share_bounds
 from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.metrics.outcomes import Outcomes, Weights
 
-Z_95 = 1.959963984540054  # The 97.5th percentile of the standard normal distribution.
-
 
 class Estimate(NamedTuple):
+    """A score. Its bounds are None if the examples give no interval, as for the precision of no predictions."""
+
     value: float
-    low: float
-    high: float
+    low: float | None
+    high: float | None
 
 
-def estimate_metrics(metrics: Mapping[str, Metric], outcomes: Outcomes) -> tuple[dict[str, Estimate], float]:
-    """Return each metric's value and interval, and the standard error of the mean of all the metrics."""
-    results = {name: _bootstrap(metric, outcomes) for name, metric in metrics.items()}
-    # All metrics see the same resamples, so their mean can be taken resample by resample.
-    means = [np.mean(values) for values in zip(*(resampled for _, resampled in results.values()), strict=False)]
-    return {name: estimate for name, (estimate, _) in results.items()}, float(np.std(means)) if means else 0.0
-
-
-def _bootstrap(metric: Metric, outcomes: Outcomes) -> tuple[Estimate, list[float]]:
-    """Return the estimate, and the metric's value on each resample."""
+def estimate_metric(metric: Metric, outcomes: Outcomes) -> Estimate:
     statistic = metric.statistic(outcomes)
     value = statistic(np.ones(len(outcomes.groups)))
+    bounds = metric.bounds(outcomes) if metric.bounds else (value, value)
+    if bounds is None:
+        return Estimate(value, None, None)
     resampled = []
     for weights in bootstrap_weights(outcomes.groups, metric.resamples, seed=0):
         with suppress(UndefinedScore):  # For example, a custom precision on a resample with no positive prediction.
             resampled.append(statistic(weights))
     resampled = resampled or [value]
-    bounds = [value, *np.percentile(resampled, [2.5, 97.5]).tolist()]
-    # Resampling can't see errors that did not happen: 20 correct out of 20 would give "100 to 100".
-    if metric.is_proportion:
-        bounds += wilson_interval(value, len(outcomes.groups))
-    if max(resampled) - min(resampled) < 1e-9 and round(value, 9) in metric.extremes:
-        bounds += wilson_interval(value, int(outcomes.groups.max()) + 1)
-    return Estimate(value, min(bounds), max(bounds)), resampled
+    groups = outcomes.group_count
+    percentiles = _percentiles(resampled, groups)
+    candidates = [value, *bounds, *percentiles]
+    if metric.is_share:
+        # The F1 of a small class is too low on average. Resamples have that bias twice, so take it out twice.
+        bias = float(np.mean(resampled)) - value
+        candidates += [min(100.0, max(0.0, bound - 2 * bias)) for bound in percentiles]
+        candidates += _bounds_of_share(value, float(np.var(resampled)), groups)
+    low = min(candidates)
+    high = max(candidates)
+    # Examples that all agree show nothing of the spread, unless the metric's range bounds it.
+    return Estimate(value, None, None) if math.isclose(low, high) else Estimate(value, low, high)
 
 
 def bootstrap_weights(groups: NDArray[np.int64], count: int, seed: int) -> Iterator[Weights]:
@@ -55,10 +59,16 @@ def bootstrap_weights(groups: NDArray[np.int64], count: int, seed: int) -> Itera
         yield np.bincount(generator.integers(size, size=size), minlength=size)[groups].astype(float)
 
 
-def wilson_interval(percent: float, trials: int) -> tuple[float, float]:
-    """Return the score interval of Wilson (1927) for a proportion, in percent."""
-    p = percent / 100
-    shrinkage = Z_95**2 / trials
-    centre = (p + shrinkage / 2) / (1 + shrinkage)
-    margin = math.sqrt(shrinkage * (p * (1 - p) + shrinkage / 4)) / (1 + shrinkage)
-    return max(0.0, 100 * (centre - margin)), min(100.0, 100 * (centre + margin))
+def _percentiles(resampled: list[float], groups: int) -> list[float]:
+    """Return the expanded percentile interval of Hesterberg (2015), which is wider for few groups, like Student's t."""
+    from scipy.special import ndtr, stdtrit
+
+    dof = max(1, groups - 1)
+    tail = ndtr(stdtrit(dof, 0.025) * math.sqrt(groups / dof))
+    return [float(bound) for bound in np.quantile(resampled, [tail, 1 - tail], method="weibull")]
+
+
+def _bounds_of_share(percent: float, variance: float, groups: int) -> list[float]:
+    """Return Wilson's bounds, for as many trials as would have this variance (Korn and Graubard, 1998)."""
+    trials = percent * (100 - percent) / max(variance, 1e-12)
+    return [100 * float(bound) for bound in share_bounds(percent / 100, max(groups, trials), groups)]

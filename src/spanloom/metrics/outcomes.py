@@ -18,8 +18,13 @@ class Outcomes:
     references: Sequence[Sequence[str]]  # Each example's correct answers, of which the first is its target.
     predictions: Sequence[str]
     groups: NDArray[np.int64]  # [N] ids from 0. The examples of a group are resampled together.
-    labels: Sequence[str] = ()  # If empty, the labels are the targets that occur.
+    labels: Sequence[str] = ()  # If empty, the labels are the targets and predictions that occur.
     explanations: "Outcomes | None" = None  # The same for the explanations. A missing one is "".
+    classes: Sequence[str] = ()  # the labels that an encoder chose among, which may include some that don't occur
+
+    @property
+    def group_count(self) -> int:
+        return int(self.groups.max()) + 1
 
     @property
     def targets(self) -> list[str]:
@@ -44,7 +49,7 @@ def parse_outcomes(lines: Iterable[Mapping[str, Any]], settings: Mapping[str, An
         explanations.append((line.get("explanations") or [""])[0])
     groups = np.array(group_ids, np.int64)
     explained = Outcomes(gold_explanations, explanations, groups) if settings["explains"] else None
-    return Outcomes(references, predictions, groups, settings["labels"], explained)
+    return Outcomes(references, predictions, groups, settings["labels"], explained, settings["classes"])
 
 
 def weighted_mean(values: Iterable[float], scale: float = 100) -> Statistic:

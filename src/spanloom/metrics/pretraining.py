@@ -16,6 +16,10 @@ class _Ratio(NamedTuple):
     method: str  # A description, which is stored with the score.
     transform: Callable[[float], float] = float
 
+    @property
+    def is_share(self) -> bool:
+        return self.transform is _percent
+
     def statistic(self, lines: Sequence[dict[str, Any]]) -> Statistic:
         numerators = np.array([line[self.numerator] for line in lines], float)
         denominators = np.array([line[self.denominator] for line in lines], float)

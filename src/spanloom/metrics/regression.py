@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from spanloom.metrics.bounds import Bounds, correlation_bounds, skewed_mean_bounds
 from spanloom.metrics.outcomes import Outcomes, Statistic, Weights, weighted_mean
 
 
@@ -27,13 +28,32 @@ def spearman(outcomes: Outcomes) -> Statistic:
     return lambda weights: _correlation(target_ranks(weights), predicted_ranks(weights), weights)
 
 
+def correlation_bounds_of(correlation: Callable[[Outcomes], Statistic], outcomes: Outcomes) -> Bounds:
+    rows = len(outcomes.groups)
+    low, high = correlation_bounds(correlation(outcomes)(np.ones(rows)) / 100, rows, outcomes.group_count)
+    return 100 * low, 100 * high
+
+
 def rmse(outcomes: Outcomes) -> Statistic:
-    mean_square = weighted_mean((_to_array(outcomes.targets) - _to_array(outcomes.predictions)) ** 2, scale=1)
+    mean_square = weighted_mean(_errors(outcomes) ** 2, scale=1)
     return lambda weights: math.sqrt(mean_square(weights))
 
 
+def rmse_bounds(outcomes: Outcomes) -> Bounds:
+    low, high = skewed_mean_bounds(_errors(outcomes) ** 2)
+    return math.sqrt(low), math.sqrt(high)
+
+
 def mae(outcomes: Outcomes) -> Statistic:
-    return weighted_mean(np.abs(_to_array(outcomes.targets) - _to_array(outcomes.predictions)), scale=1)
+    return weighted_mean(_errors(outcomes), scale=1)
+
+
+def mae_bounds(outcomes: Outcomes) -> Bounds:
+    return skewed_mean_bounds(_errors(outcomes))
+
+
+def _errors(outcomes: Outcomes) -> Weights:
+    return np.abs(_to_array(outcomes.targets) - _to_array(outcomes.predictions))
 
 
 def _to_array(texts: Sequence[str]) -> Weights:

@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtr, stdtrit
 
-from spanloom.metrics.intervals import Estimate
-
 # Three seeds often agree by luck, and the plain formula then covers only 90%. This factor was chosen in simulation.
 _DOF_SAFETY_FACTOR = 4
 
@@ -28,6 +26,12 @@ class RunScore(NamedTuple):
         return RunScore(self.value - other.value, self.resampled_values - other.resampled_values)
 
 
+class Mean(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
 class Difference(NamedTuple):
     value: float
     low: float
@@ -35,11 +39,11 @@ class Difference(NamedTuple):
     p: float  # The two-sided p-value.
 
 
-def mean_over_seeds(runs: Sequence[RunScore]) -> Estimate:
+def mean_over_seeds(runs: Sequence[RunScore]) -> Mean:
     mean = _mean(runs)
     error, dof = _standard_error(mean, [runs])
     margin = float(stdtrit(dof, 0.975)) * error
-    return Estimate(mean.value, mean.value - margin, mean.value + margin)
+    return Mean(mean.value, mean.value - margin, mean.value + margin)
 
 
 def compare_runs(runs: Sequence[RunScore], baseline: Sequence[RunScore], discordant: int, by_seed: bool) -> Difference:

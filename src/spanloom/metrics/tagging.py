@@ -1,36 +1,40 @@
 """Sequence tagging metrics. A target or a prediction is one tag per word, separated by spaces."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from spanloom.metrics.outcomes import Outcomes, Statistic, Weights
+from spanloom.metrics.counts import Occurrences, Tally, tally_labels
+from spanloom.metrics.outcomes import Outcomes, Statistic
 
 _BILOU_TO_BIOES = {"L": "E", "U": "S"}
 
 
-def word_statistic(metric: Callable[[Outcomes], Statistic], outcomes: Outcomes) -> Statistic:
-    """Apply a classification metric to the words. They are still resampled by sentence."""
+def word_accuracy(outcomes: Outcomes) -> Statistic:
+    tally = word_tally(outcomes)
+    return lambda weights: 100 * float(weights[tally.correct.rows].sum() / weights[tally.actual.rows].sum())
+
+
+def word_tally(outcomes: Outcomes) -> Tally:
+    """Tally the tag of each word. A missing tag is wrong, and is no class even if the task lists no `labels`."""
     targets, predictions = _split_tags(outcomes)
-    sentence_ids = np.repeat(np.arange(len(targets)), [len(tags) for tags in targets])
-    words = Outcomes([[tag] for tag in chain(*targets)], list(chain(*predictions)), sentence_ids, outcomes.labels)
-    statistic = metric(words)
-    return lambda weights: statistic(weights[sentence_ids])
+    correct = [
+        [tag for tag, predicted_tag in zip(actual, predicted, strict=True) if tag == predicted_tag]
+        for actual, predicted in zip(targets, predictions, strict=True)
+    ]
+    labels = outcomes.labels or sorted({tag for tags in targets + predictions for tag in tags if tag})
+    return tally_labels(targets, predictions, correct, replace(outcomes, labels=labels))
 
 
-def entity_statistic(measure: str, outcomes: Outcomes) -> Statistic:
-    """Score the "precision", "recall" or "f1" of entities. An entity is correct if its type, start and end all are."""
+def entity_tally(outcomes: Outcomes) -> Tally:
+    """Tally all entities as class 0. An entity is correct if its type, start and end all are."""
     targets, predictions = _split_tags(outcomes)
     pairs = zip(map(_find_entities, targets), map(_find_entities, predictions), strict=True)
-    counts = np.array([(len(actual), len(predicted), len(actual & predicted)) for actual, predicted in pairs], float)
-
-    def statistic(weights: Weights) -> float:
-        actual, predicted, correct = weights @ counts
-        total = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}[measure]
-        return float(100 * correct / total) if total else 0.0
-
-    return statistic
+    counts = np.array([(len(actual), len(predicted), len(actual & predicted)) for actual, predicted in pairs])
+    sides = [np.repeat(np.arange(len(counts)), column) for column in counts.T]
+    actual, predicted, correct = (Occurrences(rows, np.zeros_like(rows)) for rows in sides)
+    return Tally(actual, predicted, correct, 2, outcomes.groups)
 
 
 def _find_entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:

@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -14,6 +15,7 @@ from spanloom.reports.formats import write_comparison
 from spanloom.reports.groups import SeedGroup, group_by_experiment
 from spanloom.reports.stored_runs import ScoreKey, find_runs, is_within
 from spanloom.reports.tables import Comparison
+from spanloom.runs.corrections import corrected_results
 from spanloom.runs.sweeps import VARIANT
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
@@ -44,7 +46,7 @@ def compare(
         out: A local .html, .md, .csv, .tex or .json file to write, or a folder in which to write all five.
     """
     if price_per_hour is not None and not 0 <= price_per_hour < math.inf:
-        raise InputError("--price-per-hour can't be negative.")
+        raise InputError(f"--price-per-hour must be a finite number, 0 or more, but {price_per_hour} was given.")
     path = local_out_path(out)
     if path and path.name in ("results.json", "run.json", "sweep.json"):
         raise InputError(f"The name {path.name} is reserved for a run's files. Choose another --out.")
@@ -56,7 +58,8 @@ def compare(
         raise InputError(f"There is no split {split!r}. {suggest(split or '', SPLITS)}")
     if baseline and expand_user(baseline).is_dir():  # A baseline's folder need not be listed among the runs too.
         addresses.append(baseline)
-    groups = group_by_experiment(find_runs(addresses))
+    stored_runs = [replace(run, results=corrected_results(run.folder, run.results)) for run in find_runs(addresses)]
+    groups = group_by_experiment(stored_runs)
     best_of = [_resolve_best_of_key(name, groups) for name in best_of]
     tuned_keys = best_of + _dependent_keys(best_of, groups)
     groups, choices = _keep_best(groups, best_of, tuned_keys) if best_of else (groups, [])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from spanloom.errors import InputError
+from spanloom.metrics.bounds import Z_95
 from spanloom.metrics.catalogue import is_better_low, value_range
 from spanloom.metrics.seeds import Difference, RunScore, compare_runs, mean_over_seeds
 from spanloom.reports.resampling import Predictions
@@ -49,13 +50,16 @@ class SeedGroup:
         summary = {"value": first["value"], "low": first["low"], "high": first["high"], "sd": None}
         if len(entries) > 1:
             summary = {"value": self.mean(key), "low": None, "high": None, "sd": stdev(e["value"] for e in entries)}
-            if resampled := self._resample(key):
+            if self._has_intervals(key) and (resampled := self._resample(key)):
                 _, low, high = mean_over_seeds(resampled)
-                if low == high:  # As when all outputs are correct. A single run's interval allows for unseen errors.
-                    low, high = first["low"], first["high"]
+                # Each run's own interval allows for skew and for errors that did not occur. Add what that adds.
+                margins = np.array([(e["value"] - e["low"], e["high"] - e["value"]) for e in entries])
+                normal_margins = np.array([[Z_95 * run.resampled_values.std()] for run in resampled])
+                below, above = np.maximum(0, margins - normal_margins).mean(0).tolist()
                 minimum, maximum = value_range(self._metric_kind(key))
-                summary |= {"low": max(minimum, low), "high": min(maximum, high)}
+                summary |= {"low": max(minimum, low - below), "high": min(maximum, high + above)}
         return summary | {
+            "undefined": not self._has_intervals(key),
             "examples": round(fmean(entry["examples"] for entry in entries)),
             "seconds": fmean(entry["seconds"] for entry in entries),
             "outputs_not_labels": fmean(entry.get("outputs_not_labels", 0) for entry in entries),
@@ -63,8 +67,10 @@ class SeedGroup:
         }
 
     def paired_difference(self, key: ScoreKey, baseline: "SeedGroup", baseline_key: ScoreKey) -> Difference | None:
-        """Return this group's score minus the baseline's, or None if a custom metric prevents resampling."""
+        """Return this group's score minus the baseline's, or None for a custom metric or an undefined score."""
         self.require_same_examples(key, baseline, baseline_key)
+        if not (self._has_intervals(key) and baseline._has_intervals(baseline_key)):
+            return None
         resampled = self._resample(key)
         baseline_resampled = baseline._resample(baseline_key)
         if not (resampled and baseline_resampled):
@@ -90,6 +96,9 @@ class SeedGroup:
                 f"({sizes} rows), so they can't be paired. Give them the same files, labels, limit and split_seed, "
                 "and the same seeds if the split depends on the seed."
             )
+
+    def _has_intervals(self, key: ScoreKey) -> bool:
+        return all(run.scores[key]["low"] is not None for run in self.runs)
 
     def _example_hashes(self, key: ScoreKey) -> list[tuple[str, ...]]:
         return [tuple(predictions.examples_hash for predictions, _, _ in _score_parts(run, key)) for run in self.runs]

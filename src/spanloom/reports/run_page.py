@@ -8,6 +8,7 @@ from spanloom.reports.curves import training_charts
 from spanloom.reports.pages import render_page
 from spanloom.reports.samples import sample_predictions
 from spanloom.reports.tables import Table, score_cells, score_notes
+from spanloom.runs.corrections import corrected_results
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.storage.files import write_lines
@@ -23,7 +24,7 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
     scores = sorted(score_files.all(), key=lambda score: (score.task, score.step))
     if results:
         selected_step = results["best_step"]
-        entries = results["scores"]
+        entries = corrected_results(folder, results)["scores"]
     else:  # The run is unfinished, so show its best checkpoint so far.
         selected_step = record.best_step if record else None
         entries = [entry for score in scores if score.step == selected_step for entry in score.entries()]
@@ -84,7 +85,10 @@ def _validation_charts(scores: list[Score], selected_step: int | None) -> list[C
         steps = [score.step for score in history]
         marked_step = selected_step if selected_step in steps else None
         for metric in newest.metrics:
-            values, low, high = ([score.metrics[metric][key] for score in history] for key in ("value", "low", "high"))
+            estimates = [score.metrics[metric] for score in history]
+            values = [estimate["value"] for estimate in estimates]
+            # A score without an interval gets no error bar.
+            low, high = ([e["value"] if e[key] is None else e[key] for e in estimates] for key in ("low", "high"))
             series = Series(metric, steps, values, low, high, has_dots=len(history) <= 50)
             charts.append(make_chart(f"{task}: {metric}", "step", [series], marked_step))
     return charts

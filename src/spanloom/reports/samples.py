@@ -63,6 +63,9 @@ def _confusion_matrix(
     declared = score.settings["labels"] or score.settings["classes"]
     labels = [label for label in dict.fromkeys([*declared, *sorted(targets)]) if label]
     max_labels = _MAX_LABELS if declared else min(_MAX_LABELS, score.examples // 2)
+    if not score.settings["labels"]:  # Every prediction is then a class, and is shown as one if there is room.
+        with_predictions = list(dict.fromkeys([*labels, *sorted({text for _, text in pair_counts if text})]))
+        labels = with_predictions if len(with_predictions) <= max_labels else labels
     if not 1 < len(labels) <= max_labels or not any(targets):
         return [], {}
     counts = {label: [0] * (len(labels) + 1) for label in labels}  # The last column is for any other prediction.

@@ -33,13 +33,27 @@ def score_cells(score: dict[str, Any]) -> dict[str, str]:
         "split": score["split"],
         "metric": score["metric"],
         "score": f"{score['value']:.2f}",
-        "95% interval": "" if score["low"] is None else f"{score['low']:.2f} to {score['high']:.2f}",
+        "95% interval": format_interval(score),
         "examples": f"{score['examples']:,}",
     }
 
 
+def format_interval(score: dict[str, Any]) -> str:
+    if score["low"] is None:
+        return "none" if _is_undefined(score) else ""
+    return f"{score['low']:.2f} to {score['high']:.2f}"
+
+
+def _is_undefined(score: dict[str, Any]) -> bool:
+    """A row of a comparison says so itself, since it also lacks an interval if it averages a custom metric."""
+    return bool(score.get("undefined", score["low"] is None))
+
+
 def score_notes(scores: list[dict[str, Any]]) -> list[str]:
     notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if score.get("note")]
+    if undefined := dict.fromkeys(score["metric"] for score in scores if _is_undefined(score)):
+        reason = "the score is 0/0, as for a label that is never predicted, or the rows show no spread"
+        notes.append(f"{', '.join(undefined)}: there is no interval where {reason}.")
     return list(dict.fromkeys(notes))
 
 
@@ -76,8 +90,10 @@ def _footnotes(comparison: Comparison) -> list[str]:
     notes = score_notes(comparison["scores"])
     sizes_by_split = defaultdict(set)
     off_label_tasks = defaultdict(list)  # by run
+    undefined_metrics = {score["metric"] for score in comparison["scores"] if _is_undefined(score)}
     for score in comparison["scores"]:
-        if score["low"] is None or (score["baseline"] and not score["difference"]):
+        is_unsampled = score["low"] is None or (score["baseline"] and not score["difference"])
+        if is_unsampled and score["metric"] not in undefined_metrics:
             notes.append(f"{score['metric']} is a custom metric, whose code is not run here, so it is not resampled.")
         sizes_by_split[f"{score['task']}, {score['split']}"].add(score["examples"])
         if score["outputs_not_labels"] > score["examples"] / 2:

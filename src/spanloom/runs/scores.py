@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError
 from spanloom.runs.folder import RunFolder
+from spanloom.runs.rescoring import METRICS_VERSION, rescored
 from spanloom.storage.files import json_line, read_json, write_json, write_lines
 
 _REPORTED_SETTINGS: tuple[str, ...] = ("input", "input_length", "target_length", "scoring", "beams", "limit")
@@ -32,9 +34,9 @@ class Score:
     examples: int
     seconds: float
     counts: dict[str, int]  # how many outputs were truncated or could not be parsed
-    metrics: dict[str, dict[str, float]]  # each metric's value, low and high; empty for a split without labels
-    mean_error: float  # the standard error of the metrics' mean
+    metrics: dict[str, dict[str, Any]]  # the fields of each metric's `Estimate`; empty for a split without labels
     note: str  # a reason to doubt the score, or empty
+    version: int = METRICS_VERSION  # A score of an earlier version is computed again when it is read.
 
     def entries(self) -> list[dict[str, Any]]:
         """Return the score's entries for results.json, one for each metric."""
@@ -63,8 +65,7 @@ class ScoreFiles:
         write_lines(path, map(json_line, lines))
 
     def read_predictions(self, task: str, split: str, step: int) -> Iterator[dict[str, Any]]:
-        with self.predictions_path(task, split, step).open("rb") as file:
-            yield from map(json.loads, file)
+        return _read_lines(self.predictions_path(task, split, step))
 
     def write_score(self, score: Score) -> None:
         write_json(self.predictions_path(score.task, score.split, score.step).with_suffix(".json"), asdict(score))
@@ -95,9 +96,13 @@ class ScoreFiles:
 
     def write_summary(self, task: str, split: str, settings: dict[str, Any]) -> None:
         """Rewrite TASK-metrics.jsonl with a line for each step scored with `settings`, so that all are comparable."""
+        history = self.history(task, split, settings)
+        for score in history:  # Store what was computed again for an earlier version, so that it is done only once.
+            if _is_outdated(read_json(self.predictions_path(task, split, score.step).with_suffix(".json"))):
+                self.write_score(score)
         lines = [
             {"step": score.step} | {metric: estimate["value"] for metric, estimate in score.metrics.items()}
-            for score in self.history(task, split, settings)
+            for score in history
             if score.metrics
         ]
         path = self._folder / split / f"{file_stem(task)}-metrics.jsonl"
@@ -126,8 +131,26 @@ def file_stem(task: str) -> str:
     return task.replace("/", "_")
 
 
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def _is_outdated(document: dict[str, Any]) -> bool:
+    return bool(document.get("version", 1) < METRICS_VERSION)
+
+
 def _read_score(path: Path) -> Score | None:
     try:
-        return Score(**read_json(path))
-    except (InputError, TypeError):
-        return None  # The file is missing or damaged, so the score will be computed again.
+        document = read_json(path)
+        if _is_outdated(document):
+            document = _rescored_once(path.absolute(), json.dumps(document))
+        return Score(**document)
+    except (InputError, OSError, ValueError, LookupError, TypeError):
+        return None  # A file is missing or damaged, so the score will be computed again.
+
+
+@lru_cache(maxsize=4096)
+def _rescored_once(path: Path, text: str) -> dict[str, Any]:
+    """A run reads its scores after each validation. The file's `text` is in the key, in case it is replaced."""
+    return rescored(json.loads(text), _read_lines(path.with_suffix(".jsonl")))
