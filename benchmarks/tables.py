@@ -16,6 +16,8 @@ def print_header(*titles: str) -> None:
 
 def format_score(score: Mapping[str, Any], digits: int = 2) -> str:
     """Format one of a run's scores with its confidence interval."""
+    if score["low"] is None:
+        return f"{score['value']:.{digits}f}"
     return f"{score['value']:.{digits}f} ({score['low']:.{digits}f} to {score['high']:.{digits}f})"
 
 

@@ -25,7 +25,8 @@ def store_as_version_1(run, predictions, f1_macro):
         del score["version"]
         path.write_text(json.dumps(score | {"metrics": estimates, "mean_error": 1.0}))
     results = json.loads((run / "results.json").read_text())
-    del results["metrics_version"]
+    for entry in results["scores"]:
+        del entry["settings"]["version"]
     estimates["average"] = {"value": sum(values.values()) / 3}
     results["scores"] = [entry | estimates[entry["metric"]] for entry in results["scores"]]
     (run / "results.json").write_text(json.dumps(results))

@@ -36,7 +36,7 @@ def average_entry(name: str, groups: Sequence[Sequence[str]], scores: Iterable[S
         "high": value + margin("high") if has_interval else None,
         "examples": sum(score.examples for score in parts),
         "seconds": round(sum(score.seconds for score in parts), 3),
-        "settings": {"method": _METHOD, "tasks": [list(group) for group in groups]},
+        "settings": {"method": _METHOD, "tasks": [list(group) for group in groups], "version": parts[0].version},
     } | ({"note": f"see the note on {tasks_with_notes}"} if tasks_with_notes else {})
 
 

@@ -35,7 +35,7 @@ def _differ(stored: dict[str, Any], current: dict[str, Any]) -> bool:
 
 
 def _current_entries(folder: RunFolder, results: Results) -> list[dict[str, Any]]:
-    if results.get("metrics_version", 1) >= METRICS_VERSION:
+    if all(entry["settings"].get("version", 1) >= METRICS_VERSION for entry in results["scores"]):
         return list(results["scores"])
     files = ScoreFiles(folder.path)
     entries = [(entry, _current_entry(files, entry)) for entry in results["scores"]]

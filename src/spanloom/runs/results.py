@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from spanloom.runs.position import Position
-from spanloom.runs.rescoring import METRICS_VERSION
 
 Results = dict[str, Any]
 
@@ -31,5 +30,4 @@ def build_results(
         "cost": None if price_per_hour is None else round(price_per_hour * usage.machine_seconds / 3600, 6),
         "scores": scores,
         "train": {"steps": position.step, "tokens": position.tokens, "seconds": round(position.seconds, 3)},
-        "metrics_version": METRICS_VERSION,
     }

@@ -43,6 +43,7 @@ class Score:
         ids = {"task": self.task, "split": self.split, "step": self.step}
         size = {"examples": self.examples, "seconds": self.seconds} | self.counts
         settings = {key: self.settings[key] for key in _REPORTED_SETTINGS if key in self.settings}
+        settings["version"] = self.version
         note = {"note": self.note} if self.note else {}
         return [
             ids | {"metric": name} | self.metrics[name] | size | {"settings": {"method": method} | settings} | note
