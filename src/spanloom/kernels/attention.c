@@ -11,21 +11,38 @@
      bias                null, or [heads, 2 * max_keys - 1], indexed by key position - query position + max_keys - 1
      stats               [query tokens, heads, 2], the softmax's largest logit and 1 / its denominator */
 #define ATTENTION_ARGUMENTS                                                                                        \
-  i64 threads, i64 examples, i64 heads, i64 dim, i64 max_keys, i64 causal, i64 seed, i64 threshold,                \
-      const i64 *q_starts, const i64 *k_starts, const float *q, const float *k, const float *v, const float *bias, \
-      float *stats
+  i64 threads, i64 examples, i64 q_tokens, i64 k_tokens, i64 heads, i64 dim, i64 max_keys, i64 causal, i64 seed,   \
+      i64 threshold, const i64 *q_starts, const i64 *k_starts, const float *q, const float *k, const float *v,     \
+      const float *bias, float *stats
+
+/* Return whether the examples cover all tokens in order, and each fits the buffers and the bias. */
+static int are_starts_valid(i64 examples, i64 q_tokens, i64 k_tokens, i64 max_keys, i64 causal, const i64 *q_starts,
+                            const i64 *k_starts, const float *bias) {
+  for (i64 e = 0; e < examples; e++) {
+    i64 q_length = q_starts[e + 1] - q_starts[e], k_length = k_starts[e + 1] - k_starts[e];
+    if (q_length < 0 || k_length < 0 || k_length > max_keys) return 0;
+    if ((causal && q_length != k_length) || (bias && q_length > max_keys)) return 0;
+  }
+  return !q_starts[0] && !k_starts[0] && q_starts[examples] == q_tokens && k_starts[examples] == k_tokens;
+}
 
 /* Write dropout(softmax(q @ k.T + bias)) @ v to `out`, which is shaped like q, and fill `stats`. */
-void attention_forward(ATTENTION_ARGUMENTS, float *out) {
+int attention_forward(ATTENTION_ARGUMENTS, float *out) {
+  if (!are_starts_valid(examples, q_tokens, k_tokens, max_keys, causal, q_starts, k_starts, bias)) return BAD_INDEX;
   i64 stride = heads * dim;                       /* between tokens */
   i64 pitch = (ceil_div(max_keys, LANES) | 1) * LANES; /* between rows of weights */
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
+  int status = OK;
+#pragma omp parallel for num_threads(threads) reduction(| : status) collapse(2) schedule(dynamic)
   for (i64 e = 0; e < examples; e++)
     for (i64 h = 0; h < heads; h++) {
       i64 q_length = q_starts[e + 1] - q_starts[e], k_length = k_starts[e + 1] - k_starts[e];
       i64 k_offset = k_starts[e] * stride + h * dim;
       i64 transposed_size = packed_size(dim, max_keys);
       float *k_transposed = scratch(transposed_size + packed_size(max_keys, dim) + QUERY_BLOCK * pitch);
+      if (!k_transposed) {
+        status = NO_MEMORY;
+        continue;
+      }
       float *v_packed = k_transposed + transposed_size;
       float *weights = v_packed + packed_size(max_keys, dim);
       pack_panels(dim, k_length, (Matrix){k + k_offset, 1, stride}, k_transposed);
@@ -50,16 +67,19 @@ void attention_forward(ATTENTION_ARGUMENTS, float *out) {
         matmul_panels(queries, dim, keys, (Matrix){weights, pitch, 1}, v_packed, k_length, out + q_offset, stride, 0);
       }
     }
+  return status;
 }
 
 /* Write the gradients of q, k and v, given `grad_output`, which is shaped like q. `grad_bias` must start as zeros. It
    is [examples, heads, 2 * max_keys - 1], one copy per example, so that no two threads add to the same element. */
-void attention_backward(ATTENTION_ARGUMENTS, const float *grad_output, float *grad_q, float *grad_k, float *grad_v,
-                        float *grad_bias) {
+int attention_backward(ATTENTION_ARGUMENTS, const float *grad_output, float *grad_q, float *grad_k, float *grad_v,
+                       float *grad_bias) {
+  if (!are_starts_valid(examples, q_tokens, k_tokens, max_keys, causal, q_starts, k_starts, bias)) return BAD_INDEX;
   i64 stride = heads * dim;
   i64 pitch = (ceil_div(max_keys, LANES) | 1) * LANES;
   i64 bias_size = 2 * max_keys - 1;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
+  int status = OK;
+#pragma omp parallel for num_threads(threads) reduction(| : status) collapse(2) schedule(dynamic)
   for (i64 e = 0; e < examples; e++)
     for (i64 h = 0; h < heads; h++) {
       i64 q_length = q_starts[e + 1] - q_starts[e], k_length = k_starts[e + 1] - k_starts[e];
@@ -67,6 +87,10 @@ void attention_backward(ATTENTION_ARGUMENTS, const float *grad_output, float *gr
       i64 transposed_size = packed_size(dim, max_keys);
       float *k_transposed =
           scratch(2 * transposed_size + packed_size(max_keys + QUERY_BLOCK, dim) + 2 * QUERY_BLOCK * pitch);
+      if (!k_transposed) {
+        status = NO_MEMORY;
+        continue;
+      }
       float *v_transposed = k_transposed + transposed_size;
       float *k_packed = v_transposed + transposed_size;
       float *block = k_packed + packed_size(max_keys, dim); /* a packed block of q or of grad_output */
@@ -119,4 +143,5 @@ void attention_backward(ATTENTION_ARGUMENTS, const float *grad_output, float *gr
         matmul_panels(keys, dim, queries, (Matrix){weights, 1, pitch}, block, queries, grad_v + k_offset, stride, add);
       }
     }
+  return status;
 }

@@ -29,7 +29,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, offsets: SequenceOffsets, *dropout: int
     ) -> Tensor:
         ctx.examples = len(offsets.query_starts) - 1
-        sizes = ctx.examples, *q.shape[1:], offsets.max_keys
+        sizes = ctx.examples, len(q), len(k), *q.shape[1:], offsets.max_keys
         ctx.arguments = *sizes, offsets.causal, *dropout, offsets.query_starts, offsets.key_starts
         softmax_stats = q.new_empty(*q.shape[:2], 2, dtype=torch.float32)
         output = q.new_empty(q.shape, dtype=torch.float32)

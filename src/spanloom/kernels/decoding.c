@@ -18,16 +18,24 @@ INLINE vec reduce_sums(vec x[LANES]) {
      spans   [inputs, 2], where each input's tokens start and end
      q, out  [inputs, queries, heads, dim]
      k, v    [tokens, heads, dim] */
-void decode_cross_attention(i64 threads, i64 inputs, i64 queries, i64 heads, i64 dim, const i64 *spans, const float *q,
-                            const float *k, const float *v, float *out) {
+int decode_cross_attention(i64 threads, i64 inputs, i64 queries, i64 tokens, i64 heads, i64 dim, const i64 *spans,
+                           const float *q, const float *k, const float *v, float *out) {
+  for (i64 input = 0; input < inputs; input++)
+    if (spans[2 * input] < 0 || spans[2 * input] >= spans[2 * input + 1] || spans[2 * input + 1] > tokens)
+      return BAD_INDEX;
   i64 stride = heads * dim;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic, heads)
+  int status = OK;
+#pragma omp parallel for num_threads(threads) reduction(| : status) collapse(2) schedule(dynamic, heads)
   for (i64 input = 0; input < inputs; input++)
     for (i64 h = 0; h < heads; h++) {
       i64 length = spans[2 * input + 1] - spans[2 * input];
       i64 pitch = (ceil_div(length, LANES) | 1) * LANES; /* between rows of weights */
       i64 q_offset = input * queries * stride + h * dim, k_offset = spans[2 * input] * stride + h * dim;
       float *weights = scratch((queries + 3) * pitch);
+      if (!weights) {
+        status = NO_MEMORY;
+        continue;
+      }
       float max_logit;
       for (i64 j = 0; j < length; j += KEY_BLOCK)
         for (i64 i = 0; i < queries; i += 4) {
@@ -57,6 +65,7 @@ void decode_cross_attention(i64 threads, i64 inputs, i64 queries, i64 heads, i64
                         stride, j > 0, values);
           }
     }
+  return status;
 }
 
 /* Self-attention: add each row's new key and value to the KV cache, then attend to the row's `length` tokens.
@@ -65,14 +74,22 @@ void decode_cross_attention(i64 threads, i64 inputs, i64 queries, i64 heads, i64
      kv_cache     [max_length, slots, 2, heads, dim]
      bias         [heads, max_length], indexed by key position - query position + max_length - 1
      out          [rows, heads, dim] */
-void decode_self_attention(i64 threads, i64 rows, i64 heads, i64 dim, i64 length, i64 max_length, i64 slots,
-                           const i64 *cache_slots, const float *qkv, float *kv_cache, const float *bias, float *out) {
+int decode_self_attention(i64 threads, i64 rows, i64 heads, i64 dim, i64 length, i64 max_length, i64 slots,
+                          const i64 *cache_slots, const float *qkv, float *kv_cache, const float *bias, float *out) {
+  for (i64 row = 0; row < rows; row++)
+    for (i64 t = 0; t < length; t++)
+      if ((uint64_t)cache_slots[row * max_length + t] >= (uint64_t)slots) return BAD_INDEX;
   i64 stride = heads * dim;
   i64 pitch = ceil_div(length, LANES) * LANES; /* between rows of weights */
-#pragma omp parallel for num_threads(threads)
+  int status = OK;
+#pragma omp parallel for num_threads(threads) reduction(| : status)
   for (i64 row = 0; row < rows; row++) {
     const float *q = qkv + row * 3 * stride;
     float *weights = scratch(heads * pitch);
+    if (!weights) {
+      status = NO_MEMORY;
+      continue;
+    }
     float *out_row = out + row * stride;
     float max_logit;
 #define CACHED(t) (kv_cache + ((t) * slots + cache_slots[row * max_length + (t)]) * 2 * stride)
@@ -102,4 +119,5 @@ void decode_self_attention(i64 threads, i64 rows, i64 heads, i64 dim, i64 length
         }
     }
   }
+  return status;
 }

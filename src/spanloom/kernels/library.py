@@ -7,20 +7,30 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from spanloom.kernels.signatures import SIGNATURES
 from spanloom.storage.cache import get_or_build
 
 log = logging.getLogger(__name__)
 _SOURCE_FOLDER = Path(__file__).parent
 _GCC_OPTIONS = ("-O2", "-fopenmp", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC")
 TARGET = "-march=native"
+_NO_MEMORY = 1  # must equal NO_MEMORY in vectors.h
+_NUMBER_TYPES = {int: ctypes.c_int64, float: ctypes.c_double}
+
+
+class _Kernel(NamedTuple):
+    function: Callable[..., int]
+    check: Callable[..., None]
+    tensor_positions: list[tuple[int, bool]]  # where each tensor is among the arguments, and whether it may be None
 
 
 def cpu_info(field: str) -> str:
@@ -34,7 +44,7 @@ def cpu_info(field: str) -> str:
 
 
 def kernels_available() -> bool:
-    return _library() is not None
+    return _kernels() is not None
 
 
 def kernels_support(*tensors: Tensor | None, allow_bf16: bool = False) -> bool:
@@ -46,21 +56,45 @@ def kernels_support(*tensors: Tensor | None, allow_bf16: bool = False) -> bool:
 
 
 def call_kernel(name: str, *arguments: Tensor | int | float | None) -> None:
-    """Call the C function `name` with torch's number of threads, followed by `arguments`."""
-    getattr(_library(), name)(*map(_to_ctype, (torch.get_num_threads(), *arguments)))
+    """Check `arguments` against signatures.py, and call the C function `name` with torch's threads and them."""
+    kernels = _load_kernels(TARGET)
+    assert kernels is not None, "The caller must ask `kernels_support` first."
+    function, check, tensor_positions = kernels[name]
+    values: list[Any] = list(arguments)
+    try:
+        check(*arguments)
+        for position, is_optional in tensor_positions:
+            if values[position] is not None:
+                values[position] = values[position].data_ptr()
+            elif not is_optional:
+                raise ValueError(f"argument {position} must be a tensor, not None")
+    except ValueError as error:
+        raise ValueError(f"The kernel {name}: {error}.") from None
+    status = function(torch.get_num_threads(), *values)
+    if status == _NO_MEMORY:
+        raise torch.OutOfMemoryError(f"The kernel {name} ran out of memory.")
+    if status:
+        raise ValueError(f"The kernel {name}: an index points outside its tensor.")
 
 
-def _to_ctype(value: Tensor | int | float | None) -> Any:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
-
-
-def _library() -> ctypes.CDLL | None:
-    return None if os.environ.get("SPANLOOM_KERNELS") == "0" else _load_library(TARGET)
+def _kernels() -> dict[str, _Kernel] | None:
+    return None if os.environ.get("SPANLOOM_KERNELS") == "0" else _load_kernels(TARGET)
 
 
 @cache
+def _load_kernels(target: str) -> dict[str, _Kernel] | None:
+    library = _load_library(target)
+    return None if library is None else {name: _bind(library[name], check) for name, check in SIGNATURES.items()}
+
+
+def _bind(function: Any, check: Callable[..., None]) -> _Kernel:
+    """Give a C function the types with which `check` is annotated."""
+    types = [annotation for name, annotation in check.__annotations__.items() if name != "return"]
+    function.argtypes = [_NUMBER_TYPES.get(annotation, ctypes.c_void_p) for annotation in (int, *types)]
+    tensor_positions = [(index, kind is not Tensor) for index, kind in enumerate(types) if kind not in _NUMBER_TYPES]
+    return _Kernel(function, check, tensor_positions)
+
+
 def _load_library(target: str) -> ctypes.CDLL | None:
     # On Linux, torch has already loaded gcc's OpenMP runtime, so kernels built with gcc share torch's threads.
     compiler = shutil.which("gcc")
@@ -75,7 +109,7 @@ def _load_library(target: str) -> ctypes.CDLL | None:
         return {}
 
     try:
-        key = [sources, target, cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
+        key = [sources, _GCC_OPTIONS, target, cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
         return ctypes.CDLL(str(get_or_build("kernels", key, build).folder / "kernels.so"))
     except (OSError, subprocess.CalledProcessError) as error:
         output = str(getattr(error, "stderr", None) or error)

@@ -27,8 +27,9 @@ static void fused_panels(i64 rows, i64 columns, i64 depth, Matrix a, const float
 }
 
 /* One thread's part of `matmul`: c [rows, columns] from a [rows, depth] and at most BLOCK_COLUMNS columns of b. */
-static void matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, float *c, i64 c_stride, int accumulate) {
+static int matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, float *c, i64 c_stride, int accumulate) {
   float *panels = scratch(BLOCK_DEPTH * (BLOCK_COLUMNS + STRIP_ROWS));
+  if (!panels) return NO_MEMORY;
   float *strip = panels + BLOCK_DEPTH * BLOCK_COLUMNS;
   for (i64 k = 0, step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH)); k < depth; k += step) {
     i64 block_depth = min(step, depth - k);
@@ -49,41 +50,45 @@ static void matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, f
                    accumulate || k);
     }
   }
+  return OK;
 }
 
 /* Write a [rows, depth] @ b [depth, columns] to c, or add it if `accumulate`. One stride each of a and b must be 1. */
-void matmul(i64 threads, i64 rows, i64 columns, i64 depth, const float *a, i64 a_row_stride, i64 a_column_stride,
-            const float *b, i64 b_row_stride, i64 b_column_stride, float *c, i64 accumulate) {
+int matmul(i64 threads, i64 rows, i64 columns, i64 depth, const float *a, i64 a_row_stride, i64 a_column_stride,
+           const float *b, i64 b_row_stride, i64 b_column_stride, float *c, i64 accumulate) {
   /* Divide c into a grid of blocks, `across` by `down`, that the threads can share evenly. */
   i64 across = ceil_div(columns, BLOCK_COLUMNS), down = 1;
   while (across * down % threads && across * down < 8 * threads && rows > down * STRIP_ROWS) down++;
   i64 block_rows = ceil_div(ceil_div(rows, down), STRIP_ROWS) * STRIP_ROWS;
   i64 block_columns = ceil_div(ceil_div(columns, across), PANEL) * PANEL;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic) \
+  int status = OK;
+#pragma omp parallel for num_threads(threads) reduction(| : status) collapse(2) schedule(dynamic) \
     if (rows * columns * depth > 64 * MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < rows; i += block_rows)
     for (i64 j = 0; j < columns; j += block_columns)
-      matmul_block(min(block_rows, rows - i), min(block_columns, columns - j), depth,
-                   (Matrix){a + i * a_row_stride, a_row_stride, a_column_stride},
-                   (Matrix){b + j * b_column_stride, b_row_stride, b_column_stride}, c + i * columns + j, columns,
-                   accumulate);
+      status |= matmul_block(min(block_rows, rows - i), min(block_columns, columns - j), depth,
+                             (Matrix){a + i * a_row_stride, a_row_stride, a_column_stride},
+                             (Matrix){b + j * b_column_stride, b_row_stride, b_column_stride}, c + i * columns + j,
+                             columns, accumulate);
+  return status;
 }
 
 /* Pack each matrix of b [count, depth, columns] into `panels`, for `packed_matmul`. */
-void pack_matrices(i64 threads, i64 count, i64 depth, i64 columns, const float *b, i64 matrix_stride, i64 row_stride,
-                   i64 column_stride, float *panels) {
+int pack_matrices(i64 threads, i64 count, i64 depth, i64 columns, const float *b, i64 matrix_stride, i64 row_stride,
+                  i64 column_stride, float *panels) {
 #pragma omp parallel for num_threads(threads) collapse(2)
   for (i64 n = 0; n < count; n++)
     for (i64 j = 0; j < columns; j += PANEL)
       pack_panels(depth, min(PANEL, columns - j),
                   (Matrix){b + n * matrix_stride + j * column_stride, row_stride, column_stride},
                   panels + n * packed_size(depth, columns) + j * depth);
+  return OK;
 }
 
 /* Multiply a [rows, count, depth] by `count` packed matrices into c [rows, count, columns], adding if `accumulate`.
    This suits few rows: each panel is read from memory once, prefetched while the previous one is in use. */
-void packed_matmul(i64 threads, i64 rows, i64 count, i64 columns, i64 depth, const float *a, const float *panels,
-                   float *c, i64 accumulate) {
+int packed_matmul(i64 threads, i64 rows, i64 count, i64 columns, i64 depth, const float *a, const float *panels,
+                  float *c, i64 accumulate) {
 #pragma omp parallel for num_threads(threads) collapse(2) if (count * columns * depth > MIN_PARALLEL_SIZE)
   for (i64 n = 0; n < count; n++)
     for (i64 j = 0; j < columns; j += PANEL) {
@@ -93,4 +98,5 @@ void packed_matmul(i64 threads, i64 rows, i64 count, i64 columns, i64 depth, con
                    c + (i * count + n) * columns + j, count * columns, accumulate,
                    panel + depth * (PANEL + min(i / TILE_ROWS, PANEL / 16 - 1) * 16));
     }
+  return OK;
 }

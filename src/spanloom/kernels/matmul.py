@@ -1,6 +1,5 @@
 """Matrix multiplication that uses the fp32 C kernel where that is faster than torch's BLAS, and torch elsewhere."""
 
-import math
 from functools import cache
 from typing import Any, cast
 
@@ -9,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spanloom.kernels.library import call_kernel, cpu_info, kernels_support
-
-_MAX_PANEL = 64  # the largest value of PANEL in tiles.h
+from spanloom.kernels.signatures import panels_shape
 
 
 @cache
@@ -33,10 +31,16 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """Return `a @ b`, or add it in place to the contiguous matrix `add_to` and return that. Not differentiable."""
     if not _should_use_kernel(a, b, add_to):
         return a @ b if add_to is None else add_to.addmm_(a, b)
-    a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
+    a = _with_unit_stride(a)
+    b = _with_unit_stride(b)
     output = a.new_empty(len(a), b.shape[1]) if add_to is None else add_to
     call_kernel("matmul", *output.shape, len(b), a, *a.stride(), b, *b.stride(), output, add_to is not None)
     return output
+
+
+def _with_unit_stride(x: Tensor) -> Tensor:
+    """The kernels read a matrix in which either the rows or the columns are contiguous."""
+    return x if 1 in x.stride()[-2:] else x.clone(memory_format=torch.contiguous_format)
 
 
 class _Linear(torch.autograd.Function):
@@ -59,7 +63,8 @@ class PackedMatrices:
 
     def __init__(self, matrices: Tensor) -> None:
         self._count, self._depth, self._columns = matrices.shape
-        self._panels = matrices.new_empty(self._count, self._depth, math.ceil(self._columns / _MAX_PANEL) * _MAX_PANEL)
+        self._panels = matrices.new_empty(panels_shape(*matrices.shape))
+        matrices = _with_unit_stride(matrices)
         call_kernel("pack_matrices", *matrices.shape, matrices, *matrices.stride(), self._panels)
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:

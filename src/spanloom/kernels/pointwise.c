@@ -45,8 +45,8 @@ INLINE vec activate(i64 activation, vec x, vec *derivative) {
 
 /* Write dropout(activation(x) * gate) + residual to `out`. All are [size]. `gate` has the type of x, `residual` has the
    type of `out`, and either may be null. `seed` and `threshold` are as in `dropout_mask`. */
-void activation_forward(i64 threads, i64 size, i64 activation, i64 seed, i64 threshold, i64 is_bf16, i64 is_out_bf16,
-                        const void *x, const void *gate, const void *residual, void *out) {
+int activation_forward(i64 threads, i64 size, i64 activation, i64 seed, i64 threshold, i64 is_bf16, i64 is_out_bf16,
+                       const void *x, const void *gate, const void *residual, void *out) {
 #pragma omp parallel for num_threads(threads) if (size > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < size; i += LANES) {
     vec derivative;
@@ -55,11 +55,12 @@ void activation_forward(i64 threads, i64 size, i64 activation, i64 seed, i64 thr
     if (threshold) y *= dropout_mask(i, seed, threshold);
     store_as(out, is_out_bf16, i, size, residual ? y + load_as(residual, is_out_bf16, i, size) : y);
   }
+  return OK;
 }
 
 /* Write the gradients of x and `gate` for `activation_forward`. All are [size]. An ungated identity needs no x. */
-void activation_backward(i64 threads, i64 size, i64 activation, i64 seed, i64 threshold, i64 is_bf16, i64 is_out_bf16,
-                         const void *x, const void *gate, const void *grad_output, void *grad_x, void *grad_gate) {
+int activation_backward(i64 threads, i64 size, i64 activation, i64 seed, i64 threshold, i64 is_bf16, i64 is_out_bf16,
+                        const void *x, const void *gate, const void *grad_output, void *grad_x, void *grad_gate) {
 #pragma omp parallel for num_threads(threads) if (size > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < size; i += LANES) {
     vec derivative;
@@ -72,6 +73,7 @@ void activation_backward(i64 threads, i64 size, i64 activation, i64 seed, i64 th
     }
     store_as(grad_x, is_bf16, i, size, grad * derivative);
   }
+  return OK;
 }
 
 /* These loop over a row of `width` floats a vector at a time, and load or store the vector at column j. */
@@ -80,8 +82,8 @@ void activation_backward(i64 threads, i64 size, i64 activation, i64 seed, i64 th
 #define STORE(row, j, value) store((row) + j, width - j, value)
 
 /* Write the RMS norm of x [rows, width], times `weight` [width], to `out`, and 1 / RMS to `scales` [rows]. */
-void rms_norm_forward(i64 threads, i64 rows, i64 width, double epsilon, const float *x, const float *weight,
-                      float *scales, float *out) {
+int rms_norm_forward(i64 threads, i64 rows, i64 width, double epsilon, const float *x, const float *weight,
+                     float *scales, float *out) {
 #pragma omp parallel for num_threads(threads) if (rows * width > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < rows; i++) {
     vec squares = {0};
@@ -89,11 +91,12 @@ void rms_norm_forward(i64 threads, i64 rows, i64 width, double epsilon, const fl
     float scale = scales[i] = 1 / sqrtf(reduce_sum(squares) / width + (float)epsilon);
     FOR_COLUMNS(j) STORE(out + i * width, j, LOAD(x + i * width, j) * scale * LOAD(weight, j));
   }
+  return OK;
 }
 
 /* Write `grad_x` [rows, width], and add to `grad_weight` [rows / PARTIAL_ROWS, width], which must start as zeros. */
-void rms_norm_backward(i64 threads, i64 rows, i64 width, const float *x, const float *weight, const float *scales,
-                       const float *grad_output, float *grad_x, float *grad_weight) {
+int rms_norm_backward(i64 threads, i64 rows, i64 width, const float *x, const float *weight, const float *scales,
+                      const float *grad_output, float *grad_x, float *grad_weight) {
 #pragma omp parallel for num_threads(threads) schedule(static, PARTIAL_ROWS) if (rows * width > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < rows; i++) {
     const float *row = x + i * width, *grad = grad_output + i * width;
@@ -108,12 +111,13 @@ void rms_norm_backward(i64 threads, i64 rows, i64 width, const float *x, const f
       STORE(partial_sum, j, LOAD(partial_sum, j) + LOAD(grad, j) * normed);
     }
   }
+  return OK;
 }
 
 /* Replace `logits` [rows, width] with softmax(logits) * weights * (1 + 2 * z_loss * log_z), and write each row's
    logsumexp to `log_z`. `weights` and `log_z` are [rows]. */
-void weighted_softmax(i64 threads, i64 rows, i64 width, double z_loss, const float *weights, float *logits,
-                      float *log_z) {
+int weighted_softmax(i64 threads, i64 rows, i64 width, double z_loss, const float *weights, float *logits,
+                     float *log_z) {
 #pragma omp parallel for num_threads(threads) if (rows * width > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < rows; i++) {
     float max_logit;
@@ -123,12 +127,13 @@ void weighted_softmax(i64 threads, i64 rows, i64 width, double z_loss, const flo
     float scale = weights[i] * (1 + 2 * (float)z_loss * log_z[i]) / sum;
     FOR_COLUMNS(j) STORE(row, j, LOAD(row, j) * scale);
   }
+  return OK;
 }
 
 /* Sum the squares of x [rows, width] along each row into `row_sums` [rows], weighted by `weights` [width] unless null.
    Unless `column_sums` [rows / PARTIAL_ROWS, width] is null, sum them down the columns too. It must start as zeros. */
-void sum_squares(i64 threads, i64 rows, i64 width, const float *x, const float *weights, float *row_sums,
-                 float *column_sums) {
+int sum_squares(i64 threads, i64 rows, i64 width, const float *x, const float *weights, float *row_sums,
+                float *column_sums) {
 #pragma omp parallel for num_threads(threads) schedule(static, PARTIAL_ROWS) if (rows * width > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < rows; i++) {
     vec sum = {0};
@@ -140,13 +145,15 @@ void sum_squares(i64 threads, i64 rows, i64 width, const float *x, const float *
     }
     row_sums[i] = reduce_sum(sum);
   }
+  return OK;
 }
 
 /* Subtract x [rows, width], scaled by `row_scales` [rows] and `column_scales` [width], from `out` in place. */
-void subtract_scaled(i64 threads, i64 rows, i64 width, float *out, const float *x, const float *row_scales,
-                     const float *column_scales) {
+int subtract_scaled(i64 threads, i64 rows, i64 width, float *out, const float *x, const float *row_scales,
+                    const float *column_scales) {
 #pragma omp parallel for num_threads(threads) if (rows * width > MIN_PARALLEL_SIZE)
   for (i64 i = 0; i < rows; i++)
     FOR_COLUMNS(j) STORE(out + i * width, j,
                          LOAD(out + i * width, j) - LOAD(x + i * width, j) * row_scales[i] * LOAD(column_scales, j));
+  return OK;
 }

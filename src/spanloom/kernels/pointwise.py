@@ -1,6 +1,5 @@
 """Activations with dropout, RMS norm, the loss's softmax and Adafactor's sums, each fused into one pass over memory."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from spanloom.kernels.library import call_kernel
+from spanloom.kernels.signatures import partial_sums_shape
 
 ACTIVATIONS = ("identity", "relu", "gelu-tanh", "silu")  # in the order of the enum in pointwise.c
-_PARTIAL_ROWS = 64  # must equal PARTIAL_ROWS in pointwise.c
 
 
 class _Activate(torch.autograd.Function):
@@ -49,6 +48,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
+        weight = weight.contiguous()
         scales = x.new_empty(len(x))
         output = torch.empty_like(x)
         call_kernel("rms_norm_forward", *x.shape, float(epsilon), x, weight, scales, output)
@@ -103,5 +103,4 @@ class GradientSquares:
 
 
 def _new_partial_sums(x: Tensor) -> Tensor:
-    """Return the zeros into which a kernel sums the columns of `x`: one row for each block of its rows."""
-    return x.new_zeros(math.ceil(len(x) / _PARTIAL_ROWS), x.shape[1])
+    return x.new_zeros(partial_sums_shape(*x.shape))

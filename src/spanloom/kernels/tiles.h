@@ -95,15 +95,17 @@ static void pack_panels(i64 depth, i64 columns, Matrix b, float *panels) {
 /* Return the number of floats in the panels of a [depth, columns] matrix. */
 INLINE i64 packed_size(i64 depth, i64 columns) { return depth * ceil_div(columns, PANEL) * PANEL; }
 
-/* Return a buffer of at least `size` floats, which the calling thread reuses from call to call. */
+/* Return a buffer of at least `size` floats, which the calling thread reuses from call to call, or null. */
 static float *scratch(i64 size) {
   static __thread float *buffer;
   static __thread i64 capacity;
+#ifdef __SANITIZE_ADDRESS__
+  if (size < capacity) capacity = 0; /* A larger buffer would hide an overrun. */
+#endif
   if (size > capacity) {
     free(buffer);
-    capacity = size;
     buffer = aligned_alloc(64, ceil_div(size, 16) * 64);
-    if (!buffer) abort();
+    capacity = buffer ? size : 0;
   }
   return buffer;
 }

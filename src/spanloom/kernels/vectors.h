@@ -20,13 +20,18 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLLED /* Unrolled loops take long to instrument. */
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN_PARALLEL_SIZE 16384 /* Up to this many elements, one thread does the work. */
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+enum { OK, NO_MEMORY, BAD_INDEX }; /* What a kernel returns. */
 static const ivec LANE = LANE_INDICES;
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
@@ -39,7 +44,16 @@ INLINE vec maximum(vec a, vec b) { return where(a > b, a, b); }
 INLINE ivec first_lanes(i64 count) { return LANE < (int32_t)min(count, LANES); }
 
 /* `load` and `store` touch at most `count` floats, so they are safe at the end of an array. Other lanes load as 0. */
-#if LANES == 16
+#ifdef __SANITIZE_ADDRESS__ /* It can't see masked loads and stores. */
+static vec load(const float *address, i64 count) {
+  vec x = {0};
+  __builtin_memcpy(&x, address, min(count, LANES) * sizeof(float));
+  return x;
+}
+static void store(float *address, i64 count, vec x) {
+  __builtin_memcpy(address, &x, min(count, LANES) * sizeof(float));
+}
+#elif LANES == 16
 INLINE vec load(const float *address, i64 count) {
   return count >= LANES ? *(const vec *)address : (vec)_mm512_maskz_loadu_ps((1u << count) - 1, address);
 }

@@ -99,10 +99,11 @@ class NativeState:
         sizes = len(tokens), heads, head_width, self._length, limit, slots
         x = model.embedding(tokens)
         attended = x.new_empty(len(x), heads * head_width)
+        cache_slots = self._history.flatten(0, 1)
         for packed, cache, memory in zip(self._decoder.blocks, self._cache, self._memory, strict=True):
             block = packed.block
             qkv = packed.qkv(block.self_attention.norm(x))
-            call_kernel("decode_self_attention", *sizes, self._history, qkv, cache, self._bias, attended)
+            call_kernel("decode_self_attention", *sizes, cache_slots, qkv, cache, self._bias, attended)
             packed.o(attended, add_to=x)
             q = packed.cross_q(block.cross_attention.norm(x))
             packed.cross_o(self._cross_attend(q, packed, memory), add_to=x)
@@ -122,13 +123,14 @@ class NativeState:
         """[R * B, H * E] -> [R * B, H * E]"""
         config = self._decoder.model.config
         rows, beams, _ = self._history.shape
-        sizes = beams, config.num_heads, config.d_kv
+        tokens = memory[0].shape[0]
+        sizes = beams, tokens, config.num_heads, config.d_kv
         if self._is_absorbed:
-            q = packed.absorbed[0](q)
-            sizes = beams * config.num_heads, 1, config.d_model
+            q = packed.absorbed[0](q).view(-1, config.d_model)
+            sizes = beams * config.num_heads, tokens, 1, config.d_model
         result = torch.empty_like(q)
         call_kernel("decode_cross_attention", rows, *sizes, self._bounds, q, *memory, result)
-        return packed.absorbed[1](result) if self._is_absorbed else result
+        return packed.absorbed[1](result.view(rows * beams, -1)) if self._is_absorbed else result
 
 
 def _encode(model: T5, inputs: Sequence[Ids]) -> Tensor:
