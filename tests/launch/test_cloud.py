@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -108,3 +109,31 @@ def test_every_input_is_uploaded_or_the_job_is_rejected(recipe, cluster, tiny_mo
     (tmp_path / ".gitignore").write_text("*.safetensors\n")
     with pytest.raises(InputError, match=r"would not upload .*model\.safetensors"):
         dry_run(recipe, cluster)
+
+
+def test_a_tpu_job_starts_a_rank_for_each_chip_and_a_stop_is_not_an_error(recipe, cluster, tmp_path):
+    (tmp_path / "spanloom-venv/bin").mkdir(parents=True)
+    (tmp_path / "spanloom-venv/bin/activate").write_text(
+        "python() {\n"
+        '  if [ "$2" = torch.tpu.distributed ]; then printf \'TORCH_TPU_TOPOLOGY="2,4,1"\\nWORLD_SIZE=8\\n\'\n'
+        '  else printenv TORCH_TPU_TOPOLOGY; printf "%s\\n" "$@"; return 75; fi\n'
+        "}"
+    )
+    task_file = YAML(typ="safe").load(dry_run(recipe, cluster, accelerators="tpu-v6e-8")["file"])
+    node_env = {"HOME": str(tmp_path), "SKYPILOT_NODE_IPS": "127.0.0.1", "SKYPILOT_NODE_RANK": "0"}
+    process = subprocess.run(
+        ["bash", "-c", task_file["run"]], env=os.environ | node_env, capture_output=True, text=True
+    )
+    assert {"2,4,1", "spanloom.launch.torchrun", "--nnodes=1", "--nproc-per-node=8"} <= set(process.stdout.split())
+    assert [process.returncode] == task_file["resources"]["job_recovery"]["recover_on_exit_codes"]
+
+
+@pytest.mark.parametrize(
+    ("accelerators", "nodes"),
+    [("tpu-v6e-16", 1), ("v5e-256", 1), ("v5p-16", 1), ("v6e-8", 2), ("v3-32", 1), ("v4-32", 1)],
+)
+def test_a_tpu_job_on_several_hosts_is_refused_with_a_type_that_works(recipe, cluster, accelerators, nodes):
+    with pytest.raises(InputError, match="one host") as refusal:
+        dry_run(recipe, cluster, accelerators=accelerators, nodes=nodes)
+    advised = re.findall(r"tpu-v\w+-\d+", str(refusal.value))[-1]
+    assert f"accelerators: {advised}" in dry_run(recipe, cluster, accelerators=advised)["file"].replace('"', "")

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from spanloom.errors import InputError, SpanloomError
+from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.launch import jobs
 from spanloom.launch.jobs import Job, JobRecord, JobStatus, Line, drop_empty, run_program
 from spanloom.recipe.loading import to_yaml
@@ -20,6 +20,8 @@ from spanloom.storage.stores import is_url
 _REMOTE_RECIPE = Path("/tmp/spanloom", jobs.RECIPE_FILE)
 # A job that mentions a key needs that extra of Spanloom installed.
 _EXTRAS = {"s3://": "s3", "gs://": "gcs", "gcs://": "gcs", "wandb:": "wandb", "https://": "http", "http://": "http"}
+# The largest slice that is a single host, in the unit of the type's name: chips, or for a v5p cores.
+_SINGLE_HOST_SIZE = 8
 # The machine's Python may be too old, so make an environment with uv, which SkyPilot installs.
 _CREATE_VENV = "uv venv --seed --allow-existing --python 3.12 ~/spanloom-venv"
 _ACTIVATE_VENV = "source ~/spanloom-venv/bin/activate"
@@ -36,7 +38,7 @@ class Cloud(jobs.Launcher):
     spot: bool = False
     setup: jobs.OneOrMore = Field(default_factory=list)
     secrets: list[jobs.EnvName] = Field(default_factory=list)  # Local environment variables to pass to the job.
-    restarts: Natural = 3  # This counts errors only. A pre-empted job always restarts.
+    restarts: Natural = 3  # This counts errors only. A job that is pre-empted or stopped always restarts.
 
     @field_validator("accelerators")
     @classmethod
@@ -45,10 +47,10 @@ class Cloud(jobs.Launcher):
         tpu = (name or "").lower().removeprefix("tpu-")
         if match := re.fullmatch(r"(v[234])-(\d+)", tpu):
             generation, cores = match.groups()
-            chips = max(1, int(cores) // 2)
-            nearest = {"v2": f"v5litepod-{chips}", "v3": f"v6e-{chips}", "v4": f"v5p-{cores}"}[generation]
+            chips = min(max(1, int(cores) // 2), _SINGLE_HOST_SIZE)
+            nearest = {"v2": f"v5litepod-{chips}", "v3": f"v6e-{chips}", "v4": f"v5p-{_SINGLE_HOST_SIZE}"}[generation]
             raise ValueError(
-                f"torch-tpu needs a v5e or newer. The nearest to {name}, with as many chips and no less memory, is "
+                f"torch-tpu needs a v5e or newer. The nearest to {name} on one host, with no less memory in a chip, is "
                 f"tpu-{nearest}. `spanloom plan --on {tpu}` still gives an estimate."
             )
         is_tpu = re.fullmatch(r"v\d\w*-\d+", tpu) and not tpu.startswith("v100")
@@ -63,7 +65,20 @@ class Cloud(jobs.Launcher):
         count = (self.accelerators or "").partition(":")[2]
         return int(count) if count.isdecimal() and not self.is_tpu else 1
 
+    @property
+    def device(self) -> str | None:
+        if self.is_tpu:
+            return "tpu"
+        return "cuda" if self.accelerators else None
+
     def check(self, job: Job) -> None:
+        tpu_type, _, size = (self.accelerators or "").rpartition("-")
+        is_multi_host = self.nodes > 1 or (size.isdecimal() and int(size) > _SINGLE_HOST_SIZE)
+        if self.is_tpu and is_multi_host and not job.corpus_arguments:
+            raise InputError(
+                "A TPU job must fit on one host, as torch-tpu can't find the other hosts of a slice under SkyPilot. "
+                f"Set cloud.accelerators to {tpu_type}-{_SINGLE_HOST_SIZE} or a smaller one, and cloud.nodes to 1."
+            )
         for option, path in job.outputs.items():
             if not jobs.is_in_bucket(path):
                 raise InputError(f"{path} would vanish with its machine. Put {option} in a bucket: gs://BUCKET/runs/a.")
@@ -86,7 +101,7 @@ class Cloud(jobs.Launcher):
             "memory": self.memory,
             "disk_size": self.disk_gb,
             "use_spot": self.spot,
-            "job_recovery": {"max_restarts_on_errors": self.restarts},
+            "job_recovery": {"max_restarts_on_errors": self.restarts, "recover_on_exit_codes": [Stopped.exit_code]},
         }
         if uses_tpu and "v5litepod" in str(self.accelerators):
             resources["accelerator_args"] = {"runtime_version": "v2-alpha-tpuv5-lite"}
@@ -142,12 +157,12 @@ class Cloud(jobs.Launcher):
         if self.nodes == 1 and not self.is_tpu:
             return [f"{python} {arguments}"]
         lines = ['nodes=$(echo "$SKYPILOT_NODE_IPS" | wc -l); leader=$(echo "$SKYPILOT_NODE_IPS" | head -n 1)']
-        if self.is_tpu:  # Export the slice's topology and WORLD_SIZE.
-            lines.append(f"eval \"$({python} -m torch.tpu.distributed | sed 's/^/export /')\"")
-        processes = '"$((WORLD_SIZE / nodes))"' if self.is_tpu else self.processes_per_node
+        if self.is_tpu:  # Export the host's topology and WORLD_SIZE. The assignment fails if torch-tpu does.
+            lines += [f"tpu_env=$({python} -m torch.tpu.distributed)", 'set -a; eval "$tpu_env"; set +a']
+        processes = '"$WORLD_SIZE"' if self.is_tpu else self.processes_per_node
         options = '--nnodes="$nodes" --node-rank="$SKYPILOT_NODE_RANK" --master-addr="$leader"'
         options += f" --master-port={jobs.MASTER_PORT} --nproc-per-node={processes}"
-        return [*lines, f"{python} -m torch.distributed.run {options} {jobs.escape_dollars(arguments)}"]
+        return [*lines, f"{python} -m {jobs.TORCHRUN} {options} {jobs.escape_dollars(arguments)}"]
 
 
 def _queue_entries(name: str) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import logging
 import os
 from typing import Any
 
+from spanloom.launch.settings import Cluster
 from spanloom.metrics.custom import IMPORT_PATH
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
@@ -17,8 +18,8 @@ from spanloom.storage.stores import is_url
 log = logging.getLogger(__name__)
 
 
-def freeze_recipe(document: Document, plan: Plan | None, devices: int) -> dict[str, Any]:
-    """Return the recipe's values for `devices` devices. With a plan, fill in defaults and pin hub models to commits."""
+def freeze_recipe(document: Document, plan: Plan | None, cluster: Cluster) -> dict[str, Any]:
+    """Return the recipe's values for the cluster. With a plan, fill in defaults and pin hub models to commits."""
     values = plan.recipe.as_written() if plan and plan.steps else resolve_values(document)
     model = values.get("model")
     model = dict(model) if isinstance(model, dict) else {"from": model}
@@ -26,10 +27,21 @@ def freeze_recipe(document: Document, plan: Plan | None, devices: int) -> dict[s
         name = hub_name(str(value or "")) if find_key(("model", key)).path == "model" else ""
         if plan and name and not is_url(name) and not os.path.isabs(name):  # noqa: PTH117
             model[key] = HubModel(name).pinned_name
-    hardware = dict(values.get("hardware") or {})
+    return values | {"model": model, "hardware": _freeze_hardware(values.get("hardware") or {}, cluster)}
+
+
+def _freeze_hardware(hardware: dict[str, Any], cluster: Cluster) -> dict[str, Any]:
+    """Name the accelerators that the job pays for, so that it fails if torch can't see them and does not use a CPU."""
+    devices = cluster.devices
     if hardware.get("devices", 1) not in (1, devices):
         log.warning("hardware.devices is %s, but the cluster file gives the job %d.", hardware["devices"], devices)
-    return values | {"model": model, "hardware": hardware | {"devices": devices}}
+    device = hardware.get("device") or "auto"
+    requested = cluster.launcher.device
+    if requested and device == "auto":
+        device = requested
+    elif requested and device != requested:
+        log.warning("hardware.device is %s, so the job's %s devices will be idle.", device, requested.upper())
+    return hardware | {"device": device, "devices": devices}
 
 
 def local_inputs(recipe: Recipe) -> list[str]:

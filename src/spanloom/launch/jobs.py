@@ -22,6 +22,7 @@ from spanloom.storage.stores import is_rclone, is_url
 RECIPE_FILE = "recipe.yaml"
 RECORD_FILE = "job.json"
 MASTER_PORT = 29500
+TORCHRUN = "spanloom.launch.torchrun"  # the module that starts the ranks of a node
 GRACE_SECONDS = 300  # A run has this long after SIGTERM to save a checkpoint.
 SHUTDOWN_ENV = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(GRACE_SECONDS)}  # An older torchrun ignores this and allows 30.
 JobRecord = dict[str, Any]  # Its keys are name, out, parts, ids, plan, sweep, submitted and cluster.
@@ -92,6 +93,11 @@ class Launcher(Settings):
     @property
     @abstractmethod
     def processes_per_node(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def device(self) -> str | None:
+        """The `hardware.device` of the accelerators that the job asks for, if any."""
 
     @abstractmethod
     def check(self, job: Job) -> None:

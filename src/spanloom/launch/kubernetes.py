@@ -36,6 +36,10 @@ class Kubernetes(jobs.Launcher):
     def processes_per_node(self) -> int:
         return self.gpus or 1
 
+    @property
+    def device(self) -> str | None:
+        return "cuda" if self.gpus else None
+
     def pin_context(self) -> Self:
         """Return a copy with kubectl's current context and namespace, to find the job after those change."""
         try:
@@ -120,7 +124,7 @@ class Kubernetes(jobs.Launcher):
         elif self.nodes > 1:
             options = [f"--nnodes={self.nodes}", f"--nproc-per-node={self.processes_per_node}"]
             options += [f"--master-addr={job.name}-0.{job.name}", f"--master-port={jobs.MASTER_PORT}"]
-            torchrun = ["-m", "torch.distributed.run", *options, f"--node-rank={pod_index}"]
+            torchrun = ["-m", jobs.TORCHRUN, *options, f"--node-rank={pod_index}"]
             arguments = [*torchrun, *map(escape_dollars, arguments)]  # Escape again: torchrun expands them too.
         env = jobs.SHUTDOWN_ENV | self._cache_env(job) | self.env
         limits = {"cpu": self.cpus, "memory": self.memory, "nvidia.com/gpu": self.gpus if job.recipe else 0}

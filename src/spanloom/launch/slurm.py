@@ -15,6 +15,8 @@ from spanloom.launch.jobs import Job, JobRecord, JobStatus, Launcher, Line, OneO
 from spanloom.settings import Count, Natural, invalid_key, parse_duration
 
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")  # M, M:S, H:M:S, D-H, D-H:M or D-H:M:S
+# sbatch's ways to ask for one GPU or more, such as --gpus-per-node=a100:2, -G 1 and --gres=gpu:4.
+_GPU_OPTION = re.compile(r"(^|\s)(-G|--gpus(-per-\w+)?[= ]|--gres[= ](\S*,)?gpu\b)(?!\s*(\S*:)?0(\s|,|$))")
 _ERROR_STATES = ("FAILED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")
 _ENDED_STATES = ("COMPLETED", "CANCELLED", "PREEMPTED", *_ERROR_STATES)
 # Forward the warning signal to srun. bash runs a trap only while it waits, and the signal ends that wait.
@@ -90,6 +92,11 @@ class Slurm(Launcher):
     @property
     def processes_per_node(self) -> int:
         return self.processes or self.gpu_count or 1
+
+    @property
+    def device(self) -> str | None:
+        has_gpu_option = any(map(_GPU_OPTION.search, self.options))
+        return "cuda" if self.gpu_count or has_gpu_option else None
 
     def check(self, job: Job) -> None:
         if not f"{job.out}{job.folder}".isprintable():

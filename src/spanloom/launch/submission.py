@@ -14,6 +14,7 @@ from spanloom.estimates.accelerators import chips, find_machine
 from spanloom.launch.frozen_recipe import freeze_recipe, local_inputs
 from spanloom.launch.job_control import launcher_of
 from spanloom.launch.jobs import RECIPE_FILE, RECORD_FILE, Job, JobRecord, read_records
+from spanloom.launch.pinned_data import DataPinner
 from spanloom.launch.settings import SECTIONS, Cluster, read_cluster
 from spanloom.models.released import hub_name
 from spanloom.planning.plan import Plan
@@ -69,9 +70,11 @@ def submit(
     # Check every job before submitting any. A plain recipe is treated as a single unnamed member.
     checked_recipes: dict[str, Recipe] = {}
     jobs = []
+    pinner = DataPinner()
     for member in members or [Member("", {}, load_recipe(recipe, overrides)[1])]:
         if cluster.price_per_hour is not None:
             apply_overrides(member.document, {"hardware.price_per_hour": cluster.price_per_hour})
+        member = replace(member, document=pinner.pin_recipe(member.document))
         document = resolve_after(member, sweep).document
         job = _checked_job(parse_recipe(document), sweep.address_of(member.name) if members else out, cluster)
         if member.after and cluster.kubernetes and not is_out_visible:
@@ -80,7 +83,7 @@ def submit(
         can_start = not member.after or bool(sweep.results_of(member.after))
         to_plan = replace(member, document=document, after=None) if can_start else member
         plan, estimate = _plan_member(to_plan, checked_recipes, cluster, job, progress)
-        frozen = freeze_recipe(document, plan if can_start else None, cluster.devices)
+        frozen = freeze_recipe(document, plan if can_start else None, cluster)
         jobs.append((member, replace(job, recipe=to_yaml(frozen) + "\n"), estimate))
     if members and not dry_run and (is_out_visible or cluster.slurm):
         sweep.require_usable()
@@ -107,8 +110,9 @@ def submit_corpus(to: PathOrUrl, parts: int, dry_run: bool = False, **options: A
     if not 1 <= parts <= 10_000:
         raise InputError("--parts must be between 1 and 10,000.")
     cluster = read_cluster(to)
-    files = [_absolute_location(path) for path in options["files"]]
-    validation = [_absolute_location(path) for path in options.get("validation") or ()]
+    pinner = DataPinner()
+    files = [pinner.pin(_absolute_location(path)) for path in options["files"]]
+    validation = [pinner.pin(_absolute_location(path)) for path in options.get("validation") or ()]
     tokenizer = options["tokenizer"]
     find_tokenizer(tokenizer)  # Fail here rather than in the queue, and fill the cache.
     is_on_hub = not is_url(hub_name(tokenizer)) and not expand_user(tokenizer).exists()
@@ -145,7 +149,7 @@ def _plan_member(
     """Check the member, download its inputs and add it to `checked_recipes`. Estimate it if the chip is known."""
     for mount in cluster.kubernetes.volumes if cluster.kubernetes else ():
         if not Path(mount).exists() and any(Path(path).is_relative_to(mount) for path in job.inputs):
-            log.warning("%s is not mounted here, so the recipe's data is not checked and nothing is pinned.", mount)
+            log.warning("%s is not mounted here, so the recipe's data is not checked and no model is pinned.", mount)
             return None, None
     table = chips()
     chip = cluster.accelerator or (cluster.slurm and cluster.slurm.gpus.rpartition(":")[0])
