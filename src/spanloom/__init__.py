@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.progress import Progress
+from spanloom.signals import require_posix
 from spanloom.version import __version__
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'spanloom' has no attribute {name!r}")
+    require_posix()
     return getattr(import_module("spanloom." + _MODULES.get(name, f"api.{name}")), name)
 
 

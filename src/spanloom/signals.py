@@ -2,11 +2,20 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from typing import Any, Self
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from spanloom.errors import SpanloomError
+
+STOP_SIGNALS = {getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)}
+
+
+def require_posix() -> None:
+    """Refuse Windows, which lacks the signals, locks and file operations that a run relies on."""
+    if sys.platform == "win32" or not hasattr(signal, "SIGUSR1"):
+        raise SpanloomError("On Windows, Spanloom needs WSL: run `wsl --install`, and install Spanloom inside it.")
 
 
 class StopRequest:

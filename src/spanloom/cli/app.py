@@ -20,6 +20,7 @@ from spanloom.cli.output import print_json, print_json_or_text, print_results
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import exit_with_parent
+from spanloom.signals import STOP_SIGNALS, require_posix
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -162,9 +163,10 @@ def main() -> None:
     terminal.install()
     if parent_pid := os.environ.pop("SPANLOOM_PARENT", None):  # A sweep started this process for one of its members.
         exit_with_parent(int(parent_pid))
-    for signal_number in (signal.SIGTERM, signal.SIGUSR1):  # They act like Ctrl-C until a run installs its handlers.
+    for signal_number in STOP_SIGNALS - {signal.SIGINT}:  # They act like Ctrl-C until a run installs its handlers.
         signal.signal(signal_number, signal.default_int_handler)
     try:
+        require_posix()
         app(repeat_validation_flag(sys.argv[1:]), prog_name="spanloom")
     except SpanloomError as error:
         terminal.print(str(error) if isinstance(error, Stopped) else f"Error: {error}")
@@ -173,5 +175,8 @@ def main() -> None:
         terminal.print(f"Error: {error}. Everything saved earlier is intact.")
         sys.exit(InputError.exit_code if isinstance(error, PermissionError | NotADirectoryError) else 1)
     except SystemExit as error:
-        # 130 is Ctrl-C outside a run's safe points. No half-written file is ever committed, so the run can resume.
-        sys.exit(Stopped.exit_code if error.code == 130 else error.code)
+        if error.code != 130:
+            raise
+        # This is Ctrl-C or a signal outside a run's safe points. No half-written file is ever committed.
+        terminal.print("Stopped before the end. Everything saved earlier is intact. To finish, run the same command.")
+        sys.exit(Stopped.exit_code)
