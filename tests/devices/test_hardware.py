@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 
 from spanloom.devices import hardware
 from spanloom.devices.hardware import Hardware
@@ -49,3 +50,23 @@ def test_the_advice_for_a_model_that_does_not_fit_lists_what_would_help():
     assert re.fullmatch(
         r"It would fit with train.optimizer=adafactor; or 2 such devices; or 5\d\.\d GiB on each device.", advice
     )
+
+
+def test_a_tpu_computes_in_bf16(monkeypatch):
+    monkeypatch.setattr(hardware, "device_kind", lambda settings: "tpu")
+    monkeypatch.setattr(hardware, "_select_device", lambda *_: torch.device("meta"))
+    assert Hardware.choose(HardwareSettings()).precision == "bf16"
+    assert Hardware.choose(HardwareSettings(precision="fp32")).precision == "fp32"
+
+
+def test_a_gpu_compiles_only_if_python_has_its_headers(monkeypatch, tmp_path, log_text):
+    (tmp_path / "triton.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CC", "sh")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(hardware.sysconfig, "get_path", lambda name: str(tmp_path))
+    assert not hardware._gpu_can_compile() and f"Compiling needs {tmp_path}/Python.h" in log_text()
+    (tmp_path / "Python.h").touch()
+    assert hardware._gpu_can_compile()
+    monkeypatch.setenv("CC", "no-such-compiler")  # Triton then tries no other.
+    assert not hardware._gpu_can_compile()

@@ -273,7 +273,7 @@ def test_when_another_rank_runs_out_of_memory_all_exit_to_be_restarted_with_smal
     (tmp_path / "sitecustomize.py").write_text(
         "import os, torch\n"
         "def fail(*_):\n"
-        "    raise torch.OutOfMemoryError\n"
+        "    torch.empty(2**58)\n"
         "if os.environ['RANK'] == '1':\n"
         "    torch.Tensor.backward = fail\n"
     )
@@ -283,3 +283,9 @@ def test_when_another_rank_runs_out_of_memory_all_exit_to_be_restarted_with_smal
         stderr = ranks[0].communicate(timeout=100)[1]
         assert [rank.wait(20) for rank in ranks] == [75, 75], stderr
     assert json.loads((tmp_path / "run/run.json").read_text())["micro_batch_tokens"] <= 200
+
+    # When nothing smaller is left to try, no rank may ask for a restart, which a cluster grants without limit.
+    smallest = "hardware.micro_batch_tokens=1", "hardware.activation_checkpointing=true"
+    with start_ranks(2, arguments[0], *smallest, "--out", tmp_path / "hopeless", PYTHONPATH=python_path) as ranks:
+        stderr = ranks[0].communicate(timeout=100)[1]
+        assert [rank.wait(20) for rank in ranks] == [1, 1] and "Not even one example fits" in stderr, stderr

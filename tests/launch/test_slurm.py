@@ -1,6 +1,9 @@
 """Tests against a real Slurm cluster with one node."""
 
 import json
+import os
+import pty
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -90,3 +93,26 @@ def test_a_corpus_is_an_array_of_shards(cluster, tiny_model, tmp_path):
     spanloom.build_corpus(files, tokenizer=tiny_model, out=tmp_path / "local")
     assert wait_until(final_states) == ["completed"]
     assert Corpus(tmp_path / "remote").fingerprint("train") == Corpus(tmp_path / "local").fingerprint("train")
+
+
+def test_a_command_typed_in_the_shell_of_srun_runs_alone_unless_it_is_another_srun(tmp_path):
+    (tmp_path / "size.py").write_text(
+        "import sys\n"
+        "from spanloom.devices.ranks import Ranks, ranks_from_launcher\n"
+        "print((ranks_from_launcher() or Ranks()).size, file=open(sys.argv[1], 'a'))\n"
+    )
+    python = f"{sys.executable} {tmp_path}/size.py {tmp_path}"
+    controller, terminal = pty.openpty()
+    streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
+    subprocess.run(f"srun --ntasks=2 --pty {python}/direct".split(), timeout=60, **streams)
+    typed = f"{python}/typed; srun --overlap --ntasks=2 {python}/nested; exit\n"
+    with subprocess.Popen(["srun", "--ntasks=2", "--pty", "bash", "--norc"], **streams) as shell:
+        screen = b""
+        while b"bash-" not in screen:  # srun discards what is typed before the prompt.
+            screen += os.read(controller, 4096)
+        os.write(controller, typed.encode())
+        shell.wait(60)
+    os.close(controller)
+    os.close(terminal)
+    sizes = {name: (tmp_path / name).read_text().split() for name in ("direct", "typed", "nested")}
+    assert sizes == {"direct": ["2", "2"], "typed": ["1"], "nested": ["2", "2"]}

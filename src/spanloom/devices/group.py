@@ -1,11 +1,12 @@
 """The process group of a distributed job. Rank 0, the leader, directs the others and alone touches the run folder."""
 
+import logging
 import os
 import re
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -17,11 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from spanloom.devices.failures import error_text
 from spanloom.devices.heartbeat import HeartbeatMonitor
 from spanloom.devices.ranks import Ranks
 from spanloom.errors import SpanloomError, Stopped
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+_REPORT_SECONDS = 30  # between the lines that say which ranks the rendezvous waits for
 _TIMEOUT = timedelta(minutes=30)  # for the rendezvous, and for collectives on tensors
 _MESSAGE_TIMEOUT = timedelta(days=30)  # Ranks may wait long for the leader. The heartbeat detects a dead one.
 
@@ -71,20 +75,21 @@ def join_group(ranks: Ranks, store: Store | None = None, children: Sequence[Pope
     """Join the job's process group. When the leader leaves the block, the other ranks exit with its exit code."""
     monitor = None
     try:
-        store = store or _connect_to_store(ranks)
-        monitor = HeartbeatMonitor(ranks, store, children)
-        backend = "gloo"
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator and accelerator.type != "mps":
-            backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
-        prefixed = PrefixStore("ranks", store)
-        dist.init_process_group(backend, store=prefixed, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT)
-        message_group = dist.new_group(backend="gloo", timeout=_MESSAGE_TIMEOUT)
+        with _reporting_wait(ranks, lambda: monitor.unseen_ranks if monitor else {0}):
+            store = store or _connect_to_store(ranks)
+            monitor = HeartbeatMonitor(ranks, store, children)
+            backend = "gloo"
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            if accelerator and accelerator.type != "mps":
+                backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
+            prefixed = PrefixStore("ranks", store)
+            dist.init_process_group(backend, store=prefixed, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT)
+            message_group = dist.new_group(backend="gloo", timeout=_MESSAGE_TIMEOUT)
     except RuntimeError as error:
         if monitor:
             monitor.shut_down(1)
         raise SpanloomError(
-            f"The {ranks.size} processes could not connect at {ranks.host}:{ranks.port}: {str(error).splitlines()[0]} "
+            f"The {ranks.size} processes could not connect at {ranks.host}:{ranks.port}: {error_text(error)}. "
             "Across machines, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME must name a network that they share."
         ) from None
     exit_code = 1
@@ -137,6 +142,28 @@ def threads_per_process(processes: int) -> int:
     """Return the threads for each of `processes` on this machine: OMP_NUM_THREADS if set, else an equal share."""
     requested = os.environ.get("OMP_NUM_THREADS", "")
     return int(requested) if requested.isdecimal() else max(1, torch.get_num_threads() // processes)
+
+
+@contextmanager
+def _reporting_wait(ranks: Ranks, missing_ranks: Callable[[], set[int]]) -> Iterator[None]:
+    """While the block runs, log from time to time which ranks have not started."""
+    done = threading.Event()
+
+    def report() -> None:
+        while not done.wait(_REPORT_SECONDS):
+            missing = sorted(missing_ranks())
+            names = ", ".join(map(str, missing[:8])) + (f" and {len(missing) - 8} more" if missing[8:] else "")
+            log.warning(
+                f"Rank {ranks.rank} of {ranks.size} is waiting at {ranks.host}:{ranks.port} for "
+                f"{f'rank {names}' if missing else 'the others'} to connect. "
+                "To run alone, unset WORLD_SIZE and SLURM_STEP_NUM_TASKS."
+            )
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _connect_to_store(ranks: Ranks) -> Store:

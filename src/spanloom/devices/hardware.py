@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import sys
+import sysconfig
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,8 +95,10 @@ def device_kind(settings: HardwareSettings) -> str:
     accelerator = None if settings.device == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     kind = accelerator.type if accelerator and accelerator.type in ("cuda", "mps", "tpu") else "cpu"
     if settings.device not in ("auto", kind):
-        hint = " Install torch-tpu; torch_xla is not supported." if settings.device == "tpu" else ""
-        problem = f"torch finds no {settings.device.upper()} device here.{hint} Use cpu or auto."
+        hint = "Install torch-tpu; torch_xla is not supported."
+        if settings.device != "tpu":
+            hint = "Check the driver, and that this build of torch supports it."
+        problem = f"torch finds no {settings.device.upper()} device here. {hint} Or set hardware.device=cpu."
         raise SettingError("hardware.device", problem)
     return kind
 
@@ -119,14 +122,24 @@ def _processor_name(device: torch.device) -> str:
 def _has_native_bf16(kind: str) -> bool:
     if kind == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return kind == "cpu" and bool({"amx_bf16", "avx512_bf16"} & set(cpu_info("flags").split()))
+    if kind == "cpu":
+        return bool({"amx_bf16", "avx512_bf16"} & set(cpu_info("flags").split()))
+    return kind == "tpu"
 
 
 def _gpu_can_compile() -> bool:
-    """Triton needs a Volta GPU or newer, and a C compiler for its launcher."""
-    has_triton = importlib.util.find_spec("triton") is not None
-    has_compiler = any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang"))
-    return has_triton and has_compiler and torch.cuda.get_device_capability()[0] >= 7
+    """Return whether Triton can work, and log what it lacks. It builds its launcher as a C extension of Python."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    requirements = {
+        "Triton": importlib.util.find_spec("triton") is not None,
+        "a Volta GPU or newer": torch.cuda.get_device_capability()[0] >= 7,
+        f"the C compiler {' or '.join(compilers)}": any(map(shutil.which, compilers)),
+        f"{header} (from a package such as python3-dev)": header.is_file(),
+    }
+    if missing := [name for name, is_met in requirements.items() if not is_met]:
+        log.info("The model is not compiled, which is slower. Compiling needs %s.", " and ".join(missing))
+    return not missing
 
 
 def _cgroup_memory_limits() -> list[int]:

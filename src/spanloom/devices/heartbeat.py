@@ -11,7 +11,7 @@ from subprocess import Popen
 from torch._C._distributed_c10d import Store
 
 from spanloom.devices.ranks import Ranks
-from spanloom.errors import Stopped
+from spanloom.errors import SpanloomError, Stopped
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2  # Time is counted in ticks, not read from a clock, so that suspending a whole job is no timeout.
@@ -35,8 +35,9 @@ class HeartbeatMonitor:
         self._done = threading.Event()
         self._outbox: set[str] = set()
         self.events: set[str] = set()  # the events that any rank has published
-        # Called before a forced exit for lack of memory. It returns whether a restart is sure to use less.
-        self.on_out_of_memory: Callable[[], bool] = lambda: ranks.rank != 0
+        self.unseen_ranks = set(self._silent_ticks)  # the watched ranks that have not started yet
+        # The leader calls this before a forced exit for lack of memory. It returns whether a restart will use less.
+        self.on_out_of_memory: Callable[[], bool] = lambda: False
         self.is_out_of_step = False  # set on the leader after a failure that not all ranks shared
         self.failure: str | None = None  # why the job cannot continue
         threading.Thread(target=self._poll_store, daemon=True).start()
@@ -78,6 +79,7 @@ class HeartbeatMonitor:
             if beats != last_beats[rank] or beats == 0:  # A rank that is still starting has a separate timeout.
                 last_beats[rank] = beats
                 self._silent_ticks[rank] = 0
+        self.unseen_ranks = {rank for rank, beats in last_beats.items() if beats == 0}
         if self._rank != 0 and self._store.check(["exit code"]):
             exit_code = int(self._store.get("exit code"))
             self._store.add("exited", 1)
@@ -93,7 +95,7 @@ class HeartbeatMonitor:
         for rank, child in enumerate(self._children, 1):
             if child.poll() is not None:
                 self.failure = self.failure or f"rank {rank} has ended with code {child.returncode}"
-        if OUT_OF_MEMORY in self.events:
+        if OUT_OF_MEMORY in self.events and self._rank == 0:  # The others wait for the leader's exit code.
             self.failure = "a rank has run out of memory"
 
     def _exit_on_failure(self) -> None:
@@ -111,6 +113,10 @@ class HeartbeatMonitor:
                 try:
                     if OUT_OF_MEMORY in self.events and self.on_out_of_memory():
                         exit_code = Stopped.exit_code  # A cluster retries this code without limit.
+                except SpanloomError as error:
+                    log.error("%s", error)
                 finally:
                     log.warning("Rank %d exits because %s. Run the same command to resume.", self._rank, self.failure)
+                    if OUT_OF_MEMORY in self.events:
+                        self.shut_down(exit_code)
                     os._exit(exit_code)

@@ -28,7 +28,7 @@ def ranks_from_launcher() -> Ranks | None:
         rank, size = int(env["RANK"] or 0), int(env["WORLD_SIZE"] or 1)
         local_rank, local_size = int(env.get("LOCAL_RANK") or 0), int(env.get("LOCAL_WORLD_SIZE") or 1)
         host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-    elif {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= env.keys():
+    elif {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= env.keys() and not _was_typed_in_srun_shell():
         rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
         local_rank, local_size = int(env["SLURM_LOCALID"]), int(re.findall(r"\d+", env["SLURM_STEP_TASKS_PER_NODE"])[0])
         host = env.get("MASTER_ADDR") or ("127.0.0.1" if local_size == size else _first_slurm_node())
@@ -36,6 +36,16 @@ def ranks_from_launcher() -> Ranks | None:
     else:
         return None
     return Ranks(rank, size, local_rank, local_size, host, port) if size > 1 else None
+
+
+def _was_typed_in_srun_shell() -> bool:
+    """Return whether this command comes from the shell of `srun --pty bash`, whose other tasks will never run it.
+
+    An srun that is typed in that shell passes SLURM_PTY_PORT on to its tasks, so the variable alone does not tell.
+    But task 0 leads its process group, and an interactive shell gives each command a new one.
+    """
+    is_first_task = os.environ["SLURM_PROCID"] == "0"
+    return "SLURM_PTY_PORT" in os.environ and is_first_task and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
 def _first_slurm_node() -> str:

@@ -3,17 +3,16 @@
 import logging
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from typing import Any, NoReturn, cast
 
-import torch
-
+from spanloom.devices.failures import error_text, is_out_of_memory
 from spanloom.devices.group import join_group
 from spanloom.devices.heartbeat import OUT_OF_MEMORY, STOP
 from spanloom.devices.ranks import Ranks, ranks_from_launcher
 from spanloom.distributed.worker import Worker
-from spanloom.errors import Stopped
 from spanloom.processes import exit_with_parent
 from spanloom.signals import STOP_SIGNALS
 from spanloom.training.loop import NonFiniteError
@@ -23,8 +22,8 @@ log = logging.getLogger(__name__)
 
 def follow(ranks: Ranks, job_name: str | None = None) -> NoReturn:
     """Execute the `Worker` calls that rank 0 broadcasts. The heartbeat thread ends the process when rank 0 is done."""
-    logging.getLogger("spanloom").setLevel(logging.ERROR)  # Rank 0 logs everything else.
     with join_group(ranks) as group:
+        logging.getLogger("spanloom").setLevel(logging.ERROR)  # Rank 0 logs everything else.
         heartbeat = group.heartbeat
         assert heartbeat is not None
         for signal_number in STOP_SIGNALS:
@@ -40,13 +39,14 @@ def follow(ranks: Ranks, job_name: str | None = None) -> NoReturn:
                     continue
                 with suppress(NonFiniteError):  # Rank 0 gets the same error, and handles it.
                     method(worker, *arguments)
-        except torch.OutOfMemoryError:
-            heartbeat.publish(OUT_OF_MEMORY)
-            time.sleep(1)
-            sys.exit(Stopped.exit_code)
         except Exception as error:
+            if is_out_of_memory(error):
+                heartbeat.publish(OUT_OF_MEMORY)
+                # Exiting now would make the launcher kill rank 0 before it has recorded a smaller micro-batch.
+                threading.Event().wait()
             time.sleep(3)  # If rank 0 failed first, it has the better message and will end this process.
-            log.error("Rank %d has failed: %s", ranks.rank, heartbeat.failure or f"{type(error).__name__}: {error}")
+            cause = f" because {heartbeat.failure}" if heartbeat.failure else ""
+            log.error("Rank %d has failed%s. %s: %s.", ranks.rank, cause, type(error).__name__, error_text(error))
             sys.exit(1)
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from spanloom.devices.failures import error_text, is_out_of_memory
 from spanloom.devices.group import SINGLE_PROCESS, Group, join_group, spawn_group
 from spanloom.devices.hardware import device_kind
 from spanloom.devices.heartbeat import OUT_OF_MEMORY, STOP
@@ -131,14 +132,17 @@ class WorkerGroup:
             if heartbeat is None or isinstance(error, NonFiniteError):  # All ranks raise NonFiniteError together.
                 raise
             heartbeat.is_out_of_step = True
-            if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+            if not isinstance(error, RuntimeError) or is_out_of_memory(error):
                 raise
             time.sleep(1)  # Give the heartbeat thread time to learn the cause.
             if OUT_OF_MEMORY in heartbeat.events:
                 raise torch.OutOfMemoryError("Another rank has run out of memory.") from None
             if heartbeat.failure or any(word in str(error).lower() for word in ("gloo", "nccl", "connection")):
-                cause = heartbeat.failure or "the connection to a rank is lost"
-                raise SpanloomError(f"The job failed: {cause}. Run it again to resume from its checkpoint.") from None
+                cause = heartbeat.failure or "the ranks can't communicate"
+                raise SpanloomError(
+                    f"The job failed: {cause}. torch says: {error_text(error)}. "
+                    "Run it again to resume from its checkpoint."
+                ) from None
             raise
 
 

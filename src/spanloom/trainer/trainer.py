@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
+from spanloom.devices.failures import is_out_of_memory
 from spanloom.devices.memory import MemoryPlan
 from spanloom.distributed.worker import TRAINED, TrainingJob, Worker
 from spanloom.distributed.worker_group import WorkerGroup, read_manifest
@@ -109,7 +108,9 @@ class Trainer:
                 self.detector = self.detector.with_loss(result.loss)
                 self.position = result.position
                 yield result
-        except torch.OutOfMemoryError:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise OutOfMemory(f"Step {self.step + 1} ran out of memory.") from None
 
     def save(self, checkpoints: Checkpoints, needs_validation: bool) -> None:
