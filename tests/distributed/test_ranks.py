@@ -272,6 +272,8 @@ def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(
 def test_when_another_rank_runs_out_of_memory_all_exit_to_be_restarted_with_smaller_micro_batches(sweep, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, torch\n"
+        "from spanloom.devices import heartbeat\n"
+        "heartbeat._GRACE_TICKS = 10\n"
         "def fail(*_):\n"
         "    torch.empty(2**58)\n"
         "if os.environ['RANK'] == '1':\n"

@@ -95,6 +95,9 @@ def run_request(request: Request, source: RecipeSource | None, overrides: Overri
     model = _find_model_or_run(request)
     run = model.run if isinstance(model, ModelSource) else model
     recipe, document = load_recipe(source or (run.path if run else {}), overrides, also=request.tasks)
+    is_stored_device = run and (document.origin(("hardware", "device")) or "").startswith(f"{run.recipe},")
+    if is_stored_device and recipe.hardware.device != "cpu":  # This machine may lack the accelerator that trained it.
+        recipe = recipe.model_copy(update={"hardware": recipe.hardware.model_copy(update={"device": "auto"})})
     names = request.tasks or recipe.evaluate.task or list(recipe.tasks)
     request = request._replace(tasks=names, beams=request.beams or recipe.evaluate.beams)
 
