@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from spanloom.exporters.formats import Export
 
 import spanloom
 from spanloom.cli import app
+from spanloom.exporters.formats import Export
 
 AS_ON_WINDOWS = """
 import os, signal, sys

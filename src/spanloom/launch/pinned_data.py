@@ -6,8 +6,8 @@ import re
 from spanloom.recipe.document import Document, Keys, map_strings
 from spanloom.recipe.keys import find_key
 from spanloom.recipe.loading import resolve_values
-from spanloom.storage.download import is_offline
 from spanloom.storage.hub_data import HubPath
+from spanloom.storage.offline import is_offline
 
 log = logging.getLogger(__name__)
 
