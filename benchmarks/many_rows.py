@@ -1,11 +1,13 @@
-"""Measures memory and start-up time against the number of training rows. The model is tiny, so the data dominates.
+"""Measures the wait before step 1, and the memory, against the number of rows and the bare tokenizer.
 
-    python -m benchmarks.many_rows --rows 100000 10000000
+    SPANLOOM_DATA=DIR python -m benchmarks.many_rows --rows 100000 500000
 
-Memory is the process's peak anonymous memory. Mapped files don't count, since the system can reclaim their pages.
+The rows are runs of 6 to 20 words from Wikipedia. The models are tiny, with the released tokenizers, so the data
+dominates. Memory is the peak anonymous memory. Mapped files don't count, since the system can reclaim their pages.
 """
 
 import argparse
+import csv
 import os
 import random
 import subprocess
@@ -14,56 +16,81 @@ import tempfile
 import time
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
 from benchmarks.processes import SPANLOOM, memory_kib
-from benchmarks.tables import print_row
+from benchmarks.tables import print_header, print_row
 
+MODELS = {  # by the name of their tokenizer
+    "google-t5/t5-small": "preset: t5-small, d_model: 32, d_ff: 64, d_kv: 8, num_heads: 2, num_layers: 1",
+    "google-bert/bert-base-uncased": "preset: bert-tiny",
+}
 RECIPE = """
-model: {preset: t5-small, d_model: 32, d_ff: 64, d_kv: 8, num_heads: 2, num_layers: 1}
-tasks: {rows: {train: rows.csv, input: "kind: {text}", target: "{kind}"}}
-train: {steps: 200, batch_size: 64}
-checkpoints: {every: 200}
+model: {{{model}, tokenizer: {tokenizer}}}
+tasks: {{rows: {{train: rows.csv, validation: 0.1, test: 0.1, input: "{{text}}", target: "{{label}}"}}}}
+train: {{steps: 100}}
 """
-WORDS = ["the", "old", "new", "small", "horse", "tiger", "apple", "lemon", "hammer", "drill", "is", "here", "today"]
+_TOKENIZER_BATCH = 5000
 
 
-def write_rows(path: Path, count: int) -> None:
+def write_rows(path: Path, count: int) -> list[str]:
+    """Write a CSV, and return its texts."""
+    files = sorted(Path(os.environ["SPANLOOM_DATA"]).glob("wikipedia_en/wiki_*"))
+    words = " ".join(file.read_text() for file in files).split()
     generator = random.Random(0)
-    with path.open("w") as file:
-        file.write("text,kind\n")
-        file.writelines(f"{' '.join(generator.choices(WORDS, k=8))},{WORDS[row % 3]}\n" for row in range(count))
+    starts = (generator.randrange(len(words) - 20) for _ in range(count))
+    texts = [" ".join(words[start : start + generator.randint(6, 20)]) for start in starts]
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "text", "label"])
+        writer.writerows((row, text, generator.choice(["good", "fair", "bad"])) for row, text in enumerate(texts))
+    return texts
 
 
-def measure_run(folder: Path, out: str) -> list[str]:
-    """Run the recipe in `folder`, and return the cells for its seconds and its peak gigabytes."""
+def time_bare_tokenizer(name: str, texts: list[str]) -> float:
+    """Time the fastest call of `tokenizers`, on every core, with the texts in memory already."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    start = time.perf_counter()
+    for first in range(0, len(texts), _TOKENIZER_BATCH):
+        for encoding in tokenizer.encode_batch_fast(texts[first : first + _TOKENIZER_BATCH]):
+            assert encoding.ids
+    return time.perf_counter() - start
+
+
+def time_first_step(folder: Path, out: str) -> tuple[float, int]:
+    """Run the recipe in `folder`, and return the seconds and the peak bytes until it has logged its first step."""
     command = [*SPANLOOM, "run", "recipe.yaml", "--out", out]
     environment = os.environ | {"SPANLOOM_CACHE": str(folder / "cache")}
+    train_log = folder / out / "train.jsonl"
     peak_bytes = 0
-    start = time.monotonic()
-    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL) as child:
-        while child.poll() is None:
+    start = time.perf_counter()
+    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL) as child:
+        while not (train_log.exists() and train_log.stat().st_size):
+            if child.poll() is not None:
+                sys.exit(f"The run has failed, with exit status {child.returncode}.")
             peak_bytes = max(peak_bytes, 1024 * memory_kib("RssAnon", child.pid))
-            time.sleep(0.05)
-    if child.returncode:
-        sys.exit(child.returncode)
-    return [f"{time.monotonic() - start:.0f}", f"{peak_bytes / 1e9:.2f}"]
+            time.sleep(0.02)
+        child.kill()
+        return time.perf_counter() - start, peak_bytes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 10_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 500_000])
     options = parser.parse_args()
 
-    print_row("Rows", "File MB", "Cache MB", "First run: seconds", "GB", "Cached: seconds", "GB")
+    print_header("Tokenizer", "Rows", "Bare tokenizer", "First start", "Ratio", "Peak GB", "Later start", "Peak GB")
     for rows in options.rows:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            (folder / "recipe.yaml").write_text(RECIPE)
-            write_rows(folder / "rows.csv", rows)
-            first_run = measure_run(folder, "first")
-            cached_run = measure_run(folder, "second")
-            file_bytes = (folder / "rows.csv").stat().st_size
-            cache_bytes = sum(path.stat().st_size for path in (folder / "cache").rglob("*"))
-            print_row(f"{rows:,}", f"{file_bytes / 1e6:,.0f}", f"{cache_bytes / 1e6:,.0f}", *first_run, *cached_run)
+        for tokenizer, model in MODELS.items():
+            with tempfile.TemporaryDirectory() as name:
+                folder = Path(name)
+                (folder / "recipe.yaml").write_text(RECIPE.format(model=model, tokenizer=tokenizer))
+                bare = time_bare_tokenizer(tokenizer, write_rows(folder / "rows.csv", rows))
+                first, first_bytes = time_first_step(folder, "first")
+                later, later_bytes = time_first_step(folder, "second")
+            cells = [f"{bare:.1f} s", f"{first:.1f} s", f"{first / bare:.2f}x", f"{first_bytes / 1e9:.2f}"]
+            print_row(Path(tokenizer).name, f"{rows:,}", *cells, f"{later:.1f} s", f"{later_bytes / 1e9:.2f}")
 
 
 if __name__ == "__main__":

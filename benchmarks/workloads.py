@@ -15,10 +15,10 @@ from spanloom.tasks import builtin
 from spanloom.tasks.benchmarks.fetching import data_folder
 from spanloom.tasks.corpus_settings import MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.encoder_examples import encode_encoder_split
-from spanloom.tasks.encoding import encode_seq2seq_split
 from spanloom.tasks.examples import Example, ExampleSource, Ids, Seq2SeqExamples
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.masked_lm import MaskedLmExamples
+from spanloom.tasks.seq2seq_examples import encode_seq2seq_split
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tokenization.tokenizer import Tokenizer

@@ -5,6 +5,7 @@ import os
 import uuid
 from pathlib import Path
 
+import fsspec.config
 import pytest
 from huggingface_hub import constants
 
@@ -16,7 +17,8 @@ from tests import services
 from tests.helpers import prose, sentences, write_csv, write_files, write_tiny_bert, write_tiny_model
 from tests.server import Server
 
-os.environ |= services.CLIENT_SETTINGS  # These must be set before any storage client is imported.
+os.environ |= services.CLIENT_SETTINGS
+fsspec.config.set_conf_env(fsspec.config.conf)  # It has read the environment already, when it was imported.
 
 RECIPE = """\
 model: {model}

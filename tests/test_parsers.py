@@ -164,7 +164,7 @@ def templates_insert_each_value_unchanged(rng, folder):
     escaped = literal.replace("{", "{{").replace("}", "}}")
     text = Template([f"{escaped}{{a b}}", f"{escaped}{{ é.0 }}"]).render(fields)
     assert text.string == f"{literal}{fields['a b']} {literal}{fields['é.0']}"
-    assert {span.field: text.string[span.start : span.end] for span in text.spans} == fields
+    assert {field: text.string[start:end] for field, start, end in text.spans} == fields
     assert text.string[text.second_start :] == literal + fields["é.0"]
 
 

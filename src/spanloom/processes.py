@@ -4,9 +4,7 @@ import os
 import threading
 import time
 
-CONCURRENT_RUNS_VARIABLE = (
-    "SPANLOOM_SHARERS"  # the environment variable that says how many members of a sweep run at once
-)
+CONCURRENT_RUNS_VARIABLE = "SPANLOOM_SHARERS"  # says how many members of a sweep run at once
 
 
 def machine_share() -> float:

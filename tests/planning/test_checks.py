@@ -1,3 +1,4 @@
+import re
 import shutil
 from collections import namedtuple
 
@@ -6,7 +7,10 @@ import pytest
 import spanloom
 from spanloom.errors import InputError
 from spanloom.planning.data_checks import check_overlap, check_task
+from spanloom.planning.plan import make_plan
 from spanloom.planning.task_data import TaskData
+from spanloom.progress import SILENT
+from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -77,8 +81,8 @@ def test_rows_read_kept_and_dropped_are_counted(check, log_text):
 
 
 def test_a_correlation_needs_numbers(check):
-    with pytest.raises(InputError, match="line 3 has '3,5'"):
-        check([("a", "1.0"), ("b", "3,5")], metrics=["pearson_corrcoef"])
+    with pytest.raises(InputError, match="line 3 has 'high'"):
+        check([("a", "1.0"), ("b", "high")], metrics=["pearson_corrcoef"])
 
 
 def test_clean_data_gives_no_warning(check, caplog):
@@ -110,7 +114,46 @@ def test_labels_that_are_shifted_by_minus_one_are_noticed(check, log_text):
 
 
 def test_line_breaks_count_as_unwritable_and_explanations_must_exist(check):
-    with pytest.raises(InputError, match=r"Caused by: '\\n'"):
+    with pytest.raises(InputError, match=r"The vocabulary lacks '\\n'"):
         check([("a", "one\ntwo")])
     with pytest.raises(InputError, match="no row of train has one"):
         check([("", "x")], explanation="{text}")
+
+
+def test_special_tokens_in_cells_are_named_as_the_cause(check, log_text):
+    check([("was <s>10</s>", "<pad> ten</s>"), ("b", "two")])
+    assert "1 of 2 inputs (50%) hold text that the model reads as a special token: '</s>'" in log_text()
+    assert "These are special tokens, as in another tool's raw output: '<pad>' '</s>'" in log_text()
+    assert "tokenizer.add" not in log_text()
+
+
+def test_the_advice_for_each_lost_character_is_true(tmp_path, t5_small, log_text):
+    path = write_csv(tmp_path / "rows.csv", ["text", "gold"], [("a", "3 m² … or ½ {of} 6")])
+    settings = TaskSettings(train=str(path), input="{text}", target="{gold}")
+    splits = load_splits("t", settings)
+
+    def check(tokenizer):
+        data = TaskData.encode("t", settings, splits, TINY, tokenizer)
+        data.check(tokenizer)
+
+    tokenizer = Tokenizer.load(t5_small)
+    with pytest.raises(InputError, match=r"lacks '½' '\{' '\}' .*tokenizer.add=missing.* rewrites '²' '…' '½' "):
+        check(tokenizer)
+    check(tokenizer.extended(tokenizer.missing_characters(splits["train"].characters)))
+    assert "rewrites '²' '…' '½'" in log_text() and "count as errors" in log_text() and "add=" not in log_text()
+
+
+@pytest.mark.parametrize(("words", "input_length"), [(20, 8), (300, 8), (300, None)])
+def test_the_advised_input_length_is_one_that_the_model_accepts(tmp_path, tiny_bert, log_text, words, input_length):
+    path = write_csv(tmp_path / "rows.csv", ["text", "gold"], [("fox " * words, "a"), ("saw", "b")])
+    task = {"train": str(path), "input": "{text}", "target": "{gold}", "input_length": input_length}
+    recipe = {
+        "model": tiny_bert,
+        "tasks": {"t": {key: value for key, value in task.items() if value}},
+        "train": {"steps": 1},
+    }
+    make_plan(load_recipe(recipe)[0], None, {}, None, SILENT).check()
+    hints = re.findall(r"tasks\.t\.input_length=\d+", log_text())
+    assert len(hints) == bool(input_length)
+    make_plan(load_recipe(recipe, hints)[0], None, {}, None, SILENT).check()
+    assert log_text().count("This model can take no more") == (words == 300) * (2 - len(hints))

@@ -178,7 +178,7 @@ def test_rows_know_their_first_line(tmp_path):
         ("a.csv", "text,gold label\n" + "a" * (2**24 + 1), "line 2: it is longer than the limit"),
         ("a.jsonl", '{"text": "a", "gold label": "b"}\n{"text": "a",\n', "line 2: it is not valid JSON"),
         ("a.jsonl", '{"text": "a"}', "line 1: there is no column 'gold label'"),
-        ("a.jsonl", '{"text": ["a"], "gold label": 1}', "'text' is not text"),
+        ("a.jsonl", '{"text": ["a"], "gold label": 1}', "'text' is a list"),
         ("a.jsonl", '{"text": "\\ud83d", "gold label": 1}', "half of a"),
         ("a.jsonl", '{"text": ' + "[" * 10**5, "nested deeper"),
         ("a.jsonl", '"text"', "must be an object"),

@@ -13,7 +13,7 @@ import pytest
 from spanloom.planning.data_checks import check_task
 from spanloom.planning.task_data import TaskData
 from spanloom.storage import cache
-from spanloom.tasks import encoding, loading
+from spanloom.tasks import loading, record_store
 from spanloom.tasks.settings import TaskSettings
 from tests.helpers import TINY, sentences, write_csv
 
@@ -23,7 +23,7 @@ def data_passes(tmp_path, monkeypatch):
     """Use an empty cache, and return a list that records each pass over the data: "read" or "tokenize"."""
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path / "cache"))
     passes = []
-    for module, name, label in ((loading, "write_store", "read"), (encoding, "record_chunks", "tokenize")):
+    for module, name, label in ((loading, "write_store", "read"), (record_store.Split, "chunks", "tokenize")):
 
         def counted(*args, function=getattr(module, name), label=label):  # noqa: B008
             passes.append(label)
@@ -76,8 +76,7 @@ def test_chunks_change_neither_tokens_nor_statistics(tmp_path, tokenizer, data_p
     path = write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)
     unchunked = load_and_encode(path, tokenizer, input_length=20).splits["train"]
     monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path / "other"))
-    monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 300)
-    monkeypatch.setattr("spanloom.tasks.record_store._RECORDS_AT_ONCE", 7)
+    monkeypatch.setattr(record_store, "_BYTES_AT_ONCE", 300)
     chunked = load_and_encode(path, tokenizer, input_length=20).splits["train"]
     assert chunked.fingerprint == unchunked.fingerprint
     assert chunked.statistics == unchunked.statistics

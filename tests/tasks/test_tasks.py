@@ -6,10 +6,11 @@ from collections import Counter
 import pytest
 
 from spanloom.errors import InputError
-from spanloom.tasks.encoding import default_target_length, encode_seq2seq_inputs, encode_seq2seq_split
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import task_probabilities
 from spanloom.tasks.records import Record
+from spanloom.tasks.seq2seq_examples import default_target_length, encode_seq2seq_split
+from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
 from spanloom.tasks.settings import MixtureSettings, Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.template import Template

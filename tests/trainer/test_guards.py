@@ -98,7 +98,7 @@ def test_weights_that_overflow_are_never_saved(recipe, tmp_path):
 
 def test_eval_ignores_no_override_and_overwrites_no_other_model(recipe, tiny_model, tmp_path, log_text):
     for override in ("evaluate.limit=3", "model=x", "train.steps=5", "tokenizer.add=é"):
-        with pytest.raises(InputError, match="has no part in `eval`"):
+        with pytest.raises(InputError, match="has no effect on `eval`"):
             spanloom.evaluate(tiny_model, "kinds", [override], recipe=recipe)
     spanloom.evaluate(tiny_model, "kinds", ["tasks.squad.input_length=9"], recipe=recipe, out=tmp_path / "out")
     assert "a task that is not scored" in log_text()

@@ -54,7 +54,7 @@ def scale_loss(monkeypatch, batch_numbers, factor):
         return examples, micro_batches
 
     def scaled_forward(self, batch, *arguments):
-        is_bad = any(batch.inputs is bad.inputs for bad in bad_micro_batches)
+        is_bad = any(batch.inputs.ids is bad.inputs.ids for bad in bad_micro_batches)
         return {name: loss * (factor if is_bad else 1) for name, loss in forward(self, batch, *arguments).items()}
 
     monkeypatch.setattr(loop.Phase, "batch_after", track_batch)

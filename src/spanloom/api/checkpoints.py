@@ -8,11 +8,13 @@ from typing import Any
 
 from spanloom.errors import InputError
 from spanloom.recipe.loading import load_recipe
+from spanloom.recipe.schema import MAX_SKIPPED_BATCHES
 from spanloom.runs import rewinding
 from spanloom.runs.archive import Archive
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.settings import ArchiveSettings
+from spanloom.settings import MAX_COUNT
 from spanloom.sources.lookup import local_model
 from spanloom.storage.files import expand_user, remove_folder
 from spanloom.storage.lock import lock_folder
@@ -44,6 +46,8 @@ def list_checkpoints(run: Run, verify: bool = False) -> list[dict[str, Any]]:
 
 def rewind(run: Run, step: int, skip_batches: int | None = None) -> None:
     """Roll the run back to the checkpoint at `step`, or to its start if `step` is 0."""
+    if not 0 <= (skip_batches or 0) <= MAX_SKIPPED_BATCHES:
+        raise InputError(f"--skip-batches must be between 0 and {MAX_SKIPPED_BATCHES:,}.")
     with _lock_run(run) as folder:
         checkpoint = Checkpoint(folder.checkpoints / str(step))
         if step and not checkpoint.path.is_dir():
@@ -57,6 +61,8 @@ def rewind(run: Run, step: int, skip_batches: int | None = None) -> None:
 
 def archive(run: Run, to: str | None = None, every: int | None = None, move: bool = False) -> list[int]:
     """Archive checkpoints and return the steps copied. `to` and `every` default to the recipe; only `move` deletes."""
+    if every is not None and not 1 <= every <= MAX_COUNT:
+        raise InputError(f"--every must be between 1 and {MAX_COUNT:,}.")
     with _lock_run(run) as folder:
         defaults = load_recipe(folder.path)[0].checkpoints.archive
         if to is not None:

@@ -19,6 +19,7 @@ from spanloom.models.config import ModelConfig
 from spanloom.models.released import has_seen_no_task, hub_name
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.defaults import model_settings
+from spanloom.recipe.keys import is_eval_override
 from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, to_yaml, unknown_task
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
@@ -26,7 +27,9 @@ from spanloom.recipe.task_adaptation import adapt_tasks
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused
+from spanloom.runs.provenance import Provenance
 from spanloom.runs.results import Results
+from spanloom.settings import MAX_COUNT
 from spanloom.sources.initial_model import recipe_config
 from spanloom.sources.lookup import ModelName, local_model
 from spanloom.sources.model_source import ModelSource, find_config, find_model
@@ -76,8 +79,8 @@ def evaluate(
     """
     if split not in SPLITS:
         raise InputError(f"There is no split {split!r}. {suggest(split, SPLITS)}")
-    if limit is not None and limit < 1:
-        raise InputError("--limit must be 1 or more.")
+    if limit is not None and not 1 <= limit <= MAX_COUNT:
+        raise InputError(f"--limit must be 1 or more, and at most {MAX_COUNT:,}.")
     if follow and checkpoint not in (None, "all"):
         raise InputError("--follow scores every checkpoint, so --checkpoint can only be `all`.")
     check_beams(1 if beams is None else beams)
@@ -103,7 +106,7 @@ def run_request(request: Request, source: RecipeSource | None, overrides: Overri
 
     with errors_located_in(document), ExitStack() as resources:
         config = _model_config(model)
-        adapted, splits = load_tasks(request, recipe, config, progress)
+        adapted, splits = load_tasks(request, recipe, config, progress, _provenance(model))
         tasks = list(dict.fromkeys(task for _, task in splits))
         _check_overrides(overrides, tasks)
         if request.likelihood and architecture_of(config).generates:  # An encoder always compares labels.
@@ -151,7 +154,16 @@ def _model_config(model: ModelSource | RunFolder) -> ModelConfig:
     return recipe_config(model_settings(load_recipe(model.path)[0]))
 
 
-def load_tasks(request: Request, recipe: Recipe, config: ModelConfig, progress: Progress) -> tuple[Recipe, TaskSplits]:
+def _provenance(model: ModelSource | RunFolder) -> Provenance:
+    if isinstance(model, ModelSource):
+        return model.provenance
+    checkpoints = Checkpoints(model.checkpoints).all()
+    return Provenance.read(checkpoints[-1].path) if checkpoints else Provenance()
+
+
+def load_tasks(
+    request: Request, recipe: Recipe, config: ModelConfig, progress: Progress, provenance: Provenance
+) -> tuple[Recipe, TaskSplits]:
     """Return the recipe with the requested tasks adapted to the model, and the records of their requested splits."""
     if not request.tasks:
         raise InputError("Name a task to score: a built-in one, or one from the recipe that --recipe names.")
@@ -169,8 +181,10 @@ def load_tasks(request: Request, recipe: Recipe, config: ModelConfig, progress: 
             if not isinstance(settings := recipe.tasks[task], TaskSettings):
                 splits[split, task] = None
                 continue
+            labels = provenance.labels_by_task.get(task, [])
             try:
-                splits[split, task] = load_splits(task, settings, [split], progress, training=False)[split]
+                loaded = load_splits(task, settings, [split], progress, training=False, known_labels=labels)
+                splits[split, task] = loaded[split]
             except MissingData as error:
                 missing[task] = error
         if len(missing) == len(tasks):
@@ -194,10 +208,9 @@ def _check_overrides(overrides: Overrides, tasks: list[str]) -> None:
     for override in overrides:
         key = override.partition("=")[0].strip()
         section, name, *_ = [*key.split("."), ""]
-        is_used_section = section in ("tasks", "mixtures", "hardware", "vars", "seed")
-        if not is_used_section and key not in ("evaluate.beams", "evaluate.task"):
+        if not is_eval_override(key.split(".")):
             hint = " Use --limit." if key.endswith("limit") else ""
-            raise InputError(f"The override {key} has no part in `eval`.{hint}")
+            raise InputError(f"The override {key} has no effect on `eval`.{hint}")
         if section == "tasks" and name and name not in tasks:
             log.warning("The override %s is for a task that is not scored. The tasks are %s.", key, ", ".join(tasks))
 

@@ -43,7 +43,7 @@ def evaluation_plan(recipe: Recipe, progress: Progress) -> Plan:
     request = _request_for(recipe)
     source = find_model(request.model)
     request.limits.pop("train", None)  # A plan can't score the training split.
-    recipe, splits = load_tasks(request, recipe, find_config(source.folder), progress)
+    recipe, splits = load_tasks(request, recipe, find_config(source.folder), progress, source.provenance)
     data: dict[str, TaskData | CorpusData] = {}
     for name in dict.fromkeys(task for _, task in splits):
         if isinstance(settings := recipe.tasks[name], CorpusSettings):
@@ -53,7 +53,9 @@ def evaluation_plan(recipe: Recipe, progress: Progress) -> Plan:
             data[name] = TaskData.encode(name, settings, task_splits, source.config, source.tokenizer, progress)
     if not data:
         raise SettingError("evaluate.split", "a plan covers only the validation and test splits.")
-    return Plan(recipe.model_copy(update={"train": []}), InitialModel(source, source.config, source.tokenizer), data)
+    return Plan(
+        recipe.model_copy(update={"train": []}), InitialModel(source, source.config, source.tokenizer), data, {}
+    )
 
 
 def _request_for(recipe: Recipe) -> Request:

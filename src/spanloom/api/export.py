@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from spanloom.errors import InputError
 from spanloom.exporters.formats import Export, check_format
 from spanloom.models.tensor_files import SHARD_BYTES
 from spanloom.recipe.document import read_document
@@ -33,6 +34,8 @@ def export(
         format: "hf" writes a plain Hugging Face folder.
     """
     check_format(format)
+    if not 0 < shard_gb <= 1e6:
+        raise InputError("--shard-gb must be above 0, and at most 1,000,000.")
     source = find_model(model, checkpoint)
     check_vocabulary(source.config, source.tokenizer, str(source.folder))
     results = source.run and source.run.read_results()

@@ -18,6 +18,7 @@ from spanloom.recipe.loading import RecipeSource, load_recipe
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
 from spanloom.sweeps.members import find_members, planning_document
+from spanloom.sweeps.notices import vocabulary_notices_once
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +55,15 @@ def plan(
         return estimator.estimate(checked_plan(document, progress))
     estimates: list[Estimate] = []
     checked_recipes: dict[str, Recipe] = {}
-    for member in members:
-        log.info("== %s", member.name)
-        try:
-            member_plan = checked_plan(planning_document(member, checked_recipes), progress)
-            checked_recipes[member.name] = member_plan.recipe
-            estimates.append({"name": member.name, "values": member.values} | estimator.estimate(member_plan))
-        except InputError as error:
-            raise InputError(f"{member.name}: {error}") from None
+    with vocabulary_notices_once():
+        for member in members:
+            log.info("== %s", member.name)
+            try:
+                member_plan = checked_plan(planning_document(member, checked_recipes), progress)
+                checked_recipes[member.name] = member_plan.recipe
+                estimates.append({"name": member.name, "values": member.values} | estimator.estimate(member_plan))
+            except InputError as error:
+                raise InputError(f"{member.name}: {error}") from None
     costs = [estimate["cost"] for estimate in estimates]
     seconds = sum(estimate["seconds"] for estimate in estimates)
     return {"members": estimates, "seconds": seconds, "cost": None if None in costs else sum(costs)}

@@ -66,7 +66,10 @@ def train_tokenizer(
     if strip_accents and kind != "wordpiece":
         raise InputError("--strip-accents is for --kind wordpiece.")
     if not (1 <= size <= 2**24 and 0 < sample_mb < 2**20 and 0 <= seed < 2**63):
-        raise InputError("--size and --sample-mb must be above 0, and --seed can't be negative.")
+        raise InputError(
+            "--size and --sample-mb must be above 0, and --seed can't be negative. "
+            f"Their limits are {2**24:,}, {2**20:,} and 2^63."
+        )
     if not is_url(out):
         require_unused(expand_user(out))
     rules = Normalizer.parse(normalizer).character_rules
@@ -133,8 +136,8 @@ def build_corpus(
     folder = cache_path("corpora", str(out)) if bucket else expand_user(out)
     if held_out is not None and (validation or not 0 <= held_out <= 1):
         raise InputError("--held-out is a fraction from 0 to 1, and can't be combined with --validation.")
-    if workers is not None and workers < 1:
-        raise InputError("--workers must be 1 or more.")
+    if workers is not None and not 1 <= workers <= 1024:
+        raise InputError("--workers must be 1 or more, and at most 1,024.")
     if not (folder / PLAN_FILE).is_file():
         require_unused(folder)
     train_files, validation_files = _find_corpus_files(files, validation, folder)

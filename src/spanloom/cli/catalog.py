@@ -1,5 +1,6 @@
 """Commands that help to set up a run: `init`, `tasks`, `recipes`, `schema` and `data`."""
 
+import shlex
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -18,28 +19,44 @@ _SPLIT_FORMATS = {"here": "{}", "stand-in": "{}*", "missing": "({})"}  # by the 
 def init(
     file: Annotated[str, Argument(metavar="FILE", help="A table of training data, or a glob of such tables.")],
     out: Annotated[str, Option(metavar="FILE", help="The recipe file to write, or - to only print.")] = "recipe.yaml",
-    target: Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Default: guessed.")] = None,
+    inputs: Annotated[
+        list[str] | None, Option("--input", metavar="COLUMN", help="A column for the model to read. Repeatable.")
+    ] = None,
+    target: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="The column to predict. Repeat it if each label has a column.")
+    ] = None,
+    predicts: Annotated[
+        str | None, Option(metavar="label|labels|number|tags|text", help="What kind of value the target is.")
+    ] = None,
+    decimal: Annotated[str | None, Option(metavar="point|comma", help="The decimal mark of a numeric target.")] = None,
+    header: Annotated[bool | None, Option("--header/--no-header", help="Whether a row names the columns.")] = None,
     sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet to read from a workbook.")] = None,
     encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a commented starter recipe for a table of data."""
+    """Write a commented starter recipe for a table of data. Whatever no option states is inferred from the table."""
     from spanloom.readers.rows import TableFormat
-    from spanloom.recipe.starter import starter_recipe
+    from spanloom.starter.recipe_text import starter_recipe
+    from spanloom.starter.task_choice import Choice
 
     path = expand_user(out)
     if out != "-" and path.exists():
         raise InputError(f"{path} exists already. Choose another name with --out.")
-    text = starter_recipe(file, path.parent, target, TableFormat.model_construct(encoding=encoding, sheet=sheet))
+    if decimal not in (None, "point", "comma"):
+        raise InputError("--decimal is `point` or `comma`.")
+    format = TableFormat().model_copy(update={"encoding": encoding, "sheet": sheet, "decimal": decimal})
+    choice = Choice(inputs or (), target or (), predicts)
+    text, columns = starter_recipe(file, path.parent, choice, format, header, terminal)
     if out != "-":
         write_lines(path, [text.rstrip("\n")])
-        terminal.print(f"Wrote {path}. Check its input and target, then: spanloom run {path} --out runs/first")
-    print_json_or_text(as_json, {"file": None if out == "-" else str(path), "recipe": text}, text, end="")
+        terminal.print(f"Wrote {path}. Check it, then: spanloom run {shlex.quote(str(path))} --out runs/first")
+    document = {"file": None if out == "-" else str(path), "recipe": text, "columns": columns}
+    print_json_or_text(as_json, document, text, end="")
 
 
 def tasks(
     name: Annotated[str | None, Argument(metavar="NAME", help="A task or mixture to show.")] = None,
-    examples: Annotated[int, Option(metavar="N", min=0, help="The number of examples to show per split.")] = 2,
+    examples: Annotated[int, Option(metavar="N", min=0, max=10**6, help="How many examples to show per split.")] = 2,
     recipe: Annotated[str | None, Option(metavar="FILE", help="A recipe that declares the task.")] = None,
     as_json: AsJson = False,
 ) -> None:

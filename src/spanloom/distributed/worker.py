@@ -48,6 +48,7 @@ class TrainingJob(NamedTuple):
     recipe: Recipe  # with every default filled in
     task_probabilities: list[dict[str, float]]  # for each phase
     fingerprints: dict[str, str]  # of each task's training data
+    known_labels: dict[str, list[str]]  # as in the plan
     position: Position
     memory: MemoryPlan
 
@@ -97,7 +98,7 @@ class Worker:
         """Load the data and create the optimizer. Return an error message for each rank that can't train."""
         problem = ""
         try:
-            tasks = tasks or {name: self._load_task(name, job.recipe) for name in job.fingerprints}
+            tasks = tasks or {name: self._load_task(name, job) for name in job.fingerprints}
             for name, fingerprint in job.fingerprints.items():
                 if tasks[name].fingerprints["train"] != fingerprint:
                     problem = f"it finds different rows in the files of {name} than rank 0 does"
@@ -142,12 +143,13 @@ class Worker:
         else:
             sharding.broadcast_tensors(tensors, values, self.hardware)
 
-    def _load_task(self, name: str, recipe: Recipe) -> TaskData | CorpusData:
-        settings = recipe.tasks[name]
+    def _load_task(self, name: str, job: TrainingJob) -> TaskData | CorpusData:
+        settings = job.recipe.tasks[name]
         if isinstance(settings, CorpusSettings):
             return CorpusData.open(name, settings, ["train"], self._tokenizer)
         config = self.models[TRAINED].config
-        data = TaskData.encode(name, settings, load_splits(name, settings, ["train"]), config, self._tokenizer)
+        splits = load_splits(name, settings, ["train"], known_labels=job.known_labels.get(name, ()))
+        data = TaskData.encode(name, settings, splits, config, self._tokenizer)
         return data.for_head(config.heads.classifier.labels) if config.heads.classifier else data
 
     def _train_phases(self, job: TrainingJob, tasks: Tasks) -> Iterator[StepResult]:

@@ -15,6 +15,7 @@ from spanloom.devices.failures import error_text, is_out_of_memory
 from spanloom.devices.group import SINGLE_PROCESS, Group, join_group, spawn_group
 from spanloom.devices.hardware import device_kind
 from spanloom.devices.heartbeat import OUT_OF_MEMORY, STOP
+from spanloom.devices.memory import check_process_count
 from spanloom.devices.ranks import Ranks
 from spanloom.devices.settings import HardwareSettings
 from spanloom.distributed.worker import SCORED, ManifestFile, Worker
@@ -69,6 +70,7 @@ def open_worker_group(settings: HardwareSettings) -> Iterator["WorkerGroup"]:
             problem = f"this process sees {torch.accelerator.device_count()} {kind.upper()} devices."
             advice = "For TPUs or several machines, use `spanloom submit` or torchrun."
             raise SettingError("hardware.devices", f"{problem} {advice}")
+        check_process_count(settings)
         with spawn_group(settings.devices, "spanloom.distributed.follower") as group:
             yield WorkerGroup(group, settings)
 

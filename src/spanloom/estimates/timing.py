@@ -17,7 +17,7 @@ import torch
 from spanloom.batching.batch import Batch
 from spanloom.devices.engines import engine_for
 from spanloom.devices.hardware import Hardware
-from spanloom.devices.memory import MemoryPlan
+from spanloom.devices.memory import MemoryPlan, check_batch_memory
 from spanloom.estimates.workload import Search
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.evaluation.generation import Generator
@@ -74,6 +74,7 @@ class _Stopwatch:
 
 def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardware, memory: MemoryPlan) -> StepTime:
     """Run the real loop on a few micro-batches of each real batch. A model with fewer layers gets only one."""
+    check_batch_memory("train", plan.batch_examples(settings), plan.step_workload(settings, 128)[0], hardware)
     is_full_model = model.config == plan.initial_model.config
     settings = settings.model_copy(update={"steps": _MAX_STEPS, "learning_rate": [Stage(peak=1e-9)]})
     phase = new_phase(settings, plan.order(settings), hardware, memory.micro_batch_tokens)

@@ -9,7 +9,7 @@ from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.config import Shape
 from spanloom.planning.flops import decoder_flops, encoder_flops, forward_flops
-from spanloom.tasks.encoding import Seq2SeqSplit
+from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
 
 
 class Workload(NamedTuple):

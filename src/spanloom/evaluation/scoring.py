@@ -19,12 +19,13 @@ from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
 from spanloom.runs.scores import T5X_FEATURES, Score, ScoreFiles
-from spanloom.tasks.encoding import Seq2SeqSplit, TokenizedSplit
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
 from spanloom.tasks.outputs.base import Prediction, most_probable
+from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
 from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
+from spanloom.tasks.token_cache import TokenizedSplit
 
 log = logging.getLogger(__name__)
 _MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.

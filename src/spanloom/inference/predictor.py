@@ -22,8 +22,8 @@ from spanloom.readers.files import TextFile
 from spanloom.readers.rows import ColumnSpec, TableFormat, clean_cell, find_columns, join_words, missing_column_error
 from spanloom.readers.tables import append_columns, is_table, read_table
 from spanloom.sources.model_source import ModelSource
-from spanloom.tasks.encoding import encode_seq2seq_inputs
 from spanloom.tasks.outputs.base import Prediction
+from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def freeze_recipe(document: Document, plan: Plan | None, cluster: Cluster) -> dict[str, Any]:
     """Return the recipe's values for the cluster. With a plan, fill in defaults and pin hub models to commits."""
-    values = plan.recipe.as_written() if plan and plan.steps else resolve_values(document)
+    values = plan.recipe.as_stored() if plan and plan.steps else resolve_values(document)
     model = values.get("model")
     model = dict(model) if isinstance(model, dict) else {"from": model}
     for key, value in model.items():

@@ -11,7 +11,9 @@ STARTER_MODEL = "google-t5/t5-small"
 STRONGER_MODEL = "google/flan-t5-base"
 MULTILINGUAL_MODEL = "google/mt5-small"
 ENGLISH_ENCODER = "google-bert/bert-base-cased"
+FAST_ENGLISH_ENCODER = "distilbert/distilbert-base-cased"
 MULTILINGUAL_ENCODER = "google-bert/bert-base-multilingual-cased"
+WIDEST_ENCODER = "FacebookAI/xlm-roberta-base"  # Its vocabulary has scripts that the previous one's lacks.
 
 RELEASE_BUCKET = "gs://t5-data/"
 _Name = TypeVar("_Name")

@@ -8,32 +8,45 @@ from spanloom.errors import SettingError, quote
 from spanloom.metrics.catalogue import ENTITY_METRICS, find_metric
 from spanloom.metrics.tagging import is_entity_tag
 from spanloom.models.released import MULTILINGUAL_MODEL
+from spanloom.planning.column_checks import check_columns
 from spanloom.readers.rows import clean_cell
 from spanloom.tasks.encoder_examples import EncoderSplit
-from spanloom.tasks.encoding import TokenizedSplit
 from spanloom.tasks.record_store import Split
-from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.settings import MAX_TOKENS, TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS, Lengths, Tally
 from spanloom.tasks.template import Template
+from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 _MAX_LOSSY_SHARE = 0.02  # of training targets, which may contain characters that the model can't generate
 _MAX_LISTED_CHARACTERS = 12
+_MAX_QUOTED_LENGTH = 2**15
 
 
-def check_task(name: str, settings: TaskSettings, splits: Mapping[str, TokenizedSplit], tokenizer: Tokenizer) -> None:
-    """Log statistics and warnings for each split. Raise SettingError for targets that can't be learned or scored."""
+def check_task(
+    name: str,
+    settings: TaskSettings,
+    splits: Mapping[str, TokenizedSplit],
+    tokenizer: Tokenizer,
+    positions: int | None = None,
+) -> None:
+    """Log statistics and warnings for each split. Raise SettingError for targets that can't be learned or scored.
+
+    `positions` is the longest input that the model can read, if it has a limit.
+    """
     for split, data in splits.items():
         log.info("%s, %s: %s", name, split, _summarize(data))
         if data.split.note:
             log.warning("%s, %s: %s.", name, split, data.split.note)
-        _check_lengths(name, split, settings, data)
+        _check_lengths(name, split, settings, data, positions or MAX_TOKENS)
         _check_inputs(name, split, data, tokenizer.special_tokens["unk_token"])
         if data.split.labelled:
             _check_targets(name, split, settings, data, tokenizer)
             _check_numbers(name, settings, data)
             _check_labels(name, split, settings, data)
+    if "train" in splits:
+        check_columns(name, settings, splits["train"].split)
     if set(Template(settings.target).fields) <= set(Template(settings.input).fields):
         log.warning("%s: the input contains the target's column, and so gives the answer away.", name)
 
@@ -64,15 +77,23 @@ def _summarize(data: TokenizedSplit) -> str:
     return f"{summary}, targets {percentiles(data.statistics.targets)}" if data.statistics.targets.counts else summary
 
 
-def _check_lengths(name: str, split: str, settings: TaskSettings, data: TokenizedSplit) -> None:
+def _check_lengths(name: str, split: str, settings: TaskSettings, data: TokenizedSplit, longest_input: int) -> None:
     stats = data.statistics
     action = "tagged in parts of" if isinstance(data, EncoderSplit) and settings.output.per_word else "cut to"
-    sides = [("input", stats.inputs, settings.input_length), ("target", stats.targets, settings.target_length)]
-    for side, lengths, limit in sides:
+    sides = [
+        ("input", stats.inputs, settings.input_length, min(longest_input, MAX_TOKENS)),
+        ("target", stats.targets, settings.target_length or 0, MAX_TOKENS),
+    ]
+    for side, lengths, limit, highest_limit in sides:
         if lengths.cut.count:
             problem = _describe(lengths.cut, data.split, f"{side}s", f"are {action} {limit} tokens")
-            fix = f"tasks.{name}.{side}_length={max(lengths.counts)}"
-            log.warning("%s, %s: %s %s would keep them whole.", name, split, problem, fix)
+            if max(lengths.counts) <= highest_limit:
+                advice = f"tasks.{name}.{side}_length={max(lengths.counts)} would keep them whole."
+            elif limit < highest_limit:
+                advice = f"tasks.{name}.{side}_length={highest_limit} would keep as much as this model can take."
+            else:
+                advice = "This model can take no more."
+            log.warning("%s, %s: %s %s", name, split, problem, advice)
     if stats.answers_lost.count and not settings.labels:
         problem = _describe(stats.answers_lost, data.split, "inputs", "lose their answer in the cut")
         log.warning("%s, %s: %s", name, split, problem)
@@ -89,6 +110,10 @@ def _check_inputs(name: str, split: str, data: TokenizedSplit, unknown_token: st
         problem = f"{share} contain characters that the vocabulary lacks, which become {unknown_token}"
         characters = _list_characters(stats.unknown_in_inputs, data.split)
         log.warning("%s, %s: %s: %s.", name, split, problem, characters or "they are in words that can't be tokenized")
+    if stats.with_special_token.count:
+        share = _format_share(stats.with_special_token, data.split, "inputs")
+        tokens = _list_characters(stats.special_in_inputs, data.split)
+        log.warning("%s, %s: %s hold text that the model reads as a special token: %s.", name, split, share, tokens)
 
 
 def _check_targets(name: str, split: str, settings: TaskSettings, data: TokenizedSplit, tokenizer: Tokenizer) -> None:
@@ -101,24 +126,49 @@ def _check_targets(name: str, split: str, settings: TaskSettings, data: Tokenize
     if not stats.changed.count:
         return
     record = data.split[stats.changed.first]
-    decoded = round_trip(record.target)
+    decoded = round_trip(record.target[:_MAX_QUOTED_LENGTH])
     # Quote from shortly before the first difference, which tells more than the beginning of a long target.
     differences = (i for i, (old, new) in enumerate(zip(record.target, decoded, strict=False)) if old != new)
-    start = max(0, next(differences, 0) - 30)
-    problem = (
-        f"{_format_share(stats.changed, data.split, 'targets')} can't be written exactly with this vocabulary: "
-        f"{quote(record.target[start:])} comes back as {quote(decoded[start:])}. "
-        f"Caused by: {_list_characters(stats.lost_from_targets, data.split) or record.location}."
-    )
+    start = max(0, next(differences, len(decoded)) - 30)
+    share = _format_share(stats.changed, data.split, "targets")
+    example = f"{quote(record.target[start:])} comes back as {quote(decoded[start:])}"
+    causes = _explain_lost_parts(stats.lost_from_targets, data.split, tokenizer) or [f"See {record.location}."]
+    problem = f"{share} can't be written exactly by this model: {example}. {' '.join(causes)}"
     is_frequent = stats.losing_characters.count > _MAX_LOSSY_SHARE * len(data.split)
     affects_label = not settings.candidate and any(round_trip(label) != label for label in settings.label_names)
     if split == "train" and (is_frequent or affects_label) and not settings.allow_unknown:
-        raise SettingError(
-            f"tasks.{name}.target",
-            f"{problem} Set tokenizer.add=missing, choose a model whose vocabulary has them ({MULTILINGUAL_MODEL}, "
-            f"say), map labels to other words with `labels`, or continue anyway with tasks.{name}.allow_unknown=true.",
-        )
+        mapping = "Map the labels to other words with `labels`, or continue" if settings.labels else "Or continue"
+        raise SettingError(f"tasks.{name}.target", f"{problem} {mapping} anyway with tasks.{name}.allow_unknown=true.")
     log.warning("%s, %s: %s", name, split, problem)
+
+
+def _explain_lost_parts(first_rows: Mapping[str, int], split: Split, tokenizer: Tokenizer) -> list[str]:
+    """Say why a model can't write each of these characters and strings, and what would help."""
+    special = {part: row for part, row in first_rows.items() if part in tokenizer.special_tokens.values()}
+    characters = {part: row for part, row in first_rows.items() if part not in special}
+    missing = {part: row for part, row in characters.items() if tokenizer.missing_characters(part)}
+    rewritten = {
+        part: row
+        for part, row in characters.items()
+        if part not in missing or (part.strip() and tokenizer.normalize(part).strip() != part)
+    }
+    sentences = []
+    if special:
+        sentences.append(
+            f"These are special tokens, as in another tool's raw output: {_list_characters(special, split)}. "
+            "Remove them from the file, since no output will match a target that has them."
+        )
+    if missing:
+        sentences.append(
+            f"The vocabulary lacks {_list_characters(missing, split)}. Add them with tokenizer.add=missing, "
+            f"or choose a model whose vocabulary has them, such as {MULTILINGUAL_MODEL}."
+        )
+    if rewritten:
+        sentences.append(
+            f"The tokenizer rewrites {_list_characters(rewritten, split)}, whatever its vocabulary holds. Outputs are "
+            "scored against the targets as the file has them, so these count as errors unless you rewrite them there."
+        )
+    return sentences
 
 
 def _check_numbers(name: str, settings: TaskSettings, data: TokenizedSplit) -> None:

@@ -33,11 +33,11 @@ from spanloom.sources.model_source import ModelSource
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.tasks.encoding import TokenizedSplit
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.training.phases import PhaseRange, phase_ranges
 from spanloom.training.settings import TrainSettings
 
@@ -53,6 +53,7 @@ class Plan:
     recipe: Recipe
     initial_model: InitialModel
     tasks: dict[str, TaskData | CorpusData]
+    known_labels: dict[str, list[str]]  # each task's labels, as the checkpoint to resume from spells them
     is_resumed: bool = False  # `initial_model` is one of the run's checkpoints.
     carries_draws: bool = True  # as in `RunRecord`
 
@@ -232,7 +233,8 @@ def make_plan(
     corpora = {name: task for name, task in used_tasks.items() if isinstance(task, CorpusSettings)}
 
     # Read the data before the weights, so that a misspelled column is reported without waiting for a download.
-    rows = _read_tables(tables, splits, seen, progress)
+    known_labels = resumed.provenance.labels_by_task if resumed else {}
+    rows = _read_tables(tables, splits, known_labels, seen, progress)
     opened = [open_corpus(name, task) for name, task in corpora.items()]
     model = find_initial_model(model_settings(recipe), resumed, opened[0].tokenizer if opened else None)
     if recipe.tokenizer.add and not resumed:
@@ -250,7 +252,7 @@ def make_plan(
     if not architecture_of(model.config).generates:
         model, tasks = add_heads(model, tasks, is_resumed=bool(resumed))
 
-    plan = Plan(recipe, model, tasks, is_resumed=bool(resumed))
+    plan = Plan(recipe, model, tasks, known_labels, is_resumed=bool(resumed))
     _require_data(plan)
     is_of_0_1_0 = resumed is not None and Checkpoint(resumed.folder).state.position.task_draws is None
     started_keys = started_phase_keys(recorded, step)
@@ -286,10 +288,17 @@ def _needed_splits(recipe: Recipe) -> dict[str, list[str]]:
 
 
 def _read_tables(
-    tables: dict[str, TaskSettings], splits: dict[str, list[str]], seen: TrainedRows | None, progress: Progress
+    tables: dict[str, TaskSettings],
+    splits: dict[str, list[str]],
+    known_labels: dict[str, list[str]],
+    seen: TrainedRows | None,
+    progress: Progress,
 ) -> dict[str, dict[str, Split]]:
     """Return the rows of each task, by split."""
-    rows = {name: load_splits(name, task, splits[name], progress) for name, task in tables.items()}
+    rows = {
+        name: load_splits(name, task, splits[name], progress, known_labels=known_labels.get(name, ()))
+        for name, task in tables.items()
+    }
     # Rows held out of a training file can still be trained on, by another task or before the recipe was changed.
     trained: list[Split | TrainedRows] = [seen] if seen else []
     trained += [task_rows["train"] for task_rows in rows.values() if "train" in task_rows]

@@ -10,11 +10,12 @@ from spanloom.planning.data_checks import check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
 from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
-from spanloom.tasks.encoding import TokenizedSplit, default_target_length, encode_seq2seq_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.record_store import Split
+from spanloom.tasks.seq2seq_examples import default_target_length, encode_seq2seq_split
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS
+from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.tokenization.tokenizer import Tokenizer
 
 _FALLBACK_TARGET_LENGTH = 128  # tokens, for when no target shows how long an output may be
@@ -28,6 +29,7 @@ class TaskData:
     settings: TaskSettings  # For an encoder-decoder, `target_length` is filled in.
     splits: Mapping[str, TokenizedSplit]
     classes: tuple[str, ...] = ()  # the labels that an encoder chooses among
+    longest_input: int | None = None  # the number of positions of the model, if it has a limit
 
     @classmethod
     def encode(
@@ -42,7 +44,7 @@ class TaskData:
         """Tokenize the splits in the form that the model needs."""
         if not architecture_of(config).generates:
             inputs = {key: encode_encoder_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
-            return cls(name, settings, inputs, tuple(settings.label_names))
+            return cls(name, settings, inputs, tuple(settings.label_names), config.shape.longest_input)
         encoded = {key: encode_seq2seq_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
             lengths = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
@@ -72,7 +74,7 @@ class TaskData:
         return {split: data.tokens_fingerprint if split == "train" else data.fingerprint for split, data in splits}
 
     def check(self, tokenizer: Tokenizer) -> None:
-        check_task(self.name, self.settings, self.splits, tokenizer)
+        check_task(self.name, self.settings, self.splits, tokenizer, self.longest_input)
 
     def evaluation(self, split: str, limit: int | None, beams: int) -> Evaluation:
         return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes)

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from spanloom.errors import quote
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.objects import object_row
-from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat, clean_cell
+from spanloom.readers.rows import BLANK_WORD, ColumnSpec, Row, Table, TableFormat, clean_cell
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _CONLLU_COLUMNS = ("id", "words", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -36,6 +36,20 @@ def looks_like_conll(file: TextFile, tags: Collection[str]) -> bool:
     if len(words[0]) == 1:
         return "" in lines[:-1]
     return "upos" in _default_columns(words[0]) or 2 * sum(cells[-1] in tags for cells in words) > len(words)
+
+
+def has_tagged_words(file: TextFile) -> bool:
+    """Return whether the file's first lines have a word and its tags each, with blank lines after the sentences."""
+    lines = [line.strip(" \t\r\n") for line in islice(file.lines(), 5 * _SAMPLE_LINES)]
+    words = list(filter(None, (_split_line(line, None) for line in lines if line)))
+    sentences = sum(not line and bool(previous) for previous, line in pairwise(lines))
+    if not 1 <= sentences <= len(words) / 2 or len(words[0]) < 2:
+        return False
+    regular = [cells for cells in words if len(cells) == len(words[0])]
+    has_phrases = sum(" " in cells[0] or " " in cells[-1] for cells in regular) > len(words) / 10
+    has_tags = any(len(set(column)) <= max(3, len(words) / 2) for column in zip(*regular, strict=True))
+    is_short = len(words) / sentences < 200
+    return len(regular) > 0.95 * len(words) and has_tags and is_short and not has_phrases
 
 
 def append_tags(row: Row, tags: str) -> Iterator[str]:
@@ -97,8 +111,10 @@ def _read_sentences(file: TextFile, format: TableFormat) -> Iterator[list[_Line]
 def _split_line(text: str, delimiter: str | None) -> list[str]:
     """Return a line's cells, or an empty list if the line holds no word."""
     delimiter = delimiter or ("\t" if "\t" in text else None)
-    cells = [clean_cell(cell) for cell in (text.split(delimiter) if delimiter else re.split(" +", text.strip(" ")))]
+    parts = text.split(delimiter) if delimiter else re.split(" +", text.strip(" "))
+    cells = [clean_cell(part) or (BLANK_WORD if part else "") for part in parts]
     # A hashtag is a word, and so is `#` itself in CoNLL-2003.
     is_comment = text.startswith("#") and "\t" not in text and ("=" in text or text.startswith(("# new", "#begin")))
+    is_comment |= text.startswith(("#\thttp", "# text = ", "# sent_id"))
     is_range_or_node = len(cells) == len(_CONLLU_COLUMNS) and _RANGE_OR_EMPTY_NODE.fullmatch(cells[0])
     return [] if is_comment or is_range_or_node or cells[0] == "-DOCSTART-" else cells

@@ -7,9 +7,11 @@ from typing import Literal
 
 from spanloom.errors import InputError
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
-from spanloom.readers.grid import MAX_TITLE_LINES, Grid, best_header, filled_width, grid_rows, log_skipped_title
+from spanloom.readers.grid import Grid, filled_width, grid_rows
+from spanloom.readers.headers import MAX_TITLE_LINES, Header, best_header, log_skipped_title
 from spanloom.readers.rows import ColumnSpec, Table, TableFormat
 
+_MAX_HEADER_LENGTH = 2**18  # in characters
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -17,23 +19,25 @@ def read_delimited(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> T
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
     delimiters = format.delimiter or ("\t,;|" if file.suffix in (".tsv", ".tab") else ",;\t|")
     if format.columns:
-        start = 1
+        found = None
         first_line = next((line for line in file.lines() if line.strip()), "")
         delimiter = next((d for d in delimiters if first_line.count(d) + 1 >= len(format.columns)), delimiters[0])
     else:
-        start, delimiter = _find_header(file, wanted, delimiters)
+        found, delimiter = _find_header(file, wanted, delimiters)
+    start = found.line if found else 1
     is_quoted = format.quoting != "none"
     if format.quoting == "auto" and delimiter == "\t":
         is_quoted = _is_quoted_tsv(file, start)
 
     grid = _read_grid(file, start, delimiter, is_quoted)
-    header = format.columns or next(grid)[1]
+    header = found.names(next(grid)[1]) if found else format.columns or []
     if any(line.strip() for line in islice(file.lines(), start - 1)):
         log_skipped_title(file.path, start)
     hint = "Put quotes around a cell that holds the delimiter or a line break."
     if delimiter == "\t":
         hint = "Look for a missing tab, or for a tab or line break inside a cell."
-    return Table(grid_rows(file.path, start, header, grid, wanted, hint), header, delimiter, is_quoted)
+    rows = grid_rows(file.path, start, header, grid, wanted, hint)
+    return Table(rows, header, delimiter, is_quoted, header_line=start)
 
 
 def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool) -> Grid:
@@ -44,7 +48,7 @@ def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool) -> G
     line = start
     try:
         for row in reader:
-            if any(cell.strip().strip("\x1a") for cell in row):  # Old tools end a file with Ctrl-Z.
+            if "".join(row).strip().strip("\x1a"):  # Old tools end a file with Ctrl-Z.
                 yield line, row
             line = start + reader.line_num
     except csv.Error as error:
@@ -52,24 +56,37 @@ def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool) -> G
         raise file.error(line, f"a quoted cell does not close properly ({error}). {hint}") from None
 
 
-def _find_header(file: TextFile, wanted: ColumnSpec, delimiters: str) -> tuple[int, str]:
-    """Return the line number and delimiter that give the most wanted columns. Earlier delimiters win ties."""
-    lines = [line[:65536] for line in islice(file.lines(), MAX_TITLE_LINES + 1)]
+def _find_header(file: TextFile, wanted: ColumnSpec, delimiters: str) -> tuple[Header, str]:
+    """Return the header and the delimiter that give the most wanted columns, or else rows of one width."""
+    lines = [line[:_MAX_HEADER_LENGTH] for line in islice(file.lines(), MAX_TITLE_LINES + 1)]
     candidates = []
     for order, delimiter in enumerate(delimiters):
         rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines)
         if top_rows := [(number, row) for number, row in enumerate(rows, 1) if filled_width(row)]:
-            score, number = best_header(top_rows, wanted)
-            candidates.append(((score, -order), number, delimiter))
+            header = best_header(top_rows, wanted)
+            is_even = _has_even_rows(lines[header.line - 1 :], delimiter)
+            is_tabbed = is_even and delimiter == "\t"  # Text may well have a comma in every line, but hardly a tab.
+            rank = header.score.wanted_names, is_even, is_tabbed, header.score, -order
+            candidates.append((rank, header, delimiter))
     if not candidates:
         raise InputError(f"{file.path} is empty.")
     return max(candidates)[1:]
 
 
+def _has_even_rows(lines: list[str], delimiter: str) -> bool:
+    """Return whether the lines split into rows of one width, of at least two cells."""
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t")
+    widths = [len(row) for row in rows if filled_width(row)]
+    return len(widths) > 2 and widths[0] > 1 and len(set(widths[:-1])) == 1  # The last row may be incomplete.
+
+
 def _is_quoted_tsv(file: TextFile, start: int) -> bool:
     """Return whether a TSV uses CSV quoting, as spreadsheets and pandas write it. Otherwise quotes are plain text."""
     header: list[str] = []
-    has_ragged_row = has_stray_quote = has_clear_quoting = False
+    has_ragged_row = False
+    has_stray_quote = False
+    has_clear_quoting = False
     cell_kinds: set[tuple[bool, bool]] = set()  # (is quoted, has a comma), for cells with a quote or a comma
     for line, row in _read_grid(file, start, "\t", is_quoted=False):
         header = header or row

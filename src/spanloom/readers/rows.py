@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +15,8 @@ from spanloom.errors import InputError, suggest
 from spanloom.readers.files import check_encoding
 from spanloom.settings import Free, Settings
 
+BLANK_WORD = "\ufffd"  # stands for a word that is only whitespace, such as a no-break space
+
 
 class TableFormat(Settings):
     """A task's `format` section. Whatever is left unset is detected from the file."""
@@ -25,6 +27,7 @@ class TableFormat(Settings):
     columns: Free[list[str] | None] = None  # the column names of a file with no header
     sheet: Free[str | None] = None
     conll: Free[bool | None] = None  # whether the file has one word on each line
+    decimal: Free[Literal["point", "comma"] | None] = None
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -43,6 +46,7 @@ class Row(NamedTuple):
     lists: Mapping[str, list[str]] = MappingProxyType({})  # all items of those wanted columns that hold a list
     unit: str = "line"  # what `line` counts: "line", or "row" in a file without lines
     word_lines: frozenset[int] = frozenset()  # for CoNLL, the indices of the lines in `original` that hold a word
+    word_rows: Sequence["Row"] = ()  # for a sentence that a table spreads over several rows, those rows
 
     @property
     def location(self) -> str:
@@ -58,6 +62,8 @@ class Table:
     delimiter: str = ","
     is_quoted: bool = True
     is_conll: bool = False
+    header_line: int | None = None  # in a delimited file or a workbook
+    sheet: str | None = None  # the one that was chosen, in a workbook with several
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class ColumnSpec:
     lists: Sequence[str] = ()  # columns whose cells may be lists, which go into `Row.lists`
     words: Sequence[str] = ()  # columns whose cells may be lists of words, which are joined with spaces
     hints: Sequence[str] = ()  # columns that are not read, but help to find the header
+    texts: Sequence[str] = ()  # columns whose cells may be lists in JSON, which are joined with spaces
+    is_survey: bool = False  # The task is not known yet, so any column may be read, and may hold words to tag.
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self.required, *self.optional]))
@@ -76,19 +84,21 @@ class ColumnSpec:
 
 def clean_cell(cell: str) -> str:
     """Strip a cell, and normalize its line endings, no-break spaces and accents (NFC)."""
+    if cell.isascii() and "\r" not in cell:
+        return cell.strip()
     return unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
 
 
 def join_words(words: Iterable[str]) -> str:
     """Join words with spaces. A space inside one, as in "10 000", becomes U+202F, where `word_spans` does not split."""
-    return " ".join(re.sub(r"[ \t\r\n]+", "\u202f", word) or "\ufffd" for word in words)
+    return " ".join(re.sub(r"[ \t\r\n]+", "\u202f", word) or BLANK_WORD for word in words)
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
     return [match.span() for match in re.finditer(r"[^ \t\r\n]+", text)]
 
 
-@lru_cache(4096)
+@lru_cache(2**14)
 def fold_name(name: str) -> str:
     """Normalize a column name, so that case, invisible characters and the separators of its words don't matter."""
     visible = "".join(c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c) != "Cf")
@@ -97,11 +107,25 @@ def fold_name(name: str) -> str:
 
 def find_columns(name: str, columns: Sequence[str]) -> list[int]:
     """Return the indices of the columns called `name`. Other spellings count only if there is no exact match."""
-    exact = [index for index, column in enumerate(columns) if column.strip() == name]
-    return exact or [index for index, column in enumerate(columns) if fold_name(column) == fold_name(name)]
+    return column_finder(columns)(name)
+
+
+def column_finder(columns: Sequence[str]) -> Callable[[str], list[int]]:
+    """Return `find_columns` for these columns. A call takes the same time however many there are."""
+    by_folded_name: dict[str, list[int]] = {}
+    for index, column in enumerate(columns):
+        by_folded_name.setdefault(fold_name(column), []).append(index)
+
+    def find(name: str) -> list[int]:
+        similar = by_folded_name.get(fold_name(name), [])
+        return [index for index in similar if columns[index].strip() == name] or similar
+
+    return find
 
 
 def missing_column_error(location: str, name: str, columns: Iterable[str]) -> InputError:
     names = [column.strip()[:40] for column in columns if column.strip()]
-    hint = " If the file has one word on each line, set `predicts: tags`." if name in ("words", "tags") else ""
+    hint = ""
+    if name in ("words", "tags"):
+        hint = " If the file has one word on each line and no header, set `format: {conll: true}`."
     return InputError(f"{location}: there is no column {name!r}. {suggest(name, names)}".strip() + hint)

@@ -4,12 +4,16 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from spanloom.errors import InputError
-from spanloom.readers import conll, delimited, json_rows, parquet, xlsx
+from spanloom.readers import conll, delimited, fasttext, json_rows, parquet, xlsx
+from spanloom.readers.column_names import name_meanings
 from spanloom.readers.files import PARQUET_MAGIC, ZIP_MAGIC, TextFile
-from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat
+from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat, find_columns
+from spanloom.readers.word_rows import join_sentences
 from spanloom.storage.files import json_line
 
 
@@ -24,11 +28,14 @@ READERS = {
     "delimited": Reader(delimited.read_delimited, (".csv", ".tsv", ".tab")),
     "json": Reader(json_rows.read_json_rows, (".jsonl", ".ndjson", ".json")),
     "conll": Reader(conll.read_conll, conll.SUFFIXES),
+    "fasttext": Reader(fasttext.read_fasttext),
     "parquet": Reader(parquet.read_parquet, (".parquet",), magic=(PARQUET_MAGIC,)),
     "xlsx": Reader(xlsx.read_xlsx, magic=(ZIP_MAGIC,), has_sheets=True),
 }
-_JSON_OBJECT_START = re.compile(rb'\W*?\{\s*"')
-_FORMULA = re.compile(r"\s*(?![+-][\d.,]*$)[=+@-]")  # text that a spreadsheet would run; a signed number is safe
+_JSON_START = re.compile(r'[\s\[]*(\{\s*"|[\[{]\s*$)')
+_FORMULA = re.compile(
+    r"\s*(?![+-][\d.,]*$)[=+@＝＋－＠-]"
+)  # text that a spreadsheet would run; a signed number is safe
 
 
 def detect_format(file: TextFile) -> str | None:
@@ -43,17 +50,41 @@ def is_table(file: TextFile) -> bool:
 
 
 def read_table(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
-    """Read the wanted columns of a table. A file that no reader claims is taken for CoNLL, JSON or delimited text."""
-    name = detect_format(file)
-    if name is None and wanted.words and not _JSON_OBJECT_START.match(file.head):
-        name = "conll"  # Only tagging tasks ask for words, and their files are often named .txt.
-    if format.conll or (name == "conll" and format.conll is None):
-        return conll.read_conll(file, wanted, format)
-    if name is None or name == "conll":
-        name = "json" if file.first_character in ("{", "[") else "delimited"
+    """Read the wanted columns of a table. If some are words to tag, a row is a sentence however the file has them."""
+    name = _choose_reader(file, wanted, format)
     if format.sheet is not None and not READERS[name].has_sheets:
         raise InputError(f"{file.path} is not a workbook, so it has no sheet {format.sheet!r}.")
-    return READERS[name].read(file, wanted, format)
+    table = READERS[name].read(file, wanted, format)
+    if (wanted.words or wanted.is_survey) and not table.is_conll:
+        return replace(table, rows=join_sentences(table.rows, wanted))
+    return table
+
+
+def _choose_reader(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> str:
+    """Return a key of READERS. The content decides for a text file whose suffix is unknown or fits several formats."""
+    name = detect_format(file)
+    if format.conll:
+        return "conll"
+    if name not in (None, "delimited", "conll"):
+        return name
+    first_line = next((line for line in file.lines(any_length=True) if line.strip()), "")[:65536]
+    if name != "delimited" and _JSON_START.match(first_line):
+        return "json"
+    if name is None and not format.columns and fasttext.looks_like_fasttext(first_line):
+        return "fasttext"
+    if format.conll is None and not _names_columns(first_line, wanted):
+        is_expected = name == "conll" or (name is None and wanted.words)
+        if is_expected or ((wanted.words or wanted.is_survey) and conll.has_tagged_words(file)):
+            return "conll"
+    return "json" if name != "delimited" and file.first_character in ("{", "[") else "delimited"
+
+
+def _names_columns(line: str, wanted: ColumnSpec) -> bool:
+    """Return whether a line is a header, which a CoNLL file does not have."""
+    names = [name.strip('" \r\n') for name in re.split("[\t,;|]", line)]
+    if wanted.is_survey:
+        return sum(bool(name_meanings(name)) for name in names) > 1
+    return len(names) > 1 and bool(wanted.words) and all(find_columns(name, names) for name in wanted.required)
 
 
 def append_columns(
@@ -62,15 +93,26 @@ def append_columns(
     """Yield the table's lines with new columns added. Values that a spreadsheet would run as formulas are escaped."""
     if table.header is not None:
         yield _format_line(table, table.header, names)
+    next_line = 0
     for row, added in zip(rows, values, strict=True):
         if table.is_conll:
             yield from conll.append_tags(row, str(added[0]))
-        elif table.header is None:  # The new members go in before the closing brace of the original JSON.
-            assert isinstance(row.original, str)
-            yield f"{row.original[:-1]}{', ' if row.cells else ''}{json_line(dict(zip(names, added, strict=True)))[1:]}"
+        elif row.word_rows:
+            if next_line and row.line > next_line:  # Keep the empty line between two sentences.
+                yield ""
+            next_line = row.word_rows[-1].line + 1
+            tags = chain(str(added[0]).split(), repeat(""))
+            yield from (_format_row(table, word, names, [next(tags)]) for word in row.word_rows)
         else:
-            cells = [*row.original, *[""] * len(table.header)][: len(table.header)]
-            yield _format_line(table, cells, [f"'{text}" if _FORMULA.match(text) else text for text in map(str, added)])
+            yield _format_row(table, row, names, added)
+
+
+def _format_row(table: Table, row: Row, names: Sequence[str], added: Sequence[str | float]) -> str:
+    if table.header is None:  # The new members go in before the closing brace of the original JSON.
+        assert isinstance(row.original, str)
+        return f"{row.original[:-1]}{', ' if row.cells else ''}{json_line(dict(zip(names, added, strict=True)))[1:]}"
+    cells = [*row.original, *[""] * len(table.header)][: len(table.header)]
+    return _format_line(table, cells, [f"'{text}" if _FORMULA.match(text) else text for text in map(str, added)])
 
 
 def _format_line(table: Table, cells: Sequence[str], added: Sequence[str]) -> str:

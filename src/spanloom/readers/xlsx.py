@@ -9,11 +9,13 @@ from typing import Any
 
 from spanloom.errors import InputError, suggest
 from spanloom.readers.files import TextFile
-from spanloom.readers.grid import MAX_TITLE_LINES, Grid, best_header, filled_width, grid_rows, log_skipped_title
+from spanloom.readers.grid import Grid, filled_width, find_wanted_columns, grid_rows
+from spanloom.readers.headers import MAX_TITLE_LINES, best_header, log_skipped_title
 from spanloom.readers.rows import ColumnSpec, Table, TableFormat
 
 _WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
 _MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
+_FORMULA = re.compile(rb"<(\w+:)?f[ >/]")
 _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")  # the number formats that display 7 as 007, and 1.5 as 1.50
 
 
@@ -25,40 +27,72 @@ def split_sheet(pattern: str, format: TableFormat) -> tuple[str, TableFormat]:
 
 def read_xlsx(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     """Read the sheet that `format` names, or else the one with the most wanted columns."""
-    import openpyxl
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions, which are unused.
-            book = openpyxl.load_workbook(io.BytesIO(file.read_bytes()), read_only=True, data_only=True)
-    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
-        raise _workbook_error(file, error) from None
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    sheets = {sheet.title: sheet for sheet in _open_workbook(file, saved_values=True).worksheets}
     if format.sheet is not None and format.sheet not in sheets:
         raise InputError(f"{file.path} has no sheet {format.sheet!r}. {suggest(format.sheet, sheets)}")
 
-    headers = {}  # the score and line number of each sheet's best header
+    headers = {}  # each sheet's best header
     for title in [format.sheet] if format.sheet is not None else sheets:
         if top_rows := list(islice(_read_grid(file, sheets[title]), MAX_TITLE_LINES + 1)):
             headers[title] = best_header(top_rows, wanted)
     if not headers:
         raise InputError(f"{file.path} is empty.")
-    most_names = max(score.wanted_names for score, _ in headers.values())
-    titles = [title for title, (score, _) in headers.items() if format.columns or score.wanted_names == most_names]
+    most_names = max(header.score.wanted_names for header in headers.values())
+    titles = [title for title in headers if format.columns or headers[title].score.wanted_names == most_names]
     if len(titles) > 1 and (most_names or format.columns):
         raise InputError(f"{file.path}: the sheets {', '.join(titles)} all fit. Choose with FILE#SHEET, or --sheet.")
 
-    title = max(titles, key=lambda title: headers[title][0].is_plausible)  # Prefer a table to a cover note.
+    title = max(titles, key=lambda title: headers[title].score.is_plausible)  # Prefer a table to a cover note.
     grid = _read_grid(file, sheets[title])
-    start = 1 if format.columns else headers[title][1]
+    start = 0 if format.columns else headers[title].line
     header = format.columns
     if not header:
         first_row = next(grid)
         if first_row[0] < start:
             log_skipped_title(file.path, start)
-        header = next(row for line, row in chain([first_row], grid) if line == start)
+        header = headers[title].names(next(row for line, row in chain([first_row], grid) if line == start))
+    used_columns = find_wanted_columns(f"{file.path}, line {start or 1}", header, wanted).values()
+    _require_saved_values(file, sheets[title], start + 1, set(used_columns or range(len(header))))
     padded = ((line, row + [""] * (len(header) - len(row))) for line, row in grid)
     hint = "Give every column a name, or clear the cells beside the table."
-    return Table(grid_rows(file.path, start, header, padded, wanted, hint), header)
+    rows = grid_rows(file.path, start or 1, header, padded, wanted, hint)
+    return Table(rows, header, header_line=start or 1, sheet=title if len(headers) > 1 else None)
+
+
+def _open_workbook(file: TextFile, saved_values: bool) -> Any:
+    """Open a workbook in which a cell with a formula gives either its saved value or the formula."""
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions, which are unused.
+            return openpyxl.load_workbook(io.BytesIO(file.read_bytes()), read_only=True, data_only=saved_values)
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+        raise _workbook_error(file, error) from None
+
+
+def _require_saved_values(file: TextFile, sheet: Any, first_line: int, columns: set[int]) -> None:
+    """Raise InputError for a formula in `columns` that no spreadsheet program has computed, as in a script's output."""
+    try:
+        with sheet._get_source() as source:
+            if not _FORMULA.search(source.read()):
+                return
+        formulas = _open_workbook(file, saved_values=False)[sheet.title]
+        formulas.reset_dimensions()
+        rows = zip(formulas.iter_rows(first_line), sheet.iter_rows(first_line), strict=True)
+        pairs = (pair for row in rows for pair in zip(*row, strict=True) if pair[0].data_type == "f")
+        results = {cell.coordinate: saved for cell, saved in pairs if cell.column - 1 in columns}
+        needs_recalculation = b'fullCalcOnLoad="1"' in sheet.parent._archive.read("xl/workbook.xml")
+    except Exception as error:
+        raise _workbook_error(file, error) from None
+    unsaved = [name for name, saved in results.items() if saved.value is None and saved.data_type != "str"]
+    if needs_recalculation and all(saved.value == 0 for saved in results.values()):
+        unsaved = list(results)  # XlsxWriter, which pandas uses, saves 0 for every formula.
+    if unsaved:
+        others = f", like {len(unsaved) - 1:,} more" if len(unsaved) > 1 else ""
+        raise InputError(
+            f"{file.path}: cell {unsaved[0]} of the sheet {sheet.title!r} has a formula with no saved value{others}. "
+            "Open the workbook in Excel or LibreOffice, recalculate it and save it, or replace the formulas by values."
+        )
 
 
 def _read_grid(file: TextFile, sheet: Any) -> Grid:

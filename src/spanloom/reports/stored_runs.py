@@ -47,7 +47,8 @@ class StoredRun:
     @cached_property
     def recipe(self) -> dict[str, str]:
         """The resolved recipe, flattened to dotted keys."""
-        return dict(_flatten(read_document(self.folder.recipe).values)) if self.folder.recipe.is_file() else {}
+        values = read_document(self.folder.recipe).values if self.folder.recipe.is_file() else {}
+        return dict(_flatten({name: section for name, section in values.items() if name != "derived"}))
 
     @property
     def seed(self) -> str:

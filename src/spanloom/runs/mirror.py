@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -91,6 +92,12 @@ class Mirror:
             finally:
                 self._is_closed = True
                 self._uploader.close(wait=error_type is not KeyboardInterrupt)  # before the lease is released
+
+    def upload_within(self, seconds: float) -> bool:
+        """Upload the working copy, waiting for at most `seconds`, and return whether all of it has arrived."""
+        deadline = time.monotonic() + seconds
+        self.sync()
+        return self._uploader.finish(_FINAL_ATTEMPTS, lambda: time.monotonic() > deadline)
 
     def sync(self) -> None:
         """Take a snapshot of the working copy, and queue its upload. Call this only while nothing is writing to it."""

@@ -36,5 +36,9 @@ class Provenance(Settings):
         except ValidationError as error:
             raise InputError(f"{folder / PROVENANCE_FILE} is damaged: {error.errors()[0]['msg']}") from None
 
+    @property
+    def labels_by_task(self) -> dict[str, list[str]]:
+        return {name: task.labels for name, task in self.tasks.items()}
+
     def write(self, folder: Path) -> None:
         write_json(folder / PROVENANCE_FILE, FORMAT_HEADER | self.model_dump())

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from spanloom.devices.hardware import Hardware
+from spanloom.devices.memory import check_weights_fit
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.architectures import architecture_of, config_file, parse_config
@@ -74,6 +75,7 @@ class ModelSource:
     def runner(self, hardware: Hardware) -> Runner:
         """Load the weights onto the device, for inference."""
         check_vocabulary(self.config, self.tokenizer, str(self.folder))
+        check_weights_fit(self.config, hardware)
         model = model_from_tensors(self.config, self.tensors(self.config), hardware.device)
         return make_runner(model, self.tokenizer, hardware)
 
@@ -157,6 +159,5 @@ def _download(name: ModelName) -> Path:
             for shard in sorted(set(read_json(index).get("weight_map", {}).values())):
                 hub.fetch(shard)
             return hub.folder
-    if hub.was_unreachable:
-        raise InputError(f"The weights of {name} are not in the cache, and the hub can't be reached.")
+    hub.require_reached("weights")
     return hub.folder

@@ -12,14 +12,16 @@ from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks.encoder_inputs import encode_for_encoder
-from spanloom.tasks.encoding import TokenizedSplit, tokenize_cached
 from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets, Ids, Sequences
 from spanloom.tasks.outputs.base import OutputType
 from spanloom.tasks.record_store import Split
-from spanloom.tasks.records import Record
+from spanloom.tasks.records import Answer
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.split_statistics import SplitStatistics, TokenizedInputs
+from spanloom.tasks.template import Text
+from spanloom.tasks.token_cache import TokenizedSplit, answers_as_json, tokenize_cached
 from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.word_cache import WordCache
 
 _MAX_CLASSES = 50_000
 _ARRAYS = ("inputs", "positions", "labels")
@@ -68,25 +70,39 @@ class EncoderSplit(TokenizedSplit):
 def encode_encoder_split(
     split: Split, prompt: Prompt, tokenizer: Tokenizer, progress: Progress = SILENT
 ) -> EncoderSplit:
-    def write_chunk(folder: Path, records: list[Record], statistics: SplitStatistics) -> dict[str, bytes]:
-        inputs = encode_for_encoder([record.input for record in records], prompt, tokenizer)
+    words = WordCache(tokenizer)
+
+    def write_chunk(
+        folder: Path, texts: list[Text], answers: list[Answer], statistics: SplitStatistics
+    ) -> dict[str, bytes]:
+        inputs = encode_for_encoder(texts, prompt, tokenizer, words)
+        targets = {}  # for each distinct answer, its labels and the JSON of its first reference
+        for answer in dict.fromkeys(answers):
+            try:
+                labels = _encode_target(answer, prompt.output, statistics.label_ids) if split.labelled else []
+            except ValueError as error:
+                raise InputError(f"{split[statistics.num_rows + answers.index(answer)].location}: {error}") from None
+            targets[answer] = labels, json.dumps(answer.references[:1])
         examples = []  # Each has an item for each of `_ARRAYS`.
         tokens_json = []
-        for record, windows in zip(records, inputs, strict=True):
-            labels = _encode_target(record, prompt.output, statistics.label_ids) if split.labelled else []
-            for window in windows:
-                count = len(window.positions) if prompt.output.per_word else len(labels)
-                examples.append((window.ids, [window.second_length, *window.positions], labels[:count]))
+        per_word = prompt.output.per_word
+        for windows, (labels, reference_json) in zip(inputs, map(targets.__getitem__, answers), strict=True):
+            row_examples = []
+            for ids, second_length, positions, _ in windows:
+                count = len(positions) if per_word else len(labels)
+                row_examples.append([ids, [second_length, *positions], labels[:count]])
                 labels = labels[count:]
-            tokens_json.append(json.dumps([examples[-len(windows) :], record.references[:1]]))
-        for name, column in zip(_ARRAYS, zip(*examples, strict=True), strict=True):
-            Sequences.of(column).append_to(folder / name)
-        ids = Sequences.of(windows[0].ids for windows in inputs)
+            examples += row_examples
+            tokens_json.append(f"[{row_examples}, {reference_json}]")  # Python writes lists of integers as JSON does.
+        arrays = [Sequences.of(column) for column in zip(*examples, strict=True)]
+        for name, array in zip(_ARRAYS, arrays, strict=True):
+            array.append_to(folder / name)
+        first_windows = Sequences.of(windows[0].ids for windows in inputs) if len(examples) > len(texts) else arrays[0]
         lengths = [windows[0].length for windows in inputs]
-        too_long = {row: records[row].input.string for row, size in enumerate(lengths) if size > prompt.input_length}
-        statistics.add_inputs(records, TokenizedInputs(ids, lengths, too_long), tokenizer)
-        answers = ([record.references, record.explanations, record.group] for record in records)
-        return {"tokens": "".join(tokens_json).encode(), "references": "".join(map(json.dumps, answers)).encode()}
+        too_long = {row: texts[row].string for row, size in enumerate(lengths) if size > prompt.input_length}
+        statistics.add_inputs(texts, answers, TokenizedInputs(first_windows, lengths, too_long), tokenizer)
+        references = answers_as_json(answers, lambda answer: answer[1:4])
+        return {"tokens": "".join(tokens_json).encode(), "references": references}
 
     folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, prompt.predicts, write_chunk)
     inputs, positions, labels = (Sequences.load(folder / name) for name in _ARRAYS)
@@ -94,10 +110,7 @@ def encode_encoder_split(
     return EncoderSplit(split, statistics, digests[0], combined_hash(digests), examples)
 
 
-def _encode_target(record: Record, output: OutputType, label_ids: dict[str, int]) -> list[int]:
-    try:
-        if len(label_ids) > _MAX_CLASSES:
-            raise ValueError(f"there are over {_MAX_CLASSES:,} labels. If they are free text, use an encoder-decoder.")
-        return output.encode(record.references[0], label_ids)
-    except ValueError as error:
-        raise InputError(f"{record.location}: {error}") from None
+def _encode_target(answer: Answer, output: OutputType, label_ids: dict[str, int]) -> list[int]:
+    if len(label_ids) > _MAX_CLASSES:
+        raise ValueError(f"there are over {_MAX_CLASSES:,} labels. If they are free text, use an encoder-decoder.")
+    return output.encode(answer.references[0], label_ids)

@@ -65,7 +65,7 @@ class Sequences:
     @classmethod
     def of(cls, sequences: Iterable[Sequence[int] | Ids]) -> "Sequences":
         sequences = list(sequences)
-        lengths = np.array([len(ids) for ids in sequences], np.int32)
+        lengths = np.fromiter(map(len, sequences), np.int32, len(sequences))
         return cls(np.fromiter(chain.from_iterable(sequences), np.int32), lengths, np.cumsum(lengths, dtype=np.int64))
 
     @classmethod

@@ -1,57 +1,79 @@
 """Maps the values in a file to the labels that a model predicts."""
 
 import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from spanloom.errors import InputError, quote, suggest
 from spanloom.metrics.label_sets import join_labels, split_labels
+from spanloom.readers.numbers import DecimalMark, read_number
 from spanloom.readers.rows import Row, clean_cell
+from spanloom.tasks.label_spelling import WEAK_SEPARATORS, LabelMatcher, fold_label, split_at
 
-_NO_LABEL = ("", "-", "-1")  # Benchmarks mark a hidden label, or a row on which annotators disagreed, with these.
-_BOOLEANS = {"0": False, "1": True, "false": False, "true": True}
-_INTEGER = re.compile(r"(-?\d{1,9})(\.0+)?")
+NO_LABEL = ("", "-", "-1")  # Benchmarks mark a hidden label, or a row on which annotators disagreed, with these.
+# How a column for one label says whether a row has it.
+FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x", "✓"), True) | dict.fromkeys(("0", "false", "no", "n", ""), False)
+_INTEGER = re.compile(r"-?\d{1,9}")
+
+
+class Spelling(NamedTuple):
+    """How one file departs from the plain spelling of a task's targets. `tasks/target_spelling.py` finds that out."""
+
+    respelled: Mapping[str, str] = {}  # from a value to the label that it stands for
+    separator: str | None = None  # one of `WEAK_SEPARATORS`, if that separates the labels in a cell
+    decimal: DecimalMark | None = None  # If set, the targets are numbers that Python can't read as they are.
 
 
 class Labels:
-    """A task's `labels` setting: a list of labels, or a mapping from the file's values to labels."""
+    """Applies a task's `labels`, which is a list or a mapping from the file's values, or else a file's `Spelling`."""
 
-    def __init__(self, labels: list[str] | dict[str, str]) -> None:
+    def __init__(self, labels: list[str] | dict[str, str], spelling: Spelling) -> None:
         mapping = labels if isinstance(labels, dict) else {label: label for label in labels}
         self._declared = {clean_cell(value): clean_cell(label) for value, label in mapping.items()}
         self._listed = list(self._declared) if isinstance(labels, list) else []
-        self._by_value = dict(self._declared)
-        if isinstance(labels, list) and not any(map(_INTEGER.fullmatch, labels)):  # A value may then be a list index.
-            self._by_value |= {str(index): clean_cell(label) for index, label in enumerate(labels)}
-        matches: dict[str, set[str]] = {}
-        for value, label in self._by_value.items():
-            matches.setdefault(_normalize(value), set()).add(label)
-        self._by_normalized_value = {value: found.pop() for value, found in matches.items() if len(found) == 1}
+        self._spelling = spelling
+        by_value = dict(self._declared)
+        if not any(_INTEGER.fullmatch(fold_label(label)) for label in self._listed):  # A value may then be an index.
+            by_value |= {str(index): clean_cell(label) for index, label in enumerate(self._listed and labels)}
+        self._matcher = LabelMatcher(by_value)
 
     def target(self, value: str, row: Row) -> str | None:
         """Return the label for `value`, or None if it marks a row without one. With no `labels`, any text is valid."""
+        if self._spelling.decimal:
+            return read_number(value, self._spelling.decimal) or value or None
         if not self._declared:
-            return value or None
-        label = self._by_value.get(value) or self._by_normalized_value.get(_normalize(value))
-        if label is None and _normalize(value) not in _NO_LABEL:
+            return self._spelling.respelled.get(value, value) or None
+        label = self._matcher.find(value)
+        if label is None and fold_label(value) not in NO_LABEL:
             hint = suggest(value, self._declared)
             raise InputError(f"{row.location}: {quote(value)} is not among the task's `labels`. {hint}")
         return label
 
     def multi_label_target(self, values: list[str], row: Row) -> str:
-        """Return a row's labels as one text. `values` either name them, or are a 0 or 1 for each listed label."""
-        flags = [_BOOLEANS.get(_normalize(value)) for value in values]
+        """Return a row's labels as one text. `values` either name them, or are a flag for each listed label."""
+        if len(values) == 1 and re.fullmatch(r"[01]( [01])+", values[0]):
+            values = values[0].split()
+        flags = [FLAGS.get(fold_label(value)) for value in values]
         if len(flags) > 1 and None not in flags:
-            if len(flags) == len(self._listed):
+            words = list(filter(str.isalpha, values))
+            names_labels = bool(words) and all(map(self._matcher.find, words))  # Labels may be called x and y.
+            if len(flags) == len(self._listed) and not names_labels:
                 return join_labels(label for label, flag in zip(self._listed, flags, strict=True) if flag)
-            if len(set(flags)) < len(flags):
-                raise InputError(f"{row.location}: found a 0 or 1 for each of {len(flags)} labels. List the `labels`.")
-        labels = list(filter(None, (self.target(value, row) for value in values)))
+            filled = list(filter(None, values))
+            if len(set(filled)) < len(filled):
+                raise InputError(
+                    f"{row.location}: found a 0 or 1 for each of {len(flags)} labels. List their names as `labels`."
+                )
+        parts = (part for value in values for part in self._split(value))
+        labels = list(filter(None, (self.target(part, row) for part in parts)))
         for label in labels:
             if len(split_labels(label)) > 1:
                 raise InputError(f"{row.location}: {quote(label)} contains a label separator. Rename it with `labels`.")
         return join_labels(labels)
 
-
-def _normalize(value: str) -> str:
-    """Undo what tools do to a value: spreadsheets turn True into TRUE, and pandas turns 1 into 1.0."""
-    integer = _INTEGER.fullmatch(value)
-    return integer[1] if integer else " ".join(value.casefold().replace("’", "'").split())
+    def _split(self, value: str) -> list[str]:
+        """Split a value such as "billing delivery", unless it is one label."""
+        if not self._declared or self._matcher.find(value):
+            return split_at(value, self._spelling.separator)
+        candidates = (split_at(value, separator) for separator in WEAK_SEPARATORS)
+        return next((parts for parts in candidates if all(map(self._matcher.find, parts))), [value])

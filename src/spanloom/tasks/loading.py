@@ -1,8 +1,13 @@
 """Loads a task's splits from its files or its built-in data set. Both the records and each split's rows are cached."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +25,27 @@ from spanloom.storage.cache import CacheEntry, get_or_build
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.benchmarks.fetching import MissingData, find_or_download
+from spanloom.tasks.labels import Spelling
 from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, RecordStore, Split, write_store
 from spanloom.tasks.records import RecordMaker
 from spanloom.tasks.settings import SPLITS, Files, TaskSettings
 from spanloom.tasks.splits import hold_out
+from spanloom.tasks.target_spelling import FileTargets, find_spellings
 
 log = logging.getLogger(__name__)
-FINGERPRINTED_PACKAGES = ("tasks", "readers", "tokenization")
+# All that a cached record or token depends on, besides the files and the settings.
+FINGERPRINTED_PACKAGES = ("tasks", "readers", "tokenization", "metrics")
+FINGERPRINTED_MODULES = ("storage/arrays.py", "storage/manifest.py", "settings.py", "errors.py")
+FINGERPRINTED_LIBRARIES = (
+    "tokenizers",
+    "sentencepiece",
+    "pyarrow",
+    "openpyxl",
+    "chardet",
+    "numpy",
+    "regex",
+    "pydantic",
+)
 
 
 class _Source(NamedTuple):
@@ -36,46 +55,91 @@ class _Source(NamedTuple):
     note: str = ""  # a caveat that is shown with every score on these rows
 
 
+class _Records(NamedTuple):
+    source: _Source
+    labels_optional: bool
+    entry: CacheEntry
+
+
 def load_splits(
     name: str,
     settings: TaskSettings,
     split_names: Collection[str] = SPLITS,
     progress: Progress = SILENT,
     training: bool = True,
+    known_labels: Collection[str] = (),
 ) -> dict[str, Split]:
-    """Load those of `split_names` that the task has. Unless they are for `training`, any may lack its labels."""
+    """Load those of `split_names` that the task has. Unless they are for `training`, any may lack its labels.
+
+    `known_labels` are those of a model that has been trained on the task. The targets are spelled as they are.
+    """
     available = [split for split in settings.available_splits if split in split_names]
-    splits: dict[str, Split] = {}
+    records = {}
     for split in dict.fromkeys("train" if split in settings.shares else split for split in available):
         try:
-            splits |= _load_split(name, settings, split, progress, training)
+            with _errors_at_split(name, settings, split):
+                source = _find_source(settings, split, progress)
+                labels_optional = split == "test" or not (training or (split == "train" and settings.shares))
+                entry = _read_store(f"{name}, {split}", settings, source, labels_optional, {}, progress)
+                records[split] = _Records(source, labels_optional, entry)
         except MissingData as error:
             if split != "test" or not training:
                 raise
             log.warning("%s will not be tested. %s", name, error)
-        except SettingError:
-            raise
-        except InputError as error:
-            key = "dataset" if split in settings.dataset_splits else split
-            raise SettingError(f"tasks.{name}.{key}", str(error)) from None
+    splits: dict[str, Split] = {}
+    for split, spellings in _find_spellings(name, settings, records, known_labels).items():
+        source, labels_optional, entry = records[split]
+        with _errors_at_split(name, settings, split):
+            if spellings:  # Few files need this second reading.
+                entry = _read_store(f"{name}, {split}", settings, source, labels_optional, spellings, progress)
+            splits |= _select_splits(name, settings, split, records[split]._replace(entry=entry), training)
     return {split: splits[split] for split in available if split in splits}
 
 
 @cache
 def code_fingerprint() -> str:
-    """Hash the code that turns files into tokens, so that a change to it invalidates the cache."""
+    """Hash the code and the libraries that turn files into tokens, so that a change to them invalidates the cache."""
     root = Path(__file__).parent.parent
-    paths = (path for package in FINGERPRINTED_PACKAGES for path in sorted(root.glob(f"{package}/**/*.py")))
-    return combined_hash(map(file_hash, paths))
+    paths = [path for package in FINGERPRINTED_PACKAGES for path in sorted(root.glob(f"{package}/**/*.py"))]
+    paths += [root / module for module in FINGERPRINTED_MODULES]
+    versions = [f"{library} {metadata.version(library)}" for library in FINGERPRINTED_LIBRARIES]
+    return combined_hash([*map(file_hash, paths), *versions, unicodedata.unidata_version, sys.version])
 
 
-def _load_split(name: str, settings: TaskSettings, split: str, progress: Progress, training: bool) -> dict[str, Split]:
-    """Load a split that has its own files, and the shares (validation, test) that are held out of it."""
-    source = _find_source(settings, split, progress)
+@contextmanager
+def _errors_at_split(name: str, settings: TaskSettings, split: str) -> Iterator[None]:
+    try:
+        yield
+    except (MissingData, SettingError):
+        raise
+    except InputError as error:
+        key = "dataset" if split in settings.dataset_splits else split
+        raise SettingError(f"tasks.{name}.{key}", str(error)) from None
+
+
+def _find_spellings(
+    name: str, settings: TaskSettings, records: dict[str, _Records], known_labels: Collection[str]
+) -> dict[str, dict[Path, Spelling]]:
+    """Return, for each split, the spelling of those of its files that don't spell their targets plainly."""
+    files = [
+        (split, FileTargets(file.path, Counter(counts)))
+        for split, (source, _, entry) in records.items()
+        for file, counts in zip(source.files, entry.metadata["target_counts"], strict=True)
+        if counts
+    ]
+    by_split: dict[str, dict[Path, Spelling]] = {split: {} for split in records}
+    spellings = find_spellings(name, settings, [file for _, file in files], known_labels) if files else []
+    for (split, file), spelling in zip(files, spellings, strict=True):
+        if any(spelling):
+            by_split[split][file.path] = spelling
+    return by_split
+
+
+def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Records, training: bool) -> dict[str, Split]:
+    """Return a split that has its own files, and the shares (validation, test) that are held out of it."""
+    source, labels_optional, records = loaded
     paths = [file.path for file in source.files]
     shares = settings.shares if split == "train" else {}
-    labels_optional = split == "test" or not (training or shares)
-    records = _read_store(f"{name}, {split}", settings, source, labels_optional, progress)
     store = RecordStore(records.folder, paths)
     summary = records.metadata
 
@@ -89,12 +153,14 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
         if not is_labelled:
             rows = np.arange(len(flags))
         unlabelled = len(flags) - len(rows)
-        if unlabelled and not settings.labels:
+        if unlabelled and not (settings.labels if settings.skip_unlabelled is None else settings.skip_unlabelled):
+            location = store[int((flags & LABELLED).argmin())].location
+            total = f" ({unlabelled:,} rows in all)" if unlabelled > 1 else ""
             raise InputError(
-                f"{store[int((flags & LABELLED).argmin())].location}: the target's column {summary['empty_column']!r}"
-                " is empty"
-                f"{f' ({unlabelled:,} rows in all)' if unlabelled > 1 else ''}. Fill it in or remove the row; or list "
-                "the task's `labels` to skip such rows. If a row may have any number of labels, set `predicts: labels`."
+                f"{location}: the target's column {summary['empty_column']!r} is empty{total}. Fill it in, leave such "
+                f"rows out with tasks.{name}.skip_unlabelled=true, or give them a target with "
+                f"tasks.{name}.default_target=unanswerable. If a row may have any number of labels, set "
+                "`predicts: labels`."
             )
         dropped = {"by `where`": summary["filtered"], "without a label": unlabelled}
         rows_by_split = {split: rows}
@@ -129,21 +195,31 @@ def _load_split(name: str, settings: TaskSettings, split: str, progress: Progres
 
 
 def _read_store(
-    name: str, task: TaskSettings, source: _Source, labels_optional: bool, progress: Progress
+    name: str,
+    task: TaskSettings,
+    source: _Source,
+    labels_optional: bool,
+    spellings: dict[Path, Spelling],
+    progress: Progress,
 ) -> CacheEntry:
     """Return the cache entry with the source's records. A cache hit logs the same warnings as the first read did."""
-    maker = RecordMaker(task)
+    maker = RecordMaker(task, spellings)
 
     def build(folder: Path) -> dict[str, Any]:
         with progress.bar(f"read {name}", 0) as bar:
             rows = source.read(maker.column_spec(labels_optional))
             summary = write_store(folder, rows, maker, [file.path for file in source.files], bar)
         encodings = [file.detected_encoding for file in source.files]
-        return summary | {"encodings": encodings, "unmatched": maker.filter_warnings()}
+        counts = [maker.target_counts[file.path] for file in source.files]
+        return summary | {"encodings": encodings, "unmatched": maker.filter_warnings(), "target_counts": counts}
 
     record_keys = {name for name, key in task.annotated_keys().items() if key.affects_records}
-    options = task.model_dump(include=record_keys), task.label_names, labels_optional, source.cache_key
-    records = get_or_build("splits", [code_fingerprint(), [file.fingerprint for file in source.files], options], build)
+    derived = task.label_names, task.needs_numbers, task.has_implicit_spelling
+    options = task.model_dump(include=record_keys), derived, labels_optional, source.cache_key
+    files = [(file.fingerprint, spellings.get(file.path)) for file in source.files]
+    records = get_or_build("splits", [code_fingerprint(), files, options], build)
+    if spellings:  # The first reading has logged the warnings.
+        return records
     for file, encoding in zip(source.files, records.metadata["encodings"], strict=True):
         if encoding and not file.detected_encoding:
             log_encoding(file.path, encoding)

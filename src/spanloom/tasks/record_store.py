@@ -1,10 +1,12 @@
 """Keeps records in memory-mapped files, so that a split of any size takes no memory."""
 
+import gc
 import hashlib
-import json
+import marshal
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +18,16 @@ from spanloom.progress import Bar
 from spanloom.readers.rows import Row
 from spanloom.storage.arrays import append_array, map_array
 from spanloom.tasks.examples import Ids
-from spanloom.tasks.records import Record, RecordMaker
-from spanloom.tasks.template import Span, Text
+from spanloom.tasks.records import Answer, Record, RecordMaker
+from spanloom.tasks.template import Text
 
 Keys = NDArray[np.uint64]  # 64-bit hashes, by which rows are compared
-LABELLED, TRAINED, SCORED = 1, 2, 4  # the bits of a record's flags
-_RECORDS_AT_ONCE = 1024
+# The bits of a record's flags.
+LABELLED = 1
+TRAINED = 2
+SCORED = 4
+_BYTES_AT_ONCE = 2**19
 _KEYS_AT_ONCE = 2**18
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class RecordKeys(NamedTuple):
@@ -36,24 +40,76 @@ class RecordKeys(NamedTuple):
     flags: NDArray[np.uint8]
 
 
+class _Blobs:
+    """Byte strings of different lengths, concatenated in one file."""
+
+    def __init__(self, stem: Path) -> None:
+        self._bytes = map_array(Path(f"{stem}.u1")).data
+        self._ends = map_array(Path(f"{stem}-ends.i8"))
+
+    @staticmethod
+    def append(stem: Path, blobs: Sequence[bytes]) -> None:
+        path = Path(f"{stem}.u1")
+        offset = path.stat().st_size if path.exists() else 0
+        append_array(path, np.frombuffer(b"".join(blobs), np.uint8))
+        append_array(Path(f"{stem}-ends.i8"), offset + np.cumsum(list(map(len, blobs))))
+
+    def bounds(self, rows: Ids) -> tuple[Ids, Ids]:
+        return np.where(rows > 0, self._ends[rows - 1], 0), self._ends[rows]
+
+    def read(self, rows: Ids) -> list[bytes]:
+        starts, ends = self.bounds(rows)
+        return [self._bytes[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
 class RecordStore:
     """The records that `write_store` wrote to `folder`. The source `paths` are not stored, so those files can move."""
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
-        self._json = map_array(folder / "records.u1")
-        self._ends = map_array(folder / "ends.i8")
+        # Each part is in `marshal`'s format, which is several times faster than JSON. Only the cache holds it.
+        self._inputs = _Blobs(folder / "inputs")
+        self._answers = _Blobs(folder / "answers")
+        self._sources = _Blobs(folder / "sources")
         self._paths = paths
-        inputs, rows, groups, labels = map_array(folder / "keys.u8").reshape(-1, 4).T
+        inputs, rows, groups, labels = (map_array(folder / f"{name}-keys.u8") for name in RecordKeys._fields[:4])
         self.keys = RecordKeys(inputs, rows, groups, labels, map_array(folder / "flags.u1"))
 
     def __getitem__(self, row: int) -> Record:
-        path_index, fields = json.loads(self._json[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes())
-        record = Record._make(fields)
-        string, spans, second_start = record.input  # JSON has turned its tuples into lists.
-        text = Text(string, tuple(map(Span._make, spans)), second_start)
-        return record._replace(input=text, location=f"{self._paths[path_index]}, {record.location}")
+        return self.records(np.array([row]))[0]
+
+    def records(self, rows: Ids) -> list[Record]:
+        records = []
+        for text, answer, source in zip(*self.inputs_and_answers(rows), self._sources.read(rows), strict=True):
+            path_index, unit, line, cells = marshal.loads(source)
+            location = f"{self._paths[path_index]}, {unit} {line}"
+            lists = list(answer.references), list(answer.explanations)
+            records.append(Record(text, answer.target, *lists, answer.group, cells, location))
+        return records
+
+    def inputs_and_answers(self, rows: Ids) -> tuple[list[Text], list[Answer]]:
+        """Return all of the records that tokenizing needs, in a fraction of the time that `records` takes."""
+        blobs = self._answers.read(rows)
+        answers = {blob: Answer._make(marshal.loads(blob)) for blob in set(blobs)}
+        return list(map(Text._make, map(marshal.loads, self._inputs.read(rows)))), list(map(answers.__getitem__, blobs))
+
+    def sizes(self, rows: Ids) -> Ids:
+        """Return the number of bytes in each record's input and answer."""
+        bounds = [blobs.bounds(rows) for blobs in (self._inputs, self._answers)]
+        return np.asarray(sum(ends - starts for starts, ends in bounds))
 
 
+@contextmanager
+def rare_garbage_collection() -> Iterator[None]:
+    """Make the garbage collector run less often. On chunks of small objects, it otherwise takes a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@rare_garbage_collection()
 def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: list[Path], bar: Bar) -> dict[str, Any]:
     """Write the records of `rows` to `folder`, and return a summary.
 
@@ -62,36 +118,85 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
     """
     summary: dict[str, Any] = {"read": 0, "filtered": 0, "empty_column": None, "has_labels": False}
     content_hash = hashlib.sha256()
-    characters: set[str] = set()
+    has_character = np.zeros(sys.maxunicode + 1, bool)
     path_indices = {path: index for index, path in enumerate(paths)}
-
-    def serialize_records() -> Iterator[tuple[bytes, bytes, int]]:
-        for row in rows:
-            summary["read"] += 1
-            content_hash.update(_join_cells(row.cells).encode())
-            if not maker.passes_filter(row):
-                summary["filtered"] += 1
-                continue
-            for record in maker.records(row):
-                if not (record.references or summary["empty_column"]):
-                    summary["empty_column"] = maker.empty_target_column(row)
-                summary["has_labels"] |= record.target not in ("", NO_LABELS)
-                characters.update(record.input.string, record.target)
-                line = _to_json([path_indices[row.path], record._replace(location=f"{row.unit} {row.line}")])
-                flags = LABELLED * bool(record.references) + TRAINED * record.is_trained + SCORED * record.is_scored
-                yield line.encode(), _hash_record(record), flags
-
-    pending = serialize_records()
-    ends = np.zeros(1, np.int64)
-    while chunk := list(islice(pending, _RECORDS_AT_ONCE)):
-        lines, keys, flags = zip(*chunk, strict=True)
-        ends = ends[-1] + np.cumsum([len(line) for line in lines])
-        append_array(folder / "records.u1", np.frombuffer(b"".join(lines), np.uint8))
-        append_array(folder / "ends.i8", ends)
-        append_array(folder / "keys.u8", np.frombuffer(b"".join(keys), "<u8"))
-        append_array(folder / "flags.u1", flags)
+    for chunk in _row_chunks(rows):
+        summary["read"] += len(chunk)
+        content_hash.update(b"".join(content for _, content in chunk))
+        if maker.has_filter:
+            num_rows = len(chunk)
+            chunk = [(row, content) for row, content in chunk if maker.passes_filter(row)]
+            summary["filtered"] += num_rows - len(chunk)
+        records = [(row, content, answer) for row, content in chunk for answer in maker.answers(row)]
+        if records:
+            record_rows, contents, answers = zip(*records, strict=True)
+            texts = [maker.input.render(row.fields) for row in record_rows]
+            _append_inputs(folder, texts)
+            sources = [marshal.dumps((path_indices[row.path], row.unit, row.line, row.cells)) for row in record_rows]
+            _Blobs.append(folder / "sources", sources)
+            _append_keys(folder / "rows-keys.u8", map(_hash, contents))
+            distinct = _append_answers(folder, answers)
+            summary["has_labels"] |= any(answer.target not in ("", NO_LABELS) for answer in distinct)
+            if not (summary["empty_column"] or all(answer.references for answer in distinct)):
+                unlabelled = next(row for row, _, answer in records if not answer.references)
+                summary["empty_column"] = maker.empty_target_column(unlabelled)
+            strings = [*(text.string for text in texts), *(answer.target for answer in distinct)]
+            has_character[np.frombuffer("".join(strings).encode("utf-32-le"), "<u4")] = True
         bar(summary["read"])
-    return summary | {"characters": "".join(sorted(characters)), "content": content_hash.hexdigest()}
+    characters = "".join(map(chr, np.flatnonzero(has_character)))
+    return summary | {"characters": characters, "content": content_hash.hexdigest()}
+
+
+def _row_chunks(rows: Iterable[Row]) -> Iterator[list[tuple[Row, bytes]]]:
+    """Yield some rows at a time, each with its content: its cells in sorted order, whatever their columns are."""
+    chunk = []
+    size = 0
+    for row in rows:
+        content = "\0".join(sorted(map(str, row.cells.values()))).encode()
+        chunk.append((row, content))
+        size += len(content) + 64
+        if size >= _BYTES_AT_ONCE:
+            yield chunk
+            chunk = []
+            size = 0
+    yield chunk
+
+
+def _append_inputs(folder: Path, texts: list[Text]) -> None:
+    _Blobs.append(folder / "inputs", [marshal.dumps(text[:]) for text in texts])
+    if len(texts[0].spans) == 1:
+        folded = [" ".join(string[spans[0][1] : spans[0][2]].casefold().split()) for string, spans, _ in texts]
+    else:
+        cells = ({" ".join(string[a:b].casefold().split()) for _, a, b in spans} for string, spans, _ in texts)
+        folded = ["\0".join(sorted(distinct)) for distinct in cells]
+    _append_keys(folder / "inputs-keys.u8", map(_hash, map(str.encode, folded)))
+
+
+def _append_answers(folder: Path, answers: Sequence[Answer]) -> list[Answer]:
+    """Store each record's answer, with its keys and flags. Return the distinct answers."""
+    stored = {
+        answer: (
+            marshal.dumps(answer[:]),
+            bytes(8) if answer.group is None else _hash(answer.group.encode()),
+            _hash("".join(answer.references[:1]).encode()),
+            LABELLED * bool(answer.references) + TRAINED * answer.is_trained + SCORED * answer.is_scored,
+        )
+        for answer in set(answers)
+    }
+    blobs, groups, labels, flags = zip(*map(stored.__getitem__, answers), strict=True)
+    _Blobs.append(folder / "answers", blobs)
+    _append_keys(folder / "groups-keys.u8", groups)
+    _append_keys(folder / "labels-keys.u8", labels)
+    append_array(folder / "flags.u1", flags)
+    return list(stored)
+
+
+def _append_keys(path: Path, hashes: Iterable[bytes]) -> None:
+    append_array(path, np.frombuffer(b"".join(hashes), "<u8"))
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=8).digest()
 
 
 @dataclass(frozen=True)
@@ -115,7 +220,17 @@ class Split:
         return self.store[self.rows[row]]
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self.store.__getitem__, self.rows)
+        return (record for rows in self._chunk_rows() for record in self.store.records(rows))
+
+    def chunks(self) -> Iterator[tuple[list[Text], list[Answer]]]:
+        """Yield the inputs and the answers of some records at a time."""
+        return map(self.store.inputs_and_answers, self._chunk_rows())
+
+    def _chunk_rows(self) -> Iterator[Ids]:
+        for start in range(0, len(self), _KEYS_AT_ONCE):
+            rows = self.rows[start : start + _KEYS_AT_ONCE]
+            chunk_of_row = np.cumsum(self.store.sizes(rows)) // _BYTES_AT_ONCE
+            yield from np.split(rows, np.flatnonzero(np.diff(chunk_of_row)) + 1)
 
     def keys(self) -> Iterator[Keys]:
         """Yield, in chunks, the input hashes and row hashes by which these records can be recognized elsewhere."""
@@ -136,15 +251,3 @@ class Split:
         keys = self.store.keys.groups[self.rows]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         return np.unique(np.where(keys, first[inverse], np.arange(len(keys))), return_inverse=True)[1]
-
-
-def _hash_record(record: Record) -> bytes:
-    """Return the four hashes of `RecordKeys`, 8 bytes each."""
-    input_cells = {" ".join(record.input.string[start:end].casefold().split()) for _, start, end in record.input.spans}
-    texts = "\0".join(sorted(input_cells)), _join_cells(record.cells), record.group, "".join(record.references[:1])
-    hashes = (bytes(8) if text is None else hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
-    return b"".join(hashes)
-
-
-def _join_cells(cells: dict[str, Any]) -> str:
-    return "\0".join(sorted(map(str, cells.values())))

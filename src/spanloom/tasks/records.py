@@ -1,38 +1,59 @@
 """Turns the rows of a table into records: the inputs, targets and references of a task, as text."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from spanloom.errors import quote, suggest
 from spanloom.readers.rows import ColumnSpec, Row, clean_cell, missing_column_error
+from spanloom.tasks.columns import MISSING_NUMBERS
 from spanloom.tasks.explanations import join_explanations
-from spanloom.tasks.labels import Labels
+from spanloom.tasks.labels import Labels, Spelling
 from spanloom.tasks.outputs.base import render_all
 from spanloom.tasks.settings import TaskSettings, Templates
 from spanloom.tasks.template import Template, Text
 
 _MAX_VALUES_TO_SUGGEST = 1000
+_MAX_COUNTED_TARGETS = 50_000  # distinct values in a file
+_MAX_LABEL_LENGTH = 200
+MAX_REUSED_ANSWERS = 4096
+
+
+class Answer(NamedTuple):
+    """All of a record that is not its input. In classification, many rows share one."""
+
+    target: str  # the full text that the model should write, or "" if that is not known
+    references: tuple[str, ...]  # the correct answers, without explanations; an unlabelled row has none
+    explanations: tuple[str, ...]
+    group: str | None  # the row's `group_by` value
+    is_trained: bool = True
+    is_scored: bool = True
 
 
 class Record(NamedTuple):
+    """One row of a task, as text. The fields after `input` are those of `Answer`, and where the row came from."""
+
     input: Text
-    target: str  # the full text that the model should write, or "" if that is not known
-    references: list[str]  # the correct answers, without explanations; an unlabelled row has none
+    target: str
+    references: list[str]
     explanations: list[str]
-    group: str | None  # the row's `group_by` value
+    group: str | None
     cells: dict[str, Any]
     location: str  # the file and line
-    is_trained: bool = True
-    is_scored: bool = True
 
 
 class RecordMaker:
     """Applies a task's `where` filter, templates and labels to rows."""
 
-    def __init__(self, settings: TaskSettings) -> None:
+    def __init__(self, settings: TaskSettings, spellings: Mapping[Path, Spelling]) -> None:
         self._settings = settings
-        self._labels = Labels(settings.labels or [])
-        self._input = Template(settings.input)
+        plain_labels = Labels(settings.labels or [], Spelling())
+        self._labels = defaultdict(lambda: plain_labels, {path: Labels([], spellings[path]) for path in spellings})
+        self._skips_missing_numbers = settings.skip_unlabelled and settings.needs_numbers
+        self._counts_targets = settings.has_implicit_spelling and not spellings
+        self.target_counts: defaultdict[Path, Counter[str]] = defaultdict(Counter)  # for `find_spellings`
+        self.input = Template(settings.input)
         self._target = Template(settings.target)
         self._candidate = Template(settings.candidate) if settings.candidate else None
         self._references = _parse_templates(settings.references)
@@ -41,16 +62,21 @@ class RecordMaker:
         where = settings.where or {}
         self._allowed_values = {column: {clean_cell(value).casefold() for value in where[column]} for column in where}
         self._seen_values: dict[str, set[str]] = {column: set() for column in where}
+        self.has_filter = bool(where)
+        # The answers to recent cells, which spare most rows of a classification task all work on their target.
+        self._answers: dict[object, tuple[list[Answer], list[str]]] = {}
+        self._answer_columns = [*self._target.fields, *filter(None, [settings.group_by])]
+        self._reuses_answers = not (self._list_columns or self._candidate or settings.output.per_word)
 
     def column_spec(self, labels_optional: bool) -> ColumnSpec:
         """Return the columns that the task reads."""
-        columns = [*self._input.fields, *self._allowed_values, *filter(None, [self._settings.group_by])]
+        columns = [*self.input.fields, *self._allowed_values, *filter(None, [self._settings.group_by])]
         columns += self._candidate.fields if self._candidate else []
         answers = self._target.fields + self._list_columns
         lists = self._list_columns + (self._target.fields if self._settings.output.target_is_list else [])
-        words = self._input.fields + self._target.fields if self._settings.output.per_word else []
+        words = self.input.fields + self._target.fields if self._settings.output.per_word else []
         required, optional = (columns, answers) if labels_optional else (columns + answers, [])
-        return ColumnSpec(required, optional, lists, words)
+        return ColumnSpec(required, optional, lists, words, texts=self.input.fields)
 
     def passes_filter(self, row: Row) -> bool:
         """Return whether `where` keeps the row, and remember the row's values for `filter_warnings`."""
@@ -71,26 +97,47 @@ class RecordMaker:
     def empty_target_column(self, row: Row) -> str:
         return next((name for name in self._target.fields if not row.fields.get(name)), self._target.fields[0])
 
-    def records(self, row: Row) -> Iterator[Record]:
-        """Yield the row's record. With `train_on_references`, each further reference gets one too."""
-        target = self._settings.output.read_target(row, self._input, self._target, self._labels)
+    def answers(self, row: Row) -> list[Answer]:
+        """Return the answer of each of the row's records. There are several only with `train_on_references`."""
+        key = (row.path, *map(row.fields.get, self._answer_columns))
+        found = self._answers.get(key) if self._reuses_answers and not row.lists else None
+        if found is None:
+            target = self._read_target(row)
+            counted = self._settings.output.labels_in(target) if target and self._counts_targets else []
+            found = list(self._make_answers(row, target)), [label[:_MAX_LABEL_LENGTH] for label in counted]
+            if len(self._answers) >= MAX_REUSED_ANSWERS:
+                self._answers.clear()
+            if self._reuses_answers and not row.lists:
+                self._answers[key] = found
+        counts = self.target_counts[row.path]
+        for label in found[1] if len(counts) < _MAX_COUNTED_TARGETS else ():
+            counts[label] += 1
+        return found[0]
+
+    def _read_target(self, row: Row) -> str | None:
+        target = self._settings.output.read_target(row, self.input, self._target, self._labels[row.path])
+        return None if target and self._skips_missing_numbers and target.lower() in MISSING_NUMBERS else target
+
+    def _make_answers(self, row: Row, target: str | None) -> Iterator[Answer]:
+        if not target and all(name in row.fields for name in self._target.fields):
+            target = self._settings.default_target
         for column in self._list_columns:
             if target and column not in row.fields:  # Only an unlabelled row may lack these columns.
                 raise missing_column_error(row.location, column, row.cells)
-        alternatives = (self._labels.target(text, row) for text in render_all(self._references, row))
-        references = list(dict.fromkeys(filter(None, [target, *alternatives]))) if target else []
-        explanations = list(render_all(self._explanations, row))
+        alternatives = (self._labels[row.path].target(text, row) for text in render_all(self._references, row))
+        references = tuple(dict.fromkeys(filter(None, [target, *alternatives]))) if target else ()
+        explanations = tuple(render_all(self._explanations, row))
         group = (row.fields[self._settings.group_by] or None) if self._settings.group_by else None
-        record = Record(self._input.render(row.fields), "", references, explanations, group, row.cells, row.location)
+        answer = Answer("", references, explanations, group)
         if self._candidate:
             # If the candidate is wrong, what the model should write is not known, so the row can only be scored.
             candidate = self._candidate.render(row.fields).string.strip()
-            yield record._replace(target=candidate, is_trained=target == self._settings.label_names[1])
+            yield answer._replace(target=candidate, is_trained=target == self._settings.label_names[1])
         elif references:
             for index, text in enumerate(references if self._settings.train_on_references else references[:1]):
-                yield record._replace(target=join_explanations(text, explanations[:1]), is_scored=index == 0)
+                yield answer._replace(target=join_explanations(text, explanations[:1]), is_scored=index == 0)
         else:
-            yield record
+            yield answer
 
 
 def _parse_templates(sources: Templates | None) -> list[Template]:

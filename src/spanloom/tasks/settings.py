@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from spanloom.errors import suggest
-from spanloom.metrics.catalogue import ENTITY_METRICS, METRICS, find_metric, reported_name
+from spanloom.metrics.catalogue import ENTITY_METRICS, LABEL_METRICS, METRICS, find_metric, reported_name
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean_cell
 from spanloom.settings import Count, Free, Guarded, Key, Natural, NonEmptyList, NonNegative, Settings, invalid_key
@@ -111,6 +111,8 @@ class TaskSettings(Prompt):
     skip: Annotated[Natural | None, AFTER_READING] = None  # applies to the training rows, like `take`
     take: Annotated[Count | None, AFTER_READING] = None
     target: Annotated[str, TEMPLATE]
+    default_target: Guarded[Annotated[str, Field(min_length=1)] | None] = None  # for a row whose target is empty
+    skip_unlabelled: Guarded[bool | None] = None  # None: only if there are `labels`
     labels: Annotated[Labels | None, VALUES_BY_NAME] = None
     references: Annotated[Templates | None, Key(resume="free", syntax="template")] = None  # other correct answers
     train_on_references: Guarded[bool] = False
@@ -228,6 +230,18 @@ class TaskSettings(Prompt):
     def label_names(self) -> list[str]:
         names = self.labels.values() if isinstance(self.labels, dict) else self.labels or ()
         return list(dict.fromkeys(map(clean_cell, names)))
+
+    @property
+    def needs_numbers(self) -> bool:
+        """Whether the targets must be numbers, for the head or for a metric."""
+        metrics = [METRICS[metric] for metric in self.named_metrics.values() if metric in METRICS]
+        return self.output.is_numeric or any(metric.needs == "numbers" for metric in metrics)
+
+    @property
+    def has_implicit_spelling(self) -> bool:
+        """Whether the targets may be labels or numbers whose spelling only the user's files show."""
+        scores_text = any(metric in METRICS and metric not in LABEL_METRICS for metric in self.named_metrics.values())
+        return not (self.labels or self.dataset) and bool(self.predicts or self.needs_numbers or not scores_text)
 
     @property
     def prompt(self) -> Prompt:

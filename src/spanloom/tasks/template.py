@@ -10,12 +10,7 @@ from spanloom.tokenization.vocabulary_files import END
 _PART = re.compile(r"(\{\{|\}\})|\{([^{}]*)\}|([{}])|([^{}]+)")
 
 
-class Span(NamedTuple):
-    """The character range that a column's value takes up in a rendered text."""
-
-    field: str
-    start: int
-    end: int
+Span = tuple[str, int, int]  # a column's name, and the start and end of its value in a rendered text
 
 
 class Text(NamedTuple):
@@ -29,10 +24,12 @@ class Text(NamedTuple):
 class Template:
     """A parsed template. A list is joined with spaces and makes a text pair, whose first text is the first item."""
 
-    def __init__(self, source: str | list[str]) -> None:
+    def __init__(self, source: str | list[str], is_first_text: bool = False) -> None:
         is_pair = isinstance(source, list) and len(source) > 1 and source[0].strip()
-        self._first = Template(source[0]) if is_pair else None
+        self._first = Template(source[0], is_first_text=True) if is_pair else None
         source = (source if isinstance(source, str) else " ".join(source)).strip()
+        # Older tutorials tell users to type the end token. Remove it, since its id is appended later.
+        source = source if is_first_text else source.removesuffix(END).rstrip()
         self._parts: list[tuple[str, bool]] = []  # (text, whether it is the name of a column)
         for match in _PART.finditer(source):
             escaped_brace, name, lone_brace, literal = match.groups()
@@ -42,17 +39,20 @@ class Template:
                 raise ValueError(f"{quote(source)} has {problem}. {hint}")
             self._parts.append((name.strip(), True) if name else (literal or escaped_brace[0], False))
         self.fields = list(dict.fromkeys(text for text, is_field in self._parts if is_field))
+        self.has_words = any(re.search(r"\w", text) for text, is_field in self._parts if not is_field)
 
     def render(self, fields: Mapping[str, str]) -> Text:
         string = ""
         spans = []
         for text, is_field in self._parts:
             if is_field:
-                spans.append(Span(text, len(string), len(string) + len(fields[text])))
-            string += fields[text] if is_field else text
+                start = len(string)
+                string += fields[text]
+                spans.append((text, start, len(string)))
+            else:
+                string += text
         second_start = self._first._rendered_length(fields) + 1 if self._first else 0
-        # Older tutorials tell users to type the end token. Remove it, since its id is appended later.
-        return Text(string.rstrip().removesuffix(END).rstrip(), tuple(spans), second_start)
+        return Text(string.rstrip(), tuple(spans), second_start)
 
     def _rendered_length(self, fields: Mapping[str, str]) -> int:
         return sum(len(fields[text] if is_field else text) for text, is_field in self._parts)

@@ -4,7 +4,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spanloom.tasks.template import Span
+from spanloom.tasks.template import Span, Text
+
+MAX_CHARACTERS_PER_TOKEN = 64  # Of a field, only this many characters are tokenized for each token that can be kept.
+
+
+def may_fit(text: Text, limit: int) -> bool:
+    """Return whether a text is short enough to be tried without truncation. Few tokens have over five characters."""
+    return len(text.string) <= 5 * limit
+
+
+def drop_unreachable(text: Text, limit: int) -> Text:
+    """Return the text without the end of any field that is far too long to fit in `limit` tokens."""
+    max_length = max(limit, 64) * MAX_CHARACTERS_PER_TOKEN
+    if len(text.string) <= max_length:
+        return text
+    parts = []
+    spans = []
+    position = 0
+    dropped = 0
+    second_start = text.second_start
+    for field, start, end in text.spans or (("", 0, len(text.string)),):
+        kept_end = min(end, start + max_length)
+        parts.append(text.string[position:kept_end])
+        spans.append((field, start - dropped, kept_end - dropped))
+        position = end
+        dropped += end - kept_end
+        second_start -= end - kept_end if end < text.second_start else 0
+    return Text("".join(parts) + text.string[position:], tuple(spans[: len(text.spans)]), second_start)
 
 
 def indices_to_keep(ends: Sequence[int], spans: Sequence[Span], limit: int, first_field: str | None) -> list[int]:
@@ -14,8 +41,8 @@ def indices_to_keep(ends: Sequence[int], spans: Sequence[Span], limit: int, firs
     only if it exceeds the limit by itself.
     """
     token_ends = np.array(ends)
-    fields = [np.flatnonzero((token_ends > span.start) & (token_ends <= span.end)) for span in spans]
-    preferred = [field for field, span in zip(fields, spans, strict=True) if span.field == first_field]
+    fields = [np.flatnonzero((token_ends > start) & (token_ends <= end)) for _, start, end in spans]
+    preferred = [field for field, (name, _, _) in zip(fields, spans, strict=True) if name == first_field]
     keep = np.ones(len(token_ends), bool)
     for candidates in (preferred, fields):
         remaining = [field[keep[field]] for field in candidates]

@@ -135,11 +135,23 @@ class Tokenizer:
         steps = json.loads(normalizer.__getstate__()).get("normalizers", []) if normalizer else []
         return [name for name in CHARACTER_RULES if all(step in steps for step in rules_as_json(name))]
 
+    @cached_property
+    def splits_at_spaces(self) -> bool:
+        """Whether words are tokenized one by one, so that no token spans a space."""
+        pre_tokenizer = self._backend.pre_tokenizer
+        has_added_phrase = any(" " in token.content for token in self._backend.get_added_tokens_decoder().values())
+        return bool(pre_tokenizer) and len(pre_tokenizer.pre_tokenize_str("a b 1 2 , ;")) == 6 and not has_added_phrase
+
+    @cached_property
+    def added_ids(self) -> frozenset[int]:
+        """The ids of the tokens that are matched in the raw text, such as sentinels, without the unknown token."""
+        return frozenset(self._backend.get_added_tokens_decoder()) - {self.unknown_id}
+
     @property
     def folds_case(self) -> bool:
-        return self._normalize("A") == "a"
+        return self.normalize("A") == "a"
 
-    def _normalize(self, text: str) -> str:
+    def normalize(self, text: str) -> str:
         return self._backend.normalizer.normalize_str(text) if self._backend.normalizer else text
 
     def with_rules(self, names: Sequence[str]) -> "Tokenizer":
@@ -179,7 +191,7 @@ class Tokenizer:
     def missing_characters(self, characters: Iterable[str]) -> list[str]:
         """Return the characters, in their normalized form, that the vocabulary has no token for."""
         distinct = set(characters)
-        normalized = sorted(set("".join(map(self._normalize, distinct))))
+        normalized = sorted(set("".join(map(self.normalize, distinct))))
         unknown = [c for c, ids in zip(normalized, self.plain_ids(normalized), strict=True) if self.unknown_id in ids]
         removed = [c for c in _LAYOUT_CHARACTERS if c not in self.decode(self.plain_ids([f"a{c}a"]))[0]]
         return unknown + [c for c in removed if c in distinct]

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from spanloom.devices.memory import check_process_count
 from spanloom.distributed.worker import Worker
 from spanloom.distributed.worker_group import open_worker_group
 from spanloom.models.weights import parameter_count
@@ -34,7 +33,6 @@ def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     if plan.recipe.checkpoints.archive:
         open_store(plan.recipe.checkpoints.archive.to)  # This fails on a missing client library, but not on an outage.
 
-    check_process_count(plan.recipe.hardware)
     workers = attempt.resources.enter_context(open_worker_group(plan.recipe.hardware))
     memory_plan = choose_memory_plan(plan, workers.hardware, run.record, run.has_begun)
     trainer = Trainer(plan, workers, run.checkpoint, memory_plan, attempt.options.stop)
@@ -49,7 +47,8 @@ def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     _log_hardware(plan, trainer)
     if run.checkpoint:
         log.info("Resuming from step %d of %d.", trainer.step, plan.steps)
-        _warn_if_hardware_changed(trainer, run.record)
+        if run.record.hardware:  # A record that was rebuilt has none.
+            _warn_if_hardware_changed(trainer, run.record)
     return trainer
 
 

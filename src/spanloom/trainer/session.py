@@ -31,6 +31,8 @@ from spanloom.version import __version__
 
 log = logging.getLogger(__name__)
 
+_LAST_UPLOAD_SECONDS = 10
+
 
 class Session:
     """The state that the train, select, test, export and report stages share."""
@@ -75,10 +77,7 @@ class Session:
     def reduce_memory_before_exit(self) -> bool:
         """Do the same just before the process exits. Return whether the next start is sure to see the new plan."""
         self.reduce_memory()
-        if self._attempt.mirror:
-            self.upload()
-            time.sleep(10)  # The upload gets a few seconds, and may not finish.
-        return self._attempt.mirror is None
+        return self._attempt.mirror is None or self._attempt.mirror.upload_within(_LAST_UPLOAD_SECONDS)
 
 
 @contextmanager

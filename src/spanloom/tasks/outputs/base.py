@@ -27,6 +27,7 @@ class OutputType:
     single_answer = True  # The target is one answer, so it can have references, explanations or a candidate.
     per_word = False  # The input is a list of words, and each gets a prediction.
     target_is_list = False  # The target's cell is a list, which may be empty.
+    is_numeric = False  # The target is a number.
     has_probabilities = False  # A prediction has a probability for each label.
     min_labels = 2
     fixed_outputs: tuple[str, ...] = ()  # the names of the head's outputs, if they are not the task's labels

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from spanloom.metrics.label_sets import join_labels, split_labels
 from spanloom.readers.rows import Row
 from spanloom.tasks.examples import Ids
+from spanloom.tasks.label_spelling import split_cell
 from spanloom.tasks.labels import Labels
 from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, by_label, render_all
 from spanloom.tasks.template import Template
@@ -23,9 +24,12 @@ class MultiLabel(OutputType):
     def read_target(self, row: Row, input_: Template, target: Template, labels: Labels) -> str | None:
         if not all(name in row.fields for name in target.fields):
             return None
-        items = list(render_all([target], row))
-        if not any(name in row.lists for name in target.fields):
-            items = [item for cell in items for item in _split_cell(cell)]
+        if any(name in row.lists for name in target.fields):
+            items = list(render_all([target], row))
+        elif len(target.fields) == 1 or target.has_words:
+            items = [item for cell in render_all([target], row) for item in split_cell(cell)]
+        else:  # The columns are only listed. An empty cell keeps its place, since it may be the flag of one label.
+            items = [item for name in target.fields for item in split_cell(row.fields[name]) or [""]]
         return labels.multi_label_target(items, row)
 
     def labels_in(self, target: str) -> list[str]:
@@ -41,9 +45,3 @@ class MultiLabel(OutputType):
 
     def error(self, references: Sequence[str], prediction: str) -> float:
         return set(split_labels(references[0])) != set(split_labels(prediction))
-
-
-def _split_cell(cell: str) -> list[str]:
-    if cell.startswith("[") and cell.endswith("]"):  # pandas writes a list into a cell as ['a', 'b'].
-        return [item.strip("'\"") for item in split_labels(cell[1:-1])]
-    return split_labels(cell)

@@ -15,6 +15,7 @@ from spanloom.tasks.outputs.base import Logits, OutputType, Prediction
 class Number(OutputType):
     default_metrics = ("pearson_corrcoef", "rmse")
     single_answer = False
+    is_numeric = True
     fixed_outputs = ("number",)
 
     def encode(self, target: str, label_ids: dict[str, int]) -> list[int]:

@@ -1,0 +1,1 @@
+"""`spanloom init`: from a table of data to a first recipe."""
