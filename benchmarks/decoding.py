@@ -15,7 +15,7 @@ from benchmarks.training import pad
 from benchmarks.workloads import T5, load_examples
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
-from spanloom.evaluation.generation import Generator, banned_ids
+from spanloom.evaluation.generation import Seq2SeqRunner, banned_ids
 from spanloom.models.huggingface import load_model
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
@@ -81,7 +81,7 @@ def make_workload(dataset: str, beams: int, folder: Path) -> DecodingWorkload:
 def decode_spanloom(workload: DecodingWorkload) -> Iterator[Outputs]:
     hardware = Hardware.choose(HardwareSettings(device="cpu", precision="fp32"))
     source = find_model(T5)
-    generator = Generator(load_model(source.folder, source.config, hardware.device), find_tokenizer(T5), hardware)
+    generator = Seq2SeqRunner(load_model(source.folder, source.config, hardware.device), find_tokenizer(T5), hardware)
     for inputs in workload.passes():
         outputs = generator.generate(inputs, workload.max_tokens, workload.beams)
         yield [[token for token in ids if token != END_ID] for ids in outputs]

@@ -35,10 +35,10 @@ class ExampleList(list[Example]):
     def longest(self) -> tuple[int, int]:
         return max(len(example.input) for example in self), max(example.output_length for example in self)
 
-    def input_lengths(self, rows: Ids, noise: Ids) -> Ids:
+    def input_lengths(self, rows: Ids, noise_seeds: Ids) -> Ids:
         return np.array([len(self[row].input) for row in rows])
 
-    def example(self, row: int, noise: int) -> Example:
+    def example(self, row: int, noise_seed: int) -> Example:
         return self[row]
 
 

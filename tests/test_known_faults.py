@@ -86,7 +86,7 @@ def test_a_run_never_resumes_with_another_vocabulary_of_the_same_size(recipe, ti
     pieces[10], pieces[11] = pieces[11], pieces[10]
     (other / "tokenizer.json").write_text(json.dumps(content))
     assert Tokenizer.load(other).size == Tokenizer.load(tiny_model).size
-    with pytest.raises(InputError, match="can't be exchanged"):
+    with pytest.raises(InputError, match="can't be replaced"):
         spanloom.run(tmp_path / "run", {"model.tokenizer": other}, allow_change=["model"])
     # A folder with the same weights counts as the same model, moved. The run keeps the checkpoint's vocabulary.
     spanloom.run(tmp_path / "run", {"model.from": other})

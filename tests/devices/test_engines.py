@@ -10,7 +10,7 @@ from spanloom.devices.engines import engine_for
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.evaluation.search import beam_search, greedy
-from spanloom.models.dropout import dropout, dropout_keys
+from spanloom.models.dropout import draw_dropout_keys, dropout
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.runs.position import Position
 from spanloom.training.batches import new_phase
@@ -80,7 +80,7 @@ def test_the_packed_forward_pass_is_one_graph_for_every_batch(graphs):
     packed = Packed(4, 64, 24)
     for step in range(200):
         for batch in packed(mixed_examples(1 + step % 20, seed=step)):
-            compiled(batch, dropout_keys(step, model.dropout_sites))["text"].backward()
+            compiled(batch, draw_dropout_keys(step, model.dropout_sites))["text"].backward()
     assert len(graphs) == 1
 
 
@@ -115,7 +115,7 @@ def test_gpu_dropout_follows_the_seed_on_every_step(compile):
 @needs_gpu
 def test_gpu_compiled_dropout_masks_equal_the_eager_ones():
     x = torch.ones(300, 700, device=CUDA)
-    key = dropout_keys(1, 1).to(CUDA)[0]
+    key = draw_dropout_keys(1, 1).to(CUDA)[0]
     mask = torch.compile(dropout, fullgraph=True)(x, 0.1, key)
     assert torch.equal(mask, dropout(x, 0.1, key))
     assert (mask == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)

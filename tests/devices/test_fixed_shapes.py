@@ -13,9 +13,9 @@ from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import Ragged
 from spanloom.devices.engines import Engine
 from spanloom.devices.hardware import Hardware
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models import attention
-from spanloom.models.dropout import dropout_keys
+from spanloom.models.dropout import draw_dropout_keys
 from spanloom.models.weights import fresh_model
 from spanloom.tasks.examples import Example, HeadTargets
 from tests.helpers import CPU, PLAIN, TINY_1_1, TINY_BERT, assert_near, loss_and_gradients, mixed_examples
@@ -60,7 +60,7 @@ def test_activation_checkpointing_saves_memory_and_changes_no_gradient_with_drop
 
         Engine(PLAIN, activation_checkpointing).wrap_model(model)
         with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
-            result = gradients(model, Ragged(300)(examples_for(config)), dropout_keys(1, model.dropout_sites))
+            result = gradients(model, Ragged(300)(examples_for(config)), draw_dropout_keys(1, model.dropout_sites))
         return result, sum(sizes)
 
     expected, full_size = gradients_and_saved_size(False)
@@ -74,8 +74,8 @@ def test_decoding_with_a_static_cache_gives_the_same_outputs(tokenizer):
     inputs = [example.input for example in mixed_examples(11)]
     with torch.no_grad():
         model.head("text").output.weight[1] *= 3  # This makes outputs end at different steps.
-    dynamic = Generator(model, tokenizer, replace(PLAIN, is_static=False))
-    static = Generator(model, tokenizer, replace(PLAIN, is_static=True))
+    dynamic = Seq2SeqRunner(model, tokenizer, replace(PLAIN, is_static=False))
+    static = Seq2SeqRunner(model, tokenizer, replace(PLAIN, is_static=True))
     for beams in (1, 3):
         outputs = static.generate(inputs, 12, beams)
         assert outputs == dynamic.generate(inputs, 12, beams)

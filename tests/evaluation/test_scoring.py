@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from spanloom.batching.ragged import ragged_batch
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models.weights import fresh_model
 from spanloom.planning.task_data import TaskData
 from spanloom.recipe.loading import load_recipe
@@ -154,7 +154,7 @@ def test_probabilities_equal_those_of_the_training_loss(tokenizer, explains, mon
         target = torch.tensor([*tokenizer.encode([text])[0].ids, *end]).numpy()
         return (-model(ragged_batch([Example(ids, target)]))["text"]).double().exp()
 
-    probabilities = Generator(model, tokenizer, PLAIN).probabilities(inputs, labels, explains)
+    probabilities = Seq2SeqRunner(model, tokenizer, PLAIN).probabilities(inputs, labels, explains)
     for ids, by_label in zip(inputs, probabilities, strict=True):
         likelihoods = torch.stack([likelihood(ids, label, [1]) for label in labels])
         if explains:

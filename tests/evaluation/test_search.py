@@ -6,7 +6,7 @@ import torch
 
 from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import SpanloomError
-from spanloom.evaluation.generation import Generator, banned_ids
+from spanloom.evaluation.generation import Seq2SeqRunner, banned_ids
 from spanloom.evaluation.search import beam_search, greedy
 from spanloom.models.t5.decoder import DynamicState
 from spanloom.models.weights import fresh_model
@@ -62,7 +62,7 @@ def assert_equals_generate(outputs, reference_model, inputs, limit, banned):
 def test_greedy_equals_generate_for_released_models(released):
     tokenizer = Tokenizer.load(released)
     inputs = [np.array([*encoding.ids, 1]) for encoding in tokenizer.encode(PROMPTS)]
-    outputs = Generator(load_spanloom(released), tokenizer, PLAIN).generate(inputs, 30)
+    outputs = Seq2SeqRunner(load_spanloom(released), tokenizer, PLAIN).generate(inputs, 30)
     assert len(set(map(len, outputs))) > 3
     assert_equals_generate(outputs, load_transformers(released), inputs, 30, banned_ids(tokenizer, 32128, False))
 
@@ -123,14 +123,14 @@ def test_unused_ids_are_never_generated_and_sentinels_only_for_inputs_with_gaps(
     step = DynamicState.step
     bias = torch.zeros(128).index_put_((torch.tensor([127, sentinel]),), torch.tensor([200.0, 100.0]))
     monkeypatch.setattr(DynamicState, "step", lambda self, tokens: step(self, tokens) + bias)
-    generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
+    generator = Seq2SeqRunner(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
     plain, gapped = generator.generate([np.array([5, 6, 1]), np.array([5, sentinel, 1])], 1, beams)
     assert max(plain) < min(tokenizer.sentinel_ids) < tokenizer.size < 127
     assert gapped == [sentinel] or (beams > 1 and gapped == [1])
 
 
 def test_outputs_keep_the_order_of_inputs_across_batches(tokenizer, monkeypatch):
-    generator = Generator(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
+    generator = Seq2SeqRunner(fresh_model(TINY_1_1, 0, CPU), tokenizer, PLAIN)
     one_at_a_time = [generator.generate([ids], 5)[0] for ids in INPUTS]
     monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 5)
     assert generator.generate(INPUTS, 5) == one_at_a_time

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from spanloom.batching.ragged import Ragged
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.evaluation.search import beam_search, greedy, log_likelihoods, top_k
 from spanloom.models.t5 import native_decoder
 from spanloom.models.t5.decoder import DynamicState, TorchDecoder
@@ -72,7 +72,7 @@ def test_top_k_matches_pytorch():
 
 
 def test_an_enclosing_autocast_does_not_affect_the_decoder(tokenizer):
-    generator = Generator(fresh_model(TINY.changed(d_kv=16), 0, CPU), tokenizer, PLAIN)
+    generator = Seq2SeqRunner(fresh_model(TINY.changed(d_kv=16), 0, CPU), tokenizer, PLAIN)
     inputs = [example.input for example in mixed_examples(3)]
     expected = generator.generate(inputs, 9, beams=32)
     with torch.autocast("cpu"):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from spanloom.models.dropout import _hashed_bits, dropout, dropout_keys
+from spanloom.models.dropout import _hashed_bits, draw_dropout_keys, dropout
 
-KEYS = dropout_keys(0, 4)
+KEYS = draw_dropout_keys(0, 4)
 SHAPE = torch.Size([999, 501])
 
 

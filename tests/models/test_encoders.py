@@ -13,7 +13,7 @@ from spanloom.batching.ragged import Ragged, ragged_batch
 from spanloom.evaluation.encoder_runner import EncoderRunner
 from spanloom.models import dropout
 from spanloom.models.config import Heads
-from spanloom.models.dropout import dropout_keys
+from spanloom.models.dropout import draw_dropout_keys
 from spanloom.models.huggingface import load_model, read_config
 from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors
@@ -183,7 +183,7 @@ def test_every_layout_gives_the_gradients_of_one_ragged_batch(layout):
 def test_dropout_is_determined_by_its_keys():
     model = perturbed_model(TINY_BERT.changed(vocab_size=100, heads=HEADS["label"], dropout_rate=0.2))
     batch = ragged_batch(examples_for("label", [8, 20]))
-    losses = [model(batch, dropout_keys(seed, model.dropout_sites))["classifier"].item() for seed in (1, 1, 2)]
+    losses = [model(batch, draw_dropout_keys(seed, model.dropout_sites))["classifier"].item() for seed in (1, 1, 2)]
     assert losses[0] == losses[1] != losses[2] != model(batch)["classifier"].item()
 
 
@@ -203,6 +203,6 @@ def test_dropout_has_the_same_sites_and_rates_as_in_transformers(family, head, t
     masks = []
     monkeypatch.setenv("SPANLOOM_KERNELS", "0")
     monkeypatch.setattr(dropout, "_random_mask", lambda shape, *mask: masks.append(mask) or torch.ones(shape))
-    model(ragged_batch(examples), dropout_keys(0, model.dropout_sites))
+    model(ragged_batch(examples), draw_dropout_keys(0, model.dropout_sites))
     assert [threshold / 2**16 for _, _, threshold in masks] == expected
     assert len({(key, part) for key, part, _ in masks}) == len(masks)

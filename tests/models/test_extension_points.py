@@ -6,7 +6,7 @@ import torch
 
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import ragged_batch
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.evaluation.search import log_likelihoods
 from spanloom.models.attention import attend, attention_pattern
 from spanloom.models.config import Heads
@@ -63,7 +63,7 @@ def test_the_native_decoder_packs_its_weights_once_for_all_batches(tokenizer, mo
     pack = native_decoder._pack
     monkeypatch.setattr(native_decoder, "_pack", lambda *linears: packed.append(linears) or pack(*linears))
     monkeypatch.setattr("spanloom.evaluation.generation._MAX_ROWS", 2)
-    Generator(model, tokenizer, PLAIN).generate([example.input for example in mixed_examples(8)], 3)
+    Seq2SeqRunner(model, tokenizer, PLAIN).generate([example.input for example in mixed_examples(8)], 3)
     assert len(packed) == 7 * ALIGNED.num_layers
 
 

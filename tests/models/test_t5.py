@@ -12,7 +12,7 @@ from spanloom.kernels import pointwise
 from spanloom.kernels.library import kernels_available
 from spanloom.models import attention, dropout
 from spanloom.models.architectures import ARCHITECTURES
-from spanloom.models.dropout import dropout_keys
+from spanloom.models.dropout import draw_dropout_keys
 from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.tasks.examples import Example
@@ -137,7 +137,7 @@ def test_dropout_is_applied_where_transformers_applies_it(monkeypatch):
     monkeypatch.setattr(dropout, "_random_mask", record_mask)
     monkeypatch.setenv("SPANLOOM_KERNELS", "0")
     model = fresh_model(config, 0, CPU)
-    model(ragged_batch(examples), dropout_keys(0, model.dropout_sites))
+    model(ragged_batch(examples), draw_dropout_keys(0, model.dropout_sites))
     assert sizes == expected_sizes
     assert len(keys) == len(sizes)  # No key is used twice.
 
@@ -146,14 +146,14 @@ def test_dropout_is_applied_where_transformers_applies_it(monkeypatch):
     for module, name in ((attention, "attention"), (pointwise, "activate"), (dropout, "activate")):
         kernel = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, kernel=kernel: kernel_keys.append(args[-2]) or kernel(*args))
-    model(ragged_batch(examples), dropout_keys(0, model.dropout_sites))
+    model(ragged_batch(examples), draw_dropout_keys(0, model.dropout_sites))
     assert sorted(kernel_keys) == sorted(key for key, _ in keys if kernels_available())
 
 
 def test_recomputing_a_block_changes_no_gradient_with_dropout_on():
     model = fresh_model(TINY.changed(dropout_rate=0.3), 0, CPU)
     batches = [ragged_batch(mixed_examples(8))]
-    keys = dropout_keys(5, model.dropout_sites)
+    keys = draw_dropout_keys(5, model.dropout_sites)
     _, expected = loss_and_gradients(model, batches, keys)
     for block in (*model.encoder.blocks, *model.decoder.blocks):
         block.forward = lambda *x, run=block.forward: torch.utils.checkpoint.checkpoint(run, *x, use_reentrant=False)

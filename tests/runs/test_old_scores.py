@@ -88,3 +88,13 @@ def test_an_old_score_is_not_reused_without_all_of_its_predictions(run, log_text
     assert ScoreFiles(run).read_score("kinds", "validation", 1) is None
     spanloom.compare(run)
     assert "without the predictions they can't be checked" in log_text()
+
+
+def test_a_finished_run_with_a_wrong_score_is_exported_again_without_training(run, tmp_path):
+    store_as_version_1(run, "acbb", 83.33)
+    assert "55.56" in (spanloom.export(run, out=tmp_path / "export") / "README.md").read_text()
+    checkpoints = snapshot(run / "checkpoints")
+    assert spanloom.run(run)["scores"][0]["value"] == RIGHT
+    assert not has_wrong_scores(RunFolder(run))
+    assert "55.56" in (run / "model/README.md").read_text()
+    assert snapshot(run / "checkpoints") == checkpoints

@@ -19,7 +19,7 @@ def test_added_characters_are_learned_resumed_and_exported(recipe, tmp_path):
     keys = ["tokenizer.add=missing", "checkpoints.every=100", "train.batch_size=16"]
     spanloom.run(recipe, [*keys, "train.steps=100"], out=tmp_path / "run")
     assert spanloom.run(tmp_path / "run", ["train.steps=300"])["scores"][-1]["value"] > 70
-    with pytest.raises(InputError, match=r"can't be exchanged: tokenizer\.add"):
+    with pytest.raises(InputError, match=r"can't be replaced: tokenizer\.add"):
         spanloom.run(tmp_path / "run", ["tokenizer.add=é"])
 
     folder = tmp_path / "run/model"

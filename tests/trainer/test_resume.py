@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import spanloom
 from spanloom.errors import InputError, SpanloomError, Stopped
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.runs import checkpoints
 from spanloom.storage import files
 from tests.helpers import json_lines, sentences, snapshot, stop_at, weights_bytes, write_csv
@@ -138,7 +138,7 @@ def test_a_signal_saves_and_stops(recipe, run, tmp_path, monkeypatch, signal_num
 @pytest.mark.slow
 def test_a_signal_interrupts_validation(recipe, run, tmp_path, monkeypatch):
     spanloom.run(recipe, out=tmp_path / "uninterrupted")
-    generate = Generator.generate
+    generate = Seq2SeqRunner.generate
 
     def spy(self, inputs, *arguments):
         if len(inputs) > 2:
@@ -146,7 +146,7 @@ def test_a_signal_interrupts_validation(recipe, run, tmp_path, monkeypatch):
         return generate(self, inputs, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="step 4"):
-        patch.setattr(Generator, "generate", spy)
+        patch.setattr(Seq2SeqRunner, "generate", spy)
         spanloom.run(recipe, out=run)
     spanloom.run(run)
     assert outcome(run) == outcome(tmp_path / "uninterrupted")
@@ -228,7 +228,7 @@ def test_allowing_one_change_does_not_allow_another(halfway, tmp_path, t5_small)
         spanloom.run(halfway, ["seed=1", "train.batch_size=4"], allow_change=["train.batch_size"])
     with pytest.raises(InputError, match="Did you mean 'seed'"):
         spanloom.run(halfway, ["seed=1"], allow_change=["sed"])
-    with pytest.raises(InputError, match=r"can't be exchanged: model\.from"):
+    with pytest.raises(InputError, match=r"can't be replaced: model\.from"):
         spanloom.run(halfway, {"model.from": t5_small}, allow_change=["model"])
     with pytest.raises(InputError, match="already reached step 6"):
         spanloom.run(halfway, ["train.steps=5"], allow_change=["train.steps"])

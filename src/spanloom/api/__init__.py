@@ -1,1 +1,1 @@
-"""The public functions. Each checks its arguments and calls the packages below."""
+"""The public functions, and what only they use."""

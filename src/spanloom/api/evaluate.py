@@ -110,7 +110,8 @@ def run_request(request: Request, source: RecipeSource | None, overrides: Overri
         tasks = list(dict.fromkeys(task for _, task in splits))
         _check_overrides(overrides, tasks)
         if request.likelihood and architecture_of(config).generates:  # An encoder always compares labels.
-            recipe = adapted = _with_likelihood_scoring(adapted, tasks)
+            adapted = _with_likelihood_scoring(adapted, tasks)
+            recipe = adapted
         folder = _choose_folder(request, model, tasks, resources)
 
         scorer = Scorer(request, adapted, splits, run, folder, resources, progress)
@@ -169,7 +170,7 @@ def load_tasks(
         raise InputError("Name a task to score: a built-in one, or one from the recipe that --recipe names.")
     for name in request.tasks:
         if name not in recipe.tasks and name not in recipe.mixtures:
-            raise InputError(f"T{unknown_task(name, recipe)[1:]} A recipe's own tasks need --recipe FILE.")
+            raise InputError(f"eval: {unknown_task(name, recipe)} A recipe's own tasks need --recipe FILE.")
     recipe = adapt_tasks(recipe, [task for name in request.tasks for task in tasks_in(name, recipe.mixtures)], config)
 
     # A split that does not exist is reported before any data is loaded.

@@ -7,6 +7,7 @@ from spanloom.errors import InputError
 from spanloom.exporters.formats import Export, check_format
 from spanloom.models.tensor_files import SHARD_BYTES
 from spanloom.recipe.document import read_document
+from spanloom.runs.corrections import corrected_results
 from spanloom.runs.folder import require_unused
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
@@ -39,6 +40,8 @@ def export(
     source = find_model(model, checkpoint)
     check_vocabulary(source.config, source.tokenizer, str(source.folder))
     results = source.run and source.run.read_results()
+    if source.run and results:
+        results = corrected_results(source.run, results)
     scores = [score for score in results["scores"] if score["step"] == source.provenance.step] if results else []
     recipe = read_document(source.run.recipe).values if source.run and source.run.recipe.is_file() else {}
     weights = InitialModel(source, source.config, source.tokenizer)

@@ -58,6 +58,8 @@ class Request(NamedTuple):
 
 @dataclass
 class Scorer:
+    """Scores one model, or each checkpoint of a run, on the requested splits."""
+
     request: Request
     recipe: Recipe
     splits: TaskSplits

@@ -25,7 +25,7 @@ from spanloom.signals import STOP_SIGNALS, require_posix
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name, or a model, run or checkpoint folder.")]
-Checkpoint = Annotated[str | None, Option(metavar="best|last|STEP", help="A run's checkpoint. Default: as selected.")]
+Checkpoint = Annotated[str | None, Option(metavar="best|last|STEP", help="A run's checkpoint. Default: best.")]
 
 
 def _print_version(requested: bool) -> None:
@@ -49,7 +49,9 @@ def run(
     recipe: Annotated[str, Argument(metavar="RECIPE", help="A YAML file, a shipped recipe, or a run to resume.")],
     overrides: Overrides = None,
     out: Annotated[str | None, Option(metavar="DIR", help="The folder or URL to write the run to.")] = None,
-    stop_after: Annotated[str | None, Option(metavar="TIME", help="Save and exit 75 after TIME, e.g. 23h.")] = None,
+    stop_after: Annotated[
+        str | None, Option(metavar="TIME", help="Save, and exit with status 75, after e.g. 23h.")
+    ] = None,
     allow_change: Annotated[
         list[str] | None, Option(metavar="KEY", help="Resume although this key, which affects the weights, changed.")
     ] = None,

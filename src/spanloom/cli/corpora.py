@@ -57,14 +57,16 @@ def corpus(
     out: Out,
     field: Field = "text",
     documents: Annotated[
-        str, Option(metavar="line|paragraph|file", help="A document in plain text. Blank lines end paragraphs.")
+        str, Option(metavar="line|paragraph|file", help="What counts as one document in plain text.")
     ] = "line",
     normalizer: NormalizerSteps = None,
     validation: Annotated[list[str] | None, Option(metavar="FILE...", help="Hold these out for validation.")] = None,
     held_out: Annotated[
         float | None, Option(metavar="FRACTION", help="Or hold out this fraction. Default: 0.05, up to about 10 MB.")
     ] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Do only part I (from 0) of N machines' work.")] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Build only part I (from 0) of N, e.g. one per machine.")
+    ] = None,
     workers: Annotated[int | None, Option(metavar="N", help="The number of CPU cores to use. Default: all.")] = None,
     keep_duplicates: Annotated[bool, Option("--keep-duplicates", help="Don't drop repeated documents.")] = False,
     encoding: Encoding = None,

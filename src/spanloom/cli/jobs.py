@@ -24,7 +24,7 @@ def submit(
     only: Only = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a recipe on a cluster. It is first checked, fetched and frozen here. Repeat the command to resume."""
+    """Run a recipe on a cluster. It is checked here, and its defaults and hub files are pinned. Repeat to resume."""
     jobs = spanloom.submit(recipe, overrides or [], to=to, out=out, dry_run=dry_run, only=only or [], progress=terminal)
     print_submitted_jobs(as_json, jobs)
 

@@ -72,7 +72,8 @@ class _BarStatus:
 
     def __init__(self, total: int, initial: int) -> None:
         self.total = total  # 0 if unknown
-        self.initial = self._start_count = initial
+        self.initial = initial
+        self._start_count = initial
         self.last_print_time = self._start_time = time.monotonic()
 
     def describe(self, done: int, detail: str) -> str:

@@ -119,6 +119,8 @@ class ShardRange(NamedTuple):
 
 
 class Corpus:
+    """A folder of token shards that `spanloom corpus` made, opened for reading."""
+
     def __init__(self, folder: Path, fraction: Fraction = Fraction(1), seed: int = 0) -> None:
         """Use only `fraction` of the training split. It is a subset of every larger fraction with the same `seed`."""
         manifest = _build_manifest(folder)
@@ -138,7 +140,9 @@ class Corpus:
         """Return the ranges that make up "train" or "validation": at most one per shard, or two for a fraction."""
         ranges = []
         for number, counts in enumerate(shard["counts"] for shard in self._shards):
-            documents, tokens = counts["held_out_documents"], counts["held_out_tokens"]  # These come first.
+            # A shard's held-out documents come first.
+            documents = counts["held_out_documents"]
+            tokens = counts["held_out_tokens"]
             if split == "train":
                 ranges.append(
                     ShardRange(number, range(documents, counts["documents"]), range(tokens, counts["tokens"]))

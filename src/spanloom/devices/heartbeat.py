@@ -16,7 +16,9 @@ from spanloom.errors import SpanloomError, Stopped
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2  # Time is counted in ticks, not read from a clock, so that suspending a whole job is no timeout.
 _GRACE_TICKS = 50  # how long a rank has to exit by itself after a failure
-STOP, OUT_OF_MEMORY = "stop", "no memory"  # the events that any rank can publish
+# The events that any rank can publish.
+STOP = "stop"
+OUT_OF_MEMORY = "no memory"
 
 
 class HeartbeatMonitor:

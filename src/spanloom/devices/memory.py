@@ -77,6 +77,8 @@ class MemoryPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryEstimator:
+    """Estimates the memory that training a model takes, from its shape alone."""
+
     config: ModelConfig
     longest: int  # the tokens of the longest example
     state_copies: int  # how many tensors of each parameter's size the optimizer keeps

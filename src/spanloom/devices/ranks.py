@@ -25,12 +25,17 @@ def ranks_from_launcher() -> Ranks | None:
     """Return the ranks that a launcher has assigned, or None if this process runs alone."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-        rank, size = int(env["RANK"] or 0), int(env["WORLD_SIZE"] or 1)
-        local_rank, local_size = int(env.get("LOCAL_RANK") or 0), int(env.get("LOCAL_WORLD_SIZE") or 1)
-        host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        rank = int(env["RANK"] or 0)
+        size = int(env["WORLD_SIZE"] or 1)
+        local_rank = int(env.get("LOCAL_RANK") or 0)
+        local_size = int(env.get("LOCAL_WORLD_SIZE") or 1)
+        host = env["MASTER_ADDR"]
+        port = int(env["MASTER_PORT"])
     elif {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= env.keys() and not _was_typed_in_srun_shell():
-        rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        local_rank, local_size = int(env["SLURM_LOCALID"]), int(re.findall(r"\d+", env["SLURM_STEP_TASKS_PER_NODE"])[0])
+        rank = int(env["SLURM_PROCID"])
+        size = int(env["SLURM_STEP_NUM_TASKS"])
+        local_rank = int(env["SLURM_LOCALID"])
+        local_size = int(re.findall(r"\d+", env["SLURM_STEP_TASKS_PER_NODE"])[0])
         host = env.get("MASTER_ADDR") or ("127.0.0.1" if local_size == size else _first_slurm_node())
         port = int(env.get("MASTER_PORT") or _slurm_port())
     else:

@@ -18,7 +18,7 @@ from spanloom.estimates.accelerators import Chip, find_chip
 from spanloom.estimates.timing import EvaluationTime
 from spanloom.estimates.workload import Search, evaluation_workload, search_of
 from spanloom.evaluation.encoder_runner import make_runner
-from spanloom.evaluation.generation import INPUT_SLOTS, Generator, input_slots
+from spanloom.evaluation.generation import INPUT_SLOTS, Seq2SeqRunner, input_slots
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.config import Shape
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
@@ -97,7 +97,7 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
     runner = make_runner(model, plan.initial_model.tokenizer, hardware)
     search = _main_search(plan)
     evaluation_time = timing.time_evaluation(runner, config.shape, plan.typical_input_length, search)
-    slots = input_slots(runner.decoder, *search) if isinstance(runner, Generator) else INPUT_SLOTS
+    slots = input_slots(runner.decoder, *search) if isinstance(runner, Seq2SeqRunner) else INPUT_SLOTS
     speedup = 1 if device.kind == "cpu" else devices  # On a CPU, the ranks share the cores that were timed.
     updates = 1 if scenario.memory.shard else devices  # Without sharding, every rank updates all of the weights.
     step_seconds = [

@@ -20,7 +20,7 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import MemoryPlan, check_batch_memory
 from spanloom.estimates.workload import Search
 from spanloom.evaluation.encoder_runner import Runner
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models.config import Shape
 from spanloom.models.model import Model
 from spanloom.models.weights import named_tensors, parameter_count
@@ -124,7 +124,7 @@ def time_evaluation(runner: Runner, full_shape: Shape, length: int, search: Sear
     inputs = [np.arange(length) % (shape.vocabulary - 5) + 5] * rows  # Ids below 5 may be special tokens.
     stopwatch = _Stopwatch(runner.hardware)
     for _ in range(2 if runner.hardware.is_static else 1):  # The first pass compiles.
-        if isinstance(runner, Generator):
+        if isinstance(runner, Seq2SeqRunner):
             _time_decoder(runner, inputs, Search(search.limit, beams), stopwatch)
         else:
             targets = {list(runner.model.heads)[-1]: HeadTargets(np.array([0]), inputs[0][:1])}
@@ -141,7 +141,7 @@ def time_evaluation(runner: Runner, full_shape: Shape, length: int, search: Sear
     return EvaluationTime(per_flop, max(per_flop, per_extra_row / row_flops), per_step)
 
 
-def _time_decoder(generator: Generator, inputs: list[Ids], search: Search, stopwatch: _Stopwatch) -> None:
+def _time_decoder(generator: Seq2SeqRunner, inputs: list[Ids], search: Search, stopwatch: _Stopwatch) -> None:
     decoder = generator.decoder  # It may pack its weights, which a run does once for many batches.
     with generator.hardware.autocast(decoding=True):
         with stopwatch.measure("encoder"):

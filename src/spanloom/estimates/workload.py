@@ -42,7 +42,7 @@ def evaluation_workload(
     if isinstance(evaluation, CorpusEvaluation):
         return Workload(scale * sum(forward_flops(shape, evaluation.data.example(row, 0)) for row in rows))
     data = evaluation.data
-    input_lengths = data.examples.input_lengths(np.array(rows), noise=np.zeros(len(rows), np.int64)).tolist()
+    input_lengths = data.examples.input_lengths(np.array(rows), noise_seeds=np.zeros(len(rows), np.int64)).tolist()
     parallel_flops = scale * sum(encoder_flops(shape, length) for length in input_lengths)
     if not isinstance(data, Seq2SeqSplit):  # The model has no decoder.
         return Workload(parallel_flops)

@@ -12,7 +12,7 @@ from torch import Tensor
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import InputError, SpanloomError
 from spanloom.evaluation.batch_runner import BatchRunner, Dispatch, OnProgress
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import Classifier
 from spanloom.models.model import Model
@@ -32,6 +32,8 @@ _MASK_CANDIDATES = 5
 
 
 class EncoderRunner(BatchRunner):
+    """Runs an encoder's heads on texts, in batches of similar length."""
+
     def classify(
         self,
         texts: Sequence[Text],
@@ -85,12 +87,17 @@ class EncoderRunner(BatchRunner):
             log.warning("%s of %s inputs have no [MASK] in their %s.", f"{unmasked:,}", f"{len(inputs):,}", where)
         predictions = []
         for top in self._run(inputs, MASKED_LM, on_progress):
-            masks = [[(tokenizer.decode([[id_]])[0], share) for share, id_ in mask] for mask in top.tolist()]
+            masks = [
+                [(tokenizer.decode([[id_]])[0], probability) for probability, id_ in mask] for mask in top.tolist()
+            ]
             probabilities: dict[str, float] = {}
             for number, candidates in enumerate(masks, 1):
-                for word, share in candidates:  # Two tokens can spell one word, with and without a space before it.
+                for (
+                    word,
+                    probability,
+                ) in candidates:  # Two tokens can spell one word, with and without a space before it.
                     key = f"{number}:{word}" if len(masks) > 1 else word
-                    probabilities[key] = probabilities.get(key, 0) + share
+                    probabilities[key] = probabilities.get(key, 0) + probability
             predictions.append(Prediction(" ".join(candidates[0][0] for candidates in masks), probabilities))
         return predictions, sum(row.length > prompt.input_length for row in inputs)
 
@@ -129,11 +136,11 @@ def _run_batch(runner: EncoderRunner, inputs: list[EncoderInput], head: str) -> 
     return torch.stack([column.double() for column in probabilities.topk(_MASK_CANDIDATES)], 2)
 
 
-Runner = Generator | EncoderRunner
+Runner = Seq2SeqRunner | EncoderRunner
 
 
 def make_runner(model: Model, tokenizer: Tokenizer, hardware: Hardware, dispatch: Dispatch | None = None) -> Runner:
-    runner_class = Generator if architecture_of(model.config).generates else EncoderRunner
+    runner_class = Seq2SeqRunner if architecture_of(model.config).generates else EncoderRunner
     return runner_class(model, tokenizer, hardware, dispatch)
 
 

@@ -24,7 +24,9 @@ _UNCACHED_INPUT_SLOTS = 32768  # for a decoder that caches no keys and values of
 _OUTPUT_SLOTS = 32768
 
 
-class Generator(BatchRunner):
+class Seq2SeqRunner(BatchRunner):
+    """Generates outputs with an encoder-decoder, or compares the likelihood of labels."""
+
     @cached_property
     @torch.no_grad()
     def decoder(self) -> Decoder:
@@ -86,7 +88,7 @@ class Generator(BatchRunner):
 
 
 @torch.no_grad()
-def _search(generator: Generator, inputs: list[Ids], limit: int, beams: int, banned: list[int]) -> list[list[int]]:
+def _search(generator: Seq2SeqRunner, inputs: list[Ids], limit: int, beams: int, banned: list[int]) -> list[list[int]]:
     banned_tensor = torch.tensor(banned, dtype=torch.int64)
     with generator.hardware.autocast(decoding=True):
         if beams == 1:
@@ -95,7 +97,7 @@ def _search(generator: Generator, inputs: list[Ids], limit: int, beams: int, ban
 
 
 @torch.no_grad()
-def _log_likelihoods(generator: Generator, inputs: list[Ids], continuations: list[list[int]]) -> Tensor:
+def _log_likelihoods(generator: Seq2SeqRunner, inputs: list[Ids], continuations: list[list[int]]) -> Tensor:
     with generator.hardware.autocast(decoding=True):
         starts = range(0, len(continuations), _MAX_CONTINUATIONS)
         parts = [continuations[start : start + _MAX_CONTINUATIONS] for start in starts]

@@ -57,7 +57,7 @@ class CorpusEvaluation(BaseEvaluation):
     def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
         batch_size = max(1, _BATCH_TOKENS // sum(self.data.longest))
         batches = [self.rows[start : start + batch_size] for start in range(0, len(self.rows), batch_size)]
-        examples = ([self.data.example(row, noise=0) for row in rows] for rows in batches)
+        examples = ([self.data.example(row, noise_seed=0) for row in rows] for rows in batches)
         lines: list[dict[str, Any]] = []
         for rows, results in zip(batches, runner.map_batches(_score_batch, examples), strict=True):
             lines += [{"row": row} | result for row, result in zip(rows, results, strict=True)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.intervals import Estimate, estimate_metric
 from spanloom.metrics.outcomes import parse_outcomes
@@ -59,14 +59,16 @@ class BaseEvaluation(ABC):
         """Run the model, save its predictions, and compute the metrics."""
 
     def run(
-        self, runner: Runner, step: int, checkpoint: str, files: ScoreFiles, on_progress: OnProgress = lambda _: None
+        self, runner: Runner, step: int, weights_hash: str, files: ScoreFiles, on_progress: OnProgress = lambda _: None
     ) -> Score:
-        """Score the model whose weights have the hash `checkpoint`, and write its predictions and score to `files`."""
+        """Score the model whose weights have that hash, and write its predictions and score to `files`."""
         start_time = time.perf_counter()
         examples, estimates, counts, note = self._measure(runner, step, files, on_progress)
         seconds = round(time.perf_counter() - start_time, 3)
         metrics = {name: estimate._asdict() for name, estimate in estimates.items()}
-        score = Score(self.task, self.split, step, checkpoint, self.settings, examples, seconds, counts, metrics, note)
+        score = Score(
+            self.task, self.split, step, weights_hash, self.settings, examples, seconds, counts, metrics, note
+        )
         files.write_score(score)
         files.write_summary(self.task, self.split, self.settings)
         return score
@@ -173,7 +175,7 @@ def _probabilities_to_save(labels: Sequence[str]) -> int | None:
 
 
 def predict_text(
-    generator: Generator,
+    generator: Seq2SeqRunner,
     inputs: list[Ids],
     prompt: Prompt,
     labels: list[str],

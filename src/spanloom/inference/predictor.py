@@ -11,7 +11,7 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
-from spanloom.evaluation.generation import Generator
+from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.evaluation.scoring import predict_text
 from spanloom.evaluation.settings import check_beams
 from spanloom.inference.prompts import PromptChooser
@@ -180,7 +180,7 @@ class Predictor:
         return Predictions([prediction.output for prediction in predictions], probabilities)
 
     def _run_generator(
-        self, generator: Generator, texts: list[Text], prompt: Prompt, labels: list[str], beams: int
+        self, generator: Seq2SeqRunner, texts: list[Text], prompt: Prompt, labels: list[str], beams: int
     ) -> list[Prediction]:
         encoded, _, truncated = encode_seq2seq_inputs(texts, prompt, generator.tokenizer)
         inputs = [encoded[index] for index in range(len(encoded))]

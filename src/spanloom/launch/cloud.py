@@ -128,7 +128,7 @@ class Cloud(jobs.Launcher):
             "setup": "\n".join(["set -e", _CREATE_VENV, _ACTIVATE_VENV, *self.setup, install, ""]),
             "run": "\n".join(["set -e", _ACTIVATE_VENV, *self._run_script(job), ""]),
         }
-        return to_yaml(drop_empty(task), for_others=True)
+        return to_yaml(drop_empty(task), yaml_1_1=True)
 
     def submit(self, job: Job, job_file: Path) -> list[str]:
         secrets = [f"--secret={name}" for name in self.secrets]

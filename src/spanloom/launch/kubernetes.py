@@ -81,7 +81,7 @@ class Kubernetes(jobs.Launcher):
             {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
             {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job_spec},
         ]
-        return "\n---\n".join(to_yaml(manifest, for_others=True) for manifest in manifests)
+        return "\n---\n".join(to_yaml(manifest, yaml_1_1=True) for manifest in manifests)
 
     def submit(self, job: Job, job_file: Path) -> list[str]:
         self._kubectl("delete", "job", job.name, "--ignore-not-found")  # An ended job may still have this name.

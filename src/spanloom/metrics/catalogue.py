@@ -137,12 +137,12 @@ _METRICS_BY_KIND = {
 }
 
 
-def is_better_low(metric: str) -> bool:
+def lower_is_better(metric: str) -> bool:
     return metric in ("rmse", "mae", "loss", "perplexity", "masked_lm_loss", "next_sentence_loss")
 
 
 def value_range(metric: str) -> tuple[float, float]:
-    if is_better_low(metric) or metric == "explanation_length":
+    if lower_is_better(metric) or metric == "explanation_length":
         return 0, math.inf
     return (-100, 100) if metric.endswith("corrcoef") else (0, 100)
 

@@ -71,7 +71,8 @@ def _mean(runs: Sequence[RunScore]) -> RunScore:
 
 def _standard_error(score: RunScore, samples: Sequence[Sequence[RunScore]]) -> tuple[float, float]:
     """Return the standard error of `score`, made from `samples`, and its degrees of freedom by Satterthwaite (1946)."""
-    seed_variance = dof_divisor = 0.0
+    seed_variance = 0.0
+    dof_divisor = 0.0
     for runs in samples:
         if len(runs) > 1:
             between = float(np.var([run.value for run in runs], ddof=1)) / len(runs)

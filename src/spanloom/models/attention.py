@@ -17,7 +17,7 @@ FUSED_ON = ("cuda",)  # the devices where SDPA has a memory-efficient kernel tha
 ScoreTerm = Callable[[Tensor, Tensor], Tensor]  # queries [R, H, Q, E] and keys [R, H, K, E] -> [R, H, Q, K]
 
 
-class Pattern(NamedTuple):
+class AttentionPattern(NamedTuple):
     """Which keys each query attends to, and what is added to the scores. Layers that agree on both share one."""
 
     queries: Layout
@@ -30,7 +30,7 @@ class Pattern(NamedTuple):
 
     def for_layer(
         self, bias: Tensor | None = None, window: int | None = None, score_term: ScoreTerm | None = None
-    ) -> "Pattern":
+    ) -> "AttentionPattern":
         """Return the pattern with one layer's additions to the scores.
 
         Args:
@@ -50,12 +50,12 @@ class Pattern(NamedTuple):
         return pattern._replace(bias=bias, score_term=score_term)
 
 
-def attention_pattern(queries: Layout, keys: Layout, like: Tensor, causal: bool = False) -> Pattern:
+def attention_pattern(queries: Layout, keys: Layout, like: Tensor, causal: bool = False) -> AttentionPattern:
     """Let each example attend to its own keys. `like` has the device and dtype of the hidden states."""
     if keys.token_of_slot is None or not kernels_support(like):
-        return Pattern(queries, keys, causal, _masks(queries, keys, causal))
+        return AttentionPattern(queries, keys, causal, _masks(queries, keys, causal))
     query_starts, key_starts = (F.pad(side.segments.bincount()[1:].cumsum(0), (1, 0)) for side in (queries, keys))
-    return Pattern(queries, keys, causal, [], SequenceOffsets(query_starts, key_starts, keys.longest, causal))
+    return AttentionPattern(queries, keys, causal, [], SequenceOffsets(query_starts, key_starts, keys.longest, causal))
 
 
 def _masks(queries: Layout, keys: Layout, causal: bool) -> list[Tensor]:
@@ -74,7 +74,9 @@ def dense_bias(diagonals: Tensor) -> Tensor:
     return diagonals.unfold(1, (diagonals.shape[1] + 1) // 2, 1).flip(1).contiguous()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, dropout_rate: float, key: Tensor | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPattern, dropout_rate: float, key: Tensor | None
+) -> Tensor:
     """Unscaled dot-product attention: `q` [Tq, H, E] over `k` and `v` [Tk, H, E] -> [Tq, H * E]."""
     bias = pattern.bias
     if pattern.offsets:

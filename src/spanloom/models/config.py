@@ -83,7 +83,7 @@ class ModelConfig(Settings):
     def shape(self) -> Shape: ...
 
     @abstractmethod
-    def dropout_keys(self, rate: float) -> dict[str, Any]:
+    def dropout_fields(self, rate: float) -> dict[str, Any]:
         """Return the fields that a recipe's `dropout_rate` stands for."""
 
     @classmethod
@@ -102,7 +102,7 @@ class ModelConfig(Settings):
 
     def changed(self, **keys: Any) -> Self:
         """Return a validated copy with these keys. `dropout_rate` sets each dropout rate that is not given."""
-        rates = self.dropout_keys(keys.pop("dropout_rate")) if "dropout_rate" in keys else {}
+        rates = self.dropout_fields(keys.pop("dropout_rate")) if "dropout_rate" in keys else {}
         return self.model_validate(dict(self) | rates | keys)
 
     def for_tokenizer(self, tokenizer: Tokenizer, keys: dict[str, Any]) -> Self:

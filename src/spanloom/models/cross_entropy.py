@@ -27,6 +27,8 @@ class LossOptions:
 
 
 class SlicedCrossEntropy(TensorModule):
+    """Cross-entropy over a vocabulary, on a few rows at a time, so that not all logits are in memory."""
+
     def forward(
         self, features: Tensor, weight: Tensor, bias: Tensor | None, targets: HeadBatch, options: LossOptions
     ) -> Tensor:

@@ -15,13 +15,13 @@ from spanloom.models.layers import TensorModule
 _LEVELS = 2**16  # An element is dropped if its 16 random bits are below a threshold.
 
 
-def dropout_keys(seed: int, sites: int) -> Tensor:
+def draw_dropout_keys(seed: int, sites: int) -> Tensor:
     """Return a key [sites] for each place where one micro-batch meets dropout."""
     return torch.from_numpy((np.random.SeedSequence(seed).generate_state(sites) >> 1).astype(np.int32))
 
 
-def key_at(keys: Tensor | None, site: int) -> Tensor | None:
-    return None if keys is None else keys[site]
+def key_at(dropout_keys: Tensor | None, site: int) -> Tensor | None:
+    return None if dropout_keys is None else dropout_keys[site]
 
 
 def kernel_arguments(rate: float, key: Tensor | None) -> tuple[int, int]:

@@ -14,11 +14,13 @@ from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.models.layers import Embedding, Linear, TensorModule
 from spanloom.models.model import Model
 
-_POOLER_KEY, _HEAD_KEY = -3, -2  # among the dropout keys
+# Indices into the dropout keys.
+_POOLER_KEY = -3
+_HEAD_KEY = -2
 
 
 class Encoder(TensorModule):
-    """A family's stack: `forward(inputs: Tokens, keys, positions)` returns the states [N, D] at `positions` [N]."""
+    """A family's stack: `forward(inputs, dropout_keys, positions)` returns the states [N, D] at `positions` [N]."""
 
     words: Embedding
     dropout_sites: int  # The last three keys are reserved for the pooler and the heads.
@@ -55,12 +57,12 @@ class EncoderModel(Model):
         self.heads = nn.ModuleDict([(head.name, head) for head in heads])  # type: ignore[arg-type]
         self.dropout_sites = encoder.dropout_sites
 
-    def features(self, batch: Batch, keys: Tensor | None = None) -> dict[str, Tensor]:
+    def features(self, batch: Batch, dropout_keys: Tensor | None = None) -> dict[str, Tensor]:
         positions = [targets.positions for targets in batch.targets.values()]
-        all_states = self.encoder(batch.inputs, keys, torch.cat(positions))
+        all_states = self.encoder(batch.inputs, dropout_keys, torch.cat(positions))
         features = {}
         for name, states in zip(batch.targets, all_states.split(list(map(len, positions))), strict=True):
             if self.pooler is not None and self.head(name).pooled:
-                states = self.pooler(states, key_at(keys, _POOLER_KEY))
-            features[name] = self.head(name).transform(states, key_at(keys, _HEAD_KEY))
+                states = self.pooler(states, key_at(dropout_keys, _POOLER_KEY))
+            features[name] = self.head(name).transform(states, key_at(dropout_keys, _HEAD_KEY))
         return features

@@ -44,18 +44,22 @@ class Decoder(Protocol):
 
 
 class Model(nn.Module, ABC):
+    """What training and evaluation need of any family: features for each head, and named loss sums."""
+
     config: ModelConfig
     heads: nn.ModuleDict  # by the names in `Batch.targets`
     dropout_sites: int  # the number of dropout keys that a forward pass takes
 
     @abstractmethod
-    def features(self, batch: Batch, keys: Tensor | None = None) -> dict[str, Tensor]:
+    def features(self, batch: Batch, dropout_keys: Tensor | None = None) -> dict[str, Tensor]:
         """Return the input [N, D] of the output layer of each head that the batch has targets for."""
 
-    def forward(self, batch: Batch, keys: Tensor | None = None, loss_fn: LossFn = DEFAULT_LOSS) -> dict[str, Tensor]:
-        """Return named loss sums []. Dropout is on if `keys` [dropout_sites] are given."""
+    def forward(
+        self, batch: Batch, dropout_keys: Tensor | None = None, loss_fn: LossFn = DEFAULT_LOSS
+    ) -> dict[str, Tensor]:
+        """Return named loss sums []. Dropout is on if `dropout_keys` [dropout_sites] are given."""
         losses: dict[str, Tensor] = {}
-        for name, features in self.features(batch, keys).items():
+        for name, features in self.features(batch, dropout_keys).items():
             losses |= loss_fn(features, self.head(name), batch.targets[name])
         return losses
 

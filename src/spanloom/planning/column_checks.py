@@ -24,7 +24,8 @@ def check_columns(name: str, settings: TaskSettings, rows: Split) -> None:
     """Compare the task with the description that `spanloom init` would give of its columns."""
     if settings.dataset:
         return
-    inputs, targets = Template(settings.input).fields, Template(settings.target).fields
+    inputs = Template(settings.input).fields
+    targets = Template(settings.target).fields
     used = {fold_name(field.partition(".")[0]) for field in inputs + targets}
     records = [rows[row] for row in range(0, len(rows), max(1, len(rows) // _SAMPLE_ROWS))]
     columns = describe_columns(

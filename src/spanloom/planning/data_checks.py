@@ -190,7 +190,8 @@ def _check_labels(name: str, split: str, settings: TaskSettings, data: Tokenized
     if bad_tags and any(metric in ENTITY_METRICS for metric in settings.named_metrics.values()):
         problem = f"entities need tags such as B-PER, I-PER and O, and {split} has {quote(bad_tags[0])}."
         raise SettingError(f"tasks.{name}.metrics", problem)
-    absent = [quote(label) for label in settings.label_names if label not in labels]
+    present = set(labels)
+    absent = [quote(label) for label in settings.label_names if label not in present]
     if split == "train" and absent and not settings.candidate and len(data.statistics.answers) <= MAX_LABELS:
         message = "%s, train: no row has the label %s."
         if "without a label" in data.split.dropped:

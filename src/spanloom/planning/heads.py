@@ -22,14 +22,14 @@ Tasks = dict[str, TaskData | CorpusData]
 def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[InitialModel, Tasks]:
     """Return the model with the heads that the tasks need, and the tasks with their labels numbered to match."""
     stored = model.config.heads
-    tables = {name: task for name, task in tasks.items() if isinstance(task, TaskData)}
+    labelled_tasks = {name: task for name, task in tasks.items() if isinstance(task, TaskData)}
     masked_lm_tasks = [task.settings for task in tasks.values() if isinstance(task.settings, MaskedLmSettings)]
     stored_classifier = stored.classifier.unfolded() if stored.classifier else None
-    classifier = _shared_classifier(tables, stored_classifier) if tables else None
+    classifier = _shared_classifier(labelled_tasks, stored_classifier) if labelled_tasks else None
     if classifier and CLASSIFIER_HEADS[classifier.kind].standardizes_targets:
-        classifier = with_target_scale(classifier, tables, is_resumed and classifier == stored_classifier)
+        classifier = with_target_scale(classifier, labelled_tasks, is_resumed and classifier == stored_classifier)
     if is_resumed and classifier and stored.classifier not in (None, classifier):
-        problem = "this run's classifier has other labels, and can't be exchanged. Start a new run from this one."
+        problem = "this run's classifier has other labels, and can't be replaced. Start a new run from this one."
         raise SettingError("tasks", problem)
     kept = stored if is_resumed else Heads()
     heads = Heads(
@@ -41,7 +41,7 @@ def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[Init
         outputs = f"a {head.kind}" if OUTPUT_TYPES[head.kind].fixed_outputs else f"{len(head.labels):,} labels"
         origin = "is the model's own" if head == stored_classifier else "starts from fresh weights"
         log.info("The classifier, for %s, %s.", outputs, origin)
-        tasks = tasks | {name: task.for_head(head.labels) for name, task in tables.items()}
+        tasks = tasks | {name: task.for_head(head.labels) for name, task in labelled_tasks.items()}
     return replace(model, config=model.config.changed(heads=heads)), tasks
 
 

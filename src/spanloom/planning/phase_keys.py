@@ -21,7 +21,7 @@ def renumber_phase_keys(settings: Mapping[str, Any], num_phases: int) -> dict[st
     return {_PREFIX.sub(prefix, key) if phase_of(key) == 0 else key: value for key, value in settings.items()}
 
 
-def phase_ends(settings: Mapping[str, Any]) -> list[int]:
+def phase_boundaries(settings: Mapping[str, Any]) -> list[int]:
     """Return 0, followed by the last step of each phase."""
     boundaries = [0]
     steps = settings.get("train.0.steps") or settings.get("train.steps")
@@ -33,5 +33,5 @@ def phase_ends(settings: Mapping[str, Any]) -> list[int]:
 
 def started_phase_keys(settings: Mapping[str, Any], step: int) -> dict[str, Any]:
     """Return the settings of the first phase, and of each later one that has started by `step`."""
-    started = [index for index, start in enumerate(phase_ends(settings)) if index == 0 or start < step]
+    started = [index for index, start in enumerate(phase_boundaries(settings)) if index == 0 or start < step]
     return {key: value for key, value in settings.items() if phase_of(key) in started}

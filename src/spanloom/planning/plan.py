@@ -89,7 +89,8 @@ class Plan:
         order = self.order(phase)
         if examples > _MAX_COUNTED_EXAMPLES:  # On average, half an example's worth of tokens goes unused in a batch.
             return math.ceil(examples / max(1, (phase.batch_tokens or 0) / order.mean_input_length() - 0.5))
-        drawn = steps = 0
+        drawn = 0
+        steps = 0
         while drawn < examples:
             drawn += order.count_within(drawn, phase.batch_tokens or 0)
             steps += 1

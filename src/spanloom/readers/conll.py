@@ -89,7 +89,8 @@ def _default_columns(cells: list[str]) -> list[str]:
 def _read_sentences(file: TextFile, format: TableFormat) -> Iterator[list[_Line]]:
     """Yield each sentence's lines. Comments and document markers stay with the sentence that follows them."""
     lines: list[_Line] = []
-    size = word_count = 0
+    size = 0
+    word_count = 0
     for number, line in enumerate(file.lines(), 1):
         if text := line.rstrip(" \t\r\n\x1a"):
             is_comment = file.suffix == ".conllu" and text.startswith("#")
@@ -101,7 +102,8 @@ def _read_sentences(file: TextFile, format: TableFormat) -> Iterator[list[_Line]
         elif word_count:
             yield lines
             lines = []
-            size = word_count = 0
+            size = 0
+            word_count = 0
         elif lines:
             lines.append(_Line(number, "", []))
     if word_count:

@@ -117,14 +117,14 @@ def errors_located_in(document: Document) -> Iterator[None]:
         raise document.error(tuple(error.key.split(".")), problem) from None
 
 
-def to_yaml(values: Any, one_line: bool = False, for_others: bool = False) -> str:
+def to_yaml(values: Any, one_line: bool = False, yaml_1_1: bool = False) -> str:
     """Format values as YAML. Other programs read YAML 1.1, in which the strings `no` and `1:30` need quotes."""
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = one_line or None
     yaml.width = 2**20
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda data: True
-    if for_others:
+    if yaml_1_1:
         yaml.version = (1, 1)
         yaml.default_flow_style = False
         values = map_strings(lambda _, text: LiteralScalarString(text) if "\n" in text else text, values)

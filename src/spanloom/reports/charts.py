@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 from spanloom.units import format_count
 
 WIDTH, HEIGHT = 440, 250  # of the image, in pixels
-LEFT, RIGHT, TOP, BOTTOM = 54, 424, 12, 208  # the edges of the plot area
+# The edges of the plot area.
+LEFT = 54
+RIGHT = 424
+TOP = 12
+BOTTOM = 208
 _TARGET_TICKS = 5
 Ticks = list[tuple[float, str]]  # each tick's pixel position and label
 Axis = tuple[Callable[[float], float], Ticks]  # The function maps a value to its pixel position.

@@ -11,7 +11,7 @@ import numpy as np
 
 from spanloom.errors import InputError
 from spanloom.metrics.bounds import Z_95
-from spanloom.metrics.catalogue import is_better_low, value_range
+from spanloom.metrics.catalogue import lower_is_better, value_range
 from spanloom.metrics.seeds import Difference, RunScore, compare_runs, mean_over_seeds
 from spanloom.reports.resampling import Predictions
 from spanloom.reports.stored_runs import ScoreKey, StoredRun
@@ -41,7 +41,7 @@ class SeedGroup:
         return -self.mean(key) if self.is_lower_better(key) else self.mean(key)
 
     def is_lower_better(self, key: ScoreKey) -> bool:
-        return is_better_low(self._metric_kind(key))
+        return lower_is_better(self._metric_kind(key))
 
     def summarize(self, key: ScoreKey) -> dict[str, Any]:
         """Return a score with its 95% interval. With several seeds, that is their mean, and includes their variance."""

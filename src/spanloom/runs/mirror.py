@@ -60,7 +60,8 @@ class Mirror:
         self._state = _State()
         self._pending: _Snapshot | None = None
         self._lock = threading.Lock()  # guards `_state` and `_pending`, which the upload thread changes
-        self._is_closed = self._is_last_writer = False
+        self._is_closed = False
+        self._is_last_writer = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

@@ -19,7 +19,8 @@ def rewind(folder: RunFolder, record: RunRecord, step: int, skip: int | None, re
     record.changes = [change | {"step": min(change["step"], step)} for change in record.changes]
     record.selected = [selected_step for selected_step in record.selected if selected_step <= step]
     record.state = "stopped"
-    record.step = record.rewinding = step
+    record.step = step
+    record.rewinding = step
     record.best_step = None
     folder.write_record(record)  # This commits the rewind: if the process dies now, the next start completes it.
     complete_rewind(folder, record)

@@ -78,10 +78,10 @@ class ScoreFiles:
     def all(self) -> Iterator[Score]:
         return filter(None, map(_read_score, self._folder.glob("*/*.json")))
 
-    def find_score(self, task: str, split: str, step: int, checkpoint: str, settings: dict[str, Any]) -> Score | None:
+    def find_score(self, task: str, split: str, step: int, weights_hash: str, settings: dict[str, Any]) -> Score | None:
         """Return the stored score if it was computed with the same weights (by hash) and the same settings."""
         score = self.read_score(task, split, step)
-        return score if score and score.settings == settings and score.checkpoint == checkpoint else None
+        return score if score and score.settings == settings and score.checkpoint == weights_hash else None
 
     def history(self, task: str, split: str, settings: dict[str, Any]) -> list[Score]:
         """Return the scores computed with `settings`, in step order. Scores are kept when checkpoints are pruned."""

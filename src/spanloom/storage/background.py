@@ -15,8 +15,11 @@ class BackgroundWorker:
     def __init__(self, description: str, work: Callable[[], object]) -> None:
         self.failure: str | None = None  # the error of the last attempt, if it failed
         self._changed = threading.Condition()
-        self._requested = self._completed = self._failure_count = 0
-        self._is_closed = self._retry_now = False
+        self._requested = 0
+        self._completed = 0
+        self._failure_count = 0
+        self._is_closed = False
+        self._retry_now = False
         self._thread = threading.Thread(target=self._work_until_closed, args=(description, work), daemon=True)
         self._thread.start()
 

@@ -42,7 +42,8 @@ def download(url: str, folder: Path, sha256: str | None, progress: Progress) -> 
 
 
 def _fetch_with_retries(url: str, path: Path, version_file: Path, has_checksum: bool, progress: Progress) -> None:
-    stalls = largest_size = 0
+    stalls = 0
+    largest_size = 0
     while True:
         try:
             return _fetch_remainder(url, path, version_file, has_checksum, progress)

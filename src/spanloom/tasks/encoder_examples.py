@@ -36,14 +36,16 @@ class EncoderExamples:
     positions: Sequences  # the length of the second text, followed by the positions that the head reads
     labels: Sequences  # as `output.encode` returned them
     names: list[str]  # the labels that occur, in order of first appearance
-    classes: Ids | None = None  # the head's class for each of `names`; `for_head` sets this and `baseline`
-    baseline: NDArray[np.float32] | None = None  # [classes] 0 for this task's classes, -1 for those of other tasks
+    classes: Ids | None = None  # the head's class for each of `names`; `for_head` sets this and `label_mask`
+    label_mask: NDArray[np.float32] | None = None  # [classes] 0 for this task's classes, -1 for those of other tasks
 
     def for_head(self, head_labels: Sequence[str], task_labels: Collection[str] = ()) -> "EncoderExamples":
         """Return a copy that numbers the labels as a head does. `task_labels` are this task's; by default all are."""
         index = {label: number for number, label in enumerate(head_labels)}
-        baseline = np.array([0 if not task_labels or label in task_labels else -1 for label in head_labels], np.float32)
-        return replace(self, classes=np.array([index[name] for name in self.names], np.int64), baseline=baseline)
+        label_mask = np.array(
+            [0 if not task_labels or label in task_labels else -1 for label in head_labels], np.float32
+        )
+        return replace(self, classes=np.array([index[name] for name in self.names], np.int64), label_mask=label_mask)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -52,13 +54,13 @@ class EncoderExamples:
     def longest(self) -> tuple[int, int]:
         return int(self.inputs.lengths.max()), int(self.positions.lengths.max()) - 1
 
-    def input_lengths(self, rows: Ids, noise: Ids) -> NDArray[np.int32]:
+    def input_lengths(self, rows: Ids, noise_seeds: Ids) -> NDArray[np.int32]:
         return self.inputs.lengths[rows]
 
-    def example(self, row: int, noise: int) -> Example:
-        assert self.classes is not None and self.baseline is not None
+    def example(self, row: int, noise_seed: int) -> Example:
+        assert self.classes is not None and self.label_mask is not None
         positions = self.positions[row]
-        targets = HeadTargets(positions[1:], self.output.targets(self.labels[row], self.classes, self.baseline))
+        targets = HeadTargets(positions[1:], self.output.targets(self.labels[row], self.classes, self.label_mask))
         return Example(self.inputs[row], head_targets={CLASSIFIER: targets}, second_length=int(positions[0]))
 
 

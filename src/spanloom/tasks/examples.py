@@ -27,6 +27,8 @@ class HeadTargets(NamedTuple):
 
 
 class Example(NamedTuple):
+    """The token ids of one input, and what the model should predict for it."""
+
     input: Ids  # includes the special tokens
     target: Ids = np.zeros(0, np.int64)  # for a decoder; it ends with the end-of-sequence id
     head_targets: Mapping[str, HeadTargets] = {}  # for an encoder, by the head's name
@@ -43,15 +45,15 @@ class Example(NamedTuple):
 
 
 class ExampleSource(Protocol):
-    """The examples that a task trains on. `noise` is a seed for random corruption, which changes every epoch."""
+    """The examples that a task trains on. `noise_seed` drives the random corruption, which changes every epoch."""
 
     @property
     def longest(self) -> tuple[int, int]:
         """The length of the longest input, and the largest `Example.output_length`."""
 
     def __len__(self) -> int: ...
-    def input_lengths(self, rows: Ids, noise: Ids) -> NDArray[Any]: ...
-    def example(self, row: int, noise: int) -> Example: ...
+    def input_lengths(self, rows: Ids, noise_seeds: Ids) -> NDArray[Any]: ...
+    def example(self, row: int, noise_seed: int) -> Example: ...
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,10 @@ class Seq2SeqExamples:
     def longest(self) -> tuple[int, int]:
         return int(self.inputs.lengths.max()), int(self.targets.lengths.max())
 
-    def input_lengths(self, rows: Ids, noise: Ids) -> NDArray[np.int32]:
+    def input_lengths(self, rows: Ids, noise_seeds: Ids) -> NDArray[np.int32]:
         return self.inputs.lengths[rows]
 
-    def example(self, row: int, noise: int) -> Example:
+    def example(self, row: int, noise_seed: int) -> Example:
         return self[row]
 
 
@@ -122,9 +124,9 @@ def splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def example_seed(noise: int, row: int) -> int:
-    """Derive the seed of one example from the epoch's `noise` seed."""
-    return int(splitmix64(splitmix64(np.array([noise], np.uint64)) + np.uint64(row))[0])
+def example_seed(noise_seed: int, row: int) -> int:
+    """Derive the seed of one example from the epoch's `noise_seed`."""
+    return int(splitmix64(splitmix64(np.array([noise_seed], np.uint64)) + np.uint64(row))[0])
 
 
 def random_uint64(seed: int, count: int) -> NDArray[np.uint64]:

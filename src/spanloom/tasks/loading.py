@@ -170,7 +170,8 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
             rows_by_split = {part: rows[indices] for part, indices in held_out.items()}
         for part, part_rows in rows_by_split.items():
             is_trained = training and part == "train"
-            usable = kept = part_rows[flags[part_rows] & (TRAINED if is_trained else SCORED) > 0]
+            usable = part_rows[flags[part_rows] & (TRAINED if is_trained else SCORED) > 0]
+            kept = usable
             if is_trained:
                 dropped["as their candidate is wrong"] = len(part_rows) - len(usable)
             if part == "train":

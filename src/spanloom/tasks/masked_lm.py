@@ -35,7 +35,7 @@ class Segment(NamedTuple):
 class MaskedLmExamples(CorpusExamples):
     """The examples of one split. Example i comes from window i of the corpus, aligned to sentence boundaries.
 
-    Its random choices depend only on its row and `noise`, a seed that changes every epoch.
+    Its random choices depend only on its row and `noise_seed`, which changes every epoch.
     """
 
     def __init__(self, corpus: Corpus, split: str, settings: MaskedLmSettings) -> None:
@@ -51,14 +51,14 @@ class MaskedLmExamples(CorpusExamples):
         """The maximum length of an input, and the maximum number of tokens to predict."""
         return self._settings.input_length, self._num_predictions(self._settings.input_length)
 
-    def input_lengths(self, rows: Ids, noise: Ids) -> Ids:
-        seeds = map(example_seed, noise.tolist(), rows.tolist())
+    def input_lengths(self, rows: Ids, noise_seeds: Ids) -> Ids:
+        seeds = map(example_seed, noise_seeds.tolist(), rows.tolist())
         sizes = [sum(segment.size for segment in segments) for segments, _ in map(self.segments, rows.tolist(), seeds)]
         return np.array(sizes, np.int64) + self._num_special
 
-    def example(self, row: int, noise: int) -> Example:
+    def example(self, row: int, noise_seed: int) -> Example:
         tokenizer = self._corpus.tokenizer
-        seed = example_seed(noise, row)
+        seed = example_seed(noise_seed, row)
         segments, is_random_next = self.segments(row, seed)
         texts = [self._corpus.tokens(shard)[start:end] for shard, start, end in segments]
         is_pair = len(texts) == 2
@@ -143,7 +143,8 @@ class MaskedLmExamples(CorpusExamples):
         """Return the positions to predict: whole words, in the order of their `draws`, as many as fit the limit."""
         is_text = (ids != self._corpus.tokenizer.start_id) & (ids != self._corpus.tokenizer.end_id)
         bounds = np.flatnonzero(self._begins_word[ids] | ~is_text | ~np.roll(is_text, 1))
-        starts, ends = bounds[:-1][is_text[bounds[:-1]]], bounds[1:][is_text[bounds[:-1]]]
+        starts = bounds[:-1][is_text[bounds[:-1]]]
+        ends = bounds[1:][is_text[bounds[:-1]]]
         order = np.argsort(draws[starts])
         words = list(map(range, starts[order].tolist(), ends[order].tolist()))
         limit = self._num_predictions(len(ids))

@@ -9,7 +9,7 @@ from spanloom.tasks.examples import Example, Ids, example_seed
 
 
 class SpanCorruptionExamples(CorpusExamples):
-    """The examples of one split. Their spans depend only on the row and `noise`, a seed that changes every epoch."""
+    """The examples of one split. Their spans depend only on the row and `noise_seed`, which changes every epoch."""
 
     def __init__(self, corpus: Corpus, split: str, settings: SpanCorruptionSettings) -> None:
         self._spans = settings.spans
@@ -23,11 +23,11 @@ class SpanCorruptionExamples(CorpusExamples):
         """The maximum lengths of an input and of a target."""
         return int(self._lengths[:, 0].max()), int(self._lengths[:, 1].max())
 
-    def input_lengths(self, rows: Ids, noise: Ids) -> Ids:
+    def input_lengths(self, rows: Ids, noise_seeds: Ids) -> Ids:
         sizes = [end - start for _, start, end in map(self._windows.locate, rows.tolist())]
         return np.take(self._lengths[:, 0], np.array(sizes, np.int64))
 
-    def example(self, row: int, noise: int) -> Example:
+    def example(self, row: int, noise_seed: int) -> Example:
         shard, start, end = self._windows.locate(row)
         ids = self._corpus.tokens(shard)[start:end].astype(np.int64)
-        return self._spans.corrupt(ids, example_seed(noise, row), self._sentinels, self._corpus.tokenizer.end_id)
+        return self._spans.corrupt(ids, example_seed(noise_seed, row), self._sentinels, self._corpus.tokenizer.end_id)

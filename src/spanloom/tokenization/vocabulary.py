@@ -35,7 +35,8 @@ def sample_passages(
     """
     heap: list[tuple[int, bytes]] = []  # Hashes are negated, so that the highest is popped first.
     kept_hashes = set()
-    bytes_kept = bytes_read = 0
+    bytes_kept = 0
+    bytes_read = 0
     hash_limit = 2**64
     with progress.bar("sample", len(parts)) as bar:
         for done, part in enumerate(parts, 1):

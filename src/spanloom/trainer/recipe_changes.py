@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError, suggest
-from spanloom.planning.phase_keys import phase_ends, phase_of, renumber_phase_keys
+from spanloom.planning.phase_keys import phase_boundaries, phase_of, renumber_phase_keys
 from spanloom.planning.plan import Plan
 from spanloom.recipe.document import Keys
 from spanloom.recipe.keys import default_value, find_key
@@ -71,7 +71,7 @@ def review_changes(plan: Plan, record: RunRecord, step: int, allowed: Collection
 
     changes = _find_changes(plan, record, before, after)
     if fixed := [change for change in changes if find_key(change.key.split(".")).resume == "fixed"]:
-        raise InputError(f"This run's model can't be exchanged: {_join(fixed)}. Start another run with a new --out.")
+        raise InputError(f"This run's model can't be replaced: {_join(fixed)}. Start another run with a new --out.")
     current_phase = _check_phases(plan, step, changes, before, after)
     # Two kinds of change need no permission: any change to a phase that has not begun, and more steps.
     immediate = [change for change in changes if (phase_of(change.key) or 0) <= current_phase]
@@ -114,7 +114,7 @@ def _find_changes(plan: Plan, record: RunRecord, before: dict[str, Any], after: 
 
 def _check_phases(plan: Plan, step: int, changes: list[_Change], before: dict[str, Any], after: dict[str, Any]) -> int:
     """Refuse changes to a finished phase, and any that move `step` to another phase. Return the phase of `step`."""
-    old_ends = phase_ends(before)[1:]
+    old_ends = phase_boundaries(before)[1:]
     current_phase = sum(end < step for end in old_ends)
     for index, phase in enumerate(plan.phase_ranges[: current_phase + 1]):
         key = f"{phase.key}.steps"

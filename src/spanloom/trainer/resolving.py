@@ -11,6 +11,7 @@ from spanloom.recipe.moved_inputs import with_recorded_paths
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.archive import Archive
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints
+from spanloom.runs.corrections import has_wrong_scores
 from spanloom.runs.folder import RunFolder, RunRecord, require_unused
 from spanloom.runs.mirror import Mirror
 from spanloom.runs.rewinding import complete_rewind, rewound_skips
@@ -70,7 +71,8 @@ def resolve(recipe: Recipe, attempt: Attempt) -> ResolvedRun:
         return run
 
     changes = review_changes(plan, record, step, attempt.options.allowed_changes)
-    if is_finished(folder, plan.recipe, plan.fingerprints):
+    # A run with a score that an earlier version got wrong is selected, tested and exported again.
+    if is_finished(folder, plan.recipe, plan.fingerprints) and not (checkpoint and has_wrong_scores(folder)):
         return run._replace(is_finished=True)
     if record.state == "finished" and not checkpoint:
         raise InputError(

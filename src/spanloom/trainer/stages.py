@@ -13,6 +13,7 @@ from spanloom.exporters.formats import Export
 from spanloom.models.weights import parameter_count
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoint
+from spanloom.runs.corrections import corrected_results
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.logs import TrainLog
 from spanloom.runs.results import Results, build_results
@@ -110,7 +111,7 @@ def report_finished_run(folder: RunFolder) -> Results:
         with suppress(OSError):  # The folder may be someone else's, and read-only.
             recover_folder(folder.path, f".{folder.report.name}.*")
             write_report(folder)
-    return read_json(folder.results)
+    return corrected_results(folder, read_json(folder.results))
 
 
 def _save_checkpoint(session: Session, needs_validation: bool) -> None:

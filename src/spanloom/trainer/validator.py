@@ -7,7 +7,7 @@ from statistics import fmean
 from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, log_score
-from spanloom.metrics.catalogue import is_better_low
+from spanloom.metrics.catalogue import lower_is_better
 from spanloom.planning.plan import Plan
 from spanloom.progress import Bar, Progress
 from spanloom.runs.checkpoints import Checkpoint
@@ -17,6 +17,8 @@ from spanloom.trainer.trainer import Trainer
 
 
 class Validator:
+    """Scores a run's checkpoints, and ranks them by `evaluate.select`."""
+
     def __init__(self, plan: Plan, folder: RunFolder, trainer: Trainer, progress: Progress) -> None:
         self._plan = plan
         self._trainer = trainer
@@ -101,7 +103,7 @@ class Validator:
         kinds = {(score.task, name): kind for score in scores for name, kind, _ in score.settings["metrics"]}
 
         def signed(task: str, metric: str, value: float) -> float:
-            return -value if is_better_low(kinds.get((task, metric), "")) else value
+            return -value if lower_is_better(kinds.get((task, metric), "")) else value
 
         if self._select == "mean":
             # Average the first metric of each task. Corpora, which have an objective, are left out.

@@ -14,7 +14,7 @@ from spanloom.batching.order import derive_seed
 from spanloom.devices.engines import Engine
 from spanloom.devices.sharding import is_sharded, local_shard
 from spanloom.errors import SpanloomError
-from spanloom.models.dropout import dropout_keys
+from spanloom.models.dropout import draw_dropout_keys
 from spanloom.models.model import Model
 from spanloom.runs.position import Position
 from spanloom.training.batches import Phase
@@ -52,10 +52,10 @@ def train(
         return [local_shard(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
     @engine.wrap_step
-    def backward(batch: Batch, keys: Tensor, divisors: dict[str, Tensor]) -> Tensor:
+    def backward(batch: Batch, dropout_keys: Tensor, divisors: dict[str, Tensor]) -> Tensor:
         """Accumulate the gradients of a micro-batch, and return its part of the batch's loss."""
         with engine.hardware.autocast():
-            loss_sums = wrapped_model(batch, keys, phase.loss_fn)
+            loss_sums = wrapped_model(batch, dropout_keys, phase.loss_fn)
             loss = torch.stack([total / divisors[name] for name, total in loss_sums.items()]).sum()
         loss.backward()
         return loss.detach()
@@ -89,9 +89,9 @@ def train(
         divisors = {name: torch.tensor(max(1.0, count) / group.size) for name, count in counts.items()}
         losses = []
         for index, micro_batch in enumerate(batch.micro_batches):
-            keys = dropout_keys(derive_seed(seed, "dropout", step, group.rank, index), model.dropout_sites)
+            dropout_keys = draw_dropout_keys(derive_seed(seed, "dropout", step, group.rank, index), model.dropout_sites)
             with engine.gradient_sync(enabled=index == len(batch.micro_batches) - 1):
-                losses.append(backward(micro_batch, keys, divisors))
+                losses.append(backward(micro_batch, dropout_keys, divisors))
         norm = gradient_norm()
         mean_loss = group.all_reduce(torch.stack(losses).sum()) / group.size
 

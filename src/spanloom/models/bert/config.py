@@ -97,7 +97,7 @@ class BertConfig(ModelConfig):
             longest_input=self.max_position_embeddings - self.first_position,
         )
 
-    def dropout_keys(self, rate: float) -> dict[str, Any]:
+    def dropout_fields(self, rate: float) -> dict[str, Any]:
         return {"hidden_dropout_prob": rate, "attention_probs_dropout_prob": rate, "classifier_dropout": None}
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from spanloom.batching.batch import Tokens
-from spanloom.models.attention import Pattern, attend, attention_pattern
+from spanloom.models.attention import AttentionPattern, attend, attention_pattern
 from spanloom.models.bert.config import BertConfig
 from spanloom.models.dropout import dropout, key_at, residual
 from spanloom.models.encoder import Encoder
@@ -26,17 +26,21 @@ class Layer(TensorModule):
         self.config = config
         self.attention_output_rate = config.hidden_dropout_prob if attention_output_dropout else 0.0
 
-    def forward(self, x: Tensor, pattern: Pattern, keys: Tensor | None, positions: Tensor | None) -> Tensor:
-        """[I, D] -> [I, D], or [N, D] for only the tokens at `positions` [N]. `keys` is [_SITES]."""
+    def forward(
+        self, x: Tensor, pattern: AttentionPattern, dropout_keys: Tensor | None, positions: Tensor | None
+    ) -> Tensor:
+        """[I, D] -> [I, D], or [N, D] for only the tokens at `positions` [N]. `dropout_keys` is [_SITES]."""
         config = self.config
         q, k, v = (linear(x).unflatten(1, (config.num_attention_heads, -1)) for linear in (self.q, self.k, self.v))
-        attended = attend(q * q.shape[2] ** -0.5, k, v, pattern, config.attention_probs_dropout_prob, key_at(keys, 0))
+        attended = attend(
+            q * q.shape[2] ** -0.5, k, v, pattern, config.attention_probs_dropout_prob, key_at(dropout_keys, 0)
+        )
         if positions is not None:
             x = x.index_select(0, positions)
             attended = attended.index_select(0, positions)
-        x = self.attention_norm(residual(x, self.o(attended), self.attention_output_rate, key_at(keys, 1)))
+        x = self.attention_norm(residual(x, self.o(attended), self.attention_output_rate, key_at(dropout_keys, 1)))
         hidden = ACTIVATIONS[config.hidden_act](self.wi(x))
-        return self.output_norm(residual(x, self.wo(hidden), config.hidden_dropout_prob, key_at(keys, 2)))
+        return self.output_norm(residual(x, self.wo(hidden), config.hidden_dropout_prob, key_at(dropout_keys, 2)))
 
 
 class BertEncoder(Encoder):
@@ -50,14 +54,14 @@ class BertEncoder(Encoder):
         self.config = config
         self.dropout_sites = _SITES * (config.num_hidden_layers + 1)
 
-    def forward(self, inputs: Tokens, keys: Tensor | None, positions: Tensor) -> Tensor:
+    def forward(self, inputs: Tokens, dropout_keys: Tensor | None, positions: Tensor) -> Tensor:
         x = self.words(inputs.ids)
         if self.types is not None:
             x = x + self.types(inputs.types.clamp(max=self.config.second_type))
         x = x + self.positions(inputs.position_ids + self.config.first_position)
-        x = dropout(self.norm(x), self.config.hidden_dropout_prob, key_at(keys, -_SITES))
+        x = dropout(self.norm(x), self.config.hidden_dropout_prob, key_at(dropout_keys, -_SITES))
         pattern = attention_pattern(inputs.layout, inputs.layout, self.words.weight)
-        layer_keys = None if keys is None else keys.view(-1, _SITES)
+        layer_keys = None if dropout_keys is None else dropout_keys.view(-1, _SITES)
         for index, layer in enumerate(self.layers):
             # After the last attention, only the tokens that a head reads affect the result.
             x = layer(x, pattern, key_at(layer_keys, index), positions if index == len(self.layers) - 1 else None)

@@ -61,7 +61,7 @@ class DistilBertConfig(ModelConfig):
     def shape(self) -> Shape:
         return self.as_bert().shape
 
-    def dropout_keys(self, rate: float) -> dict[str, Any]:
+    def dropout_fields(self, rate: float) -> dict[str, Any]:
         return {"dropout": rate, "attention_dropout": rate, "seq_classif_dropout": rate}
 
 

@@ -60,7 +60,7 @@ class T5Config(ModelConfig):
             feed_forward_dropout=True,
         )
 
-    def dropout_keys(self, rate: float) -> dict[str, Any]:
+    def dropout_fields(self, rate: float) -> dict[str, Any]:
         return {"dropout_rate": rate}
 
     def for_tokenizer(self, tokenizer: Tokenizer, keys: dict[str, Any]) -> Self:

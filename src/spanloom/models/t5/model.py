@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from spanloom.batching.batch import Batch, Layout
 from spanloom.kernels import pointwise
 from spanloom.kernels.library import kernels_support
-from spanloom.models.attention import Pattern, attend, attention_pattern
+from spanloom.models.attention import AttentionPattern, attend, attention_pattern
 from spanloom.models.dropout import Dropout, dropout, kernel_arguments, key_at, residual
 from spanloom.models.heads.base import Head
 from spanloom.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, TensorModule, parameter
@@ -55,13 +55,15 @@ class Attention(TensorModule):
         """[T, D] -> a [T, H, E] for each of `linears`."""
         return [linear(x).unflatten(1, (self.heads, -1)) for linear in linears]
 
-    def forward(self, x: Tensor, memory: Tensor | None, pattern: Pattern, keys: Tensor | None) -> Tensor:
-        """[T, D] -> [T, D]. It attends to the encoder's output `memory` [I, D], or else to `x`. `keys` is [2]."""
+    def forward(
+        self, x: Tensor, memory: Tensor | None, pattern: AttentionPattern, dropout_keys: Tensor | None
+    ) -> Tensor:
+        """[T, D] -> [T, D]. It attends to the encoder's output `memory` [I, D], or to `x`. `dropout_keys` is [2]."""
         normed = self.norm(x)
         (q,) = self.project(normed, self.q)
         k, v = self.project(normed if memory is None else memory, self.k, self.v)
-        attended = attend(q, k, v, pattern, self.dropout_rate, key_at(keys, 0))
-        return residual(x, self.o(attended), self.dropout_rate, key_at(keys, 1))
+        attended = attend(q, k, v, pattern, self.dropout_rate, key_at(dropout_keys, 0))
+        return residual(x, self.o(attended), self.dropout_rate, key_at(dropout_keys, 1))
 
 
 class FeedForward(TensorModule):
@@ -76,12 +78,12 @@ class FeedForward(TensorModule):
         self.activation = config.feed_forward_proj.replace("gated-gelu", "gelu-tanh").removeprefix("gated-")
         self.dropout_rate = config.dropout_rate
 
-    def forward(self, x: Tensor, keys: Tensor | None) -> Tensor:
-        """[T, D] -> [T, D]. `keys` is [2]."""
+    def forward(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        """[T, D] -> [T, D]. `dropout_keys` is [2]."""
         normed = self.norm(x)
         gate = None if self.wi_linear is None else self.wi_linear(normed)
-        hidden = self.activate(self.wi(normed), gate, key_at(keys, 0))
-        return residual(x, self.wo(hidden), self.dropout_rate, key_at(keys, 1))
+        hidden = self.activate(self.wi(normed), gate, key_at(dropout_keys, 0))
+        return residual(x, self.wo(hidden), self.dropout_rate, key_at(dropout_keys, 1))
 
     def activate(self, x: Tensor, gate: Tensor | None, key: Tensor | None) -> Tensor:
         """Return dropout(activation(x) * gate). All are [T, d_ff]."""
@@ -100,10 +102,15 @@ class Block(TensorModule):
         self.feed_forward = FeedForward(config)
 
     def forward(
-        self, x: Tensor, pattern: Pattern, memory: Tensor | None, cross_pattern: Pattern | None, keys: Tensor | None
+        self,
+        x: Tensor,
+        pattern: AttentionPattern,
+        memory: Tensor | None,
+        cross_pattern: AttentionPattern | None,
+        dropout_keys: Tensor | None,
     ) -> Tensor:
-        """[T, D] -> [T, D]. `memory` [I, D] is the encoder's output, for a decoder block. `keys` is [_SITES]."""
-        key_pairs = [None] * 3 if keys is None else list(keys.split(2))
+        """[T, D] -> [T, D]. `memory` [I, D] is the encoder's output, in a decoder. `dropout_keys` is [_SITES]."""
+        key_pairs = [None] * 3 if dropout_keys is None else list(dropout_keys.split(2))
         x = self.self_attention(x, None, pattern, key_pairs[0])
         if memory is not None:
             x = self.cross_attention(x, memory, cross_pattern, key_pairs[1])
@@ -145,17 +152,17 @@ class Stack(TensorModule):
         self,
         x: Tensor,
         layout: Layout,
-        keys: Tensor | None = None,
+        dropout_keys: Tensor | None = None,
         memory: Tensor | None = None,
-        cross: Pattern | None = None,
+        cross: AttentionPattern | None = None,
     ) -> Tensor:
-        """[T, D] -> [T, D]. `keys` is [blocks + 1, _SITES], whose last row is for the stack's input and output."""
+        """[T, D] -> [T, D]. `dropout_keys` is [blocks + 1, _SITES], and the last row is for the input and output."""
         bias = self.bias(1 - layout.longest, layout.longest - 1)
         pattern = attention_pattern(layout, layout, x, causal=memory is not None).for_layer(bias)
-        outer_keys = key_at(keys, -1)
+        outer_keys = key_at(dropout_keys, -1)
         x = self.dropout(x, key_at(outer_keys, 0))
         for index, block in enumerate(self.blocks):
-            x = block(x, pattern, memory, cross, key_at(keys, index))
+            x = block(x, pattern, memory, cross, key_at(dropout_keys, index))
         return self.dropout(self.norm(x), key_at(outer_keys, 4))
 
 
@@ -189,7 +196,7 @@ class T5(Model):
         self.decoder = Stack(config, is_decoder=True)
         self.dropout_sites = _SITES * (len(self.encoder.blocks) + len(self.decoder.blocks) + 2)
 
-    def features(self, batch: Batch, keys: Tensor | None = None) -> dict[str, Tensor]:
+    def features(self, batch: Batch, dropout_keys: Tensor | None = None) -> dict[str, Tensor]:
         """The decoder is fed the true targets, shifted right by one."""
         inputs, targets = batch.inputs, batch.decoder
         assert targets is not None
@@ -197,7 +204,9 @@ class T5(Model):
         # One lookup serves both stacks, since each lookup's gradient is as large as the whole table.
         encoder_x, decoder_x = self.embedding(torch.cat([inputs.ids, shifted])).split([len(inputs.ids), len(shifted)])
         key_rows = [len(self.encoder.blocks) + 1]
-        encoder_keys, decoder_keys = (None, None) if keys is None else keys.view(-1, _SITES).tensor_split(key_rows)
+        encoder_keys, decoder_keys = (
+            (None, None) if dropout_keys is None else dropout_keys.view(-1, _SITES).tensor_split(key_rows)
+        )
         memory = self.encoder(encoder_x, inputs.layout, encoder_keys)
         cross = attention_pattern(targets.layout, inputs.layout, memory)
         states = self.decoder(decoder_x, targets.layout, decoder_keys, memory, cross)

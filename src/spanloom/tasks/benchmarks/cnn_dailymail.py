@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Dataset, HubFiles, Layout, SplitSource, TableReader
+from spanloom.tasks.benchmarks.dataset import Cells, Dataset, FileLayout, HubFiles, SplitSource, TableReader
 
 _SENTENCE_ENDINGS = tuple(".!?'`\"’”)")
 
@@ -42,10 +42,12 @@ def _parse_story(file: TextFile) -> Cells:
 def _source(split: str) -> SplitSource:
     # The publisher's archives are on Google Drive, which gives scripts a web page instead. So only the hub is used.
     url_list = f"cnn_dailymail/url_lists/all_{split.replace('validation', 'val')}.txt"
-    stories = Layout([url_list, "cnn_dailymail/cnn/stories/*.story", "cnn_dailymail/dailymail/stories/*.story"])
-    layouts = [stories, Layout([f"cnn_dailymail/{split}.csv"])]
+    stories = FileLayout([url_list, "cnn_dailymail/cnn/stories/*.story", "cnn_dailymail/dailymail/stories/*.story"])
+    layouts = [stories, FileLayout([f"cnn_dailymail/{split}.csv"])]
     if split == "validation":
-        layouts.append(Layout(["cnn_dailymail/validation_subset.csv"], "a subset stands in for the validation split"))
+        layouts.append(
+            FileLayout(["cnn_dailymail/validation_subset.csv"], "a subset stands in for the validation split")
+        )
     return SplitSource(HubFiles("abisee/cnn_dailymail", f"3.0.0/{split}-*.parquet", "cnn_dailymail"), [], layouts)
 
 

@@ -13,7 +13,7 @@ from spanloom.readers.tables import read_table
 Cells = dict[str, Any]  # A row's values by column name.
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """One set of files that can hold a split. All the paths in this module are relative to the data folder."""
 
     globs: Sequence[str]  # Every one must match.
@@ -42,13 +42,13 @@ class SplitSource(NamedTuple):
 
     hub: HubFiles
     downloads: Sequence[Download] = ()  # Together they make up the split.
-    other_layouts: Sequence[Layout] = ()  # These are read if present, but never downloaded.
+    other_layouts: Sequence[FileLayout] = ()  # These are read if present, but never downloaded.
 
     @property
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[FileLayout]:
         """Return the layouts in order of preference. The real split in any form comes before a stand-in."""
-        published = [Layout([download.path for download in self.downloads])] if self.downloads else []
-        layouts = [*published, *self.other_layouts, Layout([f"{self.hub.folder}/{self.hub.pattern}"])]
+        published = [FileLayout([download.path for download in self.downloads])] if self.downloads else []
+        layouts = [*published, *self.other_layouts, FileLayout([f"{self.hub.folder}/{self.hub.pattern}"])]
         return sorted(layouts, key=lambda layout: bool(layout.note))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from spanloom.errors import InputError
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, HubFiles, Layout, SplitSource, TableReader
+from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, FileLayout, HubFiles, SplitSource, TableReader
 
 _ESNLI_SHA256 = {
     "train": {
@@ -41,9 +41,9 @@ def _esnli_source(split: str) -> SplitSource:
     base = "https://raw.githubusercontent.com/OanaMariaCamburu/e-SNLI/master/dataset"
     downloads = [Download(f"{base}/{name}", f"e-snli/{name}", sha256) for name, sha256 in _ESNLI_SHA256[split].items()]
     note = "the word-tokenised copy of Hase et al. (2020), with spaces before punctuation, stands in for e-SNLI's text"
-    stand_in = Layout([f"e-snli/{split.replace('validation', 'dev')}.tsv"], note)
+    stand_in = FileLayout([f"e-snli/{split.replace('validation', 'dev')}.tsv"], note)
     hub = HubFiles("esnli/esnli", f"plain_text/{split}/*.parquet", "e-snli", "refs/convert/parquet")
-    return SplitSource(hub, downloads, [Layout([f"e-snli/plain_text/{split}-*.parquet"]), stand_in])
+    return SplitSource(hub, downloads, [FileLayout([f"e-snli/plain_text/{split}-*.parquet"]), stand_in])
 
 
 def _read_cos_e(files: Sequence[TextFile], read_tables: TableReader) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import Row
-from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, HubFiles, Layout, SplitSource, TableReader
+from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, FileLayout, HubFiles, SplitSource, TableReader
 
 _ARCHIVES = {  # The name and SHA-256 of each task's .zip. MRPC has none, because a script makes its splits.
     "CoLA": ("CoLA", "f212fcd832b8f7b435fb991f101abf89f96b933ab400603bf198960dfc32cbff"),
@@ -37,11 +37,11 @@ def _source(name: str, split: str) -> SplitSource:
     hub = HubFiles("nyu-mll/glue", f"{name.lower().replace('-', '')}/{split}-*.parquet", "glue")
     path = f"glue/{name}/{split.replace('validation', 'dev')}.tsv"
     if name not in _ARCHIVES:
-        return SplitSource(hub, [], [Layout([path])])
+        return SplitSource(hub, [], [FileLayout([path])])
     archive, sha256 = _ARCHIVES[name]
     download = Download(f"https://dl.fbaipublicfiles.com/glue/data/{archive}.zip", path, sha256)
     if name == "RTE" and split != "test":  # SuperGLUE has the same pairs.
-        return SplitSource(hub, [download], [Layout([f"superglue/RTE/{split.replace('validation', 'val')}.jsonl"])])
+        return SplitSource(hub, [download], [FileLayout([f"superglue/RTE/{split.replace('validation', 'val')}.jsonl"])])
     return SplitSource(hub, [download])
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, HubFiles, Layout, SplitSource
+from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, FileLayout, HubFiles, SplitSource
 from spanloom.tasks.benchmarks.pronouns import convert_wsc
 
 _SHA256 = {
@@ -62,10 +62,10 @@ def _dataset(name: str, authors: str, **options: Any) -> Dataset:
     stems = {"test": name} if name.startswith("AX") else {"train": "train", "validation": "val", "test": "test"}
     splits = {}
     for split, stem in stems.items():
-        layouts = [Layout([f"superglue/wsc/{split}-*.parquet"])] if name == "WSC" else []
+        layouts = [FileLayout([f"superglue/wsc/{split}-*.parquet"])] if name == "WSC" else []
         if split in _FEWGLUE_STEMS:
             note = f"FewGLUE's 32 rows from the training set stand in for the {split} split"
-            layouts.append(Layout([f"fewglue/{name}/{_FEWGLUE_STEMS[split]}.jsonl"], note))
+            layouts.append(FileLayout([f"fewglue/{name}/{_FEWGLUE_STEMS[split]}.jsonl"], note))
         hub = HubFiles("aps/super_glue", f"{hub_config}/{split}-*.parquet", "superglue")
         splits[split] = SplitSource(hub, [Download(url, f"superglue/{name}/{stem}.jsonl", _SHA256[name])], layouts)
     return Dataset(f"{name} ({authors})", splits, **options)

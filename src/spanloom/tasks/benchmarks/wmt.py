@@ -8,7 +8,7 @@ from spanloom.errors import InputError
 from spanloom.readers.aligned import read_aligned
 from spanloom.readers.files import TextFile
 from spanloom.readers.rows import ColumnSpec, Row
-from spanloom.tasks.benchmarks.dataset import Cells, Dataset, HubFiles, Layout, SplitSource, TableReader
+from spanloom.tasks.benchmarks.dataset import Cells, Dataset, FileLayout, HubFiles, SplitSource, TableReader
 
 _EDITIONS = {  # For each target language, the edition of WMT and the names of its evaluation sets.
     "de": ("wmt14", {"validation": ["newstest2013"], "test": ["newstest2014"]}),
@@ -44,11 +44,11 @@ def _convert(cells: Cells, language: str) -> Iterable[Cells]:
 
 def _dataset(language: str) -> Dataset:
     edition, evaluation_sets = _EDITIONS[language]
-    layouts = {"train": [Layout([f"wmt/train.en-{language}.en", f"wmt/train.en-{language}.{language}"])]}
+    layouts = {"train": [FileLayout([f"wmt/train.en-{language}.en", f"wmt/train.en-{language}.{language}"])]}
     suffix_pairs = ((".en", f".{language}"), (f"-{language}en-ref.en.sgm", f"-{language}en-src.{language}.sgm"))
     for split, names in evaluation_sets.items():
         layouts[split] = [
-            Layout([f"{folder}/{name}{suffix}" for name in names for suffix in suffixes])
+            FileLayout([f"{folder}/{name}{suffix}" for name in names for suffix in suffixes])
             for folder in ("wmt", "wmt/dev")
             for suffixes in suffix_pairs
         ]

@@ -46,10 +46,10 @@ class OutputType:
         """
         return [label_ids.setdefault(label, len(label_ids)) for label in self.labels_in(target)]
 
-    def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[Any]:
+    def targets(self, encoded: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> NDArray[Any]:
         """Turn what `encode` returned into `HeadTargets.labels`.
 
-        `classes` maps label ids to the head's classes. `baseline` is 0 for the task's classes and -1 for the others.
+        `classes` maps label ids to the head's classes. `label_mask` is 0 for the task's classes and -1 for the others.
         """
         return classes[encoded]
 

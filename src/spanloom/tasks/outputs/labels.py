@@ -35,8 +35,8 @@ class MultiLabel(OutputType):
     def labels_in(self, target: str) -> list[str]:
         return split_labels(target)
 
-    def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[np.float32]:
-        return (baseline + np.bincount(classes[encoded], minlength=len(baseline))).astype(np.float32)[None]
+    def targets(self, encoded: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> NDArray[np.float32]:
+        return (label_mask + np.bincount(classes[encoded], minlength=len(label_mask))).astype(np.float32)[None]
 
     def decode_top(self, logits: Logits, labels: Sequence[str], top: int | None) -> Prediction:
         sigmoids = np.exp(-np.logaddexp(0, -logits[0]))

@@ -25,7 +25,7 @@ class Number(OutputType):
             raise ValueError(f"the task predicts a number, such as 3.8, and this is {quote(target)}.")
         return [int(np.float32(number).view(np.int32))]
 
-    def targets(self, encoded: Ids, classes: Ids, baseline: NDArray[np.float32]) -> NDArray[np.float32]:
+    def targets(self, encoded: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> NDArray[np.float32]:
         return as_numbers(encoded)[None]
 
     def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
