@@ -26,7 +26,8 @@ from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.t5.config import T5Config
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.recipe.loading import load_recipe
-from spanloom.tasks.examples import Example, Seq2SeqExamples, Sequences
+from spanloom.storage.sequences import Sequences
+from spanloom.tasks.examples import Example, Seq2SeqExamples
 from spanloom.tasks.loading import load_splits
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary import train_wordpiece

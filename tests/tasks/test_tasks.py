@@ -164,7 +164,7 @@ def test_every_target_ends_in_exactly_one_end_token(tmp_path, t5_small):
     examples = encode_seq2seq_split(split, Prompt(input="{text}", target_length=8), Tokenizer.load(t5_small)).examples
     assert examples.targets.lengths.tolist() == [3, 3, 8, 8, 8]
     assert all(examples[row].target.tolist().index(1) == len(examples[row].target) - 1 for row in range(5))
-    assert examples[0].input.tolist().count(1) == 1 and targets(split)[0] == "a"
+    assert examples[0].input.tolist().count(1) == 1 and targets(split)[0] == "a </s>"
 
 
 def test_truncation_shortens_the_named_or_longest_field_before_the_fixed_text(t5_small):
@@ -245,4 +245,4 @@ def test_the_store_returns_every_field_of_a_record(tmp_path):
     splits = load(tmp_path, [("a", "no"), ("b", "yes")], split_name="test", labels=["no", "yes"], candidate="{text}")
     text = Template("{text}").render({"text": "a"})
     location = f"{tmp_path}/rows.csv, line 2"
-    assert splits["test"][0] == Record(text, "a", ["no"], [], None, {"text": "a", "kind": "no"}, location, False, True)
+    assert splits["test"][0] == Record(text, "a", ["no"], [], None, {"text": "a", "kind": "no"}, location)

@@ -67,10 +67,10 @@ def assert_same_ids(tokenizer):
     texts = ["".join(rng.choice(SPACES) + rng.choice(words) for _ in range(rng.randint(0, 5)))[1:] for _ in range(3000)]
     expected = tokenizer.plain_ids(texts)
     cache = WordCache(tokenizer)
-    assert cache.ids(texts) == expected
+    assert cache.ids(texts).as_lists() == expected
     calls = []
     tokenizer.plain_ids = lambda texts, plain=tokenizer.plain_ids: calls.extend(texts) or plain(texts)
-    assert cache.ids(texts) == expected and len(calls) < 0.7 * len(texts)
+    assert cache.ids(texts).as_lists() == expected and len(calls) < 0.7 * len(texts)
 
 
 def test_tiny_tokenizers_give_the_same_ids(tiny_model, tiny_bert, tiny_roberta):

@@ -34,6 +34,7 @@ def grid_rows(
 
     def rows() -> Iterator[Row]:
         width = filled_width(header)
+        columns = list(indices.items())
         for line, row in grid:
             if row == header:  # Concatenated files repeat the header.
                 continue
@@ -44,7 +45,7 @@ def grid_rows(
             if has_structure:
                 yield object_row(cells, wanted, path, line, "line", row)
             else:
-                yield Row({name: clean_cell(row[index]) for name, index in indices.items()}, cells, path, line, row)
+                yield Row({name: clean_cell(row[index]) for name, index in columns}, cells, path, line, row)
 
     return rows()
 

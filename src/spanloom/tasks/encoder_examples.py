@@ -1,8 +1,8 @@
 """Tokenizes a split for an encoder with a classification, regression or tagging head."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
 from spanloom.storage.manifest import combined_hash
-from spanloom.tasks.encoder_inputs import encode_for_encoder
-from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets, Ids, Sequences
+from spanloom.storage.sequences import Sequences
+from spanloom.tasks.encoder_inputs import encode_as_arrays
+from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets, Ids
 from spanloom.tasks.outputs.base import OutputType
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Answer
@@ -77,34 +78,25 @@ def encode_encoder_split(
     def write_chunk(
         folder: Path, texts: list[Text], answers: list[Answer], statistics: SplitStatistics
     ) -> dict[str, bytes]:
-        inputs = encode_for_encoder(texts, prompt, tokenizer, words)
-        targets = {}  # for each distinct answer, its labels and the JSON of its first reference
-        for answer in dict.fromkeys(answers):
-            try:
-                labels = _encode_target(answer, prompt.output, statistics.label_ids) if split.labelled else []
-            except ValueError as error:
-                raise InputError(f"{split[statistics.num_rows + answers.index(answer)].location}: {error}") from None
-            targets[answer] = labels, json.dumps(answer.references[:1])
-        examples = []  # Each has an item for each of `_ARRAYS`.
-        tokens_json = []
-        per_word = prompt.output.per_word
-        for windows, (labels, reference_json) in zip(inputs, map(targets.__getitem__, answers), strict=True):
-            row_examples = []
-            for ids, second_length, positions, _ in windows:
-                count = len(positions) if per_word else len(labels)
-                row_examples.append([ids, [second_length, *positions], labels[:count]])
-                labels = labels[count:]
-            examples += row_examples
-            tokens_json.append(f"[{row_examples}, {reference_json}]")  # Python writes lists of integers as JSON does.
-        arrays = [Sequences.of(column) for column in zip(*examples, strict=True)]
+        inputs = encode_as_arrays(texts, prompt, tokenizer, words)
+        labels = _encode_targets(split, answers, prompt.output, statistics)
+        if prompt.output.per_word and split.labelled:  # Divide a text's tags among its inputs.
+            labels = replace(inputs.positions, ids=labels.ids)
+        elif prompt.output.per_word:
+            labels = Sequences.repeat([], len(inputs.ids))
+        ones = np.ones(len(inputs.ids), np.int32)
+        second_lengths = Sequences(inputs.second_lengths.astype(np.int32), ones, np.cumsum(ones, dtype=np.int64))
+        arrays = inputs.ids, Sequences.join([second_lengths, inputs.positions]), labels
         for name, array in zip(_ARRAYS, arrays, strict=True):
             array.append_to(folder / name)
-        first_windows = Sequences.of(windows[0].ids for windows in inputs) if len(examples) > len(texts) else arrays[0]
-        lengths = [windows[0].length for windows in inputs]
-        too_long = {row: texts[row].string for row, size in enumerate(lengths) if size > prompt.input_length}
-        statistics.add_inputs(texts, answers, TokenizedInputs(first_windows, lengths, too_long), tokenizer)
-        references = answers_as_json(answers, lambda answer: answer[1:4])
-        return {"tokens": "".join(tokens_json).encode(), "references": references}
+
+        first_inputs = np.append(0, inputs.text_ends[:-1])
+        lengths = inputs.lengths[first_inputs]
+        too_long = {row: texts[row].string for row in np.flatnonzero(lengths > prompt.input_length).tolist()}
+        tokenized = TokenizedInputs(inputs.ids.merge(inputs.text_ends), lengths.tolist(), too_long)
+        statistics.add_inputs(texts, answers, tokenized, tokenizer)
+        references = "".join(answers_as_json(answers, lambda answer: answer[1:4])).encode()
+        return {"tokens": _tokens_as_json(arrays, inputs.text_ends, answers), "references": references}
 
     folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, prompt.predicts, write_chunk)
     inputs, positions, labels = (Sequences.load(folder / name) for name in _ARRAYS)
@@ -112,7 +104,25 @@ def encode_encoder_split(
     return EncoderSplit(split, statistics, digests[0], combined_hash(digests), examples)
 
 
-def _encode_target(answer: Answer, output: OutputType, label_ids: dict[str, int]) -> list[int]:
-    if len(label_ids) > _MAX_CLASSES:
-        raise ValueError(f"there are over {_MAX_CLASSES:,} labels. If they are free text, use an encoder-decoder.")
-    return output.encode(answer.references[0], label_ids)
+def _encode_targets(split: Split, answers: list[Answer], output: OutputType, statistics: SplitStatistics) -> Sequences:
+    """Return the labels of each answer, and add the new ones to the statistics."""
+    indices = {answer: index for index, answer in enumerate(dict.fromkeys(answers))}
+    encoded = []
+    for answer in indices:
+        try:
+            if len(statistics.label_ids) > _MAX_CLASSES:
+                raise ValueError(f"there are over {_MAX_CLASSES:,} labels. For free text, use an encoder-decoder.")
+            encoded.append(output.encode(answer.references[0], statistics.label_ids) if split.labelled else [])
+        except ValueError as error:
+            raise InputError(f"{split[statistics.num_rows + answers.index(answer)].location}: {error}") from None
+    return Sequences.of(encoded).take(np.array(list(map(indices.__getitem__, answers))))
+
+
+def _tokens_as_json(arrays: Sequence[Sequences], text_ends: Ids, answers: list[Answer]) -> bytes:
+    """Return what the fingerprint hashes: for each row, the JSON of its examples and of its first reference."""
+    columns = zip(*(array.as_text() for array in arrays), strict=True)
+    examples = [f"[[{ids}], [{positions}], [{labels}]]" for ids, positions, labels in columns]
+    if len(examples) > len(answers):
+        examples = [", ".join(examples[start:end]) for start, end in pairwise([0, *text_ends.tolist()])]
+    references = answers_as_json(answers, lambda answer: answer.references[:1])
+    return "".join(f"[[{row}], {reference}]" for row, reference in zip(examples, references, strict=True)).encode()

@@ -1,17 +1,15 @@
-"""Training examples as token ids, the flat arrays that store them, and the random numbers that corrupt them."""
+"""Training examples as token ids, and the random numbers that corrupt them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.storage.arrays import append_array, map_array
+from spanloom.storage.sequences import Ids as Ids
+from spanloom.storage.sequences import Sequences
 
-Ids = NDArray[np.int64]
 # The names of the heads. The first is a decoder's, and the others are an encoder's.
 TEXT = "text"
 MASKED_LM = "masked_lm"
@@ -54,43 +52,6 @@ class ExampleSource(Protocol):
     def __len__(self) -> int: ...
     def input_lengths(self, rows: Ids, noise_seeds: Ids) -> NDArray[Any]: ...
     def example(self, row: int, noise_seed: int) -> Example: ...
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """Integer sequences of different lengths, concatenated in one array. On disk, each field is a file."""
-
-    ids: NDArray[np.int32]
-    lengths: NDArray[np.int32]
-    ends: Ids  # the offset in `ids` at which each sequence ends
-
-    @classmethod
-    def of(cls, sequences: Iterable[Sequence[int] | Ids]) -> "Sequences":
-        sequences = list(sequences)
-        lengths = np.fromiter(map(len, sequences), np.int32, len(sequences))
-        return cls(np.fromiter(chain.from_iterable(sequences), np.int32), lengths, np.cumsum(lengths, dtype=np.int64))
-
-    @classmethod
-    def load(cls, stem: Path) -> "Sequences":
-        """Memory-map the files that `append_to` wrote."""
-        return cls(*(map_array(Path(f"{stem}-{name}")) for name in ("ids.i4", "lengths.i4", "ends.i8")))
-
-    def append_to(self, stem: Path) -> None:
-        ids_file = Path(f"{stem}-ids.i4")
-        offset = ids_file.stat().st_size // self.ids.itemsize if ids_file.exists() else 0
-        append_array(ids_file, self.ids)
-        append_array(Path(f"{stem}-lengths.i4"), self.lengths)
-        append_array(Path(f"{stem}-ends.i8"), self.ends + offset)
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, row: int) -> Ids:
-        return self.ids[self.ends[row] - self.lengths[row] : self.ends[row]].astype(np.int64)
-
-    def rows_with(self, ids: Sequence[int]) -> Ids:
-        """Return the indices of the sequences that contain any of `ids`."""
-        return np.unique(np.searchsorted(self.ends, np.flatnonzero(np.isin(self.ids, ids)), side="right"))
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from spanloom.tasks.target_spelling import FileTargets, find_spellings
 log = logging.getLogger(__name__)
 # All that a cached record or token depends on, besides the files and the settings.
 FINGERPRINTED_PACKAGES = ("tasks", "readers", "tokenization", "metrics")
-FINGERPRINTED_MODULES = ("storage/arrays.py", "storage/manifest.py", "settings.py", "errors.py")
+FINGERPRINTED_MODULES = ("storage/arrays.py", "storage/sequences.py", "storage/manifest.py", "settings.py", "errors.py")
 FINGERPRINTED_LIBRARIES = (
     "tokenizers",
     "sentencepiece",

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -132,9 +134,12 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
             record_rows, contents, answers = zip(*records, strict=True)
             texts = [maker.input.render(row.fields) for row in record_rows]
             _append_inputs(folder, texts)
-            sources = [marshal.dumps((path_indices[row.path], row.unit, row.line, row.cells)) for row in record_rows]
+            sources = []
+            for path, file_rows in groupby(record_rows, attrgetter("path")):
+                index = path_indices[path]
+                sources += [marshal.dumps((index, row.unit, row.line, row.cells)) for row in file_rows]
             _Blobs.append(folder / "sources", sources)
-            _append_keys(folder / "rows-keys.u8", map(_hash, contents))
+            _append_keys(folder / "rows-keys.u8", _hashes(contents))
             distinct = _append_answers(folder, answers)
             summary["has_labels"] |= any(answer.target not in ("", NO_LABELS) for answer in distinct)
             if not (summary["empty_column"] or all(answer.references for answer in distinct)):
@@ -169,7 +174,7 @@ def _append_inputs(folder: Path, texts: list[Text]) -> None:
     else:
         cells = ({" ".join(string[a:b].casefold().split()) for _, a, b in spans} for string, spans, _ in texts)
         folded = ["\0".join(sorted(distinct)) for distinct in cells]
-    _append_keys(folder / "inputs-keys.u8", map(_hash, map(str.encode, folded)))
+    _append_keys(folder / "inputs-keys.u8", _hashes(map(str.encode, folded)))
 
 
 def _append_answers(folder: Path, answers: Sequence[Answer]) -> list[Answer]:
@@ -177,8 +182,8 @@ def _append_answers(folder: Path, answers: Sequence[Answer]) -> list[Answer]:
     stored = {
         answer: (
             marshal.dumps(answer[:]),
-            bytes(8) if answer.group is None else _hash(answer.group.encode()),
-            _hash("".join(answer.references[:1]).encode()),
+            bytes(8) if answer.group is None else _hashes([answer.group.encode()])[0],
+            _hashes(["".join(answer.references[:1]).encode()])[0],
             LABELLED * bool(answer.references) + TRAINED * answer.is_trained + SCORED * answer.is_scored,
         )
         for answer in set(answers)
@@ -195,8 +200,8 @@ def _append_keys(path: Path, hashes: Iterable[bytes]) -> None:
     append_array(path, np.frombuffer(b"".join(hashes), "<u8"))
 
 
-def _hash(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=8).digest()
+def _hashes(contents: Iterable[bytes]) -> list[bytes]:
+    return [hashlib.blake2b(content, digest_size=8).digest() for content in contents]
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ class RecordMaker:
         self.has_filter = bool(where)
         # The answers to recent cells, which spare most rows of a classification task all work on their target.
         self._answers: dict[object, tuple[list[Answer], list[str]]] = {}
+        self._path: Path | None = None  # the file of the latest row
+        self._counts: Counter[str] = Counter()  # that file's entry in `target_counts`
         self._answer_columns = [*self._target.fields, *filter(None, [settings.group_by])]
         self._reuses_answers = not (self._list_columns or self._candidate or settings.output.per_word)
 
@@ -99,7 +101,11 @@ class RecordMaker:
 
     def answers(self, row: Row) -> list[Answer]:
         """Return the answer of each of the row's records. There are several only with `train_on_references`."""
-        key = (row.path, *map(row.fields.get, self._answer_columns))
+        if row.path is not self._path:  # Each file has its own spelling.
+            self._path = row.path
+            self._counts = self.target_counts[row.path]
+            self._answers.clear()
+        key = tuple(map(row.fields.get, self._answer_columns))
         found = self._answers.get(key) if self._reuses_answers and not row.lists else None
         if found is None:
             target = self._read_target(row)
@@ -109,9 +115,9 @@ class RecordMaker:
                 self._answers.clear()
             if self._reuses_answers and not row.lists:
                 self._answers[key] = found
-        counts = self.target_counts[row.path]
-        for label in found[1] if len(counts) < _MAX_COUNTED_TARGETS else ():
-            counts[label] += 1
+        if len(self._counts) < _MAX_COUNTED_TARGETS:
+            for label in found[1]:
+                self._counts[label] += 1
         return found[0]
 
     def _read_target(self, row: Row) -> str | None:

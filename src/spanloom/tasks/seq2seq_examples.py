@@ -7,7 +7,8 @@ import numpy as np
 
 from spanloom.progress import SILENT, Progress
 from spanloom.storage.manifest import combined_hash
-from spanloom.tasks.examples import Seq2SeqExamples, Sequences
+from spanloom.storage.sequences import Sequences
+from spanloom.tasks.examples import Seq2SeqExamples
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Answer
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
@@ -52,13 +53,14 @@ def _encode_with_target_limit(
         reachable = {
             target: drop_unreachable(Text(target), limit).string for target in dict.fromkeys(a.target for a in answers)
         }
-        encoded = words.ids(list(reachable.values()))
+        encoded = words.ids(list(reachable.values())).as_lists()
         target_ids = {
             target: [id_ for id_ in ids if id_ != tokenizer.end_id]
             for target, ids in zip(reachable, encoded, strict=True)
         }
-        framed = {target: [*ids[: limit - 1], tokenizer.end_id] for target, ids in target_ids.items()}
-        targets = Sequences.of(framed[answer.target] for answer in answers)
+        indices = {target: index for index, target in enumerate(target_ids)}
+        distinct = Sequences.of([*ids[: limit - 1], tokenizer.end_id] for ids in target_ids.values())
+        targets = distinct.take(np.array([indices[answer.target] for answer in answers]))
         statistics.add_inputs(texts, answers, inputs, tokenizer)
         statistics.add_targets(answers, target_ids, limit, tokenizer)
         hashed = {}
@@ -66,7 +68,7 @@ def _encode_with_target_limit(
             sequences.append_to(folder / name)
             # Each sequence is prefixed with its length, so that the hash does not depend on where the chunks end.
             hashed[name] = np.insert(sequences.ids, sequences.ends - sequences.lengths, sequences.lengths).tobytes()
-        return hashed | {"references": answers_as_json(answers, lambda answer: answer[:4])}
+        return hashed | {"references": "".join(answers_as_json(answers, lambda answer: answer[:4])).encode()}
 
     folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, limit, write_chunk)
     examples = Seq2SeqExamples(Sequences.load(folder / "inputs"), Sequences.load(folder / "targets"))

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from spanloom.tasks.examples import Sequences
+import numpy as np
+
+from spanloom.storage.sequences import Sequences
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.split_statistics import TokenizedInputs
 from spanloom.tasks.template import Text
-from spanloom.tasks.truncation import drop_unreachable, indices_to_keep, may_fit
+from spanloom.tasks.truncation import drop_unreachable, indices_to_keep, without_long_texts
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache
 
@@ -16,13 +18,15 @@ def encode_seq2seq_inputs(
 ) -> TokenizedInputs:
     words = words or WordCache(tokenizer)
     limit = prompt.input_length - 1
-    sequences = words.ids([text.string if may_fit(text, limit) else "" for text in texts])
-    lengths = [len(ids) + 1 for ids in sequences]
+    short_texts, is_long = without_long_texts(texts, limit)
+    sequences = words.ids([text.string for text in short_texts])
+    lengths = (sequences.lengths + 1).tolist()
     # Truncating needs the tokens' offsets, which take much longer to compute.
-    long_rows = [row for row, text in enumerate(texts) if len(sequences[row]) > limit or not may_fit(text, limit)]
+    long_rows = np.flatnonzero(is_long | (sequences.lengths > limit)).tolist()
     long_texts = [drop_unreachable(texts[row], limit) for row in long_rows]
     encodings = tokenizer.encode([text.string for text in long_texts])
     truncated = {}
+    kept_ids = []
     for row, text, encoding in zip(long_rows, long_texts, encodings, strict=True):
         ids = encoding.ids
         lengths[row] = len(ids) * len(texts[row].string) // len(text.string) + 1
@@ -31,8 +35,8 @@ def encode_seq2seq_inputs(
             kept = indices_to_keep(bounds[1:], text.spans, limit, prompt.truncate)
             ids = [ids[i] for i in kept]
             truncated[row] = "".join(text.string[bounds[i] : bounds[i + 1]] for i in kept)
-        sequences[row] = ids
-    for ids in sequences:
-        if ids[-1:] != [tokenizer.end_id]:  # A cell may end with the end token already.
-            ids.append(tokenizer.end_id)
-    return TokenizedInputs(Sequences.of(sequences), lengths, truncated)
+        kept_ids.append(ids)
+    sequences = sequences.replace(long_rows, kept_ids)
+    has_end = np.append(-1, sequences.ids)[sequences.ends] == tokenizer.end_id  # A cell may end with that token.
+    end_tokens = Sequences.of([[tokenizer.end_id], []]).take((has_end & (sequences.lengths > 0)).astype(np.int64))
+    return TokenizedInputs(Sequences.join([sequences, end_tokens]), lengths, truncated)

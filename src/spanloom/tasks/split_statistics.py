@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
-from spanloom.tasks.examples import Sequences
+from spanloom.storage.sequences import Sequences
 from spanloom.tasks.records import Answer
 from spanloom.tasks.template import Text
 from spanloom.tasks.truncation import drop_unreachable

@@ -56,7 +56,7 @@ def tokenize_cached(
     return folder, SplitStatistics.model_validate(metadata["statistics"]), metadata["digests"]
 
 
-def answers_as_json(answers: list[Answer], fields: Callable[[Answer], object]) -> bytes:
-    """Return the JSON of the `fields` of each answer, concatenated, for a fingerprint."""
+def answers_as_json(answers: list[Answer], fields: Callable[[Answer], object]) -> list[str]:
+    """Return the JSON of the `fields` of each answer, for a fingerprint."""
     as_json = {answer: json.dumps(fields(answer)) for answer in set(answers)}
-    return "".join(map(as_json.__getitem__, answers)).encode()
+    return list(map(as_json.__getitem__, answers))

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spanloom.tasks.template import Span, Text
 
 MAX_CHARACTERS_PER_TOKEN = 64  # Of a field, only this many characters are tokenized for each token that can be kept.
 
 
-def may_fit(text: Text, limit: int) -> bool:
-    """Return whether a text is short enough to be tried without truncation. Few tokens have over five characters."""
-    return len(text.string) <= 5 * limit
+def without_long_texts(texts: Sequence[Text], limit: int) -> tuple[list[Text], NDArray[np.bool_]]:
+    """Blank the texts that are unlikely to fit in `limit` tokens, and return which those are."""
+    is_long = [len(text.string) > 5 * limit for text in texts]  # Few tokens have over five characters.
+    return [Text("") if blank else text for text, blank in zip(texts, is_long, strict=True)], np.array(is_long, bool)
 
 
 def drop_unreachable(text: Text, limit: int) -> Text:

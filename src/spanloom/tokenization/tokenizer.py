@@ -143,9 +143,9 @@ class Tokenizer:
         return bool(pre_tokenizer) and len(pre_tokenizer.pre_tokenize_str("a b 1 2 , ;")) == 6 and not has_added_phrase
 
     @cached_property
-    def added_ids(self) -> frozenset[int]:
+    def added_ids(self) -> list[int]:
         """The ids of the tokens that are matched in the raw text, such as sentinels, without the unknown token."""
-        return frozenset(self._backend.get_added_tokens_decoder()) - {self.unknown_id}
+        return [id_ for id_ in self._backend.get_added_tokens_decoder() if id_ != self.unknown_id]
 
     @property
     def folds_case(self) -> bool:
