@@ -1,4 +1,6 @@
-"""Formats durations, counts and sizes for people to read."""
+"""Formats durations, counts, scores and sizes for people to read."""
+
+import math
 
 
 def format_duration(seconds: float) -> str:
@@ -18,6 +20,12 @@ def format_count(number: float) -> str:
         if abs(number) >= 0.9995 * unit:
             return f"{number / unit:.3g}{suffix}"
     return f"{number:.3g}"
+
+
+def format_score(value: float, sign: str = "") -> str:
+    """Format a score with two decimals, or with enough for two digits: the error of a regression can be 0.00003."""
+    decimals = 1 - math.floor(math.log10(abs(value))) if 1e-12 < abs(value) < 0.1 else 2
+    return f"{value:{sign}.{decimals}f}"
 
 
 def format_gigabytes(num_bytes: float) -> str:

@@ -26,6 +26,7 @@ from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
 from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.token_cache import TokenizedSplit
+from spanloom.units import format_score
 
 log = logging.getLogger(__name__)
 _MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
@@ -200,18 +201,19 @@ def log_score(score: Score) -> None:
     """Log each metric, and the counts of outputs that cast doubt on it."""
     at_step = f" at step {score.step}" if score.step >= 0 else ""
     for metric, estimate in score.metrics.items():
-        log.info("%s/%s%s: %.3f (%s)", score.task, metric, at_step, estimate["value"], score.split)
+        log.info("%s/%s%s: %s (%s)", score.task, metric, at_step, format_score(estimate["value"]), score.split)
     prefix = f"{score.task}, {score.split}{at_step}"
     if not score.metrics:
         log.info("%s: %s predictions and no score, as the split has no labels.", prefix, f"{score.examples:,}")
     for key, problem in (
         ("outputs_at_limit", f"reached the limit of {score.settings.get('target_length')} tokens"),
         ("outputs_not_labels", "are none of the labels"),
-        ("outputs_not_numbers", "are not numbers"),
+        ("outputs_not_numbers", "are not numbers, and count as -1"),
         ("outputs_without_explanation", "have no explanation"),
     ):
         if count := score.counts.get(key):
-            log.info("%s: %s of %s outputs %s.", prefix, f"{count:,}", f"{score.examples:,}", problem)
+            level = logging.WARNING if key == "outputs_not_numbers" else logging.INFO
+            log.log(level, "%s: %s of %s outputs %s.", prefix, f"{count:,}", f"{score.examples:,}", problem)
 
 
 def _format_ids(ids: Ids) -> list[int] | str:

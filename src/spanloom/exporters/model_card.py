@@ -1,7 +1,6 @@
 """Writes the model card, which is the README.md of an export."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from spanloom.recipe.loading import to_yaml
 from spanloom.runs.provenance import Provenance
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.template import Template, Text
+from spanloom.units import format_score
 
 # Control characters, those that change the direction of the text after them, and halves of surrogate pairs.
 _CONTROL = regex.compile(r"[\p{Cc}\p{Bidi_Control}\p{Cs}]")
@@ -73,12 +73,9 @@ def _lines(
 
 
 def _score_row(score: dict[str, Any]) -> str:
-    value = score["value"]
-    # Two decimals, or enough for two digits: the error of a regression can be 0.00003.
-    decimals = 1 - math.floor(math.log10(abs(value))) if 0 < abs(value) < 0.1 else 2
-    interval = "" if score["low"] is None else f"{score['low']:.{decimals}f} to {score['high']:.{decimals}f}"
+    interval = "" if score["low"] is None else f"{format_score(score['low'])} to {format_score(score['high'])}"
     names = " | ".join(_escape(score[key]) for key in ("task", "split", "metric"))
-    return f"| {names} | {value:.{decimals}f} | {interval} | {score['examples']:,} |"
+    return f"| {names} | {format_score(score['value'])} | {interval} | {score['examples']:,} |"
 
 
 def _training_section(recipe: dict[str, Any]) -> Iterator[str]:

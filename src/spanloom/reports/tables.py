@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spanloom.units import format_count, format_duration
+from spanloom.units import format_count, format_duration, format_score
 
 Comparison = dict[str, Any]  # what `spanloom compare --json` prints
 _SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
@@ -32,7 +32,7 @@ def score_cells(score: dict[str, Any]) -> dict[str, str]:
         "task": f"{score['task']} *" if score.get("note") else score["task"],
         "split": score["split"],
         "metric": score["metric"],
-        "score": f"{score['value']:.2f}",
+        "score": format_score(score["value"]),
         "95% interval": format_interval(score),
         "examples": f"{score['examples']:,}",
     }
@@ -41,7 +41,7 @@ def score_cells(score: dict[str, Any]) -> dict[str, str]:
 def format_interval(score: dict[str, Any]) -> str:
     if score["low"] is None:
         return "none" if _is_undefined(score) else ""
-    return f"{score['low']:.2f} to {score['high']:.2f}"
+    return f"{format_score(score['low'])} to {format_score(score['high'])}"
 
 
 def _is_undefined(score: dict[str, Any]) -> bool:
@@ -67,7 +67,7 @@ def comparison_table(comparison: Comparison) -> Table:
         row = score_cells(score) | {
             "run": run["name"],
             "seeds": str(run["seeds"]) if has_several_seeds else "",
-            "sd": "" if score["sd"] is None else f"{score['sd']:.2f}",
+            "sd": "" if score["sd"] is None else format_score(score["sd"]),
             "difference": "baseline" if run["name"] in comparison["baselines"] else "",
             "p": "",
             "parameters": format_count(run["parameters"]),
@@ -76,7 +76,8 @@ def comparison_table(comparison: Comparison) -> Table:
             "run's cost": "" if run["cost"] is None else f"{run['cost']:,.2f}",
         }
         if difference := score["difference"]:
-            row["difference"] = "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**difference)
+            value, low, high = (format_score(difference[key], sign="+") for key in ("value", "low", "high"))
+            row["difference"] = f"{value} ({low} to {high})"
             row["p"] = "<0.001" if difference["p"] < 0.001 else f"{difference['p']:.3f}"
         rows.append(row)
     columns = ["task", "split", "metric", "run", "seeds", "score", "95% interval", "sd", "difference", "p"]
@@ -104,7 +105,7 @@ def _footnotes(comparison: Comparison) -> list[str]:
     for run, tasks in off_label_tasks.items():
         notes.append(f"{run}: most outputs are not valid labels, in {', '.join(dict.fromkeys(tasks))}.")
     for choice in comparison["choices"]:
-        candidates = ", ".join(f"{name} {value:.2f}" for name, value in choice["validation"].items())
+        candidates = ", ".join(f"{name} {format_score(value)}" for name, value in choice["validation"].items())
         notes.append(f"{choice['chosen']} is the best on validation, by {choice['by']}: {candidates}.")
     return list(dict.fromkeys(notes))
 
