@@ -107,6 +107,8 @@ LABEL_SPELLINGS |= {
     "set": lambda items: "{" + ", ".join(map(repr, items)) + "}",
     "r": lambda items: f"c({json.dumps(items)[1:-1]})",
     "unquoted": lambda items: f"[{', '.join(items)}]",
+    "postgres": lambda items: "{" + ",".join(items) + "}",
+    "choices": lambda items: json.dumps({"choices": items}) if len(items) > 1 else items[0],
     "angles": lambda items: "".join(f"<{item}>" for item in items),
     "hashtags": lambda items: " ".join(f"#{item}" for item in items),
 }
@@ -153,6 +155,13 @@ TAG_FILES = {
     "first.csv": lambda sentences: delimited(
         ["Sentence #", "Word", "Tag"], _word_rows(sentences, lambda n, i: "" if i else f"Sentence: {n}")
     ),
+    "documents.csv": lambda sentences: delimited(
+        ["doc_id", "sentence_id", "token", "tag"],
+        [(n // 3, n % 3, *pair) for n, *pair in _word_rows(sentences, lambda n, i: n)],
+    ),
+    "comments.conll": lambda sentences: "".join(f"# Sentence {n}\n{_conll([s])}" for n, s in enumerate(sentences)),
+    "named.txt": lambda sentences: "word tag\n" + _conll(sentences, "{word} {tag}"),
+    "commas.csv": lambda sentences: delimited(["text", "tags"], [(" ".join(w), ",".join(t)) for w, t in sentences]),
     "counted.xlsx": lambda sentences: workbook([["n", "word", "tag"], *_word_rows(sentences, lambda n, i: i + 1)]),
 } | {
     f"{name}.csv": lambda sentences, spell=spell: delimited(

@@ -13,6 +13,7 @@ import spanloom
 from tests.compatibility import pinned_runs
 from tests.compatibility.pinned_runs import HALFWAY, KERNELS, RUNS, STEPS, json_lines, outcome, predictions
 from tests.conftest import require_program
+from tests.helpers import sentences, weights_bytes, write_csv
 
 ROOT = Path(__file__).parents[2]
 PINNED = json.loads((ROOT / "tests/fixtures/pinned-0.1.0.json").read_text())
@@ -74,10 +75,21 @@ def exported_files(folder):
     }
 
 
+def without_intervals(results):
+    """The release's intervals were too narrow in some cases, and it did not number its metrics."""
+    scores = [
+        score | {"value": round(score["value"], 9), "low": 0, "high": 0, "settings": score["settings"] | {"version": 0}}
+        for score in results["scores"]
+    ]
+    return results | {"scores": scores}
+
+
 def assert_same(actual, expected):
-    """Bit for bit, but for probabilities: the release took their float64 softmax in torch, and not in NumPy."""
+    """Bit for bit, but for probabilities and scores, whose float64 arithmetic is now in another order."""
     for key, value in actual.items():
-        assert value == (pytest.approx(expected[key], rel=1e-12) if key == "numbers" else expected[key]), key
+        assert value == (pytest.approx(expected[key], rel=1e-12) if key in ("numbers", "scores") else expected[key]), (
+            key
+        )
 
 
 @pytest.mark.slow
@@ -89,7 +101,8 @@ def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(rel
             runs = folder / path / name
             expected = outcomes[f"{name} {path}"]
             results = json.loads((runs / "finished/results.json").read_text())
-            assert spanloom.run(runs / "finished") == results
+            reopened = spanloom.run(runs / "finished")
+            assert without_intervals(reopened) == without_intervals(results)
             assert_same(predictions(name, runs / "finished"), expected)
             assert exported_files(spanloom.export(runs / "finished", out=runs / "again")) == exported_files(
                 runs / "export"
@@ -104,3 +117,27 @@ def test_runs_of_the_release_open_resume_to_the_same_bits_predict_and_export(rel
     assert log_text().count(f"Resuming from step {HALFWAY} of {STEPS}") == len(KERNELS) * len(RUNS)
     assert "could not be checked" not in log_text()
     assert "not bit for bit" not in log_text()
+
+
+@pytest.mark.slow
+def test_runs_of_the_release_keep_reading_their_files_as_they_did(released_runs, tiny_model, tiny_bert, tmp_path):
+    rows = [(f"{text} </s>", kind.title() if n % 4 else kind) for n, (text, kind) in enumerate(sentences(60))]
+    rows += [(f"the{' ' * 5000}old fox", "animal</s>")]
+    task = {"train": str(write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)), "validation": 0.3}
+    task |= {"input": "{text}", "target": "{kind}", "input_length": 32, "allow_unknown": True}
+    train = {"steps": 2, "learning_rate": 3e-3}
+    recipes = [{"model": str(model), "tasks": {"t": task}, "train": train} for model in (tiny_model, tiny_bert)]
+    script = f"""import spanloom
+for index, recipe in enumerate({recipes}):
+    for steps in (2, 4):
+        spanloom.run(recipe, {{"train.steps": steps, "checkpoints.every": 2}}, out=f"{{index}}-{{steps}}")
+"""
+    environment = os.environ | {"PYTHONPATH": str(released_runs[0] / "src")}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, check=True)
+    for index in range(2):
+        for steps in (3, 4):  # The second resume starts from a checkpoint of this version.
+            spanloom.run(tmp_path / f"{index}-2", {"train.steps": steps})
+        assert weights_bytes(tmp_path / f"{index}-2", 4) == weights_bytes(tmp_path / f"{index}-4", 4)
+        (stored,) = json.loads((tmp_path / f"{index}-4/results.json").read_text())["scores"]
+        (score,) = spanloom.evaluate(tmp_path / f"{index}-4")["scores"]
+        assert (score["value"], score["examples"]) == (stored["value"], stored["examples"]) and not score.get("note")

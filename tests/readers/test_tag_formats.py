@@ -4,7 +4,10 @@ import json
 
 import pytest
 
-from tests.helpers import write_files
+from spanloom.readers.files import TextFile
+from spanloom.readers.rows import ColumnSpec, TableFormat
+from spanloom.readers.tables import append_columns, read_table
+from tests.helpers import write_csv, write_files
 from tests.sample_runs import ROWS, conll_text, tags_of, train_task, write_tasks
 
 
@@ -37,3 +40,22 @@ def test_tags_in_any_format_give_the_same_examples(name, content, tiny_bert, tmp
         json.loads((tmp_path / f"{file}-run/run.json").read_text())["fingerprints"] for file in (name, "clean.conll")
     )
     assert first["tasks.task.train"] == second["tasks.task.train"]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_table_with_a_word_in_each_row_comes_back_with_a_tag_in_each(tmp_path, count):
+    path = write_csv(tmp_path / "a.csv", ["sentence_id", "word"], [(n, word) for n in range(count) for word in "abc"])
+    table = read_table(TextFile(path), ColumnSpec(["word"], words=["word"]), TableFormat())
+    rows = list(table.rows)
+    assert [row.fields["word"] for row in rows] == ["a b c"] * count
+    lines = list(append_columns(table, rows, ["prediction"], [["X Y Z"]] * count))
+    assert lines[:4] == ["sentence_id,word,prediction", "0,a,X", "0,b,Y", "0,c,Z"] and len(lines) == 1 + 3 * count
+
+
+def test_a_blank_word_is_a_word_and_words_without_sentences_are_reported(tmp_path, log_text):
+    write_files(tmp_path, {"a.conll": "a\tO\n\xa0\tO\nb\tO\n", "a.csv": "words,tags\n" + "a,O\n" * 9})
+    wanted = ColumnSpec(["words", "tags"], words=["words", "tags"])
+    (row,) = read_table(TextFile(tmp_path / "a.conll"), wanted, TableFormat()).rows
+    assert row.fields == {"words": "a \ufffd b", "tags": "O O O"}
+    assert len(list(read_table(TextFile(tmp_path / "a.csv"), wanted, TableFormat()).rows)) == 9
+    assert "each is taken for a sentence" in log_text()

@@ -150,3 +150,13 @@ def test_a_run_of_0_1_0_keeps_the_warmups_that_it_began_with():
     phases = [{"steps": 900_000}, {"steps": 2000, "restart": "schedule"}]
     recorded = {"train.1.learning_rate.steps": 2000, "train.1.learning_rate.warmup": 10_000}
     assert pretraining_warmups(phases, recorded) == [10_000, 10_000]
+
+
+def test_a_phase_that_is_added_to_a_run_leaves_its_model_as_it_is(recipe, corpus, tmp_path):
+    pretraining = [f"tasks.web={{corpus: {corpus}, input_length: 32}}", "train={task: web, steps: 1, batch_size: 2}"]
+    spanloom.run(recipe, pretraining, out=tmp_path / "run")
+    stored = load_recipe(tmp_path / "run")[0].as_stored()
+    stored["train"] = [stored["train"], {"task": "kinds", "steps": 1}]
+    (tmp_path / "run/recipe.yaml").write_text(to_yaml(stored))
+    assert spanloom.run(tmp_path / "run")["train"]["steps"] == 2
+    assert load_recipe(tmp_path / "run")[0].as_written()["model"]["dropout_rate"] == 0

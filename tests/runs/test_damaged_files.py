@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -45,7 +46,14 @@ def test_a_run_with_a_truncated_record_refuses_changes_and_resumes_to_the_same_b
     spanloom.run(stopped)
     assert weights_bytes(stopped, 4) == weights_bytes(finished, 4)
     assert json.loads((stopped / "run.json").read_text())["state"] == "finished"
-    assert log_text().count("run.json is damaged") == 1
+    assert log_text().count("run.json is damaged or missing") == 1
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{}")], ids=["missing", "empty"])
+def test_a_missing_or_empty_record_is_rebuilt_too(stopped, finished, damage):
+    damage(stopped / "run.json")
+    spanloom.run(stopped)
+    assert weights_bytes(stopped, 4) == weights_bytes(finished, 4)
 
 
 def test_a_finished_run_with_a_truncated_record_exports_its_best_checkpoint_and_rewinds(finished, tmp_path):

@@ -234,3 +234,65 @@ def test_thousands_of_columns_are_not_all_listed(init):
         "rows.csv", table(text=TEXTS, label=TOPICS, **{f"f{n}": ["0.5", "0.25", "2.5"] for n in range(1000)})
     )
     assert len(starter.text) < 4000 and "and 978 more" in starter.text
+
+
+SENTIMENT = ["good", "bad", "fair"]
+FLAGS = {"a": "0110", "b": "01001", "c": "100"}
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"sentiment_gold": ["good", "bad"] + [""] * 28},
+        {"label_confidence": ["0.5", "0.75", "0.9", "1"], "label_source": ["crowd", "model"]},
+        {"predicted_label": SENTIMENT[:2], "retweet_count": [str(n * n) for n in range(60)]},
+        {"Zeitstempel": [f"{n % 28 + 1:02}.03.2021 10:{n:02}:00" for n in range(60)]},
+        {"posted": [f"Mon Apr 06 22:19:{n:02} PDT 2009" for n in range(60)], "day": ["16-03-2020", "17-03-2020"]},
+        {"text_parse": [f"( {text} )" for text in TEXTS]},
+    ],
+    ids=range(6),
+)
+def test_columns_about_the_data_are_neither_the_target_nor_an_input(init, others):
+    task = init("a.csv", table(text=TEXTS, **others, sentiment=SENTIMENT)).task
+    assert (task.input, task.target) == ("{text}", "{sentiment}")
+
+
+@pytest.mark.parametrize(
+    ("columns", "option"),
+    [
+        ({"sentiment": SENTIMENT, **FLAGS}, "--target sentiment "),
+        ({"has_logo": "0110", "remote": "01001", "fraud": "100"}, "--target fraud "),
+        ({"Город": ["Омск", "Тула"], "Оценка": [str(n / 8) for n in range(60)]}, "--target 'Оценка' "),
+    ],
+    ids=range(3),
+)
+def test_flags_and_unnamed_classes_do_not_rule_out_other_targets(init, columns, option):
+    with pytest.raises(InputError, match=f"\n  {option}"):
+        init("a.csv", table(text=TEXTS, **columns))
+
+
+def test_a_few_words_among_numbers_are_named(init):
+    prices = [f"{n * 37} EUR" for n in range(58)]
+    assert dict(init("a.csv", table(text=TEXTS, price=[*prices, "(5)", "n/a"])).records)[TEXTS[58]] == "-5"
+    with pytest.raises(InputError, match="no number in 2 rows, such as 'on request'"):
+        init("a.csv", table(text=TEXTS, price=[*prices, "on request", "on request"]))
+
+
+def test_other_references_and_texts_that_hold_the_target_are_no_inputs(init):
+    rows = [(text, [other, f"{other} too"], f"{text} {other}") for text, other in zip(TEXTS, OTHER_TEXTS, strict=True)]
+    content = json_lines(["sentence", "corrections"], [row[:2] for row in rows])
+    task = init("a.jsonl", content, "--target", "corrections").task
+    assert (task.input, task.references) == ("{sentence}", "{corrections}")
+    content = json_lines(["instruction", "output", "text"], [(text, others[0], both) for text, others, both in rows])
+    assert init("a.jsonl", content).task.input == "{instruction}"
+
+
+@pytest.mark.parametrize("flags", [["--predicts", "text"], ["--input", "tokens", "--input", "id"]])
+def test_options_that_do_not_fit_a_list_of_tags_are_refused(init, flags):
+    with pytest.raises(InputError, match=r"labels or tags|one --input"):
+        init("a.jsonl", tables.TAG_FILES["lists.jsonl"](tables.tagged_sentences(random.Random(0))), *flags)
+
+
+def test_a_sorted_list_of_words_is_no_text_to_tag(init):
+    rows = [(1990 + n // 20, "".join("abcdefghij"[int(d)] for d in str(n)), "FM"[n % 2]) for n in range(200)]
+    assert init("a.csv", delimited(["year", "word", "label"], rows)).task.predicts == "label"

@@ -32,7 +32,9 @@ def test_label_sets(init, spelling):
         assert starter.records == sorted((text, ", ".join(labels)) for text, labels in rows), name
 
 
-@pytest.mark.parametrize("flags", [("0", "1"), ("0.0", "1.0"), ("FALSE", "TRUE"), ("no", "Yes"), ("", "x"), ("", "1")])
+@pytest.mark.parametrize(
+    "flags", [("0", "1"), ("0.0", "1.0"), ("FALSE", "TRUE"), ("no", "Yes"), ("", "x"), ("", "1"), ("FALSCH", "WAHR")]
+)
 def test_a_column_for_each_label(init, flags):
     rng = random.Random(str(flags))
     for name in some_containers(rng):

@@ -9,7 +9,7 @@ import spanloom
 from spanloom.errors import InputError
 from spanloom.planning.column_checks import check_columns
 from spanloom.recipe.loading import load_recipe
-from spanloom.tasks.loading import load_splits
+from spanloom.tasks.loading import PriorReading, load_splits
 from tests.helpers import stop_at
 from tests.tables import delimited, json_lines, save, texts, workbook
 
@@ -28,7 +28,7 @@ def load(tmp_path):
         task = load_recipe({"tasks": {"t": files | {"input": "{text}", "target": "{y}"} | keys}}, overrides)[0].tasks[
             "t"
         ]
-        splits = load_splits("t", task, known_labels=known)
+        splits = load_splits("t", task, prior=PriorReading(known))
         return {name: [record.target for record in split] for name, split in splits.items()}
 
     return load
@@ -102,6 +102,7 @@ def test_both_hints_for_an_empty_target_work(load):
 
 def test_the_end_token_is_cut_from_a_template_and_never_from_a_cell(load):
     assert load({"train": ["was <s>10</s>", "x"]}, target="{y} </s>")["train"] == ["was <s>10</s>", "x"]
+    assert load({"train": ["good </s>", "x"]}, format={"strip_end_token": True})["train"] == ["good", "x"]
 
 
 def test_a_run_that_learned_two_spellings_as_two_classes_resumes_with_them(tiny_bert, tmp_path, monkeypatch):

@@ -89,7 +89,11 @@ def test_released_tokenizers_give_the_same_ids(name):
 def test_only_what_can_be_kept_of_a_huge_cell_is_tokenized(tiny_model, tiny_bert, monkeypatch, truncate):
     prompt = Prompt(input=["say {a} and", "{b} now"], input_length=24, truncate=truncate, predicts="label")
     long, short = " ".join(FILLER * 500), "the old fox"
-    texts = [Template(prompt.input).render({"a": a, "b": b}) for a in (long, short) for b in (long, short)]
+    texts = [
+        Template(prompt.input).render({"a": a, "b": b})
+        for a in (long, short, f"a{' ' * 5000}{short}")
+        for b in (long, short)
+    ]
 
     def encode():
         encoder_inputs = encode_for_encoder(texts, prompt, find_tokenizer(tiny_bert))
@@ -97,7 +101,22 @@ def test_only_what_can_be_kept_of_a_huge_cell_is_tokenized(tiny_model, tiny_bert
             texts, prompt, find_tokenizer(tiny_model)
         ).ids.ids.tolist()
 
-    assert max(len(truncation.drop_unreachable(text, 24).string) for text in texts) < len(long) / 2
+    assert (
+        max(len(truncation.drop_unreachable(text, 24, find_tokenizer(tiny_bert)).string) for text in texts[:4])
+        < len(long) / 2
+    )
     shortened = encode()
     monkeypatch.setattr(truncation, "MAX_CHARACTERS_PER_TOKEN", 10**6)
     assert shortened == encode()
+
+
+def test_only_the_start_of_a_huge_word_is_tokenized_for_tagging(tiny_bert, monkeypatch):
+    tokenizer = find_tokenizer(tiny_bert)
+    prompt = Prompt(input="{a}", input_length=16, predicts="tags")
+    expected = encode_for_encoder([Template("{a}").render({"a": f"the {'a-' * 20} fox"})], prompt, tokenizer)
+    lengths = []
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda texts, encode=tokenizer.encode: lengths.extend(map(len, texts)) or encode(texts)
+    )
+    windows = encode_for_encoder([Template("{a}").render({"a": f"the {'a-' * 50_000} fox"})], prompt, tokenizer)
+    assert [window.ids for window in windows[0]] == [window.ids for window in expected[0]] and max(lengths) < 2000

@@ -9,7 +9,8 @@ import pytest
 
 
 @pytest.mark.slow
-def test_runs_survive_kills_a_full_disk_and_a_storage_outage(s3):
+def test_runs_survive_kills_a_full_disk_and_a_storage_outage(s3, monkeypatch):
+    monkeypatch.delenv("SPANLOOM_OFFLINE")  # The store is a server on loopback.
     command = [sys.executable, "-m", "benchmarks.faults", "--local", "8", "--s3", "2", "--others", "1"]
     process = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr

@@ -123,3 +123,8 @@ def test_overrides_keep_what_they_do_not_name():
 def test_a_table_on_standard_input_is_read_as_a_table(run, tmp_path):
     lines = spanloom.load(run).predict_file(TextFile(tmp_path / "standard input", content=b"id,text\n1,old fox\n"))[1]
     assert next(lines) == "id,text,prediction"
+
+
+def test_keeping_every_checkpoint_saves_no_more_of_them(recipe, tmp_path):
+    spanloom.run(recipe, ["train.steps=4", "checkpoints={every: 2, keep: {last: 1, every: 1}}"], out=tmp_path / "run")
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["2", "4"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -15,6 +16,7 @@ from spanloom.corpus.folder import Corpus
 from spanloom.errors import InputError
 from spanloom.models.layers import LayerNorm
 from spanloom.recipe.loading import load_recipe
+from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from tests.helpers import (
@@ -185,3 +187,16 @@ def test_training_a_model_again_on_the_same_corpus_and_seed_warns(tiny_model, co
     assert "same examples and noise" not in log_text()
     spanloom.run(recipe | {"model": tmp_path / "first"}, out=tmp_path / "same")
     assert "same examples and noise" in log_text()
+
+
+def test_a_corpus_that_treats_case_differently_is_usable_with_the_hinted_tokenizer(tiny_bert, bert_corpus, tmp_path):
+    model = shutil.copytree(tiny_bert, tmp_path / "model")
+    document = json.loads((model / "tokenizer.json").read_text())
+    document["normalizer"] = None if find_tokenizer(model).folds_case else {"type": "Lowercase"}
+    (model / "tokenizer.json").write_text(json.dumps(document))
+    (model / "tokenizer_config.json").unlink(missing_ok=True)
+    recipe = {"model": model, "tasks": {"t": {"corpus": bert_corpus, "input_length": 32}}, "train": {"steps": 1}}
+    with pytest.raises(InputError, match="another tokenizer") as error:
+        spanloom.run(recipe, out=tmp_path / "run")
+    hint = re.search(r"model\.tokenizer=\S+", str(error.value))[0]
+    assert spanloom.run(recipe, [hint], out=tmp_path / "run")["train"]["steps"] == 1

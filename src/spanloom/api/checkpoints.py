@@ -16,9 +16,10 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.settings import ArchiveSettings
 from spanloom.settings import MAX_COUNT
 from spanloom.sources.lookup import local_model
-from spanloom.storage.files import expand_user, remove_folder
+from spanloom.storage.files import expand_user
 from spanloom.storage.lock import lock_folder
 from spanloom.storage.stores import is_rclone, is_url, reject_credentials
+from spanloom.storage.temporary_names import discard
 from spanloom.trainer.run_location import open_run
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ def archive(run: Run, to: str | None = None, every: int | None = None, move: boo
                 if checkpoint.step % settings.every == 0 and not is_selected and not checkpoint.find_damage():
                     if checkpoint.step not in copied_steps:  # Check the earlier copy, which may have been lost since.
                         run_archive.add(checkpoint, settings.to)
-                    remove_folder(checkpoint.path)
+                    discard(checkpoint.path)
         return copied_steps
 
 

@@ -182,9 +182,9 @@ def load_tasks(
             if not isinstance(settings := recipe.tasks[task], TaskSettings):
                 splits[split, task] = None
                 continue
-            labels = provenance.labels_by_task.get(task, [])
+            prior = provenance.prior_readings.get(task)
             try:
-                loaded = load_splits(task, settings, [split], progress, training=False, known_labels=labels)
+                loaded = load_splits(task, settings, [split], progress, training=False, prior=prior)
                 splits[split, task] = loaded[split]
             except MissingData as error:
                 missing[task] = error

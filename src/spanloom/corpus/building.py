@@ -25,10 +25,11 @@ from spanloom.processes import exit_with_parent
 from spanloom.progress import Progress
 from spanloom.readers.corpus_files import FilePart
 from spanloom.readers.documents import ReadOptions
-from spanloom.storage.files import atomic_folder, read_json, remove_folder, write_json
+from spanloom.storage.files import atomic_folder, read_json, write_json
 from spanloom.storage.formats import FORMAT_HEADER
 from spanloom.storage.lock import LOCK_FILE
 from spanloom.storage.manifest import combined_hash, file_hash
+from spanloom.storage.temporary_names import discard
 from spanloom.tokenization.normalizers import Normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -135,7 +136,7 @@ def _remove_stale_shards(job: CorpusJob, old_plan: dict[str, Any]) -> None:
     new_ids = {number: shard["id"] for number, shard in enumerate(job.plan["shards"])}
     for number in finished:
         if read_json(shard_folder(job.folder, number) / SUMMARY_FILE)["plan"] != new_ids.get(number):
-            remove_folder(shard_folder(job.folder, number))
+            discard(shard_folder(job.folder, number))
 
 
 def _file_names_and_shares(plan: dict[str, Any]) -> set[str | float]:

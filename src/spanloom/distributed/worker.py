@@ -28,7 +28,7 @@ from spanloom.planning.task_data import TaskData
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.position import Position
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.tasks.loading import load_splits
+from spanloom.tasks.loading import PriorReading, load_splits
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.training.batches import new_phase
 from spanloom.training.loop import StepResult, train
@@ -48,7 +48,7 @@ class TrainingJob(NamedTuple):
     recipe: Recipe  # with every default filled in
     task_probabilities: list[dict[str, float]]  # for each phase
     fingerprints: dict[str, str]  # of each task's training data
-    known_labels: dict[str, list[str]]  # as in the plan
+    prior_readings: dict[str, PriorReading]  # as in the plan
     position: Position
     memory: MemoryPlan
 
@@ -148,7 +148,7 @@ class Worker:
         if isinstance(settings, CorpusSettings):
             return CorpusData.open(name, settings, ["train"], self._tokenizer)
         config = self.models[TRAINED].config
-        splits = load_splits(name, settings, ["train"], known_labels=job.known_labels.get(name, ()))
+        splits = load_splits(name, settings, ["train"], prior=job.prior_readings.get(name))
         data = TaskData.encode(name, settings, splits, config, self._tokenizer)
         return data.for_head(config.heads.classifier.labels) if config.heads.classifier else data
 

@@ -77,4 +77,5 @@ def _correlation(x: Weights, y: Weights, weights: Weights) -> float:
     if any(np.ptp(values[weights > 0]) == 0 for values in (x, y)):
         return 0.0
     x, y = x - np.average(x, weights=weights), y - np.average(y, weights=weights)
-    return 100 * float((weights * x * y).sum() / np.sqrt((weights * x * x).sum()) / np.sqrt((weights * y * y).sum()))
+    correlation = (weights * x * y).sum() / np.sqrt((weights * x * x).sum()) / np.sqrt((weights * y * y).sum())
+    return 100 * float(np.clip(correlation, -1, 1))  # Rounding can take it past 1.

@@ -7,8 +7,10 @@ from collections import Counter
 from spanloom.errors import quote
 from spanloom.readers.objects import NO_SPANS
 from spanloom.readers.rows import fold_name
-from spanloom.tasks.columns import Column, Kind, describe_columns
+from spanloom.tasks.column_kinds import Kind
+from spanloom.tasks.columns import Column, describe_columns
 from spanloom.tasks.label_spelling import find_likely_typos
+from spanloom.tasks.labels import MISSING_VALUES
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.template import Template
@@ -59,6 +61,13 @@ def warn_of_odd_labels(subject: str, counts: Counter[str], declared: bool = Fals
     """Warn of labels that are a spreadsheet's errors and, unless the user has `declared` them, of likely typos."""
     if errors := " ".join(sorted(filter(_SPREADSHEET_ERROR.fullmatch, counts))):
         log.warning("%s has error cells, which would be learned as answers: %s. Clear them.", subject, errors)
+    if "-100" in counts:
+        log.warning("%s has the label -100. Other tools skip it, but here it is learned like any other.", subject)
+    markers = [label for label in counts if label.lower() in MISSING_VALUES - {"#n/a"}]
+    markers += ["-1"] if "-1" in counts and "2" in counts and "-2" not in counts else []
+    if markers and not declared:
+        message = "%s has the label %s. If that marks a missing one, list only the others as `labels`."
+        log.warning(message, subject, quote(markers[0]))
     if not declared and (typos := list(find_likely_typos(counts).items())[:_MAX_LISTED]):
         pairs = "; ".join(
             f"{quote(rare)} ({counts[rare]:,}) and {quote(usual)} ({counts[usual]:,})" for rare, usual in typos

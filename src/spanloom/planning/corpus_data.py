@@ -40,7 +40,8 @@ class CorpusData:
             raise SettingError(
                 f"tasks.{name}.corpus",
                 f"{corpus.folder} was made with another tokenizer than the model's, so its ids mean other words. Make "
-                "it again with the model's as --tokenizer. A `preset` with no `tokenizer` uses the corpus's.",
+                "it again with the model's as --tokenizer. A `preset` with no `tokenizer` uses the corpus's. If the "
+                f"two differ only in how they treat case or accents, model.tokenizer={corpus.folder} works too.",
             )
         split_names = [split for split in settings.available_splits if split in wanted]
         splits: Mapping[str, CorpusExamples]

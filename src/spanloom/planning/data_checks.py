@@ -156,7 +156,8 @@ def _explain_lost_parts(first_rows: Mapping[str, int], split: Split, tokenizer: 
     if special:
         sentences.append(
             f"These are special tokens, as in another tool's raw output: {_list_characters(special, split)}. "
-            "Remove them from the file, since no output will match a target that has them."
+            "No output will match a target that has them, so remove them from the file. "
+            "For a </s> at the end, `format: {strip_end_token: true}` does that."
         )
     if missing:
         sentences.append(

@@ -33,7 +33,7 @@ from spanloom.sources.model_source import ModelSource
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.tasks.loading import load_splits
+from spanloom.tasks.loading import PriorReading, load_splits
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
@@ -53,7 +53,7 @@ class Plan:
     recipe: Recipe
     initial_model: InitialModel
     tasks: dict[str, TaskData | CorpusData]
-    known_labels: dict[str, list[str]]  # each task's labels, as the checkpoint to resume from spells them
+    prior_readings: dict[str, PriorReading]  # by task, from the checkpoint to resume from
     is_resumed: bool = False  # `initial_model` is one of the run's checkpoints.
     carries_draws: bool = True  # as in `RunRecord`
 
@@ -166,7 +166,7 @@ class Plan:
         phases = zip(self.recipe.train, self.phase_ranges, strict=True)
         trained = {task for phase, steps in phases if steps.first < step for task in self.task_probabilities(phase)}
         tables = {} if trained.isdisjoint(self._tables) else self._tables
-        tasks = {name: task.as_trained_task() for name, task in tables.items()}
+        tasks = {name: task.as_trained_task(self.prior_readings.get(name)) for name, task in tables.items()}
         base_model = model_settings(self.recipe).source
         return Provenance(base_model=base_model, tasks=tasks, sequences=self._corpus_order_hashes, step=step)
 
@@ -234,8 +234,8 @@ def make_plan(
     corpora = {name: task for name, task in used_tasks.items() if isinstance(task, CorpusSettings)}
 
     # Read the data before the weights, so that a misspelled column is reported without waiting for a download.
-    known_labels = resumed.provenance.labels_by_task if resumed else {}
-    rows = _read_tables(tables, splits, known_labels, seen, progress)
+    prior_readings = resumed.provenance.prior_readings if resumed else {}
+    rows = _read_tables(tables, splits, prior_readings, seen, progress)
     opened = [open_corpus(name, task) for name, task in corpora.items()]
     model = find_initial_model(model_settings(recipe), resumed, opened[0].tokenizer if opened else None)
     if recipe.tokenizer.add and not resumed:
@@ -253,7 +253,7 @@ def make_plan(
     if not architecture_of(model.config).generates:
         model, tasks = add_heads(model, tasks, is_resumed=bool(resumed))
 
-    plan = Plan(recipe, model, tasks, known_labels, is_resumed=bool(resumed))
+    plan = Plan(recipe, model, tasks, prior_readings, is_resumed=bool(resumed))
     _require_data(plan)
     is_of_0_1_0 = resumed is not None and Checkpoint(resumed.folder).state.position.task_draws is None
     started_keys = started_phase_keys(recorded, step)
@@ -262,9 +262,9 @@ def make_plan(
 
 
 def _has_begun(phases: list[TrainSettings], recorded: dict[str, Any], step: int, keys: Keys) -> bool:
-    """Return whether a derived key is the length of a phase, or part of a schedule, that the run has begun."""
+    """Return whether a derived key is of the model, the length of a phase or a schedule that the run has begun."""
     if not recorded or keys[0] != "train":
-        return False
+        return bool(recorded) and keys[0] == "model"
     index = int(keys[1])
     steps = phase_ranges(phases)[index]
     if keys[2:3] == ("learning_rate",):  # Another optimizer needs another rate.
@@ -291,13 +291,13 @@ def _needed_splits(recipe: Recipe) -> dict[str, list[str]]:
 def _read_tables(
     tables: dict[str, TaskSettings],
     splits: dict[str, list[str]],
-    known_labels: dict[str, list[str]],
+    prior_readings: dict[str, PriorReading],
     seen: TrainedRows | None,
     progress: Progress,
 ) -> dict[str, dict[str, Split]]:
     """Return the rows of each task, by split."""
     rows = {
-        name: load_splits(name, task, splits[name], progress, known_labels=known_labels.get(name, ()))
+        name: load_splits(name, task, splits[name], progress, prior=prior_readings.get(name))
         for name, task in tables.items()
     }
     # Rows held out of a training file can still be trained on, by another task or before the recipe was changed.

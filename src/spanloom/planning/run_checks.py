@@ -72,10 +72,8 @@ def required_disk_bytes(recipe: Recipe, weight_bytes: int, optimizer_bytes: int,
     assert recipe.evaluate.every is not None
     keep = recipe.checkpoints.keep
     phases = len(recipe.train)
-    archive = recipe.checkpoints.archive
-    intervals = {recipe.checkpoints.steps or 1, recipe.evaluate.every, keep.every}
-    intervals |= {archive.every} if archive and archive.every > 1 else set()
-    saves_left = sum(math.ceil(steps_left / every) for every in intervals if every)
+    intervals = {recipe.checkpoints.steps or 1, recipe.evaluate.every, *recipe.checkpoints.step_intervals}
+    saves_left = sum(math.ceil(steps_left / every) for every in intervals)
     # A checkpoint is deleted only once its successor is complete, so this is one more than the number kept.
     max_on_disk = keep.last + keep.best + phases + (steps_left // keep.every if keep.every else 0)
     count = min(saves_left + phases - 1, max(1, max_on_disk - saved))

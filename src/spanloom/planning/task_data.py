@@ -11,6 +11,7 @@ from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
 from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
 from spanloom.tasks.examples import ExampleSource
+from spanloom.tasks.loading import PriorReading
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.seq2seq_examples import default_target_length, encode_seq2seq_split
 from spanloom.tasks.settings import TaskSettings
@@ -79,7 +80,7 @@ class TaskData:
     def evaluation(self, split: str, limit: int | None, beams: int) -> Evaluation:
         return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes)
 
-    def as_trained_task(self) -> TrainedTask:
+    def as_trained_task(self, prior: PriorReading | None) -> TrainedTask:
         """Return what a saved model records about this task, so that it can predict without the recipe."""
         labels = [] if self.settings.candidate else list(self.classes) or self.settings.label_names
         train = self.splits.get("train")
@@ -88,4 +89,7 @@ class TaskData:
             answers = train.statistics.answers
             labels = sorted(answers) if len(answers) <= min(MAX_LABELS, len(train.split) / 4) else []
         fills_gaps = any(data.statistics.has_sentinels for data in self.splits.values())
-        return TrainedTask(prompt=self.settings.prompt, labels=labels, fills_gaps=fills_gaps)
+        keeps_end_token = None if prior and prior.strips_end_token else True
+        return TrainedTask(
+            prompt=self.settings.prompt, labels=labels, fills_gaps=fills_gaps, keeps_end_token=keeps_end_token
+        )

@@ -7,6 +7,7 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from spanloom.errors import quote
+from spanloom.readers.column_names import name_meanings
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.objects import object_row
 from spanloom.readers.rows import BLANK_WORD, ColumnSpec, Row, Table, TableFormat, clean_cell
@@ -41,7 +42,7 @@ def looks_like_conll(file: TextFile, tags: Collection[str]) -> bool:
 def has_tagged_words(file: TextFile) -> bool:
     """Return whether the file's first lines have a word and its tags each, with blank lines after the sentences."""
     lines = [line.strip(" \t\r\n") for line in islice(file.lines(), 5 * _SAMPLE_LINES)]
-    words = list(filter(None, (_split_line(line, None) for line in lines if line)))
+    words = list(filter(None, (_split_line(line, None) for line in lines if line and line[:2] != "# ")))
     sentences = sum(not line and bool(previous) for previous, line in pairwise(lines))
     if not 1 <= sentences <= len(words) / 2 or len(words[0]) < 2:
         return False
@@ -64,6 +65,7 @@ def append_tags(row: Row, tags: str) -> Iterator[str]:
 def _read_rows(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Iterator[Row]:
     names = format.columns or []
     for lines in _read_sentences(file, format):
+        lines = _without_leading_notes(lines, may_have_header=not names)
         words = [line for line in lines if line.cells]
         names = names or _default_columns(words[0].cells)
         for number, text, cells in words:
@@ -78,6 +80,19 @@ def _read_rows(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Itera
         row = object_row(columns, replace(wanted, words=list(wanted)), file.path, words[0].number, "line")
         word_lines = frozenset(i for i, line in enumerate(lines) if line.cells)
         yield row._replace(original=[line.text for line in lines], word_lines=word_lines)
+
+
+def _without_leading_notes(lines: list[_Line], may_have_header: bool) -> list[_Line]:
+    """Clear the cells of a header, and of comments before the first word that the words' layout gives away."""
+    lines = list(lines)
+    for index, line in enumerate(lines[:-1]):
+        is_header = may_have_header and len(line.cells) > 1 and all(map(name_meanings, line.cells))
+        is_odd = len(line.cells) != len(lines[-1].cells) or " " in "".join(line.cells[:1])
+        if is_header or (line.text.startswith("#") and is_odd):
+            lines[index] = line._replace(cells=[])
+        elif line.cells:
+            break
+    return lines
 
 
 def _default_columns(cells: list[str]) -> list[str]:

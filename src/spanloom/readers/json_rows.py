@@ -64,7 +64,8 @@ def _read_object(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
     lists = {key: value for key, value in members if isinstance(value, list) and value and isinstance(value[0], dict)}
     required = [lookup(root, name) for name in wanted.required]
     if not lists or (required and MISSING not in required):
-        if required and all(isinstance(value, dict | list) for value in required):
+        columns = required or [value for _, value in members if wanted.is_survey]
+        if columns and all(isinstance(value, dict | list) for value in columns):
             hint = 'With pandas, save it with to_json(path, orient="records").'
             raise InputError(f"{file.path} holds a list for each column, not an object for each row. {hint}")
         yield parse_row(file, 1, _LINE_BREAK.sub(" ", text.strip()), wanted)

@@ -11,8 +11,9 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _NUMBER = r"(?<![\w.])-?\d++(?:\.\d*+)?(?:e[+-]?\d++)?(?![\w.])"
 _SCALAR = re.compile(rf"({_STRING})(\s*+,)?|({_NUMBER})(\s*+,)?")
-_BRACKETED = re.compile(r"""\[.*\]|\{.*\}|(?:c|array|)\(\s*['"\[\d].*\)""", re.DOTALL)
-_UNQUOTED_LIST = re.compile(r"""\[((?:[^\s,'"\[\]][^,'"\[\]]*+(?<! ), ?)++[^\s,'"\[\]][^,'"\[\]]*+)\]""")
+_BRACKETED = re.compile(r"""\[.*\]|\{.*\}|(?:c|array)\(.*\)|\((['"]|\d+,[ )]).*""", re.DOTALL)
+_ITEM = r"""[^\s,:'"\[\]{}][^,:'"\[\]{}]*+"""
+_UNQUOTED_LIST = re.compile(rf"[\[{{]((?:{_ITEM}(?<! ), ?)++{_ITEM})[\]}}]")  # PostgreSQL writes braces.
 _MAX_DEPTH = 8
 _MAX_PYTHON_LENGTH = 2**20  # Python's parser takes hundreds of bytes for each character.
 
@@ -33,6 +34,14 @@ def parse_literal(cell: str) -> list[Any] | dict[str, Any] | None:
         parsed = _evaluate(ast.parse(_SCALAR.sub(_as_python, cell), mode="eval").body, _MAX_DEPTH)
         return parsed if isinstance(parsed, list | dict) else None
     return None
+
+
+def as_list(value: Any) -> Any:
+    """Return the list that a JSON value or a cell holds, also as Label Studio's {"choices": […]}, or else the value."""
+    parsed = parse_literal(value) if isinstance(value, str) else value
+    if isinstance(parsed, dict) and list(parsed) == ["choices"]:
+        parsed = parsed["choices"]
+    return parsed if isinstance(parsed, list) else value
 
 
 def _as_python(scalar: re.Match[str]) -> str:

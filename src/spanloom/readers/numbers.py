@@ -1,13 +1,16 @@
 """Reads numbers as people write them: with a decimal point or comma, grouped digits, a currency or a percent sign."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
 DecimalMark = Literal["point", "comma"]
 _OTHER_SIGNS = str.maketrans({"−": "-", "٫": ".", "٬": " ", "’": " ", "'": " ", "\u2009": " ", "\u202f": " "})
-_CURRENCY = re.compile(r" ?[$€£¥₹₽₩₺₪₫] ?")
+_CURRENCY = re.compile(
+    r" ?([$€£¥₹₽₩₺₪₫円元원]|[A-Z]{1,2}\$|EUR|USD|GBP|CHF|JPY|CNY|INR|RUB|руб\.?|zł|Kč|kr\.?|Rs\.?) ?"
+)
 _NUMBERS = {
     name: re.compile(
         rf"([+-]?)(?=[{mark}]?\d)"
@@ -16,6 +19,7 @@ _NUMBERS = {
     )
     for name, mark, group in (("point", ".", ","), ("comma", ",", "."))
 }
+_SUPERSCRIPTS = frozenset("⁰¹²³⁴⁵⁶⁷⁸⁹")  # Normalizing would turn 10² into 102.
 _MAX_LENGTH = 40
 
 
@@ -53,9 +57,11 @@ def describe_readings(cell: str, setting: str) -> str:
 
 
 def _read_with(cell: str, mark: DecimalMark) -> str | None:
-    if len(cell) > _MAX_LENGTH:
+    if len(cell) > _MAX_LENGTH or not any(map(str.isdecimal, cell)) or not _SUPERSCRIPTS.isdisjoint(cell):
         return None
-    match = _NUMBERS[mark].fullmatch(_CURRENCY.sub("", cell.translate(_OTHER_SIGNS), count=1))
+    cell = _CURRENCY.sub("", unicodedata.normalize("NFKC", cell).translate(_OTHER_SIGNS), count=1)
+    cell = re.sub(r"^\((.*)\)$", r"-\1", re.sub("[.,][-–]$", "", cell))  # Accountants write (5) for -5, and 5,- for 5.
+    match = _NUMBERS[mark].fullmatch(cell)
     if not match:
         return None
     sign, whole, fraction, exponent, percent = match.groups("")

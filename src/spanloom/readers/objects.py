@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.errors import InputError
-from spanloom.readers.literals import parse_literal
+from spanloom.readers.literals import as_list, parse_literal
 from spanloom.readers.rows import ColumnSpec, Row, clean_cell, find_columns, join_words, missing_column_error
 
 MISSING = object()  # what `lookup` returns for a name that is not there, since None is a JSON value
@@ -23,8 +23,8 @@ def object_row(
     row = Row(fields, cells, path, line, original, lists, unit)
     for name in wanted:
         value = lookup(cells, name)
-        if isinstance(value, str) and (name in wanted.words or name in wanted.lists):
-            value = items if _is_flat_list(items := parse_literal(value)) else value
+        if name in wanted.words or name in wanted.lists:
+            value = items if _is_flat_list(items := as_list(value)) else value
         if value is MISSING:
             if name in wanted.required:
                 raise missing_column_error(row.location, name, cells)

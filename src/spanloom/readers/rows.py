@@ -27,6 +27,7 @@ class TableFormat(Settings):
     columns: Free[list[str] | None] = None  # the column names of a file with no header
     sheet: Free[str | None] = None
     conll: Free[bool | None] = None  # whether the file has one word on each line
+    strip_end_token: Free[bool | None] = None  # whether to drop a </s> at the end of an input or a target
     decimal: Free[Literal["point", "comma"] | None] = None
 
     @field_validator("delimiter", mode="before")

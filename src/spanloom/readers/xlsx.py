@@ -32,9 +32,11 @@ def read_xlsx(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
         raise InputError(f"{file.path} has no sheet {format.sheet!r}. {suggest(format.sheet, sheets)}")
 
     headers = {}  # each sheet's best header
+    heights = {}
     for title in [format.sheet] if format.sheet is not None else sheets:
         if top_rows := list(islice(_read_grid(file, sheets[title]), MAX_TITLE_LINES + 1)):
             headers[title] = best_header(top_rows, wanted)
+            heights[title] = len(top_rows)
     if not headers:
         raise InputError(f"{file.path} is empty.")
     most_names = max(header.score.wanted_names for header in headers.values())
@@ -42,7 +44,7 @@ def read_xlsx(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
     if len(titles) > 1 and (most_names or format.columns):
         raise InputError(f"{file.path}: the sheets {', '.join(titles)} all fit. Choose with FILE#SHEET, or --sheet.")
 
-    title = max(titles, key=lambda title: headers[title].score.is_plausible)  # Prefer a table to a cover note.
+    title = max(titles, key=lambda title: (headers[title].score.is_plausible, heights[title]))  # not a cover note
     grid = _read_grid(file, sheets[title])
     start = 0 if format.columns else headers[title].line
     header = format.columns

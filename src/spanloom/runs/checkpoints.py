@@ -15,9 +15,10 @@ from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.position import Position
 from spanloom.runs.provenance import Provenance
 from spanloom.runs.settings import KeepSettings
-from spanloom.storage.files import atomic_folder, read_json, remove_folder, write_json
+from spanloom.storage.files import atomic_folder, read_json, write_json
 from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.storage.manifest import MANIFEST, combined_hash, drop_from_manifest, find_damage, write_manifest
+from spanloom.storage.temporary_names import discard
 from spanloom.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class Checkpoint:
     def drop_optimizer(self) -> None:
         if self.has_optimizer:
             drop_from_manifest(self.path, "optimizer/")
-        remove_folder(self.path / "optimizer")
+        discard(self.path / "optimizer")
 
     def find_damage(self) -> str | None:
         """Hash every file, and describe the first that does not match the manifest. Return None if all match."""
@@ -138,6 +139,6 @@ class Checkpoints:
         older = checkpoints[: -keep.optimizer] if keep.optimizer else []
         for checkpoint in checkpoints:
             if checkpoint.step not in kept_steps:
-                remove_folder(checkpoint.path)
+                discard(checkpoint.path)
             elif checkpoint in older and checkpoint.step not in resumable and not checkpoint.is_unreadable():
                 checkpoint.drop_optimizer()

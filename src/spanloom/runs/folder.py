@@ -4,7 +4,6 @@ import logging
 import re
 import shlex
 import uuid
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from spanloom.errors import InputError
 from spanloom.storage.files import read_json, write_json
 from spanloom.storage.formats import FORMAT_HEADER, check_format
 from spanloom.storage.lock import LOCK_FILE
+from spanloom.storage.manifest import MANIFEST
 from spanloom.storage.temporary_names import BACKUP_SUFFIX, PARTIAL_SUFFIX, recover_folder
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,8 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return self.record_file.is_file()
+        """Whether the folder holds a run. One that has lost its run.json still has its recipe and its checkpoints."""
+        return self.record_file.is_file() or (self.recipe.is_file() and any(self.checkpoints.glob(f"*/{MANIFEST}")))
 
     @property
     def is_evaluation(self) -> bool:
@@ -100,21 +101,24 @@ class RunFolder:
             if not self.exists:
                 raise
             return self._rebuild_record()
+        if not document and self.recipe.is_file():
+            return self._rebuild_record()
         check_format(document, self.record_file)
         return RunRecord(**{key.name: document[key.name] for key in fields(RunRecord) if key.name in document})
 
     def _rebuild_record(self) -> RunRecord:
         """The record has no `settings`. Resuming takes those from recipe.yaml."""
-        step = max((int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal()), default=0)
-        record = RunRecord(state="stopped", step=step)
+        steps = sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        step = max(steps, default=0)
+        # Any of the checkpoints may have been selected at an earlier finish, so none of them is ever pruned.
+        record = RunRecord(state="stopped", step=step, selected=steps)
         # Only the number of rewinds matters from here on, because it names the next one's folder.
         rewinds = max((int(path.name) for path in self.rewound.glob("*") if path.name.isdecimal()), default=0)
         record.rewinds = [{"from": None, "to": step, "skipped": 0, "reason": None} for _ in range(rewinds)]
-        problem = "is damaged, so it is rebuilt from the run's other files."
+        problem = "is damaged or missing, so it is rebuilt from the run's other files."
         if results := self.read_results():
             record.state = "finished"
             record.best_step = results["best_step"]
-            record.selected = [results["best_step"]]
             record.wall_seconds = results["wall_seconds"]
             record.machine_seconds = results["machine_seconds"]
         else:
@@ -133,8 +137,8 @@ class RunFolder:
         return document if {"scores", "train", "best_step"} <= document.keys() else None
 
     def _warn_of_damage(self, path: Path, problem: str) -> None:
-        with suppress(FileNotFoundError):
-            _warn_once(f"{self.address}/{path.name} {problem}", path.stat().st_mtime_ns)
+        if path.exists() or path == self.record_file:
+            _warn_once(f"{self.address}/{path.name} {problem}", path.stat().st_mtime_ns if path.exists() else 0)
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.record_file, FORMAT_HEADER | asdict(record))

@@ -8,6 +8,7 @@ from spanloom.errors import InputError
 from spanloom.settings import Settings
 from spanloom.storage.files import write_json
 from spanloom.storage.formats import FORMAT_HEADER, read_versioned
+from spanloom.tasks.loading import PriorReading
 from spanloom.tasks.settings import Prompt
 
 PROVENANCE_FILE = "spanloom.json"
@@ -17,6 +18,7 @@ class TrainedTask(Settings):
     prompt: Prompt
     labels: list[str]
     fills_gaps: bool  # whether the inputs contain sentinel tokens, in which case the outputs may too
+    keeps_end_token: bool | None = None  # whether a </s> in a cell stays there; unset if version 0.1.0 began the run
 
 
 class Provenance(Settings):
@@ -37,8 +39,9 @@ class Provenance(Settings):
             raise InputError(f"{folder / PROVENANCE_FILE} is damaged: {error.errors()[0]['msg']}") from None
 
     @property
-    def labels_by_task(self) -> dict[str, list[str]]:
-        return {name: task.labels for name, task in self.tasks.items()}
+    def prior_readings(self) -> dict[str, PriorReading]:
+        return {name: PriorReading(task.labels, not task.keeps_end_token) for name, task in self.tasks.items()}
 
     def write(self, folder: Path) -> None:
-        write_json(folder / PROVENANCE_FILE, FORMAT_HEADER | self.model_dump())
+        unset = {name: {"keeps_end_token"} for name, task in self.tasks.items() if task.keeps_end_token is None}
+        write_json(folder / PROVENANCE_FILE, FORMAT_HEADER | self.model_dump(exclude={"tasks": unset}))

@@ -55,6 +55,16 @@ class CheckpointSettings(Settings):
         return self.every if isinstance(self.every, int) else None
 
     @property
+    def step_intervals(self) -> list[int]:
+        """The intervals at which a checkpoint is saved, including those of the steps to keep or to archive.
+
+        One that divides `every`, such as 1, is read as "every checkpoint", and adds none.
+        """
+        archive_every = self.archive.every if self.archive and self.archive.every > 1 else None
+        others = [every for every in (self.keep.every, archive_every) if every]
+        return [self.steps, *(every for every in others if self.steps % every)] if self.steps else others
+
+    @property
     def seconds(self) -> float | None:
         return parse_duration(self.every) if isinstance(self.every, str) and self.every != "epoch" else None
 

@@ -58,8 +58,9 @@ class WandbTracker:
 
     def close(self) -> None:
         if self._run:
-            folder = self._run.settings.sync_dir
+            folder = "DIR"
             try:
+                folder = self._run.settings.sync_dir
                 self._run.finish()
             except Exception as error:
                 message = "Weights & Biases failed with %s, so it may lack some values. To send them: wandb sync %s"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from spanloom.runs.folder import RunFolder
 from spanloom.storage.arrays import append_array, map_array
-from spanloom.storage.files import atomic_folder, remove_folder
+from spanloom.storage.files import atomic_folder
+from spanloom.storage.temporary_names import discard
 from spanloom.tasks.record_store import Keys, Split
 
 _CHUNK_SIZE = 2**19
@@ -30,7 +31,7 @@ class TrainedRows:
         return self._folder.is_dir() and not (self._folder / fingerprint[:16]).is_dir()
 
     def clear(self) -> None:
-        remove_folder(self._folder)
+        discard(self._folder)
 
     def keys(self) -> Iterator[Keys]:
         for keys in map(map_array, self._folder.glob("[!.]*/keys.u8")):

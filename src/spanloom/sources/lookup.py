@@ -1,5 +1,6 @@
 """Resolves a model's name to a local path or a hub repository, and finds tokenizers. Nothing here imports torch."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -15,7 +16,9 @@ from spanloom.storage.hub import HubModel
 from spanloom.storage.remote_files import cached_download, list_remote_files
 from spanloom.storage.stores import is_url
 from spanloom.tokenization.tokenizer import FILES, Tokenizer
+from spanloom.tokenization.tokenizer_config import CONFIG_FILE
 
+log = logging.getLogger(__name__)
 ModelName = str | os.PathLike[str]
 TOKENIZER_FILES = (*FILES, "tokenizer_config.json", "added_tokens.json")
 _UNNEEDED_FILES = re.compile(r"^(tensorboard|shards|rewound)/|^(lease|writer)\.json$|\.ckpt.*\.data-")
@@ -34,6 +37,8 @@ def find_tokenizer(name: ModelName) -> Tokenizer:
     hub = hub_model(hub_name(name))
     if not [file for file in TOKENIZER_FILES if hub.fetch(file) and file in FILES]:
         hub.require_reached("tokenizer")
+    if hub.was_unreachable and not (hub.folder / CONFIG_FILE).is_file():
+        log.warning("The cache has no %s for %s, and the hub can't be reached.", CONFIG_FILE, name)
     return load_tokenizer(hub.folder)
 
 

@@ -9,7 +9,10 @@ from typing import NamedTuple
 from spanloom.errors import InputError, suggest
 from spanloom.readers.objects import NO_SPANS
 from spanloom.readers.rows import find_columns
-from spanloom.tasks.columns import Column, Kind, Reading
+from spanloom.starter.input_choice import choose_inputs
+from spanloom.tasks.column_kinds import Kind, Reading
+from spanloom.tasks.columns import BRACES_IN_NAME, Column
+from spanloom.tasks.label_spelling import fold_label
 
 TEXT = "text"  # the value of `--predicts` for a task whose recipe has no `predicts`
 PREDICTS = {
@@ -20,8 +23,10 @@ PREDICTS = {
     Kind.TEXT: TEXT,
     Kind.ANSWER: TEXT,
 }
-_MAX_LISTED = 8
+_MAX_LISTED = 12
 _LABEL_NAMES = ("label", "labels", "y")
+# Yes-or-no columns with such names often describe a row, or hold the answers of several people.
+_PROPERTY_NAME = re.compile(r"^(is|has|was)[ _]|ed([ _]|$)|rater|annotator|coder", re.IGNORECASE)
 Target = tuple[Column, ...]  # one column, or several that hold a label or its flag each
 
 
@@ -29,12 +34,10 @@ class _Evidence(IntEnum):
     """How strongly a column's name and kind mark it as the target. Only the columns with the most are considered."""
 
     INPUT_TEXT = 0  # text with a name such as `question`
-    WEAK = 1  # other text, or metadata such as `language`
-    UNNAMED_NUMBER = 2
-    PLAUSIBLE = 3  # classes under any name, and a number or a text with a name such as `score` or `summary`
-    NAMED_TARGET = 4  # such as `target` or `answers`, or many columns of flags
-    LABEL_IN_NAME = 5
-    NAMED_LABEL = 6
+    WEAK = 1  # other text, metadata such as `language`, or a column that is mostly empty
+    PLAUSIBLE = 2  # classes under any name, and a number or a text that no named column rules out
+    NAMED_TARGET = 3  # such as `target` or `answer`, or many columns of flags
+    NAMED_LABEL = 4
 
 
 class Choice(NamedTuple):
@@ -66,8 +69,18 @@ def choose_task(columns: Sequence[Column], choice: Choice) -> Task:
     if any(column in inputs for column in target):
         raise InputError("--input and --target name the same column, which would give the answer away.")
     predicts = choice.predicts or _choose_output(target)
+    if (len(target) > 1 or (target[0].is_list and target[0].kind not in (Kind.TEXT, Kind.ANSWER))) and predicts not in (
+        "labels",
+        "tags",
+    ):
+        raise InputError(
+            f"The target holds several values in each row, so --predicts can be labels or tags, not {predicts}."
+        )
     others = [column for column in columns if column not in target]
-    return Task(inputs or _choose_inputs(others, target[0], predicts), target, predicts, why)
+    inputs = inputs or choose_inputs(others, target[0], per_word=predicts == "tags")
+    if predicts == "tags" and (len(inputs) > 1 or len(target) > 1):
+        raise InputError("Tags belong to the words of one column, so give one --input and one --target.")
+    return Task(inputs, target, predicts, why)
 
 
 def _find_column(flag: str, name: str, columns: Sequence[Column]) -> Column:
@@ -76,7 +89,10 @@ def _find_column(flag: str, name: str, columns: Sequence[Column]) -> Column:
     first_answer = [index for index, other in enumerate(names) if name == f"{other}.0"]
     if not (indices := find_columns(name, names) or nested or first_answer):
         raise InputError(f"{flag}: there is no column {name!r} with anything in it. {suggest(name, names)}")
-    return columns[indices[0]]
+    column = columns[indices[0]]
+    if column.reading.reason == BRACES_IN_NAME:
+        raise InputError(f"{flag} {name}: {BRACES_IN_NAME}.")
+    return column
 
 
 def _choose_target(columns: list[Column], inputs: list[Column], predicts: str | None) -> tuple[Target, str]:
@@ -89,16 +105,16 @@ def _choose_target(columns: list[Column], inputs: list[Column], predicts: str | 
         raise InputError(f"No column looks like a target. Name one with --target. {names}")
     if len(candidates) == 1:
         return candidates[0], "no other column could be"
-    has_named_class = any("class" in target[0].meanings for target in candidates)
-    evidence = [_evidence(target, has_named_class) for target in candidates]
+    named = frozenset().union(*(target[0].meanings for target in candidates if _is_named_and_filled(target)))
+    texts = [column for column in columns if column.kind is Kind.TEXT]
+    longest = max((column.mean_words for column in texts), default=0) if len(texts) == 2 else 0
+    evidence = [_evidence(target, named, longest) for target in candidates]
     most = max(evidence)
     best = _without_equivalents([target for target, found in zip(candidates, evidence, strict=True) if found == most])
     if most is _Evidence.WEAK and all(target[0].kind is Kind.TEXT for target in best):
-        texts = sorted((target for target in candidates if target[0].kind is Kind.TEXT), key=lambda t: t[0].mean_words)
-        if len(texts) == 2 and texts[0] in best and 3 * texts[0][0].mean_words < texts[1][0].mean_words:
-            return texts[0], "it is much shorter than the other text"
-        best = texts
+        best = [target for target in candidates if target[0].kind is Kind.TEXT]
     if len(best) > 1:
+        best.sort(key=lambda target: not _is_named_and_filled(target))
         raise _ambiguity("Several columns could be the target", [_target_option(target) for target in best])
     return best[0], "its name says so" if most >= _Evidence.NAMED_TARGET else "the other columns are unlikely to be"
 
@@ -107,15 +123,29 @@ def _candidates(columns: list[Column], has_inputs: bool) -> list[Target]:
     """List all that could be the target. The columns of a multi-label task count as one."""
     usable = [column for column in columns if column.kind not in (Kind.IDENTIFIER, Kind.WORDS)]
     if tags := [column for column in usable if column.kind is Kind.TAGS and len(column.counts) > 1]:
-        return [(column,) for column in tags]
-    flags = [column for column in usable if column.is_flag and _base_name(column) not in (*_LABEL_NAMES, "target")]
-    groups = [tuple(group) for group in (flags, _numbered_labels(usable)) if len(group) > 1]
-    grouped = {column.name for group in groups for column in group}
-    singles = [column for column in usable if column.name not in grouped]
-    singles = [column for column in singles if len(column.counts) != 1 or _base_name(column) in _LABEL_NAMES]
+        classes = [column for column in usable if column.kind is Kind.CLASS and column.meanings & {"label", "class"}]
+        return [(column,) for column in tags + classes]
+    groups = [tuple(group) for group in (*_flag_groups(usable), _numbered_labels(usable)) if len(group) > 1]
+    grouped = {column.name for group in groups if not _may_be_properties(group) for column in group}
     texts = [column for column in columns if column.kind in (Kind.TEXT, Kind.WORDS)]
     the_input = texts if len(texts) == 1 and not has_inputs else []
-    return [*groups, *((column,) for column in singles if column not in the_input)]
+    singles = [column for column in usable if column.name not in grouped and column not in the_input]
+    varying = [column for column in singles if len(column.counts) != 1]
+    return [*groups, *((column,) for column in varying)] or [(c,) for c in singles if _base_name(c) in _LABEL_NAMES]
+
+
+def _flag_groups(columns: list[Column]) -> list[list[Column]]:
+    """Group the yes-or-no columns by how they spell that. A label that no row has still belongs to its group."""
+    groups: dict[str, list[Column]] = {}
+    for column in columns:
+        if column.is_flag and _base_name(column) not in (*_LABEL_NAMES, "target"):
+            is_numeric = fold_label(column.counts.most_common(1)[0][0]).isdecimal()
+            groups.setdefault("numbers" if is_numeric else "words", []).append(column)
+    return [group for group in groups.values() if sum(len(set(column.cells)) > 1 for column in group) > 1]
+
+
+def _may_be_properties(group: Target) -> bool:
+    return len(group) <= 8 and any(_PROPERTY_NAME.search(column.name) for column in group)
 
 
 def _numbered_labels(columns: list[Column]) -> list[Column]:
@@ -129,29 +159,43 @@ def _numbered_labels(columns: list[Column]) -> list[Column]:
     return numbered if is_list else []
 
 
-def _evidence(target: Target, has_named_class: bool) -> _Evidence:
+def _is_named_and_filled(target: Target) -> bool:
+    meanings = target[0].meanings & ({"output"} if target[0].kind is Kind.TEXT else {"class", "number", "output"})
+    return len(target) == 1 and bool(meanings) and target[0].filled_share > 0.5 and _base_name(target[0]) != "target"
+
+
+def _evidence(target: Target, named: frozenset[str], longest_text: float) -> _Evidence:
+    """`named` is what the likely targets' names mean. `longest_text` is in words, if there are two texts."""
     column = target[0]
     name = _base_name(column)
     meanings = column.meanings
-    if len(target) > 1:
-        return _Evidence.NAMED_TARGET if len(target) > 2 or "label" in meanings else _Evidence.PLAUSIBLE
-    # In a CoNLL file, the last column is always called `tags`. That is likely only if the words come first.
-    if name in _LABEL_NAMES or (
-        column.kind is Kind.TAGS and name in ("tag", "tags") and not re.fullmatch(r"column\d", column.partner or "")
-    ):
+    if len(target) > 1 and "metadata" not in meanings:
+        is_clear = (len(target) > 2 or "label" in meanings) and not named and not _may_be_properties(target)
+        return _Evidence.NAMED_TARGET if is_clear else _Evidence.PLAUSIBLE
+    if column.kind is Kind.TAGS:
+        # In a CoNLL file, the last column is always called `tags`. That is likely only if the words come first.
+        is_named = name in ("tag", "tags", *_LABEL_NAMES) and not re.fullmatch(r"column\d", column.partner or "")
+        return _Evidence.NAMED_LABEL if is_named else _Evidence.PLAUSIBLE
+    if name in (*_LABEL_NAMES, "gold_label") or (name == "answers" and column.kind is Kind.ANSWER):
         return _Evidence.NAMED_LABEL
-    if "label" in meanings:
-        return _Evidence.LABEL_IN_NAME
-    # In data for stance detection, `target` is what the stance is about.
-    if column.kind is Kind.ANSWER or (name in ("target", "output") and not has_named_class):
-        return _Evidence.LABEL_IN_NAME if name == "answers" else _Evidence.NAMED_TARGET
-    if "output" in meanings or (column.kind is not Kind.TEXT and meanings & {"class", "number"}):
+    if column.filled_share < 0.5 and column.kind in (Kind.CLASS, Kind.NUMBER, Kind.TEXT) and not column.is_flag:
+        return _Evidence.WEAK
+    if column.kind is Kind.ANSWER or ("label" in meanings and "class" not in named - meanings):
+        return _Evidence.NAMED_TARGET
+    # In data on stance or abuse, a `target` of words says whom a text is about.
+    is_subject = column.kind is Kind.CLASS and not all(map(str.isdecimal, column.counts)) and not column.is_flag
+    if name in ("target", "output") and not named - meanings and not is_subject:
+        return _Evidence.NAMED_TARGET
+    if "output" in meanings or (column.kind is not Kind.TEXT and meanings & {"label", "class", "number"}):
         return _Evidence.PLAUSIBLE
     if column.kind is Kind.TEXT:
-        return _Evidence.INPUT_TEXT if meanings & {"text", "explanation", "metadata"} else _Evidence.WEAK
-    if "metadata" in meanings:
+        if meanings & {"text", "explanation", "metadata"}:
+            return _Evidence.INPUT_TEXT
+        is_summary = longest_text > 20 and 4 <= column.mean_words < longest_text / 3 and "class" not in named
+        return _Evidence.PLAUSIBLE if is_summary else _Evidence.WEAK
+    if "metadata" in meanings or (column.kind is Kind.NUMBER and "class" in named):
         return _Evidence.WEAK
-    return _Evidence.UNNAMED_NUMBER if column.kind in (Kind.NUMBER, Kind.SPANS) else _Evidence.PLAUSIBLE
+    return _Evidence.PLAUSIBLE
 
 
 def _base_name(column: Column) -> str:
@@ -192,27 +236,6 @@ def _choose_output(target: Target) -> str:
     kinds = [column.kind, column.reading.alternative]
     options = [(f"--predicts {output}", str(kind)) for output, kind in zip(outputs, kinds, strict=True)]
     raise _ambiguity(f"The target {column.name!r} can be read in two ways ({column.reading.reason})", options)
-
-
-def _choose_inputs(columns: list[Column], target: Column, predicts: str) -> list[Column]:
-    if predicts == "tags":
-        words = [column for column in columns if column.name == target.partner or column.kind is Kind.WORDS]
-        if words:
-            return words[:1]
-    texts = [column for column in columns if column.kind in (Kind.TEXT, Kind.WORDS) and len(column.counts) > 1]
-    # An explanation or another answer would give the target away, and is not there when the model is used.
-    unwanted = {"explanation", "label"} | ({"output"} if target.kind is Kind.ANSWER else set())
-    texts = [column for column in texts if not column.meanings & unwanted] or texts
-    texts = [column for column in texts if column.mean_words >= 2 or "text" in column.meanings] or texts
-    if target.kind is Kind.ANSWER and (passages := [column for column in texts if column.name == target.partner]):
-        questions = [column for column in texts if column not in passages and "title" not in column.name.lower()]
-        return questions + passages
-    if not texts:  # Short texts that keep recurring look like classes, and product names may look like codes.
-        usable = (column for column in columns if column.kind is not Kind.SPANS and "identifier" not in column.meanings)
-        texts = sorted(usable, key=lambda column: -column.mean_words)[:1]
-    if not texts:
-        raise InputError("No column looks like an input. Name one with --input.")
-    return texts[:1] if predicts == "tags" else texts
 
 
 def _target_option(target: Target) -> tuple[str, str]:

@@ -4,17 +4,17 @@ import logging
 from collections import Counter
 from typing import Any
 
-from spanloom.errors import InputError
+from spanloom.errors import InputError, quote
 from spanloom.metrics.label_sets import split_labels
 from spanloom.planning.column_checks import warn_of_odd_labels
-from spanloom.readers.numbers import describe_readings, find_decimal_mark
+from spanloom.readers.numbers import describe_readings, find_decimal_mark, read_number
 from spanloom.readers.rows import ColumnSpec
 from spanloom.starter.survey import Survey
 from spanloom.starter.task_choice import TEXT, Task
-from spanloom.tasks.columns import MISSING_NUMBERS, Column, Kind, has_entity_tags
+from spanloom.tasks.column_kinds import MISSING_NUMBERS, Kind
+from spanloom.tasks.columns import Column, has_entity_tags
 from spanloom.tasks.label_spelling import find_respellings, find_weak_separator, fold_label, split_at, split_cell
-from spanloom.tasks.labels import FLAGS, NO_LABEL
-from spanloom.tasks.target_spelling import seem_grouped
+from spanloom.tasks.labels import FLAGS, MISSING_VALUES, NO_LABEL
 
 log = logging.getLogger(__name__)
 _MAX_LISTED_LABELS = 200
@@ -43,7 +43,8 @@ def task_keys(survey: Survey, task: Task, is_english: bool) -> Keys:
 
 
 def _input_keys(task: Task) -> Keys:
-    fields = [f"{{{column.name}}}" for column in task.inputs]
+    names = [name for column in task.inputs for name in _field_names(column)]
+    fields = [f"{{{name}}}" for name in names]
     keys: Keys = {"input": (fields[0], "{name} stands for a row's cell in that column.")}
     if len(fields) == 1:
         return keys
@@ -53,11 +54,18 @@ def _input_keys(task: Task) -> Keys:
         keys["input"] = f"question: {' '.join(fields[:-1])} context: {fields[-1]}", keys["input"][1]
         keys["truncate"] = task.inputs[-1].name, "This column is cut if the input is too long."
     else:
-        keys["input"] = " ".join(f"{column.name}: {{{column.name}}}" for column in task.inputs), keys["input"][1]
+        keys["input"] = " ".join(f"{name}: {{{name}}}" for name in names), keys["input"][1]
     if shared := [column for column in task.inputs if _forms_groups(column)]:
         name = max(shared, key=lambda column: column.mean_words).name
         keys["group_by"] = name, "Rows that share this text stay in one split."
     return keys
+
+
+def _field_names(column: Column) -> list[str]:
+    """Return the column's name or, if each row lists as many texts, such as choices, a name for each position."""
+    sizes = {len(items) for items in column.items}
+    is_choices = column.is_list and column.kind is Kind.TEXT and len(sizes) == 1
+    return [f"{column.name}.{index}" for index in range(max(sizes))] if is_choices else [column.name]
 
 
 def _forms_groups(column: Column) -> bool:
@@ -83,8 +91,13 @@ def _count_targets(survey: Survey, task: Task) -> Counter[str]:
 def _merged_labels(counts: Counter[str]) -> Counter[str]:
     """Count the labels in their commonest spelling, and warn of those that look like mistakes."""
     values = set(map(fold_label, counts)) - set(NO_LABEL)
-    has_negative_label = values <= {"0", "1"} or "-2" in values  # Otherwise -1 marks a row without a label.
-    no_label = set(NO_LABEL) - {"-1"} if has_negative_label else NO_LABEL
+    no_label = set(NO_LABEL)
+    if values <= {"0", "1"} or "-2" in values:  # Otherwise -1 marks a row without a label.
+        no_label.remove("-1")
+    if "+" in values:
+        no_label.remove("-")
+    if not all(map(read_number, values)):  # Among words, NA may be a label.
+        no_label -= MISSING_VALUES
     counts = Counter({value: count for value, count in counts.items() if fold_label(value) not in no_label})
     (respelled,) = find_respellings([counts])
     if respelled:
@@ -129,6 +142,10 @@ def _multi_label_keys(survey: Survey, task: Task) -> Keys:
     if separator := find_weak_separator(items):
         items = Counter(part for item, count in items.items() for part in split_at(item, separator.text) * count)
     labels = _merged_labels(items)
+    if len(task.target) > 1 and len(labels) <= 2:
+        raise InputError(
+            f"The target's columns hold {list(labels)}. Write 1 where a row has the label, and 0 elsewhere."
+        )
     if len(labels) > _MAX_LISTED_LABELS:
         return metrics
     return {"labels": (_sorted_labels(labels), "Any other value is an error.")} | metrics
@@ -136,7 +153,11 @@ def _multi_label_keys(survey: Survey, task: Task) -> Keys:
 
 def _number_keys(counts: Counter[str], has_mark: bool) -> Keys:
     mark, ambiguous = find_decimal_mark(counts)
-    if not (has_mark or mark) and (any("," in cell for cell in ambiguous) or seem_grouped(ambiguous)):
+    if others := [cell for cell in counts if not read_number(cell) and cell.lower() not in MISSING_NUMBERS]:
+        listed = ", ".join(map(quote, others[:5]))
+        rows = sum(counts[cell] for cell in others)
+        raise InputError(f"The target is no number in {rows:,} rows, such as {listed}. Correct or empty those cells.")
+    if ambiguous and not (has_mark or mark):
         raise InputError(
             f"The target can be read in two ways: {describe_readings(ambiguous[0], '--decimal ')} Add one."
         )

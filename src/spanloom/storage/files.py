@@ -108,11 +108,6 @@ def fill_folder(path: Path) -> Iterator[Path]:
         sync(path)
 
 
-def remove_folder(path: Path) -> None:
-    """Delete a folder if it exists. A half-deleted one never has the real name."""
-    discard(path)
-
-
 def sync(path: Path) -> None:
     """Flush a file or folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)

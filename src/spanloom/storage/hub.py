@@ -41,7 +41,7 @@ class HubModel:
                 self.was_unreachable |= not status
                 return None  # The caller may not need this file.
             if status:
-                reason = self._explain_refusal(status)
+                reason = self._refusal_reason_or_raise(status)
             elif constants.HF_HUB_OFFLINE:
                 reason = "it is not in the cache, and the hub can't be reached while HF_HUB_OFFLINE is set"
             else:
@@ -56,7 +56,7 @@ class HubModel:
         except Exception as error:  # The error for a broken connection depends on the library's version.
             if not (status := http_status(error)):
                 raise OutageError(f"Downloading {self.name}/{file} from the hub failed ({error})") from None
-            reason = self._explain_refusal(status)
+            reason = self._refusal_reason_or_raise(status)
         raise InputError(f"The model {self.name!r} is not a local folder, and {reason}.")
 
     def require_reached(self, missing: str) -> None:
@@ -71,7 +71,7 @@ class HubModel:
                 else OutageError(problem)
             )
 
-    def _explain_refusal(self, status: int) -> str:
+    def _refusal_reason_or_raise(self, status: int) -> str:
         if is_transient_status(status):
             raise OutageError(f"The model {self.name!r} can't be downloaded: the hub answers {status}") from None
         return (

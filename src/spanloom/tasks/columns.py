@@ -1,51 +1,26 @@
 """Describes what each column of a table holds. `init`, the loader and the checks before training all rely on this."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from itertools import pairwise, product
+from typing import Any
 
 from spanloom.metrics.tagging import is_entity_tag
 from spanloom.readers.column_names import name_meanings
-from spanloom.readers.literals import parse_literal
-from spanloom.readers.numbers import read_number
+from spanloom.readers.literals import as_list, parse_literal
 from spanloom.readers.objects import cell_text, is_span
-from spanloom.readers.rows import word_spans
-from spanloom.tasks.label_spelling import are_label_sets, find_weak_separator, fold_label, split_cell
+from spanloom.readers.rows import fold_name, word_spans
+from spanloom.tasks.column_kinds import Kind, Reading, count_mean_words, describe_values, unique_share
+from spanloom.tasks.label_spelling import fold_label, split_cell, without_tag_commas
 from spanloom.tasks.labels import FLAGS
 
-MISSING_NUMBERS = {"", "-", "?", "na", "n/a", "nan", "null", "none", "#n/a"}  # in lower case
-_CODE = re.compile(r"\S*\d\S*|\S+@\S+|\w+://\S+|\d{4}-\d\d-\d\d[ T][\d:.+Z-]+")
+BRACES_IN_NAME = "a template can't name it, so take the braces out of its name"
 MAX_CELL_LENGTH = 2**14  # The rest of a cell is not looked at.
 _MAX_CHOICES = 10
 _MAX_SEQUENCES = 20  # how many columns are compared in the search for words and tags
 _MAX_TAGS = 500
-
-
-class Kind(StrEnum):
-    """What a column holds, in the words that messages use."""
-
-    TEXT = "text"
-    IDENTIFIER = "an identifier"
-    CLASS = "a class"
-    CLASSES = "a list of classes"
-    NUMBER = "a number"
-    WORDS = "a list of words"
-    TAGS = "a list of tags"
-    SPANS = "character spans"
-    ANSWER = "an answer"
-
-
-class Reading(NamedTuple):
-    """A column's kind, and the evidence for it."""
-
-    kind: Kind
-    reason: str
-    alternative: Kind | None = None  # another kind that is as plausible
 
 
 Cell = str | list[str]
@@ -85,61 +60,45 @@ class Column:
 
     @cached_property
     def mean_words(self) -> float:
-        return _mean_words(Counter(" ".join(items) for items in self.items if items))
+        return count_mean_words(Counter(" ".join(items) for items in self.items if items))
 
     @cached_property
     def is_flag(self) -> bool:
         """Whether it says yes or no for each row, as the column of one label among several does."""
-        return not self.is_list and bool(self.counts) and all(fold_label(value) in FLAGS for value in self.counts)
+        others = sum(count for value, count in self.counts.items() if fold_label(value) not in FLAGS)
+        return not self.is_list and others < self.counts.total() / 30
+
+    @property
+    def filled_share(self) -> float:
+        return sum(map(bool, self.cells)) / len(self.cells)
 
 
 def describe_columns(rows: Sequence[Mapping[str, Any]]) -> list[Column]:
     """Describe each column of `rows` that has anything in it. Nested values are columns with dotted names."""
-    flat_rows = [dict(pair for name, value in row.items() for pair in _flatten(name.strip(), value)) for row in rows]
+    cells_by_name: dict[str, list[Any]] = {}
+    spellings: dict[str, str] = {}  # Files may spell one name differently.
+    for index, row in enumerate(rows):
+        for key, value in row.items():
+            first_spelling = spellings.setdefault(fold_name(key), key)
+            for name, cell in _flatten((key if first_spelling in row else first_spelling).strip(), value):
+                if name not in cells_by_name:
+                    cells_by_name[name] = [""] * len(rows)
+                cells_by_name[name][index] = cell
     columns = []
-    for name in dict.fromkeys(name for row in flat_rows for name in row):
-        cells = [row.get(name, "") for row in flat_rows]
-        if any(cells) and name and not {"{", "}"} & set(name):
-            columns += _describe_cells(name, cells)
+    for name, cells in cells_by_name.items():
+        if {"{", "}"} & set(name):
+            columns.append(Column(name, [""] * len(rows), Reading(Kind.IDENTIFIER, BRACES_IN_NAME)))
+        elif name and (any(cells) or "label" in name_meanings(name)):
+            columns.append(_describe_cells(name, cells))
     return _find_answers(_find_tags(columns))
-
-
-def describe_values(name: str, counts: Counter[str]) -> Reading:
-    """Describe a column of single values, from its name and from how often each value that is not empty occurs."""
-    meanings = name_meanings(name.rpartition(".")[2])
-    is_named_class = bool(meanings & {"label", "class"})
-    if "identifier" in meanings and not is_named_class:
-        return Reading(Kind.IDENTIFIER, "its name says so")
-    numbers = Counter({value: count for value, count in counts.items() if value.lower() not in MISSING_NUMBERS})
-    if numbers and all(map(read_number, numbers)):
-        return _describe_numbers(meanings, numbers)
-    if "text" in meanings and not is_named_class:
-        return Reading(Kind.TEXT, "its name says so")
-    if reading := _describe_label_sets(counts):
-        return reading
-    folded = Counter(map(fold_label, counts.elements()))
-    share_unique = _share_unique(folded)
-    mean_words = _mean_words(counts)
-    summary = f"{len(folded):,} different values in {counts.total():,} rows"
-    if share_unique <= 0.2 and (
-        mean_words <= 3 or is_named_class or (len(folded) <= 12 and not _are_sentences(folded))
-    ):
-        return Reading(Kind.CLASS, summary)
-    are_codes = 5 * sum(value.isascii() and bool(_CODE.fullmatch(value)) for value in counts) >= 4 * len(counts)
-    if share_unique > 0.9 and are_codes and not meanings & {"label", "output"}:
-        return Reading(Kind.IDENTIFIER, "nearly every row has another code, date or address")
-    if share_unique <= 0.6 and mean_words <= 4 and is_named_class:
-        return Reading(Kind.CLASS, summary)
-    if share_unique <= 0.4 and mean_words <= 6 and not _are_sentences(folded):
-        return Reading(Kind.CLASS, summary, alternative=Kind.TEXT)
-    return Reading(Kind.TEXT, f"{summary}, of {mean_words:.0f} words on average")
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the name and cell of each value inside `value`. A list of spans is yielded as a tuple."""
-    if isinstance(value, str) and (literal := parse_literal(value)) is not None:
-        # An object in a cell may be text to generate. Only SQuAD's answers are certain to be data.
-        value = literal if isinstance(literal, list) or "answer_start" in literal else value
+    value = as_list(without_tag_commas(value) if isinstance(value, str) else value)
+    # An object in a cell may be text to generate. Only SQuAD's answers are certain to be data.
+    if isinstance(value, str) and "answer_start" in value:
+        value = parse_literal(value) or value
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _flatten(f"{name}.{key}", item)
@@ -155,15 +114,14 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield f"{name}.{key}", [cell_text(item.get(key)) for item in value]
 
 
-def _describe_cells(name: str, cells: list[Any]) -> list[Column]:
-    """Return one column, or one for each position of a list that always holds the same number of texts."""
+def _describe_cells(name: str, cells: list[Any]) -> Column:
     if any(isinstance(cell, tuple) for cell in cells):
-        return [Column(name, [""] * len(cells), Reading(Kind.SPANS, "each item has a start and an end"))]
+        return Column(name, [""] * len(cells), Reading(Kind.SPANS, "each item has a start and an end"))
     lists = [cell for cell in cells if isinstance(cell, list)]
     if len(lists) <= sum(map(bool, cells)) / 10:  # A text may look like a list by chance.
         texts = [cell if isinstance(cell, str) else ", ".join(cell) for cell in cells]
         reading = _describe_row_numbers(name, texts) or describe_values(name, Counter(filter(None, texts)))
-        return [Column(name, texts, reading)]
+        return Column(name, texts, reading)
     column = Column(
         name, [cell if isinstance(cell, list) else split_cell(cell) for cell in cells], Reading(Kind.TEXT, "")
     )
@@ -179,14 +137,13 @@ def _describe_cells(name: str, cells: list[Any]) -> list[Column]:
         reading = Reading(Kind.IDENTIFIER, "it is the same in every row")
     elif "words" in column.meanings:
         reading = Reading(Kind.WORDS, "its name says so")
-    elif is_named_class or (_share_unique(column.counts) <= 0.2 and len(sizes) > 1 and max(sizes) <= _MAX_CHOICES):
+    elif is_named_class or (unique_share(column.counts) <= 0.2 and len(sizes) > 1 and max(sizes) <= _MAX_CHOICES):
         reading = Reading(Kind.CLASSES, f"its lists hold {len(column.counts):,} different values")
-    elif len(sizes) == 1 and max(sizes) <= _MAX_CHOICES:
-        positions = enumerate(zip(*column.items, strict=True))
-        return [part for index, items in positions for part in _describe_cells(f"{name}.{index}", list(items))]
+    elif (len(sizes) == 1 and max(sizes) <= _MAX_CHOICES) or count_mean_words(column.counts) > 1.5:
+        reading = Reading(Kind.TEXT, "each row lists several texts")
     else:
         reading = Reading(Kind.WORDS, "it holds long lists, or lists of many different values")
-    return [replace(column, reading=reading)]
+    return replace(column, reading=reading)
 
 
 def _describe_row_numbers(name: str, cells: list[str]) -> Reading | None:
@@ -197,69 +154,16 @@ def _describe_row_numbers(name: str, cells: list[str]) -> Reading | None:
     return Reading(Kind.IDENTIFIER, "it numbers the rows") if is_counter and min(steps) > 0 else None
 
 
-def _describe_numbers(meanings: frozenset[str], counts: Counter[str]) -> Reading:
-    is_named_class = bool(meanings & {"label", "class"}) and "number" not in meanings
-    values: Counter[float] = Counter()
-    for cell, count in counts.items():
-        values[float(read_number(cell) or 0)] += count
-    summary = f"{len(values):,} different numbers from {min(values):g} to {max(values):g}"
-    if _may_be_id_pairs(counts) and "number" not in meanings:
-        return Reading(Kind.CLASSES, "a cell such as 0,1 may be two classes or one number", alternative=Kind.NUMBER)
-    is_recurring = _share_unique(values) <= (0.5 if is_named_class else 0.2)
-    if len(values) <= 2 and is_recurring:
-        return Reading(Kind.CLASS, summary)
-    if not all(value.is_integer() for value in values):
-        return Reading(Kind.NUMBER, summary, Kind.CLASS if is_named_class and len(values) <= 5 else None)
-    if not is_recurring:
-        is_code = min(values) >= 1e9 and len(values) == values.total() and not meanings
-        return (
-            Reading(Kind.IDENTIFIER, "every row has another long number") if is_code else Reading(Kind.NUMBER, summary)
-        )
-    if is_named_class:
-        return Reading(Kind.CLASS, summary)
-    if "number" in meanings:
-        return Reading(Kind.NUMBER, summary, Kind.CLASS if len(values) <= 11 and max(values) <= 10 else None)
-    is_dense = max(values) - min(values) < 1.2 * len(values)
-    is_scale = min(values) == 1 and max(values) in (5, 7, 10)
-    if (is_dense and min(values) in (-1, 0, 1) and not is_scale) or (not is_dense and len(values) <= 5):
-        return Reading(Kind.CLASS, summary)
-    return Reading(Kind.NUMBER, summary, Kind.CLASS if is_dense or values.total() >= 5 * len(values) else None)
-
-
-def _may_be_id_pairs(counts: Counter[str]) -> bool:
-    """Return whether numbers with a decimal comma could as well be pairs of label ids."""
-    cells = [value.split(",") for value in counts]
-    are_ids = all(part.isdecimal() and part == str(int(part)) for parts in cells for part in parts)
-    return (
-        are_ids and all(len(set(parts)) == len(parts) for parts in cells) and bool(are_label_sets(cells, is_weak=True))
-    )
-
-
-def _describe_label_sets(counts: Counter[str]) -> Reading | None:
-    if _mean_words(counts) > 20:
-        return None
-    cells = [split_cell(value) for value in counts]
-    labels = Counter(label for value, count in counts.items() for label in split_cell(value) * count)
-    is_list = are_label_sets(cells, is_weak=False)
-    separator = "commas or the like"
-    if is_list is False and (weak := find_weak_separator(labels)):
-        labels = Counter(label for value, count in counts.items() for label in split_cell(value, weak.text) * count)
-        is_list = weak.is_certain or None
-        separator = "spaces" if weak.text == " " else repr(weak.text)
-        if not is_list and (_are_sentences(counts) or _share_unique(counts) > 0.5):
-            return None
-    if is_list is False or _share_unique(labels) > 0.2 or _mean_words(labels) > 5:
-        return None
-    reason = f"{len(labels):,} values occur in {len(counts):,} combinations, separated by {separator}"
-    return Reading(Kind.CLASSES, reason, None if is_list else Kind.CLASS)
-
-
 def _find_tags(columns: list[Column]) -> list[Column]:
     """Find a column of words, and describe anew each column that has an item for each of them."""
     sequences = [column for column in columns if not column.is_flag and max(map(len, column.items)) > 1]
     sequences = sorted(sequences[:_MAX_SEQUENCES], key=_how_wordlike, reverse=True)
-    for words in sequences:
-        aligned = [column for column in sequences if column is not words and _is_aligned(column, words)]
+    for must_fit, words in product((True, False), sequences):
+        others = [column for column in sequences if column is not words]
+        if must_fit:
+            aligned = [column for column in others if _is_aligned(column, words)]
+        else:  # Entity tags can be nothing else. The loader names the rows in which they don't fit the words.
+            aligned = [column for column in others if has_entity_tags(column) and not has_entity_tags(words)]
         described = {
             column.name: replace(column, reading=_describe_aligned(column, words), partner=words.name)
             for column in aligned
@@ -280,6 +184,10 @@ def _how_wordlike(column: Column) -> tuple[bool, int]:
 def _is_aligned(column: Column, words: Column) -> bool:
     sizes = [(len(items), len(others)) for items, others in zip(column.items, words.items, strict=True) if items]
     if sum(first == second for first, second in sizes) <= 0.9 * len(sizes) or words.kind is Kind.ANSWER:
+        return False
+    if words.is_list and count_mean_words(words.counts) > 1.5:  # Its items are choices or messages, and not words.
+        return False
+    if len(set(map(tuple, column.items))) == 1:
         return False
     if has_entity_tags(column) or (column.is_list and words.is_list):
         return True
@@ -334,25 +242,3 @@ def _is_named_answer(column: Column) -> bool:
 
 def _vocabulary(column: Column) -> int:
     return len({item for items in column.items for item in items})
-
-
-def _is_numeric(column: Column) -> bool:
-    return all(item.isdecimal() for items in column.items for item in items)
-
-
-def _share_unique(counts: Counter[Any]) -> float:
-    """Return the share of rows whose value occurs only once, which estimates the chance that a new row's is new."""
-    return sum(count == 1 for count in counts.values()) / max(1, counts.total())
-
-
-def _are_sentences(counts: Counter[str]) -> bool:
-    return 2 * sum(value.endswith((".", "?", "!", "。", "؟")) for value in counts) > len(counts)
-
-
-def _mean_words(counts: Counter[str]) -> float:
-    """Return the mean number of words in a value. For scripts without spaces, it is estimated from the length."""
-
-    def words(value: str) -> float:
-        return max(len(value.split()), 0 if value.isascii() or " " in value else len(value) / 4)
-
-    return sum(count * words(value) for value, count in counts.items()) / max(1, counts.total())

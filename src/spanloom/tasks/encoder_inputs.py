@@ -1,5 +1,6 @@
 """Turns texts into an encoder's inputs: token ids between its special tokens, and the positions that its head reads."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
@@ -12,7 +13,7 @@ from spanloom.readers.rows import word_spans
 from spanloom.storage.sequences import Ids, Sequences
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
-from spanloom.tasks.truncation import drop_unreachable, indices_to_keep, without_long_texts
+from spanloom.tasks.truncation import MAX_CHARACTERS_PER_TOKEN, drop_unreachable, indices_to_keep, without_long_texts
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache
 
@@ -51,6 +52,10 @@ def encode_as_arrays(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer
         return _encode_pairs(texts, prompt, tokenizer, words)
     # The template's fixed words would have no tags, so only the field's value is used.
     strings = [text.string[start:end] for text in texts for _, start, end in text.spans[:1]]
+    huge_word = re.compile(
+        rf"(?<![^ \t\r\n])([^ \t\r\n]{{{prompt.input_length * MAX_CHARACTERS_PER_TOKEN}}})[^ \t\r\n]+"
+    )
+    strings = [huge_word.sub(r"\1", string) for string in strings]  # Only a word's first tokens are kept.
     pairs = zip(strings, tokenizer.encode(strings), strict=True)
     by_text = [list(_word_windows(string, encoding, prompt.input_length, tokenizer)) for string, encoding in pairs]
     windows = list(chain.from_iterable(by_text))
@@ -77,7 +82,7 @@ def _encode_pairs(texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer, w
 
     # Truncating needs the tokens' offsets, which take much longer to compute.
     long_rows = np.flatnonzero(is_long | (lengths > prompt.input_length)).tolist()
-    long_texts = [drop_unreachable(texts[row], prompt.input_length) for row in long_rows]
+    long_texts = [drop_unreachable(texts[row], prompt.input_length, tokenizer) for row in long_rows]
     kept = []
     for row, text, first, second in zip(
         long_rows, long_texts, *map(tokenizer.encode, _split_pairs(long_texts)), strict=True

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from decimal import Decimal
 from functools import lru_cache
+from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 from spanloom.metrics.label_sets import split_labels
@@ -13,8 +15,9 @@ from spanloom.readers.numbers import read_number
 
 # A multi-label cell is always split at the characters of `split_labels`. These also occur inside single labels.
 WEAK_SEPARATORS = ("><", "#", "+", "/", "&", "、", "，", " ")
-_INTEGER = re.compile(r"(-?\d{1,9})[.,]0+")
+_INTEGER = re.compile(r"(-?\d{1,9})(\.|[.,]0+)")
 _GENERATED_TOKENS = re.compile(r"</s>|<pad>")
+_ENTITY_TAGS_WITH_COMMAS = re.compile(r"(?:(?:O|[BIES]-[\w.-]+), ?)+(?:O|[BIES]-[\w.-]+)")
 _MAX_COMPARED_LABELS = 200
 
 
@@ -78,9 +81,14 @@ def find_respellings(counts_by_file: Iterable[Counter[str]], known: Collection[s
 
 def split_cell(cell: str, separator: str | None = None) -> list[str]:
     """Return the labels in a cell, with or without brackets around them. `separator` is one of `WEAK_SEPARATORS`."""
-    is_bracketed = cell.startswith("[") and cell.endswith("]")
+    is_bracketed = cell[:1] + cell[-1:] in ("[]", "{}")
     items = [item.strip("'\"") for item in split_labels(cell[1:-1])] if is_bracketed else split_labels(cell)
     return [part for item in items for part in split_at(item, separator)]
+
+
+def without_tag_commas(cell: str) -> str:
+    """Put spaces between entity tags that have commas between them, as in "O,B-PER". A comma may be another tag."""
+    return " ".join(re.split(", ?", cell)) if _ENTITY_TAGS_WITH_COMMAS.fullmatch(cell) else cell
 
 
 def split_at(item: str, separator: str | None) -> list[str]:
@@ -92,12 +100,13 @@ def split_at(item: str, separator: str | None) -> list[str]:
 
 def find_weak_separator(items: Collection[str]) -> Separator | None:
     """Return the one of `WEAK_SEPARATORS` at which these distinct items seem to hold several labels each."""
+    found = []
     for separator in WEAK_SEPARATORS:
         if any(separator in item for item in items):
-            is_list = are_label_sets([split_at(item, separator) for item in items], is_weak=True)
-            if is_list is not False:
-                return Separator(separator, is_certain=bool(is_list))
-    return None
+            cells = [split_at(item, separator) for item in items]
+            if (is_list := are_label_sets(cells, is_weak=True)) is not False:
+                found.append((len(set(chain(*cells))), Separator(separator, is_certain=bool(is_list))))
+    return min(found, key=itemgetter(0))[1] if found else None  # The right one leaves the fewest labels.
 
 
 def are_label_sets(cells: list[list[str]], is_weak: bool) -> bool | None:

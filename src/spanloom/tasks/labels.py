@@ -10,9 +10,13 @@ from spanloom.readers.numbers import DecimalMark, read_number
 from spanloom.readers.rows import Row, clean_cell
 from spanloom.tasks.label_spelling import WEAK_SEPARATORS, LabelMatcher, fold_label, split_at
 
-NO_LABEL = ("", "-", "-1")  # Benchmarks mark a hidden label, or a row on which annotators disagreed, with these.
-# How a column for one label says whether a row has it.
-FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x", "✓"), True) | dict.fromkeys(("0", "false", "no", "n", ""), False)
+MISSING_VALUES = frozenset({"na", "n/a", "nan", "null", "#n/a"})  # as R, pandas, SQL and Excel write them
+# Unless `labels` lists it, each of these marks a row without a label. Benchmarks use - and -1 for a hidden one.
+NO_LABEL = MISSING_VALUES | {"", "-", "-1"}
+# How a column for one label says whether a row has it. Spreadsheets translate TRUE and FALSE.
+_YES = "1 true t yes y x ✓ wahr ja vrai oui verdadero sí sim истина да 是 نعم"
+_NO = "0 false f no n falsch nein faux non falso não ложь нет 否 لا"
+FLAGS = dict.fromkeys(_YES.split(), True) | dict.fromkeys(["", *_NO.split()], False)
 _INTEGER = re.compile(r"-?\d{1,9}")
 
 

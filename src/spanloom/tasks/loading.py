@@ -4,7 +4,7 @@ import logging
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
@@ -48,6 +48,13 @@ FINGERPRINTED_LIBRARIES = (
 )
 
 
+class PriorReading(NamedTuple):
+    """How a task was read when a model trained on it. Resuming and scoring that model read it in the same way."""
+
+    labels: Sequence[str] = ()  # They keep their spelling.
+    strips_end_token: bool = False  # Version 0.1.0 always did what `format.strip_end_token` does.
+
+
 class _Source(NamedTuple):
     files: list[TextFile]
     read: Callable[[ColumnSpec], Iterable[Row]]
@@ -67,12 +74,11 @@ def load_splits(
     split_names: Collection[str] = SPLITS,
     progress: Progress = SILENT,
     training: bool = True,
-    known_labels: Collection[str] = (),
+    prior: PriorReading | None = None,
 ) -> dict[str, Split]:
-    """Load those of `split_names` that the task has. Unless they are for `training`, any may lack its labels.
-
-    `known_labels` are those of a model that has been trained on the task. The targets are spelled as they are.
-    """
+    """Load those of `split_names` that the task has. Unless they are for `training`, any may lack its labels."""
+    if prior and prior.strips_end_token and settings.format.strip_end_token is None:
+        settings = settings.model_copy(update={"format": settings.format.model_copy(update={"strip_end_token": True})})
     available = [split for split in settings.available_splits if split in split_names]
     records = {}
     for split in dict.fromkeys("train" if split in settings.shares else split for split in available):
@@ -87,7 +93,7 @@ def load_splits(
                 raise
             log.warning("%s will not be tested. %s", name, error)
     splits: dict[str, Split] = {}
-    for split, spellings in _find_spellings(name, settings, records, known_labels).items():
+    for split, spellings in _find_spellings(name, settings, records, prior.labels if prior else ()).items():
         source, labels_optional, entry = records[split]
         with _errors_at_split(name, settings, split):
             if spellings:  # Few files need this second reading.
@@ -191,7 +197,18 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
         if not len(rows):
             raise SettingError(f"tasks.{name}.{part}", _why_empty(paths[0], summary["read"], dropped, part in shares))
         key = f"{folder.name}/{part}"
-        splits[part] = Split(store, rows, key, selection["labelled"], read, dropped, characters, content, source.note)
+        splits[part] = Split(
+            store,
+            rows,
+            key,
+            selection["labelled"],
+            read,
+            dropped,
+            characters,
+            content,
+            source.note,
+            any(summary["encodings"]),
+        )
     return splits
 
 

@@ -217,6 +217,7 @@ class Split:
     characters: str  # every character in the inputs and targets of its files
     content: str  # a hash of all rows of its files, whatever the task's settings are
     note: str = ""  # a caveat that is shown with every score on this split
+    is_legacy_encoding: bool = False  # One of its files was detected not to be UTF-8.
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from spanloom.errors import quote, suggest
 from spanloom.readers.rows import ColumnSpec, Row, clean_cell, missing_column_error
-from spanloom.tasks.columns import MISSING_NUMBERS
+from spanloom.tasks.column_kinds import MISSING_NUMBERS
 from spanloom.tasks.explanations import join_explanations
 from spanloom.tasks.labels import Labels, Spelling
 from spanloom.tasks.outputs.base import render_all
@@ -53,11 +54,12 @@ class RecordMaker:
         self._skips_missing_numbers = settings.skip_unlabelled and settings.needs_numbers
         self._counts_targets = settings.has_implicit_spelling and not spellings
         self.target_counts: defaultdict[Path, Counter[str]] = defaultdict(Counter)  # for `find_spellings`
-        self.input = Template(settings.input)
-        self._target = Template(settings.target)
-        self._candidate = Template(settings.candidate) if settings.candidate else None
-        self._references = _parse_templates(settings.references)
-        self._explanations = _parse_templates(settings.explanation)
+        parse = partial(Template, strips_end=bool(settings.format.strip_end_token))
+        self.input = parse(settings.input)
+        self._target = parse(settings.target)
+        self._candidate = parse(settings.candidate) if settings.candidate else None
+        self._references = list(map(parse, _as_list(settings.references)))
+        self._explanations = list(map(parse, _as_list(settings.explanation)))
         self._list_columns = [name for template in self._references + self._explanations for name in template.fields]
         where = settings.where or {}
         self._allowed_values = {column: {clean_cell(value).casefold() for value in where[column]} for column in where}
@@ -146,5 +148,5 @@ class RecordMaker:
             yield answer
 
 
-def _parse_templates(sources: Templates | None) -> list[Template]:
-    return [Template(source) for source in ([sources] if isinstance(sources, str) else sources or [])]
+def _as_list(templates: Templates | None) -> list[str]:
+    return [templates] if isinstance(templates, str) else templates or []

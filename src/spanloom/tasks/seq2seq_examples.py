@@ -51,7 +51,8 @@ def _encode_with_target_limit(
     ) -> dict[str, bytes]:
         inputs = encode_seq2seq_inputs(texts, prompt, tokenizer, words)
         reachable = {
-            target: drop_unreachable(Text(target), limit).string for target in dict.fromkeys(a.target for a in answers)
+            target: drop_unreachable(Text(target), limit, tokenizer).string
+            for target in dict.fromkeys(a.target for a in answers)
         }
         encoded = words.ids(list(reachable.values())).as_lists()
         target_ids = {

@@ -23,14 +23,14 @@ def encode_seq2seq_inputs(
     lengths = (sequences.lengths + 1).tolist()
     # Truncating needs the tokens' offsets, which take much longer to compute.
     long_rows = np.flatnonzero(is_long | (sequences.lengths > limit)).tolist()
-    long_texts = [drop_unreachable(texts[row], limit) for row in long_rows]
+    long_texts = [drop_unreachable(texts[row], limit, tokenizer) for row in long_rows]
     encodings = tokenizer.encode([text.string for text in long_texts])
     truncated = {}
     kept_ids = []
     for row, text, encoding in zip(long_rows, long_texts, encodings, strict=True):
         ids = encoding.ids
         lengths[row] = len(ids) * len(texts[row].string) // len(text.string) + 1
-        if len(ids) > limit:
+        if len(ids) > limit or len(text.string) < len(texts[row].string):
             bounds = [0, *(end for _, end in encoding.offsets)]
             kept = indices_to_keep(bounds[1:], text.spans, limit, prompt.truncate)
             ids = [ids[i] for i in kept]

@@ -119,7 +119,7 @@ class SplitStatistics(BaseModel):
             self.targets.counts[len(ids[target]) + 1] += len(rows)
             if len(ids[target]) >= limit:
                 self.targets.cut.add(rows)
-            tokenized = drop_unreachable(Text(target), limit).string.rstrip()
+            tokenized = drop_unreachable(Text(target), limit, tokenizer).string.rstrip()
             if decoded == tokenized:
                 continue
             self.changed.add(rows)

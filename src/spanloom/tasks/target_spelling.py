@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from spanloom.errors import InputError, quote
 from spanloom.metrics.regression import parse_number
-from spanloom.readers.numbers import describe_readings, find_decimal_mark, read_number
-from spanloom.tasks.columns import Kind, describe_values
+from spanloom.readers.numbers import DecimalMark, describe_readings, find_decimal_mark, read_number
+from spanloom.tasks.column_kinds import Kind, describe_values
 from spanloom.tasks.label_spelling import LabelMatcher, find_respellings, find_weak_separator, split_at
 from spanloom.tasks.labels import Spelling
 from spanloom.tasks.settings import TaskSettings
@@ -31,7 +31,8 @@ def find_spellings(
     `known` are the labels of a model that has been trained on the task. They keep their spelling.
     """
     if task.needs_numbers:
-        return [_number_spelling(name, task, file) for file in files]
+        marks = {find_decimal_mark(file.counts).mark for file in files} - {None}
+        return [_number_spelling(name, task, file, marks.copy().pop() if len(marks) == 1 else None) for file in files]
     values = files[0].counts + Counter(known)
     are_known = all(map(LabelMatcher({label: label for label in known}).find, files[0].counts))
     if task.predicts is None and not are_known and describe_values("", files[0].counts).kind is not Kind.CLASS:
@@ -59,20 +60,14 @@ def _split_counts(counts: Counter[str], separator: str | None) -> Counter[str]:
     return parts
 
 
-def _number_spelling(name: str, task: TaskSettings, file: FileTargets) -> Spelling:
+def _number_spelling(name: str, task: TaskSettings, file: FileTargets, usual_mark: DecimalMark | None) -> Spelling:
     evidence = find_decimal_mark(file.counts)
-    mark = task.format.decimal or evidence.mark
+    mark = task.format.decimal or evidence.mark or usual_mark
     if mark is None and evidence.ambiguous:
         cell = min(evidence.ambiguous, key=lambda cell: "," not in cell)
         readings = describe_readings(cell, f"tasks.{name}.format.decimal=")
         if "," in cell:
             raise InputError(f"{file.path}: {readings} Set one of them.")
-        if seem_grouped(evidence.ambiguous):
-            log.warning("%s: %s It is read with the point.", file.path, readings)
+        log.warning("%s: %s It is read with the point.", file.path, readings)
     is_plain = mark != "comma" and all(parse_number(cell) is not None or not read_number(cell) for cell in file.counts)
     return Spelling() if is_plain else Spelling(decimal=mark or "point")
-
-
-def seem_grouped(cells: Sequence[str]) -> bool:
-    """Return whether ambiguous numbers such as 61.000 are mostly round, as they are if the point groups thousands."""
-    return 2 * sum(cell.endswith("00") for cell in cells) > len(cells)

@@ -24,12 +24,14 @@ class Text(NamedTuple):
 class Template:
     """A parsed template. A list is joined with spaces and makes a text pair, whose first text is the first item."""
 
-    def __init__(self, source: str | list[str], is_first_text: bool = False) -> None:
+    def __init__(self, source: str | list[str], strips_end: bool = False, is_first_text: bool = False) -> None:
+        """An end token that ends the template is always dropped. With `strips_end`, so is one that a cell supplies."""
+        self._strips_end = strips_end
         is_pair = isinstance(source, list) and len(source) > 1 and source[0].strip()
         self._first = Template(source[0], is_first_text=True) if is_pair else None
         source = (source if isinstance(source, str) else " ".join(source)).strip()
         # Older tutorials tell users to type the end token. Remove it, since its id is appended later.
-        source = source if is_first_text else source.removesuffix(END).rstrip()
+        source = source if is_first_text or strips_end else source.removesuffix(END).rstrip()
         self._parts: list[tuple[str, bool]] = []  # (text, whether it is the name of a column)
         for match in _PART.finditer(source):
             escaped_brace, name, lone_brace, literal = match.groups()
@@ -52,6 +54,7 @@ class Template:
             else:
                 string += text
         second_start = self._first._rendered_length(fields) + 1 if self._first else 0
+        string = string.rstrip().removesuffix(END) if self._strips_end else string
         return Text(string.rstrip(), tuple(spans), second_start)
 
     def _rendered_length(self, fields: Mapping[str, str]) -> int:

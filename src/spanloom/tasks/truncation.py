@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanloom.tasks.template import Span, Text
+from spanloom.tokenization.tokenizer import Tokenizer
 
-MAX_CHARACTERS_PER_TOKEN = 64  # Of a field, only this many characters are tokenized for each token that can be kept.
+MAX_CHARACTERS_PER_TOKEN = 64  # Of a field, this many characters are tried first for each token that can be kept.
+_MAX_CHARACTERS = 2**20  # No more of a field is ever tokenized.
 
 
 def without_long_texts(texts: Sequence[Text], limit: int) -> tuple[list[Text], NDArray[np.bool_]]:
@@ -16,10 +18,10 @@ def without_long_texts(texts: Sequence[Text], limit: int) -> tuple[list[Text], N
     return [Text("") if blank else text for text, blank in zip(texts, is_long, strict=True)], np.array(is_long, bool)
 
 
-def drop_unreachable(text: Text, limit: int) -> Text:
+def drop_unreachable(text: Text, limit: int, tokenizer: Tokenizer) -> Text:
     """Return the text without the end of any field that is far too long to fit in `limit` tokens."""
-    max_length = max(limit, 64) * MAX_CHARACTERS_PER_TOKEN
-    if len(text.string) <= max_length:
+    min_length = max(limit, 64) * MAX_CHARACTERS_PER_TOKEN
+    if len(text.string) <= min_length:
         return text
     parts = []
     spans = []
@@ -27,7 +29,13 @@ def drop_unreachable(text: Text, limit: int) -> Text:
     dropped = 0
     second_start = text.second_start
     for field, start, end in text.spans or (("", 0, len(text.string)),):
-        kept_end = min(end, start + max_length)
+        length = min_length
+        # A field that is mostly whitespace has fewer tokens than that. The margin covers a word that the cut splits.
+        while length < min(end - start, _MAX_CHARACTERS):
+            if len(tokenizer.plain_ids([text.string[start : start + length]])[0]) > limit + 64:
+                break
+            length = min(8 * length, _MAX_CHARACTERS)
+        kept_end = min(end, start + length)
         parts.append(text.string[position:kept_end])
         spans.append((field, start - dropped, kept_end - dropped))
         position = end

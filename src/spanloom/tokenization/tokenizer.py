@@ -107,7 +107,7 @@ class Tokenizer:
                 tokenizer = cls(backend, [BOS_EOS.with_token_types()])
             tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in readers), None)
         except Exception as error:  # Both `tokenizers` and `sentencepiece` raise bare exceptions.
-            raise InputError(f"{files[0]} is not a tokenizer that can be read: {error}.") from None
+            raise InputError(f"{files[0]} is not a tokenizer that can be read: {str(error).rstrip('.')}.") from None
         pair = _sample_pair(backend)
         if tokenizer.start_id >= 0 and any(stored_pair.special_tokens_mask) and stored_pair.ids != pair.ids:
             stored, used = (" ".join(encoding.tokens) for encoding in (stored_pair, pair))

@@ -1,11 +1,13 @@
 """Reads tokenizer_config.json, by which `transformers` chooses a tokenizer's class and overrides its other files."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from spanloom.errors import InputError
 from spanloom.storage.files import read_json
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,11 @@ def read_json_beside(path: Path, name: str) -> Any:
 def read_settings(path: Path) -> dict[str, Any]:
     """Return the settings of the vocabulary file `path`. Raise ValueError if they need code that Spanloom lacks."""
     settings: dict[str, Any] = read_json_beside(path, CONFIG_FILE)
-    if not settings.get("tokenizer_class") and (name := read_json_beside(path, "config.json").get("tokenizer_class")):
-        settings["tokenizer_class"] = name
+    with suppress(InputError):  # A config.json beside a vocabulary need not be a model's.
+        if not settings.get("tokenizer_class") and (
+            name := read_json_beside(path, "config.json").get("tokenizer_class")
+        ):
+            settings["tokenizer_class"] = name
     if _class_name(settings) in _USES_FILE_AS_IS and path.suffix == ".json":  # Spanloom saves every tokenizer so.
         return {key: settings[key] for key in ("model_input_names",) if key in settings}
     if unsupported := _unsupported_setting(settings, is_whole_pipeline=path.suffix == ".json"):

@@ -46,10 +46,7 @@ class Checkpointer:
     def is_due(self) -> bool:
         """Return whether the current step should be saved."""
         settings = self._settings
-        # The steps that are to be kept or archived are saved as well. An `archive.every` of 1 means each checkpoint.
-        archive_every = settings.archive.every if settings.archive and settings.archive.every > 1 else None
-        intervals = [settings.steps, settings.keep.every, archive_every]
-        if any(every and self._trainer.step % every == 0 for every in intervals):
+        if any(self._trainer.step % every == 0 for every in settings.step_intervals):
             return True
         return settings.seconds is not None and time.monotonic() - self._last_save_time >= settings.seconds
 

@@ -26,7 +26,7 @@ def choose_memory_plan(plan: Plan, hardware: Hardware, record: RunRecord, has_be
     memory = plan.memory_estimator.plan_memory(capacity, settings)
     needed = plan.memory_estimator.minimum_bytes(capacity, memory)
     if needed > capacity.memory:
-        sizes = f"Training needs {needed / 2**30:.1f} GiB, and the device has {capacity.memory / 2**30:.1f} GiB."
+        sizes = f"Training needs {needed / 2**30:,.1f} GiB, and the device has {capacity.memory / 2**30:,.1f} GiB."
         raise InputError(f"{sizes} {plan.memory_estimator.advice(capacity)}")
     return memory
 

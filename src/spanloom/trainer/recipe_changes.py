@@ -15,7 +15,7 @@ from spanloom.runs.folder import RunRecord
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.mixtures import expand_mixture
-from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.token_cache import TokenizedSplit
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +134,10 @@ def _check_phases(plan: Plan, step: int, changes: list[_Change], before: dict[st
 
 def _encoding_hint(plan: Plan, record: RunRecord, refused: list[_Change]) -> str:
     """Version 0.1.0 read files that are not UTF-8 as Windows-1252. Later versions detect the encoding."""
-    tables = [f"tasks.{name}.train" for name, task in plan.recipe.tasks.items() if isinstance(task, TaskSettings)]
-    if record.versions.get("spanloom") != "0.1.0" or not any(change.key in tables for change in refused):
+    splits = {f"tasks.{name}.train": task.splits.get("train") for name, task in plan.tasks.items()}
+    changed = [splits.get(change.key) for change in refused]
+    is_detected = any(isinstance(data, TokenizedSplit) and data.split.is_legacy_encoding for data in changed)
+    if record.versions.get("spanloom") != "0.1.0" or not is_detected:
         return ""
     return (
         " A file that is not UTF-8 may now be decoded differently than when the run began. "

@@ -46,7 +46,7 @@ class Trainer:
         workers.load_model(TRAINED, plan.initial_model, memory.shard, plan.recipe.seed)
         task_probabilities = [plan.task_probabilities(phase) for phase in plan.recipe.train]
         fingerprints = {name: plan.tasks[name].fingerprints["train"] for name in plan.sizes}
-        job = TrainingJob(plan.recipe, task_probabilities, fingerprints, plan.known_labels, self.position, memory)
+        job = TrainingJob(plan.recipe, task_probabilities, fingerprints, plan.prior_readings, self.position, memory)
         if errors := workers.call(Worker.start_training, job, tasks=plan.tasks):
             raise InputError(errors[0])
         optimizer = workers.worker.optimizer

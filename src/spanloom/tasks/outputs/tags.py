@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from spanloom.errors import InputError
 from spanloom.readers.rows import Row, word_spans
+from spanloom.tasks.label_spelling import without_tag_commas
 from spanloom.tasks.labels import Labels
 from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, render_all
 from spanloom.tasks.template import Template
@@ -14,7 +15,7 @@ class Tags(OutputType):
     per_word = True
 
     def read_target(self, row: Row, input_: Template, target: Template, labels: Labels) -> str | None:
-        text = next(render_all([target], row), "")
+        text = without_tag_commas(next(render_all([target], row), ""))
         if not text:
             return labels.target(text, row)
         tags = [labels.target(text[start:end], row) for start, end in word_spans(text)]
