@@ -85,7 +85,7 @@ def without_intervals(results):
 
 
 def assert_same(actual, expected):
-    """Bit for bit, but for probabilities and scores, whose float64 arithmetic is now in another order."""
+    """Bit for bit, but for probabilities and scores, whose float64 sums are now in another order."""
     for key, value in actual.items():
         assert value == (pytest.approx(expected[key], rel=1e-12) if key in ("numbers", "scores") else expected[key]), (
             key
