@@ -7,9 +7,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from spanloom.errors import InputError
+from spanloom.models.albert.config import ALBERT
 from spanloom.models.bert.config import BERT, ROBERTA
 from spanloom.models.config import Architecture, ModelConfig
+from spanloom.models.deberta.config import DEBERTA
 from spanloom.models.distilbert.config import DISTILBERT
+from spanloom.models.electra.config import ELECTRA
+from spanloom.models.mpnet.config import MPNET
 from spanloom.models.t5.config import LAYER_NORM_MODEL_TYPE, T5
 from spanloom.settings import first_validation_error
 
@@ -22,6 +26,10 @@ ARCHITECTURES: dict[str, Architecture] = {  # by the model_type of config.json
     "xlm-roberta": ROBERTA._replace(name="XLM-R"),
     "camembert": ROBERTA._replace(name="CamemBERT"),
     "distilbert": DISTILBERT,
+    "electra": ELECTRA,
+    "mpnet": MPNET,
+    "albert": ALBERT,
+    "deberta-v2": DEBERTA,
 }
 PRESETS = {name: preset for family in ARCHITECTURES.values() for name, preset in family.presets.items()}
 CONFIG_CLASSES = list(dict.fromkeys(family.config for family in ARCHITECTURES.values()))

@@ -11,7 +11,7 @@ from spanloom.errors import InputError
 from spanloom.settings import Count, Positive, Settings
 from spanloom.tasks.examples import TEXT
 from spanloom.tasks.outputs.table import OutputName
-from spanloom.tokenization.tokenizer import Tokenizer, TokenizerSpec
+from spanloom.tokenization.tokenizer import UNIGRAM, WORDPIECE, Tokenizer, TokenizerSpec
 
 EXTRA_KEYS = "spanloom"  # the key in config.json of what transformers has no key for
 
@@ -29,6 +29,10 @@ class Shape(NamedTuple):
     longest_input: int | None = None  # None: positions are relative, so any length works
     gated: bool = False  # the feed-forward layer has a third matrix
     feed_forward_dropout: bool = False  # there is dropout inside the feed-forward layer
+    embedding_width: int | None = None  # set if a linear layer maps the embeddings to `width`
+    distinct_layers: int | None = None  # set if layers share their weights: how many sets of weights there are
+    relative_scores: bool = False  # each query and each key is also multiplied with a vector for every distance
+    convolution_size: int = 0  # the tokens that a convolution of the embeddings spans
 
 
 class TargetScale(Settings):
@@ -177,7 +181,8 @@ class Architecture(NamedTuple):
         for spec in self.tokenizers:
             if spec.name == tokenizer.spec.name:
                 return spec
+        kinds = [spec.name for spec in self.tokenizers if spec.name in (UNIGRAM.name, WORDPIECE.name)]
+        needed = f"made with --kind {kinds[0]}" if kinds else f"like that of {self.defaults.tokenizer}"
         raise InputError(
-            f"{model}: the tokenizer is of the {tokenizer.spec.name} kind. "
-            f"{self.name} needs one made with --kind {self.tokenizers[0].name}."
+            f"{model}: the tokenizer is of the {tokenizer.spec.name} kind. {self.name} needs one {needed}."
         )

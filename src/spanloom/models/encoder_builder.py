@@ -19,6 +19,7 @@ from spanloom.models.huggingface import read_config
 from spanloom.models.tensor_files import LazyTensors, matching_tensors, open_weights
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 
+POOLED_OUTPUT = "pooled_output"  # a key of `module_names`
 _BUFFER = re.compile(r".*embeddings\.(position|token_type)_ids")  # saved by old versions of transformers
 _SCALE_KEYS = {"target_scale", "is_scale_folded"}
 
@@ -35,13 +36,16 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         """The Hugging Face name of each module, with {} for a layer's index.
 
         `heads.masked_lm.output` is the name under which files may repeat the tied word embeddings.
+        `POOLED_OUTPUT` names the output layer of a classifier of whole texts, if the family has its own name for it.
         """
 
     def tensor_name(self, name: str) -> str:
         module, _, role = name.rpartition(".")
         names = self.module_names
         if classifier := self.config.heads.classifier:
-            names = {"heads.classifier.output": CLASSIFIER_HEADS[classifier.kind].hf_module} | names
+            head = CLASSIFIER_HEADS[classifier.kind]
+            output = names.get(POOLED_OUTPUT, head.hf_module) if head.pooled else head.hf_module
+            names = {"heads.classifier.output": output} | names
         template = names[re.sub(r"\d+", "{}", module)]
         return template.format(*re.findall(r"\d+", module)) + f".{role}"
 
@@ -53,7 +57,7 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         return nn.init.trunc_normal_(torch.empty(shape), generator=generator).mul_(deviation)
 
     def stored_config(self, folder: Path, raw: Mapping[str, Any]) -> ConfigT:
-        stored = self._open(folder)
+        stored = self.open_tensors(folder)
         heads = Heads(
             masked_lm=self._has_module(stored, "heads.masked_lm.dense"),
             next_sentence=self._has_module(stored, "heads.next_sentence.output"),
@@ -64,7 +68,7 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
     def stored_tensors(self, folder: Path, seed: int) -> LazyTensors:
         model = self.build()
         expected = self.named_tensors(model)
-        tensors = self._open(folder)
+        tensors = self.open_tensors(folder)
         for role, original in (("weight", "encoder.words.weight"), ("bias", "heads.masked_lm.bias")):
             alias = self.tensor_name(f"heads.masked_lm.output.{role}")
             name = self.tensor_name(original)
@@ -120,6 +124,17 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         heads = self.config.heads.model_copy(update={"classifier": folded})
         return self.config.changed(heads=heads), self._rescaled(tensors, fold_scale, classifier.unfolded_scale)
 
+    def open_tensors(self, folder: Path) -> LazyTensors:
+        """Open the weights under their current names. Old files say gamma and beta; a bare encoder has no prefix."""
+        prefix = self.module_names["encoder.words"].partition(".")[0]
+        known = self._prefixes()
+        tensors = {}
+        for name, read in open_weights(folder).items():
+            name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+            if not _BUFFER.fullmatch(name):
+                tensors[f"{prefix}.{name}" if f"{prefix}.{name}".startswith(known) else name] = read
+        return tensors
+
     def _rescaled(
         self, tensors: LazyTensors, convert: Callable[[Tensor, TargetScale], Tensor], scale: TargetScale
     ) -> LazyTensors:
@@ -157,14 +172,3 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         """Return the first two parts of the Hugging Face names of the modules under `path`, as in `bert.encoder.`."""
         names = (name for module, name in self.module_names.items() if module.startswith(path))
         return tuple({".".join(name.split(".")[:2]) + "." for name in names})
-
-    def _open(self, folder: Path) -> LazyTensors:
-        """Open the weights under their current names. Old files say gamma and beta; a bare encoder has no prefix."""
-        prefix = self.module_names["encoder.words"].partition(".")[0]
-        known = self._prefixes()
-        tensors = {}
-        for name, read in open_weights(folder).items():
-            name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-            if not _BUFFER.fullmatch(name):
-                tensors[f"{prefix}.{name}" if f"{prefix}.{name}".startswith(known) else name] = read
-        return tensors

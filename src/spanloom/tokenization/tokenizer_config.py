@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from spanloom.errors import InputError
 from spanloom.storage.files import read_json
+from spanloom.tokenization.unigram_pipelines import use_cased_pipeline, use_uncased_pipeline
 
 log = logging.getLogger(__name__)
 CONFIG_FILE = "tokenizer_config.json"
@@ -18,6 +19,10 @@ _USES_FILE_AS_IS = {"PreTrained", "TokenizersBackend"}
 _PLAIN_VOCABULARY = {"Bert", "DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert", "LayoutLM", "T5", "MT5"}
 _SPLITS_IN_PYTHON = {"Phobert", "Bertweet", "Bartpho", "RoFormer", "Flaubert"}  # even if there is a tokenizer.json
 _JAPANESE = "BertJapanese"
+_BOS_EOS_WORDPIECE = "MPNet"
+_UNIGRAM_PIPELINES = {"Albert": use_uncased_pipeline, "DebertaV2": use_cased_pipeline}
+# Where no class is named, these follow from the model_type in config.json.
+_DEFAULT_CLASSES = {"albert": "Albert", "deberta-v2": "DebertaV2", "mpnet": _BOS_EOS_WORDPIECE}
 _ONLY_SUPPORTED = {
     "word_tokenizer_type": "basic",
     "subword_tokenizer_type": "wordpiece",
@@ -36,9 +41,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     """Return the settings of the vocabulary file `path`. Raise ValueError if they need code that Spanloom lacks."""
     settings: dict[str, Any] = read_json_beside(path, CONFIG_FILE)
     with suppress(InputError):  # A config.json beside a vocabulary need not be a model's.
-        if not settings.get("tokenizer_class") and (
-            name := read_json_beside(path, "config.json").get("tokenizer_class")
-        ):
+        config = {} if settings.get("tokenizer_class") else read_json_beside(path, "config.json")
+        if name := config.get("tokenizer_class") or _DEFAULT_CLASSES.get(str(config.get("model_type"))):
             settings["tokenizer_class"] = name
     if _class_name(settings) in _USES_FILE_AS_IS and path.suffix == ".json":  # Spanloom saves every tokenizer so.
         return {key: settings[key] for key in ("model_input_names",) if key in settings}
@@ -52,6 +56,11 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def frames_with_bos_and_eos(settings: dict[str, Any]) -> bool:
+    """Return whether a WordPiece vocabulary is meant for `<s> … </s>`, although it has [CLS] and [SEP] too."""
+    return _class_name(settings) == _BOS_EOS_WORDPIECE
+
+
 def _class_name(settings: dict[str, Any]) -> str:
     return str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
 
@@ -63,14 +72,16 @@ def _unsupported_setting(settings: dict[str, Any], is_whole_pipeline: bool) -> s
     if settings.get("auto_map"):
         return "a tokenizer with code of its own (auto_map)"
     name = _class_name(settings)
-    is_known = name in {"", _JAPANESE, *_USES_FILE_AS_IS, *_PLAIN_VOCABULARY}
+    is_known = name in {"", _JAPANESE, _BOS_EOS_WORDPIECE, *_UNIGRAM_PIPELINES, *_USES_FILE_AS_IS, *_PLAIN_VOCABULARY}
     if name in _SPLITS_IN_PYTHON or not (is_known or is_whole_pipeline):
         return f"the class {settings['tokenizer_class']}"
     return None
 
 
 def apply_settings(backend: Tokenizer, settings: dict[str, Any], path: Path) -> None:
-    """Where the settings conflict with the tokenizer.json at `path`, let them win, as `transformers` does."""
+    """Where the settings conflict with the tokenizer from `path`, let them win, as `transformers` does."""
+    if isinstance(backend.model, models.Unigram) and (use_pipeline := _UNIGRAM_PIPELINES.get(_class_name(settings))):
+        use_pipeline(backend, settings)
     if isinstance(backend.model, models.WordPiece) and settings.keys() - {"model_input_names"}:
         _apply_wordpiece_settings(backend, settings, path)
     add_space = settings.get("add_prefix_space")

@@ -6,10 +6,15 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from spanloom.readers.files import TextFile
-from spanloom.tokenization.tokenizer_config import CONFIG_FILE, apply_settings, read_json_beside
+from spanloom.tokenization.tokenizer_config import (
+    CONFIG_FILE,
+    apply_settings,
+    frames_with_bos_and_eos,
+    read_json_beside,
+)
 
 log = logging.getLogger(__name__)
 PAD = "<pad>"
@@ -29,18 +34,25 @@ def load_tokenizer_json(path: Path, settings: dict[str, Any]) -> Tokenizer:
 
 
 def load_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
-    """Convert a SentencePiece unigram model, for releases such as T5 1.1 and mT5 that ship no tokenizer.json."""
+    """Convert a SentencePiece unigram model, for releases such as mT5 and DeBERTa-v3 that ship no tokenizer.json."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
     proto = schema.ModelProto.FromString(path.read_bytes())
     if proto.trainer_spec.model_type != schema.TrainerSpec.UNIGRAM or not proto.pieces:
         raise ValueError("it is not a SentencePiece unigram model")
-    sentinel_count = settings.get("extra_ids", _SENTINEL_COUNT)
     pieces = [(piece.piece, piece.score) for piece in proto.pieces]
-    backend = _unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback, sentinel_count)
+    is_for_encoder = {"[CLS]", END} & dict(pieces).keys() == {"[CLS]"}
+    sentinel_count = 0 if is_for_encoder else settings.get("extra_ids", _SENTINEL_COUNT)
+    # DeBERTa-v3 has pieces for bytes, which transformers does not use.
+    byte_fallback = proto.trainer_spec.byte_fallback and not is_for_encoder
+    backend = _unigram(pieces, proto.trainer_spec.unk_id, byte_fallback, sentinel_count)
     if charsmap := proto.normalizer_spec.precompiled_charsmap:
         backend.normalizer = normalizers.Precompiled(charsmap)
     _add_tokens(backend, path)
+    if is_for_encoder:
+        special = [token for token in WORDPIECE_TOKENS.values() if backend.token_to_id(token) is not None]
+        backend.add_special_tokens([*special, "[MASK]"])  # If the file lacks it, it gets the next id.
+    apply_settings(backend, settings, path)
     return backend
 
 
@@ -89,7 +101,11 @@ def _from_wordpieces(lines: list[str], path: Path, settings: dict[str, Any]) -> 
     model = models.WordPiece(ids, unk_token="[UNK]")
     split_cjk = settings.get("tokenize_chinese_chars", True)
     backend = wordpiece_pipeline(model, bool(lowercase), bool(strip_accents), split_cjk)
-    backend.add_special_tokens([token for token in WORDPIECE_TOKENS.values() if token in ids])
+    if frames_with_bos_and_eos(settings) and {"<s>", END} <= ids.keys():
+        backend.add_special_tokens(["<s>", PAD, END, "[UNK]", AddedToken("<mask>", lstrip=True, normalized=False)])
+        backend.post_processor = processors.RobertaProcessing((END, ids[END]), ("<s>", ids["<s>"]))
+    else:
+        backend.add_special_tokens([token for token in WORDPIECE_TOKENS.values() if token in ids])
     _add_tokens(backend, path)
     return backend
 

@@ -1,16 +1,17 @@
 """Builds BERT and RoBERTa, and names their tensors as Hugging Face does."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from spanloom.models.bert.config import BertConfig
+from spanloom.models.bert.config import BertConfig, BertLikeConfig
 from spanloom.models.bert.model import BertEncoder
 from spanloom.models.encoder import EncoderModel, Pooler
-from spanloom.models.encoder_builder import EncoderBuilder
+from spanloom.models.encoder_builder import POOLED_OUTPUT, EncoderBuilder
 from spanloom.models.heads.base import HeadSettings
-from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.models.layers import ACTIVATIONS
+
+ConfigT = TypeVar("ConfigT", bound=BertLikeConfig)
 
 _ENCODER = {
     "words": "embeddings.word_embeddings",
@@ -26,26 +27,39 @@ _ENCODER = {
     "layers.{}.wo": "encoder.layer.{}.output.dense",
     "layers.{}.output_norm": "encoder.layer.{}.output.LayerNorm",
 }
-_BERT = {f"encoder.{module}": f"bert.{name}" for module, name in _ENCODER.items()} | {
-    "pooler.dense": "bert.pooler.dense",
+BERT_MASKED_LM_NAMES = {
     "heads.masked_lm": "cls.predictions",
     "heads.masked_lm.dense": "cls.predictions.transform.dense",
     "heads.masked_lm.norm": "cls.predictions.transform.LayerNorm",
     "heads.masked_lm.output": "cls.predictions.decoder",
-    "heads.next_sentence.output": "cls.seq_relationship",
 }
-_ROBERTA = {f"encoder.{module}": f"roberta.{name}" for module, name in _ENCODER.items()} | {
+ROBERTA_HEAD_NAMES = {
     "pooler.dense": "classifier.dense",
+    POOLED_OUTPUT: "classifier.out_proj",
     "heads.masked_lm": "lm_head",
     "heads.masked_lm.dense": "lm_head.dense",
     "heads.masked_lm.norm": "lm_head.layer_norm",
     "heads.masked_lm.output": "lm_head.decoder",
 }
 
+
+def encoder_names(prefix: str, changes: dict[str, str]) -> dict[str, str]:
+    """Return the names of an encoder's modules under a family's `prefix`: BERT's, with these `changes`."""
+    return {f"encoder.{module}": f"{prefix}.{name}" for module, name in (_ENCODER | changes).items()}
+
+
+_BERT_POOLED_NAMES = {"pooler.dense": "bert.pooler.dense", "heads.next_sentence.output": "cls.seq_relationship"}
+_BERT = encoder_names("bert", {}) | BERT_MASKED_LM_NAMES | _BERT_POOLED_NAMES
+_ROBERTA = encoder_names("roberta", {}) | ROBERTA_HEAD_NAMES
 _HF_CLASSES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 
 
-class BertBuilder(EncoderBuilder[BertConfig]):
+class BertLikeBuilder(EncoderBuilder[ConfigT]):
+    def extra_keys(self) -> dict[str, Any]:
+        return super().extra_keys() | ({} if self.config.token_types else {"token_types": False})
+
+
+class BertBuilder(BertLikeBuilder[BertConfig]):
     def build(self) -> EncoderModel:
         config = self.config
         rate = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
@@ -58,12 +72,6 @@ class BertBuilder(EncoderBuilder[BertConfig]):
     def hf_class(self) -> str:
         return _HF_CLASSES[self.config.model_type]
 
-    def extra_keys(self) -> dict[str, Any]:
-        return super().extra_keys() | ({} if self.config.token_types else {"token_types": False})
-
     @property
     def module_names(self) -> dict[str, str]:
-        classifier = self.config.heads.classifier
-        if self.config.is_roberta and classifier and CLASSIFIER_HEADS[classifier.kind].pooled:
-            return _ROBERTA | {"heads.classifier.output": "classifier.out_proj"}
         return _ROBERTA if self.config.is_roberta else _BERT

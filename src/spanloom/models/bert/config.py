@@ -1,7 +1,7 @@
-"""The config, presets and training defaults of BERT and RoBERTa."""
+"""The config, presets and training defaults of BERT and RoBERTa, and the keys that related families share."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -21,13 +21,19 @@ from spanloom.tasks.outputs.table import ENCODER_OUTPUTS
 from spanloom.tokenization.tokenizer import BOS_EOS, WORDPIECE, Tokenizer
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
-_ONLY_SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
 
 
-class BertConfig(ModelConfig):
-    layer_keys = ("num_hidden_layers",)
+class BertLikeConfig(ModelConfig):
+    """The keys of every family that has BERT's post-norm layers."""
 
-    model_type: Literal["bert", "roberta", "xlm-roberta", "camembert"] = "bert"
+    layer_keys: ClassVar[tuple[str, ...]] = ("num_hidden_layers",)
+    # Keys of config.json for which only one value is implemented.
+    only_supported: ClassVar[Mapping[str, Any]] = {
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+    }
+
     vocab_size: EmbeddingRows = 30522
     hidden_size: Width = 768
     num_hidden_layers: Layers = 12
@@ -36,7 +42,6 @@ class BertConfig(ModelConfig):
     hidden_act: Activation = "gelu"
     hidden_dropout_prob: Probability = 0.1
     attention_probs_dropout_prob: Probability = 0.1
-    classifier_dropout: Probability | None = None  # None: hidden_dropout_prob
     max_position_embeddings: EmbeddingRows = 512
     type_vocab_size: EmbeddingRows = 2
     initializer_range: Positive = 0.02
@@ -54,15 +59,10 @@ class BertConfig(ModelConfig):
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
-        for key, supported in _ONLY_SUPPORTED.items():
+        for key, supported in cls.only_supported.items():
             if (raw.get(key) or supported) != supported:
                 raise ValueError(f"a model with {key} = {raw[key]!r} is not supported.")
-        keys = dict(raw)
-        if keys.get("pad_token_id") is None:
-            keys["pad_token_id"] = 0 if raw.get("model_type", "bert") == "bert" else 1
-        if "model_type" not in raw and "architectures" not in raw and raw.get("hidden_act") in (None, "gelu"):
-            keys["hidden_act"] = "gelu_new"  # In Google's original code, "gelu" is the tanh approximation.
-        return super().from_json(keys).changed(token_types=raw.get(EXTRA_KEYS, {}).get("token_types", True))
+        return super().from_json(raw).changed(token_types=raw.get(EXTRA_KEYS, {}).get("token_types", True))
 
     def with_token_types_of(self, tokenizer: Tokenizer) -> Self:
         return self.changed(token_types=tokenizer.spec.token_types and self.type_vocab_size > 1)
@@ -76,13 +76,18 @@ class BertConfig(ModelConfig):
         return int(self.token_types and self.type_vocab_size > 1)
 
     @property
-    def is_roberta(self) -> bool:
-        return self.model_type != "bert"
+    def first_position(self) -> int:
+        """The row of the position embeddings that a text's first token gets."""
+        return 0
 
     @property
-    def first_position(self) -> int:
-        """RoBERTa's positions start after its padding id."""
-        return self.pad_token_id + 1 if self.is_roberta else 0
+    def has_position_embeddings(self) -> bool:
+        return True
+
+    @property
+    def projected_from(self) -> int | None:
+        """The width of the embeddings, if a linear layer maps them to `hidden_size`."""
+        return None
 
     @property
     def shape(self) -> Shape:
@@ -94,11 +99,38 @@ class BertConfig(ModelConfig):
             encoder_layers=self.num_hidden_layers,
             decoder_layers=0,
             vocabulary=self.vocab_size,
-            longest_input=self.max_position_embeddings - self.first_position,
+            longest_input=self.max_position_embeddings - self.first_position if self.has_position_embeddings else None,
+            embedding_width=self.projected_from,
         )
 
     def dropout_fields(self, rate: float) -> dict[str, Any]:
-        return {"hidden_dropout_prob": rate, "attention_probs_dropout_prob": rate, "classifier_dropout": None}
+        return {"hidden_dropout_prob": rate, "attention_probs_dropout_prob": rate}
+
+
+class BertConfig(BertLikeConfig):
+    model_type: Literal["bert", "roberta", "xlm-roberta", "camembert"] = "bert"
+    classifier_dropout: Probability | None = None  # None: hidden_dropout_prob
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> Self:
+        keys = dict(raw)
+        if keys.get("pad_token_id") is None:
+            keys["pad_token_id"] = 0 if raw.get("model_type", "bert") == "bert" else 1
+        if "model_type" not in raw and "architectures" not in raw and raw.get("hidden_act") in (None, "gelu"):
+            keys["hidden_act"] = "gelu_new"  # In Google's original code, "gelu" is the tanh approximation.
+        return super().from_json(keys)
+
+    @property
+    def is_roberta(self) -> bool:
+        return self.model_type != "bert"
+
+    @property
+    def first_position(self) -> int:
+        """RoBERTa's positions start after its padding id."""
+        return self.pad_token_id + 1 if self.is_roberta else 0
+
+    def dropout_fields(self, rate: float) -> dict[str, Any]:
+        return super().dropout_fields(rate) | {"classifier_dropout": None}
 
 
 def _preset(layers: int, width: int) -> BertConfig:

@@ -2,7 +2,7 @@
 
 import torch.nn.functional as F
 
-from spanloom.models.bert.model import BertEncoder
+from spanloom.models.bert.model import BertEncoder, Layer
 from spanloom.models.distilbert.config import DistilBertConfig
 from spanloom.models.encoder import EncoderModel, Pooler
 from spanloom.models.encoder_builder import EncoderBuilder
@@ -36,7 +36,7 @@ class DistilBertBuilder(EncoderBuilder[DistilBertConfig]):
     def build(self) -> EncoderModel:
         config = self.config
         bert = config.as_bert()
-        encoder = BertEncoder(bert, token_types=False, attention_output_dropout=False)
+        encoder = BertEncoder(bert, [Layer(bert, attention_output_dropout=False) for _ in range(config.n_layers)])
         activation = ACTIVATIONS[config.activation]
         settings = HeadSettings(config.dim, bert.layer_norm_eps, activation, config.seq_classif_dropout, config.dropout)
         return EncoderModel(config, encoder, Pooler(config.dim, F.relu), settings)

@@ -44,7 +44,7 @@ class DistilBertConfig(ModelConfig):
         return self
 
     def as_bert(self) -> BertConfig:
-        """Return the config of a BERT with the same layers."""
+        """Return the config of a BERT with the same layers, and no embeddings of token types."""
         return BertConfig(
             vocab_size=self.vocab_size,
             hidden_size=self.dim,
@@ -55,7 +55,7 @@ class DistilBertConfig(ModelConfig):
             hidden_dropout_prob=self.dropout,
             attention_probs_dropout_prob=self.attention_dropout,
             max_position_embeddings=self.max_position_embeddings,
-        )
+        ).model_copy(update={"type_vocab_size": 0})
 
     @property
     def shape(self) -> Shape:

@@ -16,9 +16,10 @@ class MaskedLmHead(Head):
 
     def __init__(self, settings: HeadSettings, embeddings: Callable[[], Tensor]) -> None:
         super().__init__()
-        self.dense = Linear(settings.width, settings.width)
-        self.norm = LayerNorm(settings.width, settings.norm_epsilon)
-        self.bias = parameter(len(embeddings()))
+        vocabulary, embedding_width = embeddings().shape
+        self.dense = Linear(settings.width, embedding_width)
+        self.norm = LayerNorm(embedding_width, settings.norm_epsilon)
+        self.bias = parameter(vocabulary)
         self.activation = settings.activation
         self.embeddings = embeddings
 
