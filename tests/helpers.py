@@ -19,17 +19,22 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.devices.hardware import Hardware
+from spanloom.models.albert.config import AlbertConfig
+from spanloom.models.architectures import architecture_of
 from spanloom.models.bert.config import BertConfig
+from spanloom.models.deberta.config import DebertaConfig
 from spanloom.models.distilbert.config import DistilBertConfig
+from spanloom.models.electra.config import ElectraConfig
 from spanloom.models.huggingface import load_model, read_config, save_pretrained
 from spanloom.models.loss import DEFAULT_LOSS
+from spanloom.models.mpnet.config import MPNetConfig
 from spanloom.models.t5.config import T5Config
 from spanloom.models.weights import fresh_model, named_tensors
 from spanloom.recipe.loading import load_recipe
 from spanloom.storage.sequences import Sequences
 from spanloom.tasks.examples import Example, Seq2SeqExamples
 from spanloom.tasks.loading import load_splits
-from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import WORDPIECE, Tokenizer
 from spanloom.tokenization.vocabulary import train_wordpiece
 from spanloom.trainer import stages
 
@@ -194,29 +199,39 @@ def prose(count, seed=0):
     return list(documents)
 
 
-TINY_BERT = BertConfig(
-    hidden_size=32,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    intermediate_size=48,
-    max_position_embeddings=66,
-    initializer_range=0.1,
-).changed(dropout_rate=0.0)
+_TINY_SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "max_position_embeddings": 66,
+    "initializer_range": 0.1,
+    "dropout_rate": 0.0,
+}
+TINY_BERT = BertConfig().changed(**_TINY_SIZES)
+_TINY_DEBERTA = DebertaConfig().changed(**_TINY_SIZES, position_buckets=8, max_relative_positions=24)
+# A row here puts a family, or a variant of one, through every test in models/test_encoders.py.
 TINY_ENCODERS = {
     "bert": TINY_BERT,
     "roberta": TINY_BERT.changed(model_type="roberta", pad_token_id=1, type_vocab_size=1),
     "xlm-roberta": TINY_BERT.changed(model_type="xlm-roberta", pad_token_id=1, type_vocab_size=1),
+    "camembert": TINY_BERT.changed(model_type="camembert", pad_token_id=1, type_vocab_size=1),
     "distilbert": DistilBertConfig(
         dim=32, n_layers=2, n_heads=4, hidden_dim=48, max_position_embeddings=66, initializer_range=0.1
     ).changed(dropout_rate=0.0),
+    "electra": ElectraConfig().changed(**_TINY_SIZES, embedding_size=16),
+    "mpnet": MPNetConfig().changed(**_TINY_SIZES),
+    "albert": AlbertConfig().changed(**_TINY_SIZES | {"num_hidden_layers": 3}, embedding_size=16),
+    "deberta-v2": _TINY_DEBERTA.changed(conv_kernel_size=3, conv_act="gelu"),
+    "deberta-v3": _TINY_DEBERTA,
 }
 
 
 def write_tiny_bert(folder, family="bert"):
-    """Write a Hugging Face folder with a masked-LM head, and the kind of vocabulary that `family` uses."""
+    """Write a Hugging Face folder with a masked-LM head, and a kind of vocabulary that `family` accepts."""
     folder.mkdir(parents=True, exist_ok=True)
     lines = [*prose(200), *(f"kind: {text}" for text, _ in sentences(100))]
-    if family != "roberta":
+    if family != "roberta" and WORDPIECE in architecture_of(TINY_ENCODERS[family]).tokenizers:
         tokenizer = train_wordpiece(lines, 110, False, False)
     else:
         trained = tokenizers.ByteLevelBPETokenizer()

@@ -25,7 +25,7 @@ OTHER_NAMES = {
     "training/settings.py": ["bert_adam", "bert"],  # the optimizer and the schedule of Google's BERT code
     "training/optimizers.py": ["bert_adam"],
     "training/schedules.py": ["bert"],
-    "tokenization/vocabulary_files.py": ["BertNormalizer", "BertPreTokenizer"],  # classes of `tokenizers`
+    "tokenization/vocabulary_files.py": ["BertNormalizer", "BertPreTokenizer", "RobertaProcessing"],  # of `tokenizers`
     # The tokenizer classes of `transformers`.
     "tokenization/tokenizer_config.py": [
         "Bert",
@@ -35,6 +35,8 @@ OTHER_NAMES = {
         "ConvBert",
         "BertJapanese",
         "BertNormalizer",
+        "Electra",
+        *("Albert", "albert", "DebertaV2", "deberta-v2", "MPNet", "mpnet"),  # with the model types that imply them
         "T5",
         "MT5",
     ],
