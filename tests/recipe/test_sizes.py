@@ -107,9 +107,10 @@ def size_limits(config):
 
 
 @pytest.mark.parametrize("config", CONFIG_CLASSES)
-def test_the_widest_model_is_refused_by_arithmetic(recipe, config, tiny_model, tiny_bert):
+def test_the_widest_model_is_refused_by_arithmetic(recipe, config, tiny_model, tiny_bert, tiny_roberta):
     name, preset = next((name, preset) for name, preset in PRESETS.items() if isinstance(preset, config))
-    model = {"preset": name, "tokenizer": tiny_model if preset.shape.decoder_layers else tiny_bert}
+    encoder_tokenizer = tiny_roberta if preset.model_type == "mpnet" else tiny_bert
+    model = {"preset": name, "tokenizer": tiny_model if preset.shape.decoder_layers else encoder_tokenizer}
     model |= size_limits(config) | dict.fromkeys(config.layer_keys, 2)
     with pytest.raises(InputError, match=r"Training needs [\d.,]+ GiB"):
         dry_run(load_recipe(recipe, {"model": model})[1])

@@ -124,7 +124,8 @@ class MemoryEstimator:
     def fixed_bytes(self, capacity: DeviceCapacity, plan: MemoryPlan) -> float:
         """Return the memory that does not depend on the batch: weights, gradients, optimizer state and their copies."""
         sizes = self._tensor_sizes
-        per_layer = sum(sizes) / (self.config.shape.encoder_layers + self.config.shape.decoder_layers)
+        shape = self.config.shape
+        per_layer = sum(sizes) / (shape.distinct_layers or shape.encoder_layers + shape.decoder_layers)
         total = 4 * sum(sizes) * (2 + self.state_copies) / (capacity.devices if plan.shard else 1)
         if plan.shard:  # The embeddings and two layers are gathered at a time, with their gradients.
             total += 8 * (2 * max(sizes) + 2 * per_layer)

@@ -12,7 +12,7 @@ def training_flops(shape: Shape, example: Example) -> int:
 def forward_flops(shape: Shape, example: Example) -> int:
     inputs = len(example.input)
     counts = example.target_counts
-    masked_lm = 2 * counts.get(MASKED_LM, 0) * shape.width * (shape.width + shape.vocabulary)
+    masked_lm = 2 * counts.get(MASKED_LM, 0) * (shape.embedding_width or shape.width) * (shape.width + shape.vocabulary)
     decoder = decoder_flops(shape, inputs, len(example.target))
     return encoder_flops(shape, inputs, sum(counts.values())) + decoder + masked_lm
 
@@ -21,8 +21,10 @@ def encoder_flops(shape: Shape, inputs: int, predictions: int = 1) -> int:
     """Include cross-attention's keys and values. With no decoder, the last layer outputs only `predictions` tokens."""
     projection, feed_forward = _matrix_sizes(shape)
     layer = 4 * projection + feed_forward + 2 * inputs * shape.attention_width
+    layer += 4 * inputs * shape.attention_width if shape.relative_scores else 0
+    embedding = ((shape.embedding_width or 0) + shape.convolution_size * shape.width) * shape.width
     skipped = 0 if shape.decoder_layers else (inputs - predictions) * (projection + feed_forward)
-    return 2 * (inputs * (shape.encoder_layers * layer + shape.decoder_layers * 2 * projection) - skipped)
+    return 2 * (inputs * (embedding + shape.encoder_layers * layer + shape.decoder_layers * 2 * projection) - skipped)
 
 
 def decoder_flops(shape: Shape, inputs: int, targets: int) -> int:

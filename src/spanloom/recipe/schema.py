@@ -32,7 +32,8 @@ _ALSO_FOR_EVALUATION = Key(in_evaluation=True, eval_override=True)
 def _parse_config_value(key: str, value: Any) -> Any:
     """Parse a key of config.json as any family would. Whether it suits the model's family is checked later."""
     expected = []
-    for field in (config.model_fields[key] for config in CONFIG_CLASSES if key in config.model_fields):
+    fields = (config.model_fields[key] for config in CONFIG_CLASSES if key in config.model_fields)
+    for field in (field for field in fields if not field.exclude):
         try:
             annotation: Any = Annotated[field.annotation, field]
             return pydantic.TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False)).validate_python(value)

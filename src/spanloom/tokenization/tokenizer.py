@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import regex
 import tokenizers
-from tokenizers import decoders, normalizers, processors
+from tokenizers import decoders, models, normalizers, processors
 
 from spanloom.errors import InputError
 from spanloom.storage.files import write_json
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _LAYOUT_CHARACTERS = ("\t", "\n")
 # Matches a piece that can continue a word: it starts with a word character of a script that has spaces.
 _WORD_PART = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
-FILES = ("tokenizer.json", "spiece.model", "vocab.txt")  # in order of preference
+FILES = ("tokenizer.json", "spiece.model", "spm.model", "vocab.txt")  # in order of preference
 _VOCABULARY_MULTIPLE = 128  # Matmul kernels are fastest on such sizes.
 
 
@@ -56,6 +56,9 @@ _BOS_EOS_TOKENS = _UNIGRAM_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "se
 UNIGRAM = TokenizerSpec("unigram", _UNIGRAM_TOKENS, f"$A {END}", f"$A {END} $B {END}")
 WORDPIECE = TokenizerSpec("wordpiece", WORDPIECE_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", True)
 BOS_EOS = TokenizerSpec("<s> … </s>", _BOS_EOS_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}")
+# The same two frames with other special tokens, as ALBERT and MPNet have them.
+CLS_SEP_UNIGRAM = WORDPIECE._replace(special_tokens=WORDPIECE_TOKENS | {"pad_token": PAD, "unk_token": UNKNOWN})
+BOS_EOS_WORDPIECE = BOS_EOS._replace(special_tokens=_BOS_EOS_TOKENS | {"unk_token": "[UNK]"})
 
 
 class Tokenizer:
@@ -65,7 +68,10 @@ class Tokenizer:
         """Use the first of the model family's `specs` that fits the vocabulary, or else infer one from the tokens."""
         vocabulary: dict[str, int] = backend.get_vocab()
         self.sentinel_ids = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
-        candidates = specs if self.sentinel_ids else [*specs, WORDPIECE, BOS_EOS]
+        self.is_wordpiece = isinstance(backend.model, models.WordPiece)
+        # MPNet's vocabulary also holds all of BERT's special tokens, so only its frame tells it apart.
+        by_frame = [BOS_EOS_WORDPIECE] if self.is_wordpiece and _sample_pair(backend).tokens[:1] == ["<s>"] else []
+        candidates = specs if self.sentinel_ids else [*specs, *by_frame, WORDPIECE, BOS_EOS, CLS_SEP_UNIGRAM]
         matches = (spec for spec in candidates if set(spec.special_tokens.values()) <= vocabulary.keys())
         self.spec = next(matches, WORDPIECE if "[CLS]" in vocabulary and not self.sentinel_ids else UNIGRAM)
         self.special_tokens = self.spec.special_tokens
@@ -122,7 +128,7 @@ class Tokenizer:
     @cached_property
     def begins_word(self) -> list[bool]:
         """Whether each id starts a word. Punctuation does, and so does every piece of a script without spaces."""
-        if self.spec.name == WORDPIECE.name:
+        if self.is_wordpiece:
             return [not piece.startswith("##") for piece in self.pieces]
         texts = self._backend.decode_batch([[id_] for id_ in range(self.size)], skip_special_tokens=False)
         pairs = zip(self.pieces, texts, strict=True)
