@@ -1,4 +1,4 @@
-"""Times Spanloom against transformers and CTranslate2 in training, decoding and start-up.
+"""Times Spanloom against transformers, peft and CTranslate2 in training, decoding and start-up.
 
 SPANLOOM_DATA=DIR python -m benchmarks.speed [ROW…]
 """
@@ -15,10 +15,11 @@ from benchmarks.racing import Contender, choose_hardware, race
 from benchmarks.startup import time_startups
 from benchmarks.tables import format_median, print_header, print_row
 from benchmarks.training import TrainingWorkload
-from benchmarks.workloads import BERT, T5
+from benchmarks.workloads import BERT, T5, T5_BASE
 from spanloom.models.architectures import PRESETS
 from spanloom.models.config import Classifier, Heads
-from spanloom.planning.flops import training_flops
+from spanloom.models.tuning_settings import LoraSettings, Tuning
+from spanloom.planning.tuned_flops import training_flops_of
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 
@@ -35,6 +36,7 @@ TRAINING_ROWS = {
     "t5": TrainingRow("Pre-train T5 1.1 small", 8, 1),
     "bert": TrainingRow("Pre-train bert-base", 32, 1),
     "sst2": TrainingRow("Fine-tune bert-base, SST-2", 32, 4),
+    "lora": TrainingRow("LoRA on t5-base, mixture", 64, 4),
 }
 # The data set and the number of beams.
 DECODING_ROWS = {"wmt": ("WMT", 1), "cnn": ("CNN/DailyMail", 1), "rte": ("RTE", 1), "beam": ("WMT", 4)}
@@ -56,8 +58,10 @@ def training_workload(row: str, options: argparse.Namespace, folder: Path) -> Tr
         batches = workloads.wikipedia_batches(T5, batch_size, steps, folder)
         return workload(options.model or "t5-1.1-small", "adafactor", grouped_batches=batches, dropout=0.0)
     tokenizer = find_tokenizer(T5)
-    tasks = workloads.mixture_tasks(tokenizer) if row == "mixture" else workloads.circa_tasks(tokenizer)
+    tasks = workloads.circa_tasks(tokenizer) if row == "circa" else workloads.mixture_tasks(tokenizer)
     batches = workloads.length_grouped_batches(tasks, batch_size, steps)
+    if row == "lora":
+        return workload(options.model or T5_BASE, "adamw", grouped_batches=batches, lora=LoraSettings(rank=8))
     return workload(options.model or T5, "adafactor", grouped_batches=batches)
 
 
@@ -74,7 +78,7 @@ def compare_training(row: str, options: argparse.Namespace, folder: Path) -> Non
 
     config = PRESETS.get(workload.model) or find_model(workload.model).config
     tokens = sum(len(example.input) + len(example.target) for example in workload.examples)
-    flops = sum(training_flops(config.shape, example) for example in workload.examples)
+    flops = sum(map(training_flops_of(config.changed(tuning=Tuning(lora=workload.lora))), workload.examples))
     for name, result in results.items():
         seconds = median(result.seconds)
         title = ""

@@ -18,9 +18,10 @@ from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
 from spanloom.models.architectures import PRESETS
 from spanloom.models.config import Heads
-from spanloom.models.huggingface import load_model
-from spanloom.models.weights import fresh_model, named_tensors
+from spanloom.models.tuning_settings import LoraSettings, Tuning
+from spanloom.models.weights import fresh_model, model_from_tensors, trained_tensors
 from spanloom.runs.position import Position
+from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, NEXT_SENTENCE, Example
 from spanloom.training.batches import new_phase
@@ -43,6 +44,7 @@ class TrainingWorkload:
     grouped_batches: list[list[Example]]  # one pass over the examples, grouped by length
     heads: Heads | None = None  # for an encoder
     dropout: float = 0.1
+    lora: LoraSettings | None = None  # on every matrix of every layer
 
     @property
     def steps(self) -> int:
@@ -75,12 +77,13 @@ class TrainingWorkload:
 def train_spanloom(workload: TrainingWorkload) -> Iterator[None]:
     """Train with the loop of `spanloom run`, which chooses the layout, compilation and micro-batch size itself."""
     hardware = Hardware.choose(HardwareSettings(device=workload.device, precision=workload.precision))
+    keys = {"dropout_rate": workload.dropout, "tuning": Tuning(lora=workload.lora)}
     if workload.model in PRESETS:
-        model = fresh_model(PRESETS[workload.model].changed(dropout_rate=workload.dropout), 0, hardware.device)
+        model = fresh_model(PRESETS[workload.model].changed(**keys), 0, hardware.device)
     else:
         source = find_model(workload.model)
-        config = source.config.changed(dropout_rate=workload.dropout, heads=workload.heads or source.config.heads)
-        model = load_model(source.folder, config, hardware.device)
+        config = source.config.changed(**keys, heads=workload.heads or source.config.heads)
+        model = model_from_tensors(config, InitialModel(source, config, source.tokenizer).tensors(0), hardware.device)
     settings = TrainSettings(
         task="all",
         steps=10**9,
@@ -93,7 +96,7 @@ def train_spanloom(workload: TrainingWorkload) -> Iterator[None]:
     estimator = MemoryEstimator(model.config, max(order.longest), optimizer_state_copies)
     memory_plan = estimator.plan_memory(DeviceCapacity.of(hardware), HardwareSettings())
     phase = new_phase(settings, order, hardware, memory_plan.micro_batch_tokens)
-    optimizer = new_optimizer(named_tensors(model), settings.optimizer)
+    optimizer = new_optimizer(trained_tensors(model), settings.optimizer)
     for _ in train(model, optimizer, phase, engine_for(hardware), 0, Position()):
         yield
 
@@ -108,11 +111,17 @@ def train_transformers_t5(workload: TrainingWorkload, is_grouped: bool, compile:
         model = T5ForConditionalGeneration(T5Config(**keys, attn_implementation="sdpa"))
     else:
         model = T5ForConditionalGeneration.from_pretrained(workload.model, dropout_rate=workload.dropout)
+    if lora := workload.lora:
+        from peft import LoraConfig, get_peft_model
+
+        options = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
+        model = get_peft_model(model, LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules="all-linear", **options))
     model.to(workload.device).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if workload.optimizer == "adafactor":
-        optimizer = Adafactor(model.parameters(), lr=workload.learning_rate, scale_parameter=False, relative_step=False)
+        optimizer = Adafactor(parameters, lr=workload.learning_rate, scale_parameter=False, relative_step=False)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=workload.learning_rate, fused=True)
+        optimizer = torch.optim.AdamW(parameters, lr=workload.learning_rate, fused=True)
     forward = torch.compile(model, dynamic=True) if compile else model
 
     for batch in workload.batches(is_grouped):

@@ -24,6 +24,7 @@ from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tokenization.tokenizer import Tokenizer
 
 T5 = "google-t5/t5-small"
+T5_BASE = "google-t5/t5-base"
 BERT = "google-bert/bert-base-uncased"
 BATCHES_PER_POOL = 50  # transformers' LengthGroupedSampler sorts this many batches at a time.
 

@@ -32,7 +32,8 @@ def export(
         out: Where to write. A folder must not exist yet, or be empty.
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         shard_gb: The largest size of one weight file, in gigabytes.
-        format: "hf" writes a plain Hugging Face folder.
+        format: "hf" writes a plain Hugging Face folder, with any adapters merged. "adapter" writes only those of a
+            LoRA run, with its head, for the peft library.
     """
     check_format(format)
     if not 0 < shard_gb <= 1e6:

@@ -12,7 +12,7 @@ def load(
     """Open a model, and return an object with the methods `predict`, `probabilities` and `predict_file`.
 
     Args:
-        model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
+        model: The folder of a run, a checkpoint, a model or a LoRA adapter; or a name on the Hugging Face hub.
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         task: The task whose input template and labels to use, for a model that was trained on several.
         progress: Draws progress bars. By default there are none.

@@ -21,10 +21,12 @@ from spanloom.models.weights import allocate_empty, build_on_meta
 _GATHERED_FILE_BYTES = 2 * 10**9  # the size of each file, when rank 0 gathers and writes all shards
 
 
-def allocate_model(config: ModelConfig, hardware: Hardware, shard: bool) -> Model:
-    """Return a model with uninitialized memory for this rank's part of the weights."""
+def allocate_model(
+    config: ModelConfig, hardware: Hardware, shard: bool, shared: Mapping[str, Tensor] | None = None
+) -> Model:
+    """Return a model with uninitialized memory for this rank's part of the weights. If whole, it may use `shared`."""
     if not shard:
-        return allocate_empty(config, hardware.device)
+        return allocate_empty(config, hardware.device, shared)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

@@ -1,5 +1,6 @@
 """One rank's model, optimizer and batches. Every rank has a Worker, and all ranks call each method together."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -22,7 +23,7 @@ from spanloom.evaluation.encoder_runner import Runner, make_runner
 from spanloom.models.config import ModelConfig
 from spanloom.models.model import Model
 from spanloom.models.tensor_files import LazyTensors
-from spanloom.models.weights import named_tensors
+from spanloom.models.weights import named_tensors, trained_tensors
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
 from spanloom.recipe.schema import Recipe
@@ -76,8 +77,20 @@ class Worker:
         self.models.pop(slot, None)  # Free the old model's memory first.
         self._tokenizer = tokenizer
         check_weights_fit(config, self.hardware, shard)
-        self.models[slot] = sharding.allocate_model(config, self.hardware, shard)
-        self._load_tensors(named_tensors(self.models[slot]), manifest, "weights", values)
+        frozen = {}  # A run's checkpoints differ only in the weights that train, so they share the others.
+        if not shard and TRAINED in self.models and self.models[TRAINED].config == config:
+            loaded = named_tensors(self.models[TRAINED])
+            frozen = {name: tensor for name, tensor in loaded.items() if not tensor.requires_grad}
+        self.models[slot] = sharding.allocate_model(config, self.hardware, shard, frozen)
+        tensors = {name: tensor for name, tensor in named_tensors(self.models[slot]).items() if name not in frozen}
+        self._load_tensors(tensors, manifest, "weights", values)
+
+    def release(self) -> None:
+        """Free the models and the optimizer, once nothing is left to train or to score."""
+        self._runners.clear()
+        self.models.clear()
+        del self._steps, self.optimizer
+        gc.collect()
 
     def evaluate(self, slot: str, function: Callable[[Runner, Any], Any], batches: Sequence[Any]) -> list[Any]:
         """Call `function` on this rank's batch, if there is one. Return the result, or the error, for every batch."""
@@ -107,7 +120,7 @@ class Worker:
             problem = str(error)
         phase_index = sum(phase.last < job.position.step for phase in phase_ranges(job.recipe.train))
         settings = job.recipe.train[phase_index].optimizer
-        self.optimizer = new_optimizer(named_tensors(self.models[TRAINED]), settings, self._group)
+        self.optimizer = new_optimizer(trained_tensors(self.models[TRAINED]), settings, self._group)
         return [f"Rank {rank} can't train: {text}" for rank, text in enumerate(self._group.all_gather(problem)) if text]
 
     def restore_optimizer(self, names: list[str], manifest: ManifestFile, *, values: LazyTensors | None = None) -> None:
@@ -121,11 +134,12 @@ class Worker:
         return next(self._steps, None)
 
     def is_finite(self) -> bool:
-        sums = (sharding.local_shard(tensor).detach().sum() for tensor in self.models[TRAINED].parameters())
+        sums = (sharding.local_shard(tensor).detach().sum() for tensor in self.optimizer.parameters.values())
         return all(self._group.all_gather(all(total.isfinite() for total in sums)))
 
-    def save(self, folder: Path) -> None:
-        sharding.save(named_tensors(self.models[TRAINED]), folder / "weights", self._group)
+    def save(self, folder: Path, with_frozen: bool) -> None:
+        weights = named_tensors(self.models[TRAINED]) if with_frozen else self.optimizer.parameters
+        sharding.save(weights, folder / "weights", self._group)
         sharding.save(self.optimizer.state_tensors(), folder / "optimizer", self._group)
 
     def held_bytes(self) -> list[int]:
@@ -167,7 +181,7 @@ class Worker:
                 log.info("%s begins, on %s%s.", steps.key, settings.task, f", with {restarts}" if restarts else "")
                 if "optimizer" in (settings.restart or ()):
                     self.optimizer.state.clear()  # Free the old state before the new one is allocated.
-                    self.optimizer = new_optimizer(named_tensors(model), settings.optimizer, self._group)
+                    self.optimizer = new_optimizer(trained_tensors(model), settings.optimizer, self._group)
             self.optimizer.settings = settings.optimizer
             order = DataOrder(examples, mix, recipe.seed)
             phase = new_phase(settings, order, self.hardware, job.memory.micro_batch_tokens)

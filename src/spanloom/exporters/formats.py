@@ -11,7 +11,7 @@ from spanloom.runs.provenance import Provenance
 from spanloom.sources.initial_model import InitialModel
 
 # Each is a function of a folder and an `Export`. It is imported on first use, since it may need an optional package.
-FORMATS = {"hf": "spanloom.exporters.huggingface:write"}
+FORMATS = {"hf": "spanloom.exporters.huggingface:write", "adapter": "spanloom.exporters.adapter:write"}
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def _with_unit_stride(x: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # Only the weight's gradient reads x.
         return matmul(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
 
     @staticmethod

@@ -63,7 +63,8 @@ class _SlicedLoss(torch.autograd.Function):
                 grad_bias += grad_logits.sum(0)
             grad_logits = grad_logits.to(x.dtype)
             losses.append(loss)
-            grad_x.append(matmul(grad_logits, matrix))
+            if ctx.needs_input_grad[0]:
+                grad_x.append(matmul(grad_logits, matrix))
             if not ctx.needs_input_grad[1]:  # The output layer is frozen.
                 continue
             if grad_weight is None:
@@ -72,7 +73,7 @@ class _SlicedLoss(torch.autograd.Function):
                 matmul(grad_logits.T, rows, add_to=grad_weight)
             else:
                 grad_weight += grad_logits.T @ rows
-        ctx.save_for_backward(torch.cat(grad_x), grad_weight, grad_bias)
+        ctx.save_for_backward(torch.cat(grad_x) if grad_x else None, grad_weight, grad_bias)
         return torch.stack(losses).sum()
 
     @staticmethod
@@ -80,7 +81,8 @@ class _SlicedLoss(torch.autograd.Function):
         grad_x, grad_weight, grad_bias = ctx.saved_tensors
         if grad_weight is not None:  # It is as large as the embedding, so it is scaled in place where that is allowed.
             grad_weight = grad_weight * scale if torch.compiler.is_compiling() else grad_weight.mul_(scale)
-        return grad_x * scale, grad_weight, None if grad_bias is None else grad_bias * scale, None, None, None
+        grad_x, grad_bias = (None if grad is None else grad * scale for grad in (grad_x, grad_bias))
+        return grad_x, grad_weight, grad_bias, None, None, None
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:

@@ -88,7 +88,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def open_weights(folder: Path) -> LazyTensors:
-    return open_tensor_files(_weight_files(folder))
+    """A checkpoint's files stay open, since its run may delete them at any time."""
+    return open_tensor_files(_weight_files(folder), keep_open=(folder / "weights").is_dir())
 
 
 def open_pickles(folder: Path) -> LazyTensors:
@@ -108,8 +109,12 @@ def _load_pickle(path: Path) -> PickledTensors:
     return tensors
 
 
-def open_tensor_files(paths: Iterable[Path]) -> LazyTensors:
-    """Open safetensors or pickled files. Slices of one tensor that several ranks wrote are concatenated."""
+def open_tensor_files(paths: Iterable[Path], keep_open: bool = True) -> LazyTensors:
+    """Open safetensors or pickled files. Slices of one tensor that several ranks wrote are concatenated.
+
+    What has been read of an open file stays mapped, and counts as the process's memory. Without `keep_open`, a
+    safetensors file is mapped anew for each tensor, so that loading a model does not take twice its size.
+    """
     tensors: LazyTensors = {}
     slices: dict[str, list[_Slice]] = {}
     for path in paths:
@@ -121,13 +126,18 @@ def open_tensor_files(paths: Iterable[Path]) -> LazyTensors:
             file = safe_open(path, "pt")
             metadata = json.loads((file.metadata() or {}).get(_SLICE_METADATA, "{}"))
             for name in file.keys():  # noqa: SIM118
-                tensors[name] = partial(file.get_tensor, name)
+                tensors[name] = partial(file.get_tensor, name) if keep_open else partial(_read_tensor, path, name)
                 if name in metadata:
                     slices.setdefault(name, []).append((metadata[name].get("saved_offsets", []), tensors[name]))
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise InputError(f"{path} is not a file of plain tensors; is it damaged or cut short? ({reason})") from None
     return tensors | {name: partial(_concatenate, parts) for name, parts in slices.items() if len(parts) > 1}
+
+
+def _read_tensor(path: Path, name: str) -> Tensor:
+    tensor: Tensor = safe_open(path, "pt").get_tensor(name)
+    return tensor
 
 
 def _concatenate(slices: list[_Slice]) -> Tensor:

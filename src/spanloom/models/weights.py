@@ -1,5 +1,6 @@
 """Creates a model of any family, and gives its parameters their values."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -8,19 +9,35 @@ from torch import Tensor, nn
 from spanloom.batching.order import derive_seed
 from spanloom.models.builder import builder_for
 from spanloom.models.config import ModelConfig
+from spanloom.models.lora import initial_adapter, is_adapter_tensor
 from spanloom.models.model import Model
 from spanloom.models.tensor_files import LazyTensors
+from spanloom.models.tuning import apply_tuning
 
 _NEW_TOKEN_SPREAD = 0.5  # times the known tokens' deviation: enough to tell new tokens apart from the first step
 
 
 def build_on_meta(config: ModelConfig) -> Model:
-    return builder_for(config).build()
+    """Return the model with the adapters and the frozen weights that its config asks for."""
+    return apply_tuning(builder_for(config).build())
 
 
 def named_tensors(model: Model) -> dict[str, nn.Parameter]:
     """Return every parameter by its Hugging Face name. Checkpoints use these names, for optimizer state too."""
-    return builder_for(model.config).named_tensors(model)
+    builder = builder_for(model.config)
+
+    def name_of(path: str) -> str:
+        module, _, role = path.rpartition(".")
+        if is_adapter_tensor(suffix := f".{role}.weight"):
+            return builder.tensor_name(f"{module}.weight").removesuffix(".weight") + suffix
+        return builder.tensor_name(path)
+
+    return {name_of(path): tensor for path, tensor in model.named_parameters()}
+
+
+def trained_tensors(model: Model) -> dict[str, nn.Parameter]:
+    """Return the parameters that are not frozen, by name."""
+    return {name: tensor for name, tensor in named_tensors(model).items() if tensor.requires_grad}
 
 
 def meta_tensors(config: ModelConfig) -> dict[str, nn.Parameter]:
@@ -29,14 +46,23 @@ def meta_tensors(config: ModelConfig) -> dict[str, nn.Parameter]:
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(tensor.numel() for tensor in build_on_meta(config).parameters())
+    """Count the parameters of the model as it is exported, with any adapters merged."""
+    return sum(tensor.numel() for tensor in builder_for(config).build().parameters())
 
 
-def allocate_empty(config: ModelConfig, device: torch.device) -> Model:
-    """Return a model whose parameters have memory but no values yet."""
+def trained_count(config: ModelConfig) -> int:
+    return sum(tensor.numel() for tensor in build_on_meta(config).parameters() if tensor.requires_grad)
+
+
+def allocate_empty(config: ModelConfig, device: torch.device, shared: Mapping[str, Tensor] | None = None) -> Model:
+    """Return a model whose parameters have memory but no values yet, except those `shared` with another, by name."""
     model = build_on_meta(config)
-    empty = {name: torch.empty(tensor.shape, device=device) for name, tensor in model.named_parameters()}
-    model.load_state_dict(empty, assign=True)
+    shared = shared or {}
+    tensors = {
+        path: shared[name].detach() if name in shared else torch.empty(tensor.shape, device=device)
+        for (path, tensor), name in zip(model.named_parameters(), named_tensors(model), strict=True)
+    }
+    model.load_state_dict(tensors, assign=True)
     return model
 
 
@@ -50,7 +76,10 @@ def model_from_tensors(config: ModelConfig, tensors: LazyTensors, device: torch.
 
 def initial_tensors(config: ModelConfig, seed: int) -> LazyTensors:
     draw = builder_for(config).initial_weights
-    return {name: partial(draw, name, tensor.shape, seed) for name, tensor in meta_tensors(config).items()}
+    return {
+        name: partial(initial_adapter if is_adapter_tensor(name) else draw, name, tensor.shape, seed)
+        for name, tensor in meta_tensors(config).items()
+    }
 
 
 def fresh_model(config: ModelConfig, seed: int, device: torch.device) -> Model:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,15 +13,23 @@ from spanloom.errors import SettingError
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
+from spanloom.models.weights import meta_tensors, parameter_count
 from spanloom.planning.corpus_data import CorpusData, open_corpus
 from spanloom.planning.data_checks import check_overlap
-from spanloom.planning.flops import training_flops
 from spanloom.planning.heads import add_heads
 from spanloom.planning.phase_keys import renumber_phase_keys, started_phase_keys
-from spanloom.planning.run_checks import check_corpus_use, check_schedule
+from spanloom.planning.run_checks import check_corpus_use, check_schedule, required_disk_bytes
 from spanloom.planning.task_data import TaskData
+from spanloom.planning.tuned_flops import training_flops_of
+from spanloom.planning.tuning import with_tuning
 from spanloom.progress import Progress
-from spanloom.recipe.defaults import is_pretraining, model_settings, with_data_defaults, with_family_defaults
+from spanloom.recipe.defaults import (
+    for_tuning,
+    is_pretraining,
+    model_settings,
+    with_data_defaults,
+    with_family_defaults,
+)
 from spanloom.recipe.derived import with_derived_marks, without_derived_values
 from spanloom.recipe.document import Keys
 from spanloom.recipe.schema import Recipe
@@ -30,9 +39,11 @@ from spanloom.runs.provenance import Provenance
 from spanloom.runs.trained_rows import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel, find_initial_model, recipe_config, with_added_characters
 from spanloom.sources.model_source import ModelSource
+from spanloom.sources.tuning_record import TuningRecord
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
+from spanloom.tasks.examples import Example
 from spanloom.tasks.loading import PriorReading, load_splits
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split
@@ -105,7 +116,7 @@ class Plan:
         examples = self.order(phase).examples(0, sample_size)
         inputs = sum(len(example.input) for example in examples)
         targets = sum(len(example.target) for example in examples)
-        flops = sum(training_flops(self.initial_model.config.shape, example) for example in examples)
+        flops = sum(map(self._training_flops, examples))
         scale = (phase.batch_size or max(1, (phase.batch_tokens or 0) * sample_size / inputs - 0.5)) / sample_size
         return scale * (inputs + targets), scale * flops
 
@@ -114,6 +125,33 @@ class Plan:
         longest = max((max(self.order(phase).longest) for phase in self.recipe.train), default=512)
         uses_adam = any(phase.optimizer.name != "adafactor" for phase in self.recipe.train)
         return MemoryEstimator(self.initial_model.config, longest, state_copies=2 if uses_adam else 0)
+
+    @cached_property
+    def tuning_record(self) -> TuningRecord | None:
+        """What each checkpoint records of its frozen weights, or None if all weights train."""
+        config = self.initial_model.config
+        source = self.initial_model.source
+        if not config.tuning.is_partial:
+            return None
+        name = model_settings(self.recipe).source
+        base = source.base if source and self.is_resumed else source
+        pin = base.pinned_as(name) if base and name else None
+        return TuningRecord(base=pin, heads=config.heads, lora=config.tuning.lora)
+
+    @property
+    def saves_frozen_weights(self) -> bool:
+        """Whether there is no base model from which they could be read again."""
+        return not model_settings(self.recipe).source
+
+    @cached_property
+    def checkpoint_weight_bytes(self) -> int:
+        tensors = meta_tensors(self.initial_model.config).values()
+        return sum(tensor.nbytes for tensor in tensors if tensor.requires_grad or self.saves_frozen_weights)
+
+    def disk_bytes(self, optimizer_bytes: int, saved: int, steps_left: int) -> int:
+        """Return the space needed for the export and for further checkpoints, when `saved` of those exist already."""
+        checkpoints = required_disk_bytes(self.recipe, self.checkpoint_weight_bytes, optimizer_bytes, saved, steps_left)
+        return checkpoints + 4 * parameter_count(self.initial_model.config)
 
     @property
     def flops_per_token(self) -> float:
@@ -176,6 +214,7 @@ class Plan:
             task.check(self.initial_model.tokenizer)
         check_overlap({name: task.splits for name, task in self._tables.items()})
         family = architecture_of(self.initial_model.config)
+        family = family._replace(defaults=for_tuning(family.defaults, self.initial_model.config.tuning))
         epochs_by_task: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
         for phase, steps in zip(self.recipe.train, self.phase_ranges, strict=True):
             check_schedule(phase, steps, is_pretraining(phase, self.recipe), family)
@@ -192,6 +231,10 @@ class Plan:
                 "The model has trained on this corpus with this seed, and would get the same examples and noise again. "
                 "Choose another `seed`, or add steps to the run that made the model."
             )
+
+    @cached_property
+    def _training_flops(self) -> Callable[[Example], float]:
+        return training_flops_of(self.initial_model.config)
 
     @property
     def _tables(self) -> dict[str, TaskData]:
@@ -252,6 +295,7 @@ def make_plan(
     recipe = recipe.model_copy(update={"tasks": recipe.tasks | {name: task.settings for name, task in tasks.items()}})
     if not architecture_of(model.config).generates:
         model, tasks = add_heads(model, tasks, is_resumed=bool(resumed))
+    model = with_tuning(model, model_settings(recipe), is_resumed=bool(resumed))
 
     plan = Plan(recipe, model, tasks, prior_readings, is_resumed=bool(resumed))
     _require_data(plan)

@@ -68,7 +68,7 @@ def check_corpus_use(tasks: Mapping[str, CorpusSettings], epochs: Mapping[str, f
 
 
 def required_disk_bytes(recipe: Recipe, weight_bytes: int, optimizer_bytes: int, saved: int, steps_left: int) -> int:
-    """Return the space needed for further checkpoints and the export, when `saved` checkpoints exist already."""
+    """Return the space needed for further checkpoints, when `saved` checkpoints exist already."""
     assert recipe.evaluate.every is not None
     keep = recipe.checkpoints.keep
     phases = len(recipe.train)
@@ -78,7 +78,7 @@ def required_disk_bytes(recipe: Recipe, weight_bytes: int, optimizer_bytes: int,
     max_on_disk = keep.last + keep.best + phases + (steps_left // keep.every if keep.every else 0)
     count = min(saves_left + phases - 1, max(1, max_on_disk - saved))
     with_optimizer = min(count, keep.optimizer + phases) if keep.optimizer else count
-    return (count + 1) * weight_bytes + with_optimizer * optimizer_bytes
+    return count * weight_bytes + with_optimizer * optimizer_bytes
 
 
 def check_disk(needed_bytes: int, folder: Path) -> None:

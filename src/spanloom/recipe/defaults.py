@@ -10,6 +10,7 @@ from spanloom.evaluation.averages import AVERAGE
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig, PhaseDefaults, TrainingDefaults
 from spanloom.models.released import STARTER_MODEL
+from spanloom.models.tuning_settings import Tuning
 from spanloom.recipe.schema import ModelSettings, Recipe
 from spanloom.recipe.task_adaptation import adapt_tasks
 from spanloom.settings import MAX_COUNT
@@ -21,6 +22,8 @@ from spanloom.training.settings import OptimizerSettings, Stage, TrainSettings
 _BATCH_SIZE = 32
 _EPOCHS = 3
 _CHECKPOINTS_PER_RUN = 10
+_LORA_RATE_FACTOR = 10  # times the rate of training all weights
+_MAX_TUNING_RATE = 1e-3  # for adapters, and for a head that trains alone
 
 
 def model_settings(recipe: Recipe) -> ModelSettings:
@@ -32,8 +35,8 @@ def model_settings(recipe: Recipe) -> ModelSettings:
 
 def with_family_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
     """Fill in the defaults of the model's family, and all others that do not depend on the data."""
-    defaults = architecture_of(config).defaults
     model = model_settings(recipe)
+    defaults = for_tuning(architecture_of(config).defaults, model.tuning)
     phases: list[TrainSettings] = []
     for index, phase in enumerate(recipe.train):
         key = phase_key(index, len(recipe.train))
@@ -105,6 +108,24 @@ def with_data_defaults(
         "log": recipe.log.model_copy(update={"every": recipe.log.every or (10 if total_steps > 100 else 1)}),
     }
     return recipe.model_copy(update={"train": phases} | sections)
+
+
+def for_tuning(defaults: TrainingDefaults, tuning: Tuning) -> TrainingDefaults:
+    """Return a family's defaults with the higher rates that adapters, or a head on a frozen body, need."""
+    if not tuning.lora and not tuning.freeze.body:
+        return defaults
+    factor = _LORA_RATE_FACTOR if tuning.lora else math.inf
+
+    def adjusted(phase: PhaseDefaults) -> PhaseDefaults:
+        return phase._replace(
+            adam_rate=min(round(factor * phase.adam_rate, 12), _MAX_TUNING_RATE),
+            adafactor_rate=min(round(factor * phase.adafactor_rate, 12), _MAX_TUNING_RATE),
+            scale_parameter=False,  # A rate relative to a tensor's size would hardly move one that starts at zero.
+            rate_tolerance=max(phase.rate_tolerance, 10),
+            unstable_rate=math.inf,
+        )
+
+    return defaults._replace(fine_tuning=adjusted(defaults.fine_tuning), pretraining=adjusted(defaults.pretraining))
 
 
 def is_pretraining(phase: TrainSettings, recipe: Recipe) -> bool:

@@ -11,6 +11,7 @@ from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import suggest
 from spanloom.evaluation.settings import EvaluateSettings
 from spanloom.models.architectures import CONFIG_CLASSES, CONFIG_KEYS, preset_name
+from spanloom.models.tuning_settings import FreezeSettings, LoraSettings, Tuning
 from spanloom.runs.scores import file_stem
 from spanloom.runs.settings import CheckpointSettings, DivergenceSettings, LogSettings
 from spanloom.settings import INTEGER, Free, Guarded, Key, Natural, Settings, invalid_key
@@ -51,6 +52,8 @@ class ModelSettings(Settings):
     tokenizer: Annotated[str | None, Key(resume="fixed", path="model")] = None  # None: the model's or its family's
     # Loading replaces this file with a preset and the file's keys, so it is always None after validation.
     config: Annotated[str | None, Key(resume="fixed", path="data", replaces=("from", "preset"))] = None
+    lora: Annotated[LoraSettings | None, Key(resume="fixed", short_for="rank")] = None
+    freeze: Annotated[FreezeSettings | None, Key(resume="fixed", short_for="layers")] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +78,10 @@ class ModelSettings(Settings):
         if bool(self.source) == bool(self.preset):
             raise ValueError("give either `from`, a model to start from, or `preset`, a size with fresh weights.")
         return self
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(lora=self.lora, freeze=self.freeze or FreezeSettings())
 
     @property
     def config_keys(self) -> dict[str, Any]:

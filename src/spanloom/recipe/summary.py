@@ -1,5 +1,6 @@
 """Describes the settings that matter most in a few short lines, for the start of a run."""
 
+from spanloom.models.tuning_settings import Tuning
 from spanloom.recipe.defaults import model_settings
 from spanloom.recipe.schema import Recipe
 from spanloom.training.phases import phase_key
@@ -10,7 +11,8 @@ def summarize(recipe: Recipe) -> list[str]:
     """Return a line for the model, one for each phase, and one for validation. All defaults must be filled in."""
     model = model_settings(recipe)
     name = model.source or f"{model.preset} with fresh weights"
-    lines = [f"model: {name}, dropout {model.config_keys['dropout_rate']:g}, seed {recipe.seed}"]
+    parts = [name, *_describe_tuning(model.tuning), f"dropout {model.config_keys['dropout_rate']:g}"]
+    lines = [f"model: {', '.join(parts)}, seed {recipe.seed}"]
     for index, phase in enumerate(recipe.train):
         lines.append(f"{phase_key(index, len(recipe.train))}: {_describe_phase(phase)}")
     validation = f"every {recipe.evaluate.every:,} steps, selecting by {recipe.evaluate.select}"
@@ -18,6 +20,19 @@ def summarize(recipe: Recipe) -> list[str]:
         unit = " steps" if recipe.checkpoints.steps else ""
         validation += f", with a checkpoint then and every {recipe.checkpoints.every}{unit}"
     return [*lines, f"evaluate: {validation}"]
+
+
+def _describe_tuning(tuning: Tuning) -> list[str]:
+    parts = []
+    if lora := tuning.lora:
+        parts.append(f"LoRA of rank {lora.rank} on {' and '.join(lora.targets)} matrices")
+    if tuning.freeze.body:
+        return [*parts, "frozen body"]
+    if tuning.freezes_embeddings != bool(lora):
+        parts.append("frozen embeddings" if tuning.freezes_embeddings else "trained embeddings")
+    if layers := tuning.freeze.layers:
+        parts.append(f"{layers} frozen {'layer' if layers == 1 else 'layers'}")
+    return parts
 
 
 def _describe_phase(phase: TrainSettings) -> str:

@@ -1,7 +1,7 @@
 """Finds the weights, config and tokenizer that training starts from."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
@@ -9,6 +9,7 @@ from spanloom.errors import InputError, SettingError, quote, suggest
 from spanloom.models.architectures import PRESETS, architecture_of
 from spanloom.models.config import ModelConfig
 from spanloom.models.tensor_files import LazyTensors
+from spanloom.models.tuning_settings import Tuning
 from spanloom.models.weights import initial_tensors, with_added_tokens
 from spanloom.recipe.schema import ModelSettings
 from spanloom.settings import first_validation_error
@@ -27,15 +28,22 @@ class InitialModel:
     config: ModelConfig
     tokenizer: Tokenizer
     before_added_tokens: "InitialModel | None" = None  # this model before `tokenizer.add`, if that added any
+    continues_adapters: bool = False  # The source is this run's checkpoint, whose adapters are not to be merged.
 
     def tensors(self, seed: int) -> LazyTensors:
-        """Return the weights. Those that the source lacks are initialized from `seed`."""
+        """Return the weights. Those that the source lacks, such as new adapters, are initialized from `seed`."""
         if not self.source:
             return initial_tensors(self.config, seed)
         if original := self.before_added_tokens:
             added_ids = range(original.tokenizer.size, self.tokenizer.size)
-            return with_added_tokens(original.tensors(seed), self.config, added_ids, seed)
-        return self.source.tensors(self.config, seed)
+            stored = with_added_tokens(original.tensors(seed), self.config, added_ids, seed)
+        else:
+            stored = self.source.tensors(self.config, seed, merged=not self.continues_adapters)
+        return initial_tensors(self.config, seed) | stored if self.config.tuning.lora else stored
+
+    def merged(self) -> "InitialModel":
+        """Return the plain model that the source amounts to, with its adapters added to the weights."""
+        return replace(self, config=self.config.changed(tuning=Tuning()), continues_adapters=False)
 
 
 def recipe_config(settings: ModelSettings, resumed: ModelSource | None = None) -> ModelConfig:
@@ -60,7 +68,7 @@ def find_initial_model(
 ) -> InitialModel:
     """Return the `resumed` checkpoint, or else the recipe's model. A preset defaults to the corpus's tokenizer."""
     keys = settings.config_keys
-    if resumed:  # A checkpoint is self-contained, so resuming needs neither the hub nor the original model's folder.
+    if resumed:  # Resuming needs the original model only for frozen weights, which the checkpoint finds itself.
         vocab_size = max(keys.get("vocab_size", 0), resumed.config.vocab_size)  # `tokenizer.add` may have raised it.
         return InitialModel(resumed, resumed.config.changed(**keys | {"vocab_size": vocab_size}), resumed.tokenizer)
     preset = settings.preset or ""

@@ -51,7 +51,7 @@ class Checkpointer:
         return settings.seconds is not None and time.monotonic() - self._last_save_time >= settings.seconds
 
     def save(self, needs_validation: bool) -> None:
-        needed = sum(self._trainer.state_bytes)
+        needed = self._trainer.checkpoint_bytes
         free = free_bytes(self._folder.path)
         if needed > free:
             raise OSError(errno.ENOSPC, f"a checkpoint needs {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free")

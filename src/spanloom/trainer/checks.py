@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from spanloom.distributed.worker import Worker
 from spanloom.distributed.worker_group import open_worker_group
-from spanloom.models.weights import parameter_count
+from spanloom.models.weights import meta_tensors, parameter_count, trained_count
 from spanloom.planning.log_capture import capture_logs
 from spanloom.planning.plan import Plan
-from spanloom.planning.run_checks import check_disk, required_disk_bytes
+from spanloom.planning.run_checks import check_disk
 from spanloom.recipe.summary import summarize
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.divergence_detector import DivergenceDetector
@@ -39,9 +39,7 @@ def check(run: ResolvedRun, attempt: Attempt) -> Trainer:
     if any(change["step"] == trainer.step and not change["key"].endswith("steps") for change in run.record.changes):
         trainer.detector = DivergenceDetector()  # With other settings, the loss settles at another level.
     saved = len(Checkpoints(attempt.folder.checkpoints).all())
-    check_disk(
-        required_disk_bytes(plan.recipe, *trainer.state_bytes, saved, plan.steps - trainer.step), attempt.folder.path
-    )
+    check_disk(plan.disk_bytes(trainer.optimizer_bytes, saved, plan.steps - trainer.step), attempt.folder.path)
     trainer.try_evaluation()
 
     _log_hardware(plan, trainer)
@@ -77,11 +75,14 @@ def _log_hardware(plan: Plan, trainer: Trainer) -> None:
     devices += str(description["processor"])
     if hardware.device.type == "cpu":
         devices += f", {description['threads']} threads"
-    model = f"{parameter_count(plan.initial_model.config):,} parameters in {hardware.precision}"
+    config = plan.initial_model.config
+    trained = f" ({trained_count(config):,} train)" if config.tuning.is_partial else ""
+    model = f"{parameter_count(config):,} parameters{trained} in {hardware.precision}"
     log.info("%s on %s, in micro-batches of up to %s tokens.", model, devices, f"{trainer.memory.micro_batch_tokens:,}")
     if hardware.group.size > 1:
         strategy = "Sharded" if trainer.memory.shard else "Data parallel"
-        percent = 100 * max(trainer.workers.call(Worker.held_bytes)) / sum(trainer.state_bytes)
+        total = sum(tensor.nbytes for tensor in meta_tensors(config).values()) + trainer.optimizer_bytes
+        percent = 100 * max(trainer.workers.call(Worker.held_bytes)) / total
         log.info("%s: a rank holds %.3g%% of the weights and optimizer state.", strategy, percent)
     if trainer.memory.activation_checkpointing:
         log.info("Activations are recomputed in the backward pass, to save memory.")

@@ -60,7 +60,7 @@ def resolve(recipe: Recipe, attempt: Attempt) -> ResolvedRun:
     step = checkpoint.step if checkpoint else 0
     has_begun = record.step > 0 or bool(Checkpoints(folder.checkpoints).all())
 
-    source = ModelSource(checkpoint.path) if checkpoint else None
+    source = ModelSource(checkpoint.path, recipe.model.source if recipe.model else None) if checkpoint else None
     if has_begun and not record.settings:  # run.json was damaged.
         rebuild_settings(record, folder, source, attempt.options.progress)
     recipe = _merge_skips(recipe, record, step)

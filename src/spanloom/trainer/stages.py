@@ -81,9 +81,12 @@ def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> 
     """Write `best` to model/ as a Hugging Face folder, and then archive and prune the checkpoints one last time."""
     recipe = session.plan.recipe
     record = session.record
+    model = session.trainer.model_at(best).merged()
+    if session.plan.initial_model.config.tuning.lora:  # Merging adapters makes another copy of the weights.
+        session.trainer.release()
     with atomic_folder(session.folder.model) as folder:
         provenance = session.plan.provenance_at(best.step)
-        Export(session.trainer.model_at(best), provenance, scores, recipe.as_written(), seed=recipe.seed).write(folder)
+        Export(model, provenance, scores, recipe.as_written(), seed=recipe.seed).write(folder)
         exported = sorted(path.name for path in folder.iterdir())
         _copy_user_files(session.folder.model, folder, {*exported, *record.exported})
     record.exported = exported

@@ -43,6 +43,7 @@ class Trainer:
         self.position = resume_from.state.position if resume_from else plan.first_position
         self.detector = resume_from.state.detector if resume_from else DivergenceDetector()
 
+        self._tuning_record = plan.tuning_record  # The base is hashed now, since it may change while the run trains.
         workers.load_model(TRAINED, plan.initial_model, memory.shard, plan.recipe.seed)
         task_probabilities = [plan.task_probabilities(phase) for phase in plan.recipe.train]
         fingerprints = {name: plan.tasks[name].fingerprints["train"] for name in plan.sizes}
@@ -63,13 +64,14 @@ class Trainer:
         return self.position.step
 
     @property
-    def state_bytes(self) -> tuple[int, int]:
-        """The size of the weights, and the size of the optimizer's state, over all ranks."""
-        worker = self.workers.worker
-        weights = sum(tensor.numel() * tensor.element_size() for tensor in worker.models[TRAINED].parameters())
-        return weights, sum(
-            tensor.numel() * tensor.element_size() for tensor in worker.optimizer.state_tensors().values()
-        )
+    def optimizer_bytes(self) -> int:
+        """The size of the optimizer's state, over all ranks."""
+        tensors = self.workers.worker.optimizer.state_tensors().values()
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._plan.checkpoint_weight_bytes + self.optimizer_bytes
 
     def should_stop(self) -> bool:
         """Return whether the time limit has passed, or any rank has received a signal."""
@@ -83,7 +85,7 @@ class Trainer:
     def model_at(self, checkpoint: Checkpoint) -> InitialModel:
         """Pair a checkpoint's weights with the current config, which may have a head that was added since."""
         model = self._plan.initial_model
-        return InitialModel(ModelSource(checkpoint.path), model.config, model.tokenizer)
+        return InitialModel(ModelSource(checkpoint.path), model.config, model.tokenizer, continues_adapters=True)
 
     def runner_for(self, checkpoint: Checkpoint) -> Runner:
         """Return a runner that evaluates the checkpoint. Its weights are loaded unless they are the current ones."""
@@ -123,5 +125,11 @@ class Trainer:
         model = self._plan.initial_model
         checkpoints.save(state, model.config, self._write_tensors, model.tokenizer, self._plan.provenance_at(self.step))
 
+    def release(self) -> None:
+        """Free the model's memory. No step can be taken after this, and nothing scored."""
+        self.workers.call(Worker.release)
+
     def _write_tensors(self, folder: Path) -> None:
-        self.workers.call(Worker.save, folder.absolute())
+        if self._tuning_record:
+            self._tuning_record.write(folder)
+        self.workers.call(Worker.save, folder.absolute(), self._plan.saves_frozen_weights)

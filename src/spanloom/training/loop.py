@@ -45,7 +45,7 @@ def train(
     group = engine.hardware.group
     wrapped_model = engine.wrap_model(model)
     optimizer.update = engine.compile(optimizer.eager_update)
-    parameters: list[Tensor] = list(model.parameters())
+    parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.zero_grad()
 
     def local_gradients() -> list[Tensor]:
