@@ -36,7 +36,7 @@ TRAINING_ROWS = {
     "t5": TrainingRow("Pre-train T5 1.1 small", 8, 1),
     "bert": TrainingRow("Pre-train bert-base", 32, 1),
     "sst2": TrainingRow("Fine-tune bert-base, SST-2", 32, 4),
-    "lora": TrainingRow("LoRA on t5-base, mixture", 64, 4),
+    "lora": TrainingRow("LoRA on t5-base, mixture", 32, 4),
 }
 # The data set and the number of beams.
 DECODING_ROWS = {"wmt": ("WMT", 1), "cnn": ("CNN/DailyMail", 1), "rte": ("RTE", 1), "beam": ("WMT", 4)}

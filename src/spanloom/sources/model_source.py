@@ -49,7 +49,7 @@ class ModelSource:
     @cached_property
     def config(self) -> ModelConfig:
         has_tokenizer = any((self.folder / file).is_file() for file in FILES)
-        return self.config_with(self.tokenizer) if has_tokenizer or self._adapter else read_config(self.folder)
+        return self.config_with(self.tokenizer) if has_tokenizer or self.overlay else read_config(self.folder)
 
     def config_with(self, tokenizer: Tokenizer) -> ModelConfig:
         """Return the config for use with `tokenizer`. A model that Spanloom trained keeps the token types it had."""
