@@ -58,7 +58,7 @@ def test_which_keys_may_change_on_resume():
     assert all(key.resume == "guarded" for name, key in KEYS.items() if name.startswith("train."))
     assert keys_where(lambda key: key.resume != "fixed", "model.") == set(DROPOUT_KEYS)
     assert keys_where(lambda key: key.resume != "fixed", "tokenizer.") == set()
-    assert keys_where(bool, "model.") == {"from", "preset", "tokenizer", "config", *CONFIG_KEYS}
+    assert keys_where(bool, "model.") == {"from", "preset", "tokenizer", "config", "lora", "freeze", *CONFIG_KEYS}
 
 
 def test_which_keys_do_not_affect_records():
@@ -90,7 +90,13 @@ def test_which_keys_have_special_syntax():
     assert set(values_of("keeps_null")) == {"tasks.*.labels", "tasks.*.where"}
     mappings = {"tasks.*.labels", "tasks.*.where", "tasks.*.splits", "tasks.*.metrics", "mixtures.*.rates"}
     assert set(values_of("is_mapping")) == mappings | {"derived"}
-    assert values_of("short_for") == {"model": "from", "train.optimizer": "name", "train.learning_rate": "peak"}
+    assert values_of("short_for") == {
+        "model": "from",
+        "train.optimizer": "name",
+        "train.learning_rate": "peak",
+        "model.lora": "rank",
+        "model.freeze": "layers",
+    }
 
 
 def test_which_keys_replace_each_other():

@@ -144,7 +144,7 @@ def export(
     out: Annotated[str, Option(metavar="DIR", help="A new folder for the model.")],
     checkpoint: Checkpoint = None,
     shard_gb: Annotated[float, Option(metavar="GB", min=1e-6, help="Split the weights into files of this size.")] = 10,
-    format: Annotated[str, Option(metavar="NAME", help="The format. hf is a plain Hugging Face folder.")] = "hf",
+    format: Annotated[str, Option(metavar="NAME", help="hf: a Hugging Face folder. adapter: LoRA, for peft.")] = "hf",
     as_json: AsJson = False,
 ) -> None:
     """Save a checkpoint as a Hugging Face model folder."""

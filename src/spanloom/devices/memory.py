@@ -10,10 +10,12 @@ from spanloom.devices.hardware import Hardware, device_kind
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError, SettingError
 from spanloom.models.config import ModelConfig
-from spanloom.models.weights import meta_tensors, parameter_count
+from spanloom.models.tuning import backward_shape
+from spanloom.models.weights import meta_tensors, parameter_count, trained_count
 
 # Matmuls get no faster beyond these sizes, so a larger micro-batch would only cost memory.
 _MAX_USEFUL_TOKENS = {"cpu": 2048, "cuda": 131_072, "tpu": 32_768, "mps": 8192}
+_LORA_CPU_TOKENS = 1024  # With no large gradients to accumulate, smaller micro-batches cost little time.
 _MIN_EFFICIENT_TOKENS = 4096  # If an accelerator holds fewer, sharding or activation checkpointing is faster.
 _ACTIVATION_FRACTION = 0.6  # of the free memory; the rest is for the loss, evaluation, fragmentation and the system
 _PROCESS_BYTES = 150e6  # the least that a process with torch does not share with the others
@@ -99,7 +101,9 @@ class MemoryEstimator:
             max_tokens[plan] = _ACTIVATION_FRACTION * free_bytes / self.bytes_per_token(plan, context)
         efficient = max(self.longest, 0 if capacity.kind == "cpu" else _MIN_EFFICIENT_TOKENS)
         best = max(candidates, key=lambda plan: min(max_tokens[plan], settings.micro_batch_tokens or efficient))
-        tokens = max(self.longest, min(int(max_tokens[best]) // 256 * 256, _MAX_USEFUL_TOKENS[capacity.kind]))
+        is_lora_on_cpu = self.config.tuning.lora and capacity.kind == "cpu"
+        useful = _LORA_CPU_TOKENS if is_lora_on_cpu else _MAX_USEFUL_TOKENS[capacity.kind]
+        tokens = max(self.longest, min(int(max_tokens[best]) // 256 * 256, useful))
         return best._replace(micro_batch_tokens=settings.micro_batch_tokens or tokens)
 
     def minimum_bytes(self, capacity: DeviceCapacity, plan: MemoryPlan) -> float:
@@ -125,7 +129,8 @@ class MemoryEstimator:
         """Return the memory that does not depend on the batch: weights, gradients, optimizer state and their copies."""
         sizes = self._tensor_sizes
         per_layer = sum(sizes) / (self.config.shape.encoder_layers + self.config.shape.decoder_layers)
-        total = 4 * sum(sizes) * (2 + self.state_copies) / (capacity.devices if plan.shard else 1)
+        floats = sum(sizes) + self._trained_count * (1 + self.state_copies)
+        total = 4 * floats / (capacity.devices if plan.shard else 1)
         if plan.shard:  # The embeddings and two layers are gathered at a time, with their gradients.
             total += 8 * (2 * max(sizes) + 2 * per_layer)
         if capacity.precision == "bf16":  # Autocast copies the weights.
@@ -142,12 +147,17 @@ class MemoryEstimator:
         projections = (7 + cross_attention) * (shape.width + shape.attention_width)
         feed_forward = shape.feed_forward * (4 if shape.gated else 2 + shape.feed_forward_dropout / 4)
         per_layer = projections + feed_forward + 2.5 * shape.heads * context
-        layers = max(shape.encoder_layers, shape.decoder_layers)
+        backward = backward_shape(self.config)
+        layers = max(1, backward.encoder_layers, backward.decoder_layers)
         return 4 * (per_layer + layers * shape.width if plan.activation_checkpointing else layers * per_layer)
 
     @cached_property
     def _tensor_sizes(self) -> list[int]:
         return [tensor.numel() for tensor in meta_tensors(self.config).values()]
+
+    @cached_property
+    def _trained_count(self) -> int:
+        return trained_count(self.config)
 
     def _can_fit(self, capacity: DeviceCapacity) -> bool:
         return self.minimum_bytes(capacity, self.plan_memory(capacity, HardwareSettings())) <= capacity.memory

@@ -14,7 +14,6 @@ from spanloom.estimates.speeds import EXTRAPOLATED, MEASURED, Scenario, Utilizat
 from spanloom.estimates.workload import evaluation_workload
 from spanloom.models.weights import meta_tensors, parameter_count
 from spanloom.planning.plan import Plan
-from spanloom.planning.run_checks import required_disk_bytes
 
 log = logging.getLogger(__name__)
 Estimate = dict[str, Any]  # what `plan --json` prints
@@ -106,7 +105,7 @@ def _estimate_memory(plan: Plan, scenario: Scenario, measured_peak: int | None) 
     """Return the peak memory of each device, whether the run fits, and the memory plan that training would use."""
     estimator = plan.memory_estimator
     capacity = scenario.capacity
-    largest_tensor = max(tensor.numel() for tensor in meta_tensors(estimator.config).values())
+    largest_tensor = max(tensor.numel() for tensor in meta_tensors(estimator.config).values() if tensor.requires_grad)
     if plan.recipe.train:
         activations = max(_activation_bytes(plan, scenario, index) for index in range(len(plan.recipe.train)))
         # The largest tensor's gradient arrives in parts, and its update needs scratch space.
@@ -139,10 +138,9 @@ def _activation_bytes(plan: Plan, scenario: Scenario, phase_index: int) -> float
 
 
 def _disk_bytes(plan: Plan) -> int:
-    weights = 4 * parameter_count(plan.initial_model.config)
+    trained = [tensor for tensor in meta_tensors(plan.initial_model.config).values() if tensor.requires_grad]
     # Adafactor keeps no full copy of a large matrix, only one value for each row and column.
-    state = plan.memory_estimator.state_copies * weights or 4 * sum(
-        sum(tensor.shape) if tensor.ndim == 2 and min(tensor.shape) >= 128 else tensor.numel()
-        for tensor in meta_tensors(plan.initial_model.config).values()
+    state = 4 * plan.memory_estimator.state_copies * sum(tensor.numel() for tensor in trained) or 4 * sum(
+        sum(tensor.shape) if tensor.ndim == 2 and min(tensor.shape) >= 128 else tensor.numel() for tensor in trained
     )
-    return required_disk_bytes(plan.recipe, weights, state, 0, plan.steps)
+    return plan.disk_bytes(state, 0, plan.steps)

@@ -86,7 +86,7 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
     else:
         # Without a decoder, the last layer does less work than the others, so such a model gets two.
         layers = 1 if config.shape.decoder_layers else min(2, config.shape.encoder_layers)
-        shallow = config.changed(**dict.fromkeys(config.layer_keys, layers))
+        shallow = config.changed(**dict.fromkeys(config.layer_keys, layers), tuning=config.tuning.for_any_depth())
         memory = memory._replace(micro_batch_tokens=plan.memory_estimator.longest)
         if replace(plan.memory_estimator, config=shallow).minimum_bytes(device, memory) > 0.8 * device.memory:
             return None

@@ -23,9 +23,10 @@ from spanloom.evaluation.encoder_runner import Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models.config import Shape
 from spanloom.models.model import Model
-from spanloom.models.weights import named_tensors, parameter_count
-from spanloom.planning.flops import decoder_flops, encoder_flops, training_flops
+from spanloom.models.weights import parameter_count, trained_tensors
+from spanloom.planning.flops import decoder_flops, encoder_flops
 from spanloom.planning.plan import Plan
+from spanloom.planning.tuned_flops import training_flops_of
 from spanloom.runs.position import Position
 from spanloom.tasks.examples import Example, HeadTargets, Ids
 from spanloom.training.batches import new_phase
@@ -86,7 +87,7 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
         count = min(len(batches), _MAX_MICRO_BATCHES if is_full_model else 1)
         offset = len(samples) * _GOLDEN_RATIO % 1
         with stopwatch.measure("counting"):  # A real step does not spend this time.
-            flops = sum(training_flops(model.config.shape, example) for example in examples)
+            flops = sum(map(training_flops_of(model.config), examples))
         samples.append((flops * count / len(batches), count))
         return [batches[int((i + offset) * len(batches) / count)] for i in range(count)]
 
@@ -94,7 +95,7 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
     engine = engine_for(hardware, memory.activation_checkpointing)
     wrap_step = engine.wrap_step
     engine.wrap_step = lambda function: stopwatch.measure(function.__name__)(wrap_step(function))  # type: ignore[method-assign]
-    optimizer = new_optimizer(named_tensors(model), settings.optimizer)
+    optimizer = new_optimizer(trained_tensors(model), settings.optimizer)
     steps = train(model, optimizer, replace(phase, micro_batches=sample_micro_batches), engine, 0, Position())
     warmup_steps = 2 if hardware.compile else 1  # The first step compiles, and the second records a CUDA graph.
     for _ in range(warmup_steps):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import Field
 
 from spanloom.errors import InputError
+from spanloom.models.tuning_settings import Tuning
 from spanloom.settings import Count, Positive, Settings
 from spanloom.tasks.examples import TEXT
 from spanloom.tasks.outputs.table import OutputName
@@ -77,6 +78,7 @@ class ModelConfig(Settings):
     model_type: str
     vocab_size: Count
     heads: Heads = Field(Heads(), exclude=True)  # Not in config.json: the stored tensors decide, then a run's tasks.
+    tuning: Tuning = Field(Tuning(), exclude=True)  # Not in config.json: the recipe's adapters and frozen weights.
 
     @property
     @abstractmethod

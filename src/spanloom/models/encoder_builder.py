@@ -57,7 +57,7 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         heads = Heads(
             masked_lm=self._has_module(stored, "heads.masked_lm.dense"),
             next_sentence=self._has_module(stored, "heads.next_sentence.output"),
-            classifier=self._stored_classifier(stored, raw),
+            classifier=self.stored_classifier(stored, raw),
         )
         return self.config.changed(heads=heads)
 
@@ -131,7 +131,7 @@ class EncoderBuilder(ModelBuilder[ConfigT]):
         names = [self.tensor_name(f"heads.classifier.output.{role}") for role in ("weight", "bias")]
         return tensors | {name: partial(read, name) for name in names}
 
-    def _stored_classifier(self, stored: LazyTensors, raw: Mapping[str, Any]) -> Classifier | None:
+    def stored_classifier(self, stored: LazyTensors, raw: Mapping[str, Any]) -> Classifier | None:
         """Return the classifier that the class name, the problem type and the tensors in a folder describe."""
         for kind, head in CLASSIFIER_HEADS.items():
             config = self.config.changed(heads=Heads(classifier=Classifier(kind=kind, labels=())))

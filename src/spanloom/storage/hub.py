@@ -1,5 +1,6 @@
 """Downloads model files from the Hugging Face hub into the hub's cache."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from spanloom.errors import InputError
@@ -14,7 +15,7 @@ class HubModel:
         self.was_unreachable = False
         self._revision: str | None = revision or None
         self._is_pinned = False
-        config = self.fetch("config.json")
+        config = self._fetch_config()
         if config is None:
             raise InputError(f"The hub's {name!r} has no config.json, so it is not a model that Spanloom can read.")
         self.folder = config.parent
@@ -58,6 +59,21 @@ class HubModel:
                 raise OutageError(f"Downloading {self.name}/{file} from the hub failed ({error})") from None
             reason = self._refusal_reason_or_raise(status)
         raise InputError(f"The model {self.name!r} is not a local folder, and {reason}.")
+
+    def _fetch_config(self) -> Path | None:
+        """Fetch a model's config, or an adapter's. A cached adapter's comes first, so that it loads offline."""
+        from huggingface_hub import try_to_load_from_cache
+
+        files = ["config.json", "adapter_config.json"]
+        with suppress(ValueError):  # `fetch` reports a name that is not valid.
+            if isinstance(try_to_load_from_cache(self.name, files[1], revision=self._revision), str):
+                files.reverse()
+        try:
+            return self.fetch(files[0]) or self.fetch(files[1])
+        except InputError:  # A mirror may answer for a missing file as it does for a missing model.
+            if config := self.fetch(files[1]):
+                return config
+            raise
 
     def require_reached(self, missing: str) -> None:
         """Raise if the files that `missing` describes may be missing only because the hub could not be asked."""
