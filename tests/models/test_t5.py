@@ -17,6 +17,7 @@ from spanloom.models.loss import DEFAULT_LOSS
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
 from spanloom.tasks.examples import Example
 from spanloom.tokenization.tokenizer import Tokenizer
+from tests.encoder_decoders import assert_equals_transformers
 from tests.helpers import (
     CPU,
     TINY,
@@ -28,7 +29,6 @@ from tests.helpers import (
     mixed_examples,
     padded,
     random_examples,
-    text_logits,
 )
 
 TEXTS = [
@@ -39,20 +39,6 @@ TEXTS = [
         "River shuts road.",
     ),
 ]
-
-
-def assert_equals_transformers(model, reference, examples, tolerance):
-    output = reference(**padded(examples))
-    output.loss.backward()
-    count = sum(len(example.target) for example in examples)
-    batch = ragged_batch(examples)
-    loss, gradients = loss_and_gradients(model, [batch])
-
-    logits = text_logits(model, batch)
-    assert_near({"logits": logits}, {"logits": output.logits[padded(examples)["labels"] != -100]}, tolerance / 10)
-    assert loss / count == pytest.approx(output.loss.item(), rel=1e-5)
-    expected = {name: tensor.grad * count for name, tensor in reference.named_parameters()}
-    assert_near(gradients, expected, tolerance)
 
 
 @pytest.mark.slow
@@ -70,7 +56,7 @@ def test_released_models_equal_transformers(released):
         ("t5", True, {"feed_forward_proj": "gelu", "num_decoder_layers": 1, "relative_attention_num_buckets": 8}),
         ("t5", True, {"feed_forward_proj": "gated-silu", "relative_attention_max_distance": 20}),
         ("t5", False, {"feed_forward_proj": "gated-gelu"}),
-        ("mt5", False, {"feed_forward_proj": "gated-gelu"}),
+        ("umt5", True, {"feed_forward_proj": "relu"}),
     ],
 )
 def test_tiny_random_models_equal_transformers(tmp_path, family, tied, keys):

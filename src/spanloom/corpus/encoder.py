@@ -27,7 +27,7 @@ class DocumentEncoder:
         self._is_cjk_final = np.array([piece.endswith(("。", "！", "？")) for piece in pieces])
         self._starts_word = np.array(
             [
-                piece[:1].isalnum() if tokenizer.spec.name == WORDPIECE.name else piece.startswith(("▁", "Ġ"))
+                piece[:1].isalnum() if tokenizer.spec.name == WORDPIECE.name else piece.startswith(("▁", "Ġ", "Ċ"))
                 for piece in pieces
             ]
         )
@@ -37,9 +37,7 @@ class DocumentEncoder:
 
     def __call__(self, texts: Sequence[str], is_tokenized: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """Return the flagged ids of all `texts`, concatenated, and the offset at which each text ends."""
-        documents = [[line for line in text.split("\n") if line] for text in texts]
-        if self.tokenizer.is_byte_level:  # Other tokenizers mark the start of a word without a leading space.
-            documents = [[first, *(f" {line}" for line in rest)] for first, *rest in documents]
+        documents = [self._lines(text) for text in texts]
         encoded = (self._look_up_pieces if is_tokenized else self._encode)(list(chain.from_iterable(documents)))
         line_ends = np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)))
         if isinstance(encoded[0], list):
@@ -54,6 +52,15 @@ class DocumentEncoder:
         ends_sentence[line_ends[line_ends > 0] - 1] = True
         ids[ends_sentence] |= SENTENCE_END_FLAG
         return ids, line_ends[np.cumsum([len(lines) for lines in documents]) - 1]
+
+    def _lines(self, text: str) -> list[str]:
+        """Return the parts of a document that are tokenized one by one."""
+        if self.tokenizer.spec.keeps_layout:
+            return [text]
+        lines = [line for line in text.split("\n") if line]
+        if self.tokenizer.is_byte_level:  # Other tokenizers mark the start of a word without a leading space.
+            lines[1:] = [f" {line}" for line in lines[1:]]
+        return lines
 
     def _look_up_pieces(self, lines: list[str]) -> Sequence[Any]:
         return [[self._piece_ids.get(piece, self.tokenizer.unknown_id) for piece in line.split()] for line in lines]

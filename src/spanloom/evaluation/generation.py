@@ -72,6 +72,7 @@ class Seq2SeqRunner(BatchRunner):
         if explains:
             prefixes = [(label + SEPARATOR).rstrip() for label in labels]
             continuations += [encoding.ids for encoding in self.tokenizer.encode(prefixes)]
+        continuations = [self.tokenizer.prefix_ids + ids for ids in continuations]
         lengths = np.array([len(ids) for ids in inputs])
         batches = list(
             generation_batches(np.arange(len(inputs)), lengths, max(map(len, continuations)), len(continuations))

@@ -26,6 +26,7 @@ _RELEASES = {  # a folder's pattern: its hub name, and the step at which each si
     rf"(?:t5\.1\.1\.|t5x/t5_1_1_){_SIZE}": ("google/t5-v1_1-{}", {"": 1_000_000}),
     rf"(?:t5\.1\.1\.lm100k\.|t5x/t5_1_1_lm100k_){_SIZE}": ("google/t5-{}-lm-adapt", {"": 1_100_000}),
     rf"(?:mt5/|t5x/mt5_){_SIZE}": ("google/mt5-{}", {"": 1_000_000}),
+    rf"byt5/{_SIZE}": ("google/byt5-{}", {"": 1_000_000}),
     rf"t5x/flan_t5_{_SIZE}": (
         "google/flan-t5-{}",
         {"small": 1_198_000, "base": 1_184_000, "large": 1_164_000, "xl": 1_138_000, "xxl": 1_114_000},
@@ -78,4 +79,4 @@ def reject_unsupported_formats(path: Path) -> None:
 
 def has_seen_no_task(name: str) -> bool:
     """Return whether a hub model was released with pre-training only, and no supervised task."""
-    return re.fullmatch(rf"google/(t5-v1_1|mt5)-{_SIZE}", name) is not None
+    return re.fullmatch(rf"(google/(t5-v1_1|mt5|umt5|byt5)|Salesforce/codet5)-{_SIZE}", name) is not None

@@ -15,12 +15,13 @@ from spanloom.storage.files import expand_user, read_json
 from spanloom.storage.hub import HubModel
 from spanloom.storage.remote_files import cached_download, list_remote_files
 from spanloom.storage.stores import is_url
-from spanloom.tokenization.tokenizer import FILES, Tokenizer
+from spanloom.tokenization.byte_vocabularies import BPE_FILES
+from spanloom.tokenization.tokenizer import FILES, Tokenizer, vocabulary_files
 from spanloom.tokenization.tokenizer_config import CONFIG_FILE
 
 log = logging.getLogger(__name__)
 ModelName = str | os.PathLike[str]
-TOKENIZER_FILES = (*FILES, "tokenizer_config.json", "added_tokens.json")
+_TOKENIZER_FILES = [file for file in (*FILES, CONFIG_FILE, "added_tokens.json") if file not in BPE_FILES]
 _UNNEEDED_FILES = re.compile(r"^(tensorboard|shards|rewound)/|^(lease|writer)\.json$|\.ckpt.*\.data-")
 _RUN_TENSOR_FILES = re.compile(r"(^|/)(checkpoints/\d+/(weights|optimizer)|model)/[^/]*\.safetensors$")
 
@@ -35,11 +36,21 @@ def find_tokenizer(name: ModelName) -> Tokenizer:
     if path.exists():
         return load_tokenizer(path / TOKENIZER_FOLDER if (path / PLAN_FILE).is_file() else path)
     hub = hub_model(hub_name(name))
-    if not [file for file in TOKENIZER_FILES if hub.fetch(file) and file in FILES]:
+    fetch_tokenizer(hub)
+    if not vocabulary_files(hub.folder):
         hub.require_reached("tokenizer")
     if hub.was_unreachable and not (hub.folder / CONFIG_FILE).is_file():
         log.warning("The cache has no %s for %s, and the hub can't be reached.", CONFIG_FILE, name)
     return load_tokenizer(hub.folder)
+
+
+def fetch_tokenizer(hub: HubModel) -> None:
+    """Download the tokenizer's files. Those of byte-level BPE are needed only if there is no other vocabulary."""
+    for file in _TOKENIZER_FILES:
+        hub.fetch(file)
+    if all(file.name in BPE_FILES or file.name == CONFIG_FILE for file in vocabulary_files(hub.folder)):
+        for file in BPE_FILES:
+            hub.fetch(file)
 
 
 def load_tokenizer(path: Path) -> Tokenizer:

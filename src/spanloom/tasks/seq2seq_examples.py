@@ -20,8 +20,6 @@ from spanloom.tasks.truncation import drop_unreachable
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache
 
-_MAX_DEFAULT_TARGET_LENGTH = 512
-
 
 @dataclass(frozen=True)
 class Seq2SeqSplit(TokenizedSplit):
@@ -34,7 +32,7 @@ def encode_seq2seq_split(
     """Tokenize a split. Every input and target is truncated to its limit, and then gets exactly one end token."""
     # A resumed run states the `target_length` that its first start derived. Both must find the same cache entry, so a
     # limit that truncates nothing is left out of the key.
-    limit = max(prompt.target_length or 0, _MAX_DEFAULT_TARGET_LENGTH)
+    limit = max(prompt.target_length or 0, tokenizer.spec.default_length)
     encoded = _encode_with_target_limit(split, prompt, limit, tokenizer, progress)
     if prompt.target_length and prompt.target_length < min(limit, max(encoded.statistics.targets.counts)):
         return _encode_with_target_limit(split, prompt, prompt.target_length, tokenizer, progress)
@@ -56,7 +54,7 @@ def _encode_with_target_limit(
         }
         encoded = words.ids(list(reachable.values())).as_lists()
         target_ids = {
-            target: [id_ for id_ in ids if id_ != tokenizer.end_id]
+            target: tokenizer.prefix_ids + [id_ for id_ in ids if id_ != tokenizer.end_id]
             for target, ids in zip(reachable, encoded, strict=True)
         }
         indices = {target: index for index, target in enumerate(target_ids)}
@@ -74,8 +72,3 @@ def _encode_with_target_limit(
     folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, limit, write_chunk)
     examples = Seq2SeqExamples(Sequences.load(folder / "inputs"), Sequences.load(folder / "targets"))
     return Seq2SeqSplit(split, statistics, combined_hash(digests[:2]), combined_hash(digests), examples)
-
-
-def default_target_length(longest: int) -> int:
-    """Return a limit with headroom over the `longest` known target, so that a longer answer to a new input fits."""
-    return min(_MAX_DEFAULT_TARGET_LENGTH, max(8, 1 << (longest + longest // 4).bit_length()))

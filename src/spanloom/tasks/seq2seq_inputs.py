@@ -1,4 +1,4 @@
-"""Turns texts into an encoder-decoder's inputs: token ids, truncated to a limit, and one end token."""
+"""Turns texts into an encoder-decoder's inputs: token ids, truncated to a limit, between the special tokens."""
 
 from collections.abc import Sequence
 
@@ -17,10 +17,11 @@ def encode_seq2seq_inputs(
     texts: Sequence[Text], prompt: Prompt, tokenizer: Tokenizer, words: WordCache | None = None
 ) -> TokenizedInputs:
     words = words or WordCache(tokenizer)
-    limit = prompt.input_length - 1
+    num_special = len(tokenizer.prefix_ids) + 1
+    limit = prompt.input_length - num_special
     short_texts, is_long = without_long_texts(texts, limit)
     sequences = words.ids([text.string for text in short_texts])
-    lengths = (sequences.lengths + 1).tolist()
+    lengths = (sequences.lengths + num_special).tolist()
     # Truncating needs the tokens' offsets, which take much longer to compute.
     long_rows = np.flatnonzero(is_long | (sequences.lengths > limit)).tolist()
     long_texts = [drop_unreachable(texts[row], limit, tokenizer) for row in long_rows]
@@ -29,7 +30,7 @@ def encode_seq2seq_inputs(
     kept_ids = []
     for row, text, encoding in zip(long_rows, long_texts, encodings, strict=True):
         ids = encoding.ids
-        lengths[row] = len(ids) * len(texts[row].string) // len(text.string) + 1
+        lengths[row] = len(ids) * len(texts[row].string) // len(text.string) + num_special
         if len(ids) > limit or len(text.string) < len(texts[row].string):
             bounds = [0, *(end for _, end in encoding.offsets)]
             kept = indices_to_keep(bounds[1:], text.spans, limit, prompt.truncate)
@@ -39,4 +40,5 @@ def encode_seq2seq_inputs(
     sequences = sequences.replace(long_rows, kept_ids)
     has_end = np.append(-1, sequences.ids)[sequences.ends] == tokenizer.end_id  # A cell may end with that token.
     end_tokens = Sequences.of([[tokenizer.end_id], []]).take((has_end & (sequences.lengths > 0)).astype(np.int64))
-    return TokenizedInputs(Sequences.join([sequences, end_tokens]), lengths, truncated)
+    prefixes = Sequences.repeat(tokenizer.prefix_ids, len(texts))
+    return TokenizedInputs(Sequences.join([prefixes, sequences, end_tokens]), lengths, truncated)

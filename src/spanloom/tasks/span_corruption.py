@@ -13,10 +13,13 @@ class SpanCorruptionExamples(CorpusExamples):
 
     def __init__(self, corpus: Corpus, split: str, settings: SpanCorruptionSettings) -> None:
         self._spans = settings.spans
-        super().__init__(corpus, split, self._spans.raw_length(settings.input_length), settings.documents == "joined")
+        self._prefix = np.array(corpus.tokenizer.prefix_ids, np.int64)  # Inputs and targets both begin with it.
+        raw_length = self._spans.raw_length(settings.input_length - len(self._prefix))
+        super().__init__(corpus, split, raw_length, settings.documents == "joined")
         # The input and target lengths, indexed by the length of a window.
-        self._lengths = np.array([(0, 0), (0, 0), *map(self._spans.lengths, range(2, self.raw_length + 1))])
-        self._sentinels = np.array(corpus.tokenizer.sentinel_ids[::-1])
+        lengths = [(0, 0), (0, 0), *map(self._spans.lengths, range(2, raw_length + 1))]
+        self._lengths = np.array(lengths) + len(self._prefix)
+        self._sentinels = np.array(corpus.tokenizer.span_sentinel_ids)
 
     @property
     def longest(self) -> tuple[int, int]:
@@ -30,4 +33,5 @@ class SpanCorruptionExamples(CorpusExamples):
     def example(self, row: int, noise_seed: int) -> Example:
         shard, start, end = self._windows.locate(row)
         ids = self._corpus.tokens(shard)[start:end].astype(np.int64)
-        return self._spans.corrupt(ids, example_seed(noise_seed, row), self._sentinels, self._corpus.tokenizer.end_id)
+        pair = self._spans.corrupt(ids, example_seed(noise_seed, row), self._sentinels, self._corpus.tokenizer.end_id)
+        return Example(np.concatenate([self._prefix, pair.input]), np.concatenate([self._prefix, pair.target]))

@@ -4,17 +4,25 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
 import tokenizers
 from tokenizers import decoders, normalizers, processors
 
 from spanloom.errors import InputError
-from spanloom.storage.files import write_json
+from spanloom.storage.files import read_json, write_json
+from spanloom.tokenization.byte_vocabularies import (
+    BYTE_SENTINEL_IDS,
+    GAP_TOKENS,
+    declares_bytes,
+    load_byte_level_bpe,
+    load_bytes,
+)
 from spanloom.tokenization.normalizers import CHARACTER_RULES, build_rules, rules_as_json
 from spanloom.tokenization.tokenizer_config import CONFIG_FILE, read_settings
 from spanloom.tokenization.vocabulary_files import (
@@ -32,7 +40,8 @@ log = logging.getLogger(__name__)
 _LAYOUT_CHARACTERS = ("\t", "\n")
 # Matches a piece that can continue a word: it starts with a word character of a script that has spaces.
 _WORD_PART = regex.compile(r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\w\ufffd]")
-FILES = ("tokenizer.json", "spiece.model", "vocab.txt")  # in order of preference
+FILES = ("tokenizer.json", "spiece.model", "vocab.txt", "vocab.json")  # in order of preference
+_READERS = {".json": load_tokenizer_json, ".txt": load_piece_list, ".vocab": load_piece_list}  # or SentencePiece
 _VOCABULARY_MULTIPLE = 128  # Matmul kernels are fastest on such sizes.
 
 
@@ -44,6 +53,9 @@ class TokenizerSpec(NamedTuple):
     single: str  # the templates for one text and for two, in the syntax of `tokenizers`
     pair: str
     token_types: bool = False  # whether the model takes token_type_ids
+    default_length: int = 512  # the default limit of an input, and the highest that is derived for a target
+    default_span_length: float = 3.0  # the default mean length of a span in span corruption
+    keeps_layout: bool = False  # whether a corpus keeps its line breaks as tokens
 
     def with_token_types(self) -> "TokenizerSpec":
         """Return the spec that gives type 1 to a pair's second text and to the token that ends it."""
@@ -56,6 +68,9 @@ _BOS_EOS_TOKENS = _UNIGRAM_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "se
 UNIGRAM = TokenizerSpec("unigram", _UNIGRAM_TOKENS, f"$A {END}", f"$A {END} $B {END}")
 WORDPIECE = TokenizerSpec("wordpiece", WORDPIECE_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", True)
 BOS_EOS = TokenizerSpec("<s> … </s>", _BOS_EOS_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}")
+# These two are for encoder-decoders. The lengths for bytes are those of Xue et al. (2022).
+BYTES = UNIGRAM._replace(name="bytes", default_length=1024, default_span_length=20.0, keeps_layout=True)
+WRAPPED_BPE = BOS_EOS._replace(name="byte-level BPE", keeps_layout=True)
 
 
 class Tokenizer:
@@ -64,8 +79,13 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, specs: Sequence[TokenizerSpec] = ()) -> None:
         """Use the first of the model family's `specs` that fits the vocabulary, or else infer one from the tokens."""
         vocabulary: dict[str, int] = backend.get_vocab()
-        self.sentinel_ids = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
+        self.sentinel_ids = sorted(
+            id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token) or token in GAP_TOKENS
+        )
         candidates = specs if self.sentinel_ids else [*specs, WORDPIECE, BOS_EOS]
+        stated = _stated_spec(backend)
+        if stated and (stated in specs or (self.sentinel_ids and not specs)):
+            candidates = [stated, *candidates]
         matches = (spec for spec in candidates if set(spec.special_tokens.values()) <= vocabulary.keys())
         self.spec = next(matches, WORDPIECE if "[CLS]" in vocabulary and not self.sentinel_ids else UNIGRAM)
         self.special_tokens = self.spec.special_tokens
@@ -77,6 +97,7 @@ class Tokenizer:
         self.unknown_id = ids["unk_token"]
         self.end_id = vocabulary[self.spec.single.split()[-1]]
         self.start_id = ids.get("cls_token", -1)
+        self.prefix_ids = [self.start_id] if self.start_id >= 0 else []  # what precedes a text
         self.mask_id = ids.get("mask_token", -1)
         self.separator_ids = [vocabulary[token] for token in self.spec.pair.split("$")[1].split()[1:]]  # from $A to $B
         self.special_ids = [*dict.fromkeys(ids.values()), *self.sentinel_ids]
@@ -92,20 +113,20 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: Path, specs: Sequence[TokenizerSpec] = ()) -> "Tokenizer":
-        """Load from a folder with one of `FILES`, from such a file, or from a .txt list of pieces."""
-        files = [file for file in ([path / name for name in FILES] if path.is_dir() else [path]) if file.is_file()]
+        """Load from a model's folder, from one of `FILES`, or from a .txt list of pieces."""
+        files = vocabulary_files(path)
         if not files:
-            raise InputError(f"{path} has no tokenizer: expected tokenizer.json, spiece.model or vocab.txt.")
-        readers = {".json": load_tokenizer_json, ".txt": load_piece_list, ".vocab": load_piece_list}
+            expected = "tokenizer.json, spiece.model, vocab.txt, or vocab.json with merges.txt"
+            raise InputError(f"{path} has no tokenizer: expected {expected}.")
         try:
             settings = read_settings(files[0])
-            backend = readers.get(files[0].suffix, load_sentencepiece)(files[0], settings)
+            backend = _reader(files[0])(files[0], settings)
             stored_pair = _sample_pair(backend)
             tokenizer = cls(backend, specs)
             gives_types = "token_type_ids" in settings.get("model_input_names", ()) and 1 in stored_pair.type_ids
             if gives_types and tokenizer.spec == BOS_EOS:
                 tokenizer = cls(backend, [BOS_EOS.with_token_types()])
-            tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in readers), None)
+            tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in _READERS), None)
         except Exception as error:  # Both `tokenizers` and `sentencepiece` raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {str(error).rstrip('.')}.") from None
         pair = _sample_pair(backend)
@@ -118,6 +139,16 @@ class Tokenizer:
     def pieces(self) -> list[str]:
         """The token of each id."""
         return [self._backend.id_to_token(id_) or "" for id_ in range(self.size)]
+
+    @property
+    def span_sentinel_ids(self) -> Sequence[int]:
+        """The ids that mark the first, second and later gaps in span corruption."""
+        return BYTE_SENTINEL_IDS if self.spec == BYTES else self.sentinel_ids[::-1]
+
+    @property
+    def gap_token(self) -> str:
+        """How a text spells the first gap for a pre-trained encoder-decoder to fill."""
+        return GAP_TOKENS[0] if self.spec == BYTES else "<extra_id_0>"
 
     @cached_property
     def begins_word(self) -> list[bool]:
@@ -183,8 +214,8 @@ class Tokenizer:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Return the text of each sequence. Padding, end and unknown tokens are skipped, and sentinels are kept."""
-        skipped = (self.pad_id, self.end_id, self.unknown_id)
+        """Return the text of each sequence. Special tokens are skipped, except for sentinels."""
+        skipped = (self.pad_id, self.start_id, self.end_id, self.unknown_id, self.mask_id)
         kept = [[int(id_) for id_ in ids if id_ not in skipped and id_ < self.size] for ids in sequences]
         return [text.strip() for text in self._backend.decode_batch(kept, skip_special_tokens=False)]
 
@@ -237,6 +268,32 @@ class Tokenizer:
         }
         limit = {"model_max_length": longest_input} if longest_input else {}
         write_json(folder / CONFIG_FILE, settings | self.special_tokens | limit)
+
+
+def vocabulary_files(path: Path) -> list[Path]:
+    """Return the files that a tokenizer can be read from, best first. For bytes that is the config which says so."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    with suppress(ValueError, InputError):  # `load` reports bad settings, under the vocabulary's name.
+        if declares_bytes(path):
+            return [path / CONFIG_FILE]
+    return [path / name for name in FILES if (path / name).is_file()]
+
+
+def _reader(file: Path) -> Callable[[Path, dict[str, Any]], tokenizers.Tokenizer]:
+    if file.name == CONFIG_FILE and declares_bytes(file.parent):
+        return load_bytes
+    if file.name == "vocab.json" and not isinstance(read_json(file).get("model"), dict):  # Not a renamed pipeline.
+        return load_byte_level_bpe
+    return _READERS.get(file.suffix, load_sentencepiece)
+
+
+def _stated_spec(backend: tokenizers.Tokenizer) -> TokenizerSpec | None:
+    """Return the encoder-decoder's spec that the pipeline itself shows. Its special tokens alone would fit others."""
+    if backend.token_to_id(GAP_TOKENS[0]) == BYTE_SENTINEL_IDS[0]:
+        return BYTES
+    is_wrapped = isinstance(backend.decoder, decoders.ByteLevel) and _sample_pair(backend).tokens[:1] == ["<s>"]
+    return WRAPPED_BPE if is_wrapped else None
 
 
 def _sample_pair(backend: tokenizers.Tokenizer) -> tokenizers.Encoding:

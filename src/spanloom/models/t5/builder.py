@@ -39,6 +39,8 @@ class T5Builder(ModelBuilder[T5Config]):
                 return f"{stack}.final_layer_norm.{role}"
             case [stack, "bias", _]:
                 return f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+            case [stack, "blocks", index, "bias", _]:
+                return f"{stack}.block.{index}.layer.0.SelfAttention.relative_attention_bias.weight"
         stack, _, index, sublayer, module, role = name.split(".")
         layer, hf_sublayer = {
             "self_attention": (0, "SelfAttention"),

@@ -1,12 +1,24 @@
-"""The config, presets and training defaults of T5."""
+"""The config, presets and training defaults of T5. ByT5 and CodeT5 differ from it only in their tokenizers."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from pydantic import model_validator
+
 from spanloom.models.config import Architecture, ModelConfig, PhaseDefaults, Shape, TrainingDefaults
-from spanloom.settings import AttentionHeads, Count, EmbeddingRows, Layers, Natural, Positive, Probability, Width
+from spanloom.settings import (
+    AttentionHeads,
+    Count,
+    EmbeddingRows,
+    Layers,
+    Natural,
+    Positive,
+    Probability,
+    Width,
+    invalid_key,
+)
 from spanloom.tasks.examples import TEXT
-from spanloom.tokenization.tokenizer import UNIGRAM, Tokenizer
+from spanloom.tokenization.tokenizer import BYTES, UNIGRAM, WRAPPED_BPE, Tokenizer
 
 # The model_type of a T5 with LayerNorm. As `t5`, transformers would load the weights and compute something else.
 LAYER_NORM_MODEL_TYPE = "spanloom-t5-layer-norm"
@@ -15,7 +27,7 @@ LAYER_NORM_MODEL_TYPE = "spanloom-t5-layer-norm"
 class T5Config(ModelConfig):
     layer_keys = ("num_layers", "num_decoder_layers")
 
-    model_type: Literal["t5", "mt5"] = "t5"
+    model_type: Literal["t5", "mt5", "umt5"] = "t5"
     vocab_size: EmbeddingRows = 32128
     d_model: Width = 512
     d_kv: Width = 64
@@ -43,8 +55,20 @@ class T5Config(ModelConfig):
         if raw["model_type"] == LAYER_NORM_MODEL_TYPE:
             keys |= {"model_type": "t5", "norm": "layer"}
         if raw.get("scale_decoder_outputs") is None:  # Only transformers 5 writes this key. No mT5 is scaled.
-            keys["scale_decoder_outputs"] = raw["model_type"] == "t5" and raw.get("tie_word_embeddings") is not False
+            is_tied = raw.get("tie_word_embeddings") is not False
+            keys["scale_decoder_outputs"] = is_tied and raw["model_type"] in ("t5", "umt5")
         return super().from_json(keys)
+
+    @model_validator(mode="after")
+    def _check_norm(self) -> Self:
+        if self.norm == "layer" and self.has_bias_per_layer:
+            raise invalid_key("norm", "UMT5 takes only `rms`.")
+        return self
+
+    @property
+    def has_bias_per_layer(self) -> bool:
+        """Whether each self-attention layer has its own relative bias. Otherwise a stack's layers share one."""
+        return self.model_type == "umt5"
 
     @property
     def shape(self) -> Shape:
@@ -117,7 +141,7 @@ T5 = Architecture(
         "t5-1.1-xxl": _preset(4096, 10240, 64, 64, 24, **_V1_1),
     },
     builder="spanloom.models.t5.builder:T5Builder",
-    tokenizers=(UNIGRAM,),
+    tokenizers=(UNIGRAM, BYTES, WRAPPED_BPE),
     outputs=frozenset({TEXT}),
     defaults=TrainingDefaults("google-t5/t5-small", _FINE_TUNING, _PRETRAINING),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from spanloom.batching.batch import Layout, concatenate
 from spanloom.batching.packed import fixed_batch
 from spanloom.batching.ragged import group_by_length, ragged_layout
-from spanloom.models.attention import MASK_VALUE, dense_bias, to_rows
+from spanloom.models.attention import MASK_VALUE, to_rows
 from spanloom.models.model import DecodeState
 from spanloom.models.t5.model import T5
 from spanloom.tasks.examples import TEXT, Example, Ids
@@ -48,13 +48,13 @@ class _State(ABC):
     def _append(self, block: int, k: Tensor, v: Tensor) -> Tensor:
         """Store the newest `k` and `v` [R * B, H, E], and return the block's cache [2, R * B, H, K, E]."""
 
-    def _logits(self, tokens: Tensor, bias: Tensor) -> Tensor:
-        """[R * B] -> [R * B, V]. `bias` [H, 1, K] is for self-attention."""
+    def _logits(self, tokens: Tensor, biases: Tensor) -> Tensor:
+        """[R * B] -> [R * B, V]. `biases` [blocks, H, 1, K] are for self-attention."""
         x = self._model.embedding(tokens)
         for index, block in enumerate(self._model.decoder.blocks):
             attention = block.self_attention
             q, k, v = attention.project(attention.norm(x), attention.q, attention.k, attention.v)
-            x = x + attention.o(_attend_cached(q[:, None], self._append(index, k, v), bias))
+            x = x + attention.o(_attend_cached(q[:, None], self._append(index, k, v), biases[index]))
             cross = block.cross_attention
             q = cross.project(cross.norm(x), cross.q)[0].unflatten(0, (self._rows, -1))
             x = x + cross.o(_attend_cached(q, self._memory[index][:, : self._rows], self._mask[: self._rows]))
@@ -74,11 +74,11 @@ class DynamicState(_State):
         super().__init__(model, memory, ragged_layout(lengths, [np.arange(len(inputs))]).to(self.device))
         _, rows, heads, _, head_width = self._memory[0].shape
         self._cache = self._memory[0].new_empty(len(self._memory), 2, rows, beams, heads, limit, head_width)
-        self._bias = model.decoder.bias(1 - limit, 0)[:, None]  # [H, 1, limit]
+        self._biases = torch.stack(model.decoder.block_biases(1 - limit, 0))[:, :, None]  # [blocks, H, 1, limit]
 
     def step(self, tokens: Tensor) -> Tensor:
         self._length += 1
-        return self._logits(tokens, self._bias[..., -self._length :])
+        return self._logits(tokens, self._biases[..., -self._length :])
 
     def keep(self, rows: list[int]) -> None:
         destinations = [index for index, row in enumerate(rows) if row != index]
@@ -116,17 +116,20 @@ class StaticState(_State):
         super().__init__(model, memory, tokens.layout)
         _, rows, heads, _, head_width = self._memory[0].shape
         self._cache = [part.new_zeros(2, rows * beams, heads, limit, head_width) for part in self._memory]
-        causal_mask = memory.new_full((limit, limit), MASK_VALUE).triu(1)
-        self._bias = dense_bias(model.decoder.bias(1 - limit, limit - 1)) + causal_mask  # [H, limit, limit]
+        biases = torch.stack(model.decoder.block_biases(1 - limit, limit - 1))[:, :, None]  # [blocks, H, 1, offsets]
+        is_future = torch.arange(1 - limit, limit, device=memory.device) > 0
+        self._biases = biases + is_future * MASK_VALUE
+        self._first_columns = torch.arange(limit - 1, 2 * limit - 1, device=memory.device)  # those of position 0
         self._size = rows * beams
         self._slots = torch.arange(self._size).view(rows, beams)[: len(inputs)]  # the cache row of each live beam
 
     def step(self, tokens: Tensor) -> Tensor:
-        self._position = torch.tensor([self._length]).to(self._bias.device)
+        self._position = torch.tensor([self._length]).to(self._biases.device)
         self._length += 1
         slots = self._slots.flatten()
-        padded = tokens.new_zeros(self._size).index_copy(0, slots, tokens).to(self._bias.device)
-        return self._logits(padded, self._bias.index_select(1, self._position)).cpu()[slots]
+        padded = tokens.new_zeros(self._size).index_copy(0, slots, tokens).to(self._biases.device)
+        biases = self._biases.index_select(3, self._first_columns - self._position)
+        return self._logits(padded, biases).cpu()[slots]
 
     def keep(self, rows: list[int]) -> None:
         self._slots = self._slots[rows]

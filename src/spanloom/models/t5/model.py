@@ -93,30 +93,6 @@ class FeedForward(TensorModule):
         return dropout(x if gate is None else x * gate, self.dropout_rate, key)
 
 
-class Block(TensorModule):
-    def __init__(self, config: T5Config, is_decoder: bool) -> None:
-        super().__init__()
-        self.self_attention = Attention(config)
-        if is_decoder:
-            self.cross_attention = Attention(config)
-        self.feed_forward = FeedForward(config)
-
-    def forward(
-        self,
-        x: Tensor,
-        pattern: AttentionPattern,
-        memory: Tensor | None,
-        cross_pattern: AttentionPattern | None,
-        dropout_keys: Tensor | None,
-    ) -> Tensor:
-        """[T, D] -> [T, D]. `memory` [I, D] is the encoder's output, in a decoder. `dropout_keys` is [_SITES]."""
-        key_pairs = [None] * 3 if dropout_keys is None else list(dropout_keys.split(2))
-        x = self.self_attention(x, None, pattern, key_pairs[0])
-        if memory is not None:
-            x = self.cross_attention(x, memory, cross_pattern, key_pairs[1])
-        return self.feed_forward(x, key_pairs[2])
-
-
 class RelativeBias(TensorModule):
     """The learned attention bias, which depends on the bucket of the distance from query to key."""
 
@@ -136,6 +112,37 @@ class RelativeBias(TensorModule):
         bucket = torch.where(distance < exact, distance, (exact + scaled.long()).clamp(max=buckets - 1))
         return F.embedding(bucket + buckets * (offsets > 0) if self.bidirectional else bucket, self.weight).T
 
+    def added_to(self, pattern: AttentionPattern) -> AttentionPattern:
+        longest = pattern.keys.longest
+        return pattern.for_layer(self(1 - longest, longest - 1))
+
+
+class Block(TensorModule):
+    def __init__(self, config: T5Config, is_decoder: bool) -> None:
+        super().__init__()
+        self.bias = RelativeBias(config, is_decoder) if config.has_bias_per_layer else None
+        self.self_attention = Attention(config)
+        if is_decoder:
+            self.cross_attention = Attention(config)
+        self.feed_forward = FeedForward(config)
+
+    def forward(
+        self,
+        x: Tensor,
+        pattern: AttentionPattern,
+        memory: Tensor | None,
+        cross_pattern: AttentionPattern | None,
+        dropout_keys: Tensor | None,
+    ) -> Tensor:
+        """[T, D] -> [T, D]. `memory` [I, D] is the encoder's output, in a decoder. `dropout_keys` is [_SITES]."""
+        key_pairs = [None] * 3 if dropout_keys is None else list(dropout_keys.split(2))
+        if self.bias is not None:
+            pattern = self.bias.added_to(pattern)
+        x = self.self_attention(x, None, pattern, key_pairs[0])
+        if memory is not None:
+            x = self.cross_attention(x, memory, cross_pattern, key_pairs[1])
+        return self.feed_forward(x, key_pairs[2])
+
 
 class Stack(TensorModule):
     """The encoder or the decoder."""
@@ -143,7 +150,7 @@ class Stack(TensorModule):
     def __init__(self, config: T5Config, is_decoder: bool) -> None:
         super().__init__()
         layers = config.shape.decoder_layers if is_decoder else config.num_layers
-        self.bias = RelativeBias(config, is_decoder)
+        self.bias = None if config.has_bias_per_layer else RelativeBias(config, is_decoder)
         self.blocks = cast(list[Block], nn.ModuleList(Block(config, is_decoder) for _ in range(layers)))
         self.norm = _make_norm(config)
         self.dropout = Dropout(config.dropout_rate)
@@ -157,13 +164,20 @@ class Stack(TensorModule):
         cross: AttentionPattern | None = None,
     ) -> Tensor:
         """[T, D] -> [T, D]. `dropout_keys` is [blocks + 1, _SITES], and the last row is for the input and output."""
-        bias = self.bias(1 - layout.longest, layout.longest - 1)
-        pattern = attention_pattern(layout, layout, x, causal=memory is not None).for_layer(bias)
+        pattern = attention_pattern(layout, layout, x, causal=memory is not None)
+        if self.bias is not None:
+            pattern = self.bias.added_to(pattern)
         outer_keys = key_at(dropout_keys, -1)
         x = self.dropout(x, key_at(outer_keys, 0))
         for index, block in enumerate(self.blocks):
             x = block(x, pattern, memory, cross, key_at(dropout_keys, index))
         return self.dropout(self.norm(x), key_at(outer_keys, 4))
+
+    def block_biases(self, first_offset: int, last_offset: int) -> list[Tensor]:
+        """Return each block's bias [H, offsets], for the offsets in this inclusive range."""
+        if self.bias is not None:
+            return [self.bias(first_offset, last_offset)] * len(self.blocks)
+        return [block.bias(first_offset, last_offset) for block in self.blocks if block.bias is not None]
 
 
 class TextHead(Head):

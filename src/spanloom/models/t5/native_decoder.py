@@ -53,8 +53,9 @@ class NativeDecoder(TorchDecoder):
 
     @staticmethod
     def supports(model: T5) -> bool:
-        """It copies the decoder's weights, so they must be few, and not be gathered from shards a block at a time."""
+        """It copies the decoder's weights, so they must be few, and neither sharded nor gathered a block at a time."""
         is_unsharded = type(model.decoder.get_submodule("blocks")) is nn.ModuleList
+        is_unsharded &= not any(hasattr(tensor, "to_local") for tensor in model.decoder.parameters())
         is_small = sum(tensor.numel() for tensor in model.decoder.parameters()) <= _MAX_PARAMETERS
         is_aligned = model.config.d_kv % 16 == 0 and model.config.d_model % 16 == 0
         return kernels_support(model.embedding.weight) and is_unsharded and is_small and is_aligned
@@ -88,7 +89,7 @@ class NativeState:
         slots = len(inputs) * beams
         self._cache = memory.new_empty(len(crosses), limit, slots, 2, model.config.num_heads, model.config.d_kv)
         self._history = torch.empty(len(inputs), beams, limit, dtype=torch.int64)  # the slot of each earlier token
-        self._bias = model.decoder.bias(1 - limit, 0).contiguous()  # [H, limit]
+        self._biases = torch.stack(model.decoder.block_biases(1 - limit, 0)).contiguous()  # [blocks, H, limit]
         self._length = 0
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -100,10 +101,11 @@ class NativeState:
         x = model.embedding(tokens)
         attended = x.new_empty(len(x), heads * head_width)
         cache_slots = self._history.flatten(0, 1)
-        for packed, cache, memory in zip(self._decoder.blocks, self._cache, self._memory, strict=True):
+        blocks = zip(self._decoder.blocks, self._cache, self._biases, self._memory, strict=True)
+        for packed, cache, bias, memory in blocks:
             block = packed.block
             qkv = packed.qkv(block.self_attention.norm(x))
-            call_kernel("decode_self_attention", *sizes, cache_slots, qkv, cache, self._bias, attended)
+            call_kernel("decode_self_attention", *sizes, cache_slots, qkv, cache, bias, attended)
             packed.o(attended, add_to=x)
             q = packed.cross_q(block.cross_attention.norm(x))
             packed.cross_o(self._cross_attend(q, packed, memory), add_to=x)
