@@ -27,6 +27,12 @@ OTHER_NAMES = {
     "training/schedules.py": ["bert"],
     "tokenization/vocabulary_files.py": ["BertNormalizer", "BertPreTokenizer"],  # classes of `tokenizers`
     # The tokenizer classes of `transformers`.
+    "tokenization/byte_vocabularies.py": [
+        "ByT5Tokenizer",
+        "RobertaTokenizer",
+        "RobertaTokenizerFast",
+        "RobertaProcessing",
+    ],
     "tokenization/tokenizer_config.py": [
         "Bert",
         "DistilBert",

@@ -140,6 +140,6 @@ def test_untying_a_model_keeps_its_logits(tmp_path):
 
 
 def test_an_unsupported_family_is_refused_by_name(untied):
-    (untied / "config.json").write_text(json.dumps({"model_type": "umt5"}))
-    with pytest.raises(InputError, match="'umt5' is not supported"):
+    (untied / "config.json").write_text(json.dumps({"model_type": "longt5"}))
+    with pytest.raises(InputError, match="'longt5' is not supported"):
         load_spanloom(untied)

@@ -9,8 +9,9 @@ from spanloom.errors import InputError
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import task_probabilities
 from spanloom.tasks.records import Record
-from spanloom.tasks.seq2seq_examples import default_target_length, encode_seq2seq_split
+from spanloom.tasks.seq2seq_examples import encode_seq2seq_split
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
+from spanloom.tasks.seq2seq_lengths import default_target_length
 from spanloom.tasks.settings import MixtureSettings, Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.template import Template
@@ -185,8 +186,9 @@ def test_truncation_shortens_the_named_or_longest_field_before_the_fixed_text(t5
     assert truncate(3) == "text question"
 
 
-def test_the_default_target_length_has_headroom():
-    assert [default_target_length(longest) for longest in (1, 6, 8, 45, 60, 5000)] == [8, 8, 16, 64, 128, 512]
+def test_the_default_target_length_has_headroom(tokenizer):
+    lengths = [default_target_length(longest, tokenizer) for longest in (1, 6, 8, 45, 60, 5000, None)]
+    assert lengths == [8, 8, 16, 64, 128, 512, 256]
 
 
 @pytest.mark.parametrize(

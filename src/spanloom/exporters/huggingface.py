@@ -30,7 +30,7 @@ def write(folder: Path, export: Export) -> None:
     provenance.write(folder)
     if config.export_warning:
         log.warning("%s", config.export_warning)
-    mask = tokenizer.special_tokens.get("mask_token", "")
+    mask = tokenizer.gap_token if family.generates else tokenizer.special_tokens.get("mask_token", "")
     write_lines(folder / "README.md", model_card(provenance, export.scores, config, mask, export.recipe))
 
 

@@ -26,7 +26,7 @@ _CONTROL = regex.compile(r"[\p{Cc}\p{Bidi_Control}\p{Cs}]")
 def model_card(
     provenance: Provenance, scores: list[dict[str, Any]], config: ModelConfig, mask: str, recipe: dict[str, Any]
 ) -> Iterator[str]:
-    """Yield the card's lines. `mask` is the tokenizer's mask token, and `recipe` is empty if there was no run."""
+    """Yield the card's lines. `mask` is the token that marks a gap, and `recipe` is empty if there was no run."""
     for line in _lines(provenance, scores, config, mask, recipe):
         yield _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
 
@@ -45,7 +45,7 @@ def _lines(
     if is_trained:
         start = _escape(public_model_name(provenance.base_model)) if provenance.base_model else "fresh weights"
         yield from [f"Trained with Spanloom from {start}, for {provenance.step:,} steps.", ""]
-    example = Text("The <extra_id_0> is blue." if is_trained else "translate English to German: Good morning.")
+    example = Text(f"The {mask} is blue." if is_trained else "translate English to German: Good morning.")
     for name, task in reversed(provenance.tasks.items()):  # The first task is last, and supplies the code's example.
         template = Template(task.prompt.input)
         example = template.render({field: f"<{field}>" for field in template.fields})

@@ -32,7 +32,8 @@ class PromptChooser:
         prompts = [task.prompt for task in self._tasks]
         longest_output = max((prompt.target_length or 0 for prompt in prompts), default=DEFAULT_OUTPUT_TOKENS)
         if raw or not prompts:
-            default_length = min(self._source.config.shape.longest_input or 512, MAX_TOKENS)
+            longest_input = self._source.config.shape.longest_input
+            default_length = min(longest_input or self._source.tokenizer.spec.default_length, MAX_TOKENS)
             input_length = max((prompt.input_length for prompt in prompts), default=default_length)
             kind = self.classifier.kind if self.classifier else None
             template = "{words}" if OUTPUT_TYPES[kind].per_word else "{input}"

@@ -16,6 +16,7 @@ from spanloom.settings import first_validation_error
 ARCHITECTURES: dict[str, Architecture] = {  # by the model_type of config.json
     "t5": T5,
     "mt5": T5._replace(name="mT5"),
+    "umt5": T5._replace(name="UMT5"),
     LAYER_NORM_MODEL_TYPE: T5,
     "bert": BERT,
     "roberta": ROBERTA,
@@ -48,6 +49,8 @@ def config_file(folder: Path) -> Path | None:
 
 def parse_config(raw: Mapping[str, Any], source: object) -> ModelConfig:
     """Build a config from the content of a config.json, without reading weights. Errors name `source`."""
+    if raw.get("architectures") == ["UMT5ForConditionalGeneration"]:  # The class tells even if no type is named.
+        raw = {**raw, "model_type": "umt5"}
     model_type = raw.get("model_type", "bert" if "type_vocab_size" in raw else None)  # Google's files name none.
     if str(model_type) not in ARCHITECTURES:
         names = ", ".join(dict.fromkeys(family.name for family in ARCHITECTURES.values()))

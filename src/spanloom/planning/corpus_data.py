@@ -9,6 +9,7 @@ from spanloom.errors import InputError, SettingError
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.tasks.corpus_settings import CorpusSettings, SpanCorruptionSettings
 from spanloom.tasks.masked_lm import MaskedLmExamples
+from spanloom.tasks.seq2seq_lengths import with_tokenizer_lengths
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -46,6 +47,7 @@ class CorpusData:
         split_names = [split for split in settings.available_splits if split in wanted]
         splits: Mapping[str, CorpusExamples]
         if isinstance(settings, SpanCorruptionSettings):
+            settings = with_tokenizer_lengths(settings, tokenizer)
             splits = _span_corruption_splits(f"tasks.{name}", settings, corpus, split_names)
         else:
             splits = {split: MaskedLmExamples(corpus, split, settings) for split in split_names}
@@ -73,7 +75,7 @@ class CorpusData:
 def _span_corruption_splits(
     key: str, settings: SpanCorruptionSettings, corpus: Corpus, split_names: list[str]
 ) -> dict[str, SpanCorruptionExamples]:
-    sentinels = len(corpus.tokenizer.sentinel_ids)
+    sentinels = len(corpus.tokenizer.span_sentinel_ids)
     raw_length = settings.spans.raw_length(settings.input_length)
     spans = max(settings.spans.noise_counts(tokens)[1] for tokens in range(2, raw_length + 1))
     if spans > sentinels:

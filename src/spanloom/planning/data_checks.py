@@ -16,7 +16,7 @@ from spanloom.tasks.settings import MAX_TOKENS, TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS, Lengths, Tally
 from spanloom.tasks.template import Template
 from spanloom.tasks.token_cache import TokenizedSplit
-from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.tokenizer import BYTES, Tokenizer
 
 log = logging.getLogger(__name__)
 _MAX_LOSSY_SHARE = 0.02  # of training targets, which may contain characters that the model can't generate
@@ -35,6 +35,8 @@ def check_task(
 
     `positions` is the longest input that the model can read, if it has a limit.
     """
+    if tokenizer.spec == BYTES:
+        log.info("%s: each token is a byte of UTF-8, so a character outside ASCII takes two to four.", name)
     for split, data in splits.items():
         log.info("%s, %s: %s", name, split, _summarize(data))
         if data.split.note:

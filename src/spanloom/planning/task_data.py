@@ -13,13 +13,12 @@ from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.loading import PriorReading
 from spanloom.tasks.record_store import Split
-from spanloom.tasks.seq2seq_examples import default_target_length, encode_seq2seq_split
+from spanloom.tasks.seq2seq_examples import encode_seq2seq_split
+from spanloom.tasks.seq2seq_lengths import default_target_length, with_tokenizer_lengths
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS
 from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.tokenization.tokenizer import Tokenizer
-
-_FALLBACK_TARGET_LENGTH = 128  # tokens, for when no target shows how long an output may be
 
 
 @dataclass(frozen=True)
@@ -46,13 +45,14 @@ class TaskData:
         if not architecture_of(config).generates:
             inputs = {key: encode_encoder_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
             return cls(name, settings, inputs, tuple(settings.label_names), config.shape.longest_input)
+        settings = with_tokenizer_lengths(settings, tokenizer)
         encoded = {key: encode_seq2seq_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
             lengths = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
             lengths += [len(encoding) + 1 for encoding in tokenizer.encode(settings.label_names)]
-            length = default_target_length(max(lengths, default=_FALLBACK_TARGET_LENGTH))
+            length = default_target_length(max(lengths, default=None), tokenizer)
             if settings.explains and not settings.explanation:  # No target shows how long an explanation is.
-                length = max(length, default_target_length(_FALLBACK_TARGET_LENGTH))
+                length = max(length, default_target_length(None, tokenizer))
             settings = settings.model_copy(update={"target_length": length})
         return cls(name, settings, encoded)
 

@@ -28,6 +28,7 @@ _DEFAULTED = (
     "model.tokenizer",
     "tasks.*.input_length",
     "tasks.*.target_length",
+    "tasks.*.mean_span_length",
     "tasks.*.next_sentence",
     "tasks.*.predicts",
     "tasks.*.metrics",

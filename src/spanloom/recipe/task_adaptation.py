@@ -31,7 +31,7 @@ def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Re
         longest = config.shape.longest_input or adapted.input_length
         if adapted.input_length > longest and "input_length" in task.model_fields_set:
             raise SettingError(f"{key}.input_length", f"this model has positions for {longest} tokens.")
-        tasks[name] = adapted.model_copy(update={"input_length": min(adapted.input_length, longest)})
+        tasks[name] = adapted.model_copy(update={"input_length": longest} if adapted.input_length > longest else {})
     return recipe.model_copy(update={"tasks": tasks})
 
 

@@ -17,7 +17,7 @@ from spanloom.models.weights import model_from_tensors
 from spanloom.runs.checkpoints import STATE_FILE, Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.provenance import PROVENANCE_FILE, Provenance
-from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, hub_model, load_tokenizer, local_model
+from spanloom.sources.lookup import ModelName, fetch_tokenizer, hub_model, load_tokenizer, local_model
 from spanloom.storage.files import read_json
 from spanloom.storage.manifest import MANIFEST, find_damage
 from spanloom.tokenization.tokenizer import FILES, Tokenizer
@@ -150,8 +150,8 @@ def _checkpoint_folder(run: RunFolder, choice: str) -> Path:
 def _download(name: ModelName) -> Path:
     hub = hub_model(name)
     _parse_config_file(hub.folder, name)  # Reject an unsupported model before gigabytes are fetched.
-    for file in (*TOKENIZER_FILES, PROVENANCE_FILE):
-        hub.fetch(file)
+    fetch_tokenizer(hub)
+    hub.fetch(PROVENANCE_FILE)
     for file in ("model.safetensors", "pytorch_model.bin"):
         if hub.fetch(file):
             return hub.folder
