@@ -23,7 +23,7 @@ from spanloom.recipe.document import read_document
 from spanloom.runs.checkpoints import STATE_FILE, Checkpoint, Checkpoints
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.provenance import PROVENANCE_FILE, Provenance
-from spanloom.sources.lookup import TOKENIZER_FILES, ModelName, hub_model, load_tokenizer, local_model
+from spanloom.sources.lookup import ModelName, fetch_tokenizer, hub_model, load_tokenizer, local_model
 from spanloom.sources.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftAdapter, is_adapter_folder
 from spanloom.sources.tuning_record import TUNING_FILE, BasePin, TuningRecord
 from spanloom.storage.files import expand_user, read_json
@@ -258,8 +258,8 @@ def _download(name: ModelName) -> Path:
     hub = hub_model(name)
     if not is_adapter_folder(hub.folder):
         _parse_config_file(hub.folder, name)  # Reject an unsupported model before gigabytes are fetched.
-    for file in (*TOKENIZER_FILES, PROVENANCE_FILE):
-        hub.fetch(file)
+    fetch_tokenizer(hub)
+    hub.fetch(PROVENANCE_FILE)
     for file in ("model.safetensors", "pytorch_model.bin"):
         if hub.fetch(file):
             return hub.folder
