@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import spanloom
+from spanloom.tasks.encodings import WHOLE_TEXT
+from spanloom.tasks.outputs.base import Decoding
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from tests.helpers import json_lines, sentences, write_csv
 
@@ -12,8 +14,8 @@ from tests.helpers import json_lines, sentences, write_csv
 def test_the_likeliest_probabilities_are_those_of_the_whole_distribution(kind):
     labels = [f"c{index}" for index in range(50)]
     logits = np.random.default_rng(0).normal(size=(1, 50)).round(1)  # Some are equal.
-    whole = OUTPUT_TYPES[kind].decode(logits, labels)
-    short = OUTPUT_TYPES[kind].decode_top(logits, labels, 5)
+    whole = OUTPUT_TYPES[kind].decode(logits, WHOLE_TEXT, Decoding(labels))
+    short = OUTPUT_TYPES[kind].decode(logits, WHOLE_TEXT, Decoding(labels, top=5))
     assert list(whole.probabilities) == labels and short.output == whole.output
     assert list(short.probabilities.items()) == sorted(whole.probabilities.items(), key=lambda item: -item[1])[:5]
 

@@ -167,7 +167,7 @@ def test_the_model_suits_the_script_and_the_task(init, words, target, model):
 
 @pytest.mark.parametrize("impossible", [False, True])
 def test_questions_keep_every_answer_and_their_paragraph(init, impossible):
-    starter = init("qa.json", squad(impossible))
+    starter = init("qa.json", squad(impossible), "--predicts", "text")
     assert starter.task.input == "question: {question} context: {context}"
     assert len(starter.records) == 60
     assert sum(target == "unanswerable" for _, target in starter.records) == 30 * impossible
@@ -184,14 +184,6 @@ def test_answers_that_pandas_wrote_into_a_cell(init):
         table(context=contexts, question=["what is it?"] * 59 + ["who?"], answers=[*map(cell.format, range(60))]),
     )
     assert {len(record.references) for record in starter.splits["train"]} == {2}
-
-
-@pytest.mark.parametrize("spans", [[[0, 3, "ORG"]], [{"start": 0, "end": 3, "label": "ORG"}]])
-def test_character_spans_are_refused_as_such(init, spans):
-    with pytest.raises(InputError, match="'label' holds character spans"):
-        init(
-            "a.jsonl", json_lines(["id", "text", "label"], [(n, text, spans * (n % 3)) for n, text in enumerate(TEXTS)])
-        )
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.xlsx"])

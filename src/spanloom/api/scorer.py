@@ -16,6 +16,7 @@ from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.encoder_runner import Runner, label_classes
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, log_score
+from spanloom.metrics.tagging import is_entity_tag
 from spanloom.models.architectures import architecture_of
 from spanloom.models.weights import parameter_count
 from spanloom.planning.corpus_data import CorpusData
@@ -28,6 +29,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.position import Position
 from spanloom.runs.results import ResourceUsage, Results, build_results
 from spanloom.runs.scores import Score, ScoreFiles
+from spanloom.runs.thresholds import THRESHOLD, with_run_thresholds
 from spanloom.runs.trained_rows import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
@@ -84,6 +86,7 @@ class Scorer:
         runner = None
         scores = []
         for evaluation in self._evaluations:
+            evaluation = _with_stored_threshold(evaluation, source)
             if score := self._reuse_score(evaluation, source):
                 log.info("%s, %s: these weights have been scored already.", evaluation.task, evaluation.split)
             else:
@@ -171,6 +174,21 @@ class Scorer:
         return data.evaluation(split, self.request.limits[split], self.request.beams or 1)
 
 
+def _with_stored_threshold(
+    evaluation: Evaluation | CorpusEvaluation, source: ModelSource
+) -> Evaluation | CorpusEvaluation:
+    """Apply the model's no-answer threshold, unless the task sets one, or the split is one to tune it on."""
+    if not isinstance(evaluation, Evaluation) or (evaluation.split == "validation" and evaluation.data.split.labelled):
+        return evaluation
+    settings = evaluation.task_settings
+    if not settings.output.may_abstain or settings.no_answer_threshold is not None:
+        return evaluation
+    tasks = with_run_thresholds(source.provenance, source.run).tasks
+    trained = tasks.get(evaluation.task) or next(iter(tasks.values()), None)
+    threshold = trained.prompt.no_answer_threshold if trained else None
+    return replace(evaluation, task_settings=settings.model_copy(update={THRESHOLD: threshold}))
+
+
 def _open_corpus(task: str, settings: CorpusSettings, split: str, source: ModelSource) -> CorpusData:
     if isinstance(settings, MaskedLmSettings):
         if not source.config.heads.masked_lm:
@@ -189,8 +207,10 @@ def _encoder_classes(data: TaskData, source: ModelSource) -> tuple[str, ...]:
     classifier = source.config.heads.classifier
     trained = source.provenance.tasks.get(data.name)
     classes = data.classes or tuple(trained.labels if trained else ())
-    if classifier is None or classifier.kind != data.settings.predicts or data.settings.output.fixed_outputs:
+    if classifier is None or classifier.kind != data.settings.head or data.settings.output.fixed_outputs:
         return classes
+    if data.settings.has_spans and not classifier.is_unnamed:  # A tagger may mark entities with any scheme of prefixes.
+        return _check_entity_types(data, tuple(trained.labels if trained else ()) or classifier.labels)
     known = label_classes(classifier, classes)
     if classifier.is_unnamed and classes:
         log.warning("%s: the model's labels have no names, so they are read as: %s.", data.name, ", ".join(classes))
@@ -201,6 +221,18 @@ def _encoder_classes(data: TaskData, source: ModelSource) -> tuple[str, ...]:
             raise InputError(f"{problem} Map one to the other with the task's `labels`.")
         log.warning("%s Its rows count as wrong.", problem)
     return classes
+
+
+def _check_entity_types(data: TaskData, tags: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the model's `tags`, after comparing their types with those of the task."""
+    present = {tag for rows in data.splits.values() if isinstance(rows, EncoderSplit) for tag in rows.examples.names}
+    types, known = ({tag[2:] if is_entity_tag(tag) else tag for tag in side} - {"O"} for side in (present, tags))
+    if unknown := sorted(types - known):
+        problem = f"{data.name} has the type {unknown[0]!r}, and the model has {', '.join(sorted(known)[:12])}."
+        if len(unknown) == len(types):
+            raise InputError(f"{problem} Map one to the other with the task's `labels`.")
+        log.warning("%s Its entities count as missed.", problem)
+    return tags
 
 
 def _poll_checkpoints(run: RunFolder, follow: bool) -> Iterator[Checkpoint]:

@@ -113,6 +113,10 @@ def predict(
         list[str] | None, Option(metavar="TEXT", help="A label to choose among, in place of the model's. Repeatable.")
     ] = None,
     task: Annotated[str | None, Option(metavar="NAME", help="The task, for a model trained on several.")] = None,
+    entities: Annotated[bool, Option("--entities", help="Have a tagger print entities with their offsets.")] = False,
+    long_inputs: Annotated[
+        str | None, Option(metavar="cut|windows|head_and_tail", help="What an encoder reads of a long text.")
+    ] = None,
     checkpoint: Checkpoint = None,
     encoding: Encoding = None,
     as_json: AsJson = False,
@@ -127,9 +131,15 @@ def predict(
     else:
         source = TextFile(files[0], encoding)
     # Loading the model is slow, so a wrong file name is reported first.
-    predictor = spanloom.load(model, checkpoint=checkpoint, task=task, progress=terminal)
+    predictor = spanloom.load(model, checkpoint=checkpoint, task=task, long_inputs=long_inputs, progress=terminal)
     answers, lines = predictor.predict_file(
-        source, raw=raw, max_tokens=max_tokens, beams=beams, probabilities=probabilities, labels=label
+        source,
+        raw=raw,
+        max_tokens=max_tokens,
+        beams=beams,
+        probabilities=probabilities,
+        labels=label,
+        entities=entities,
     )
     if as_json:
         extra = {"probabilities": answers.probabilities} if answers.probabilities else {}

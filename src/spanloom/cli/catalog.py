@@ -26,7 +26,8 @@ def init(
         list[str] | None, Option(metavar="COLUMN", help="The column to predict. Repeat it if each label has a column.")
     ] = None,
     predicts: Annotated[
-        str | None, Option(metavar="label|labels|number|tags|text", help="What kind of value the target is.")
+        str | None,
+        Option(metavar="label|labels|number|tags|entities|span|text", help="What kind of value the target is."),
     ] = None,
     decimal: Annotated[str | None, Option(metavar="point|comma", help="The decimal mark of a numeric target.")] = None,
     header: Annotated[bool | None, Option("--header/--no-header", help="Whether a row names the columns.")] = None,

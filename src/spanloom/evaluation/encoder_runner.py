@@ -1,9 +1,10 @@
 """An encoder's predictions for any number of texts, in their order."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 import torch
@@ -16,17 +17,20 @@ from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import Classifier
 from spanloom.models.model import Model
-from spanloom.tasks.encoder_inputs import EncoderInput, encode_for_encoder
+from spanloom.tasks.encoder_inputs import encode_as_arrays, encode_for_encoder
+from spanloom.tasks.encodings import WHOLE_TEXT, EncoderInput
 from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, HeadTargets
-from spanloom.tasks.outputs.base import Prediction
+from spanloom.tasks.outputs.base import Decoding, Prediction
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
 from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.word_cache import WordCache
 
 log = logging.getLogger(__name__)
 _BATCH_TOKENS = 4096  # the same on every machine, so that batches depend on the data alone
 _TEXTS_AT_ONCE = 4096
+_CHARACTERS_AT_ONCE = 2**21  # of texts that are read in windows
 _LOGITS_AT_ONCE = 2**25  # A classifier with very many classes gets fewer texts at once.
 _MASK_CANDIDATES = 5
 
@@ -47,25 +51,29 @@ class EncoderRunner(BatchRunner):
         With `top`, a prediction has the probabilities of only that many labels.
         """
         classifier = self.model.config.heads.classifier
-        if classifier is None or classifier.kind != prompt.predicts:
+        if classifier is None or classifier.kind != prompt.head:
             reason = f"Its head predicts {classifier.kind}" if classifier else "It has no classifier"
             raise InputError(f"This model can't predict {prompt.predicts}. {reason}; fine-tune it on the task first.")
         classes = label_classes(classifier, labels)
-        names = list(classes)
         columns = torch.tensor(list(classes.values()))
-        output = prompt.output
-        decode = partial(output.decode_top, top=top) if top and output.has_probabilities else output.decode
+        decoding = Decoding(list(classes), top, prompt.windows.combine or "mean")
+        reads_all = prompt.limits.method in ("windows", None)
+        words = WordCache(self.tokenizer)
         predictions: list[Prediction] = []
         truncated = 0
         texts_at_once = max(1, min(_TEXTS_AT_ONCE, _LOGITS_AT_ONCE // len(classifier.labels)))
-        for start in range(0, len(texts), texts_at_once):
-            framed = encode_for_encoder(texts[start : start + texts_at_once], prompt, self.tokenizer)
+        for chunk in _chunks(
+            texts, texts_at_once, _CHARACTERS_AT_ONCE if prompt.limits.method == "windows" else math.inf
+        ):
+            encoded = encode_as_arrays(chunk, prompt, self.tokenizer, words)
+            framed = encoded.by_text()
             inputs = [window for windows in framed for window in windows]
-            logits = iter(self._run(inputs, CLASSIFIER, lambda n: on_progress(min(len(texts), len(predictions) + n))))
-            for windows in framed:
+            on_inputs = partial(_report_texts, on_progress, len(predictions), len(chunk) / len(inputs))
+            logits = iter(self._run(inputs, CLASSIFIER, on_inputs))
+            for windows, encoding in zip(framed, encoded.encodings or repeat(WHOLE_TEXT), strict=False):
                 text_logits = torch.cat(list(islice(logits, len(windows)))).index_select(1, columns)
-                predictions.append(decode(text_logits.double().numpy(), names))
-                truncated += not output.per_word and windows[0].length > prompt.input_length
+                predictions.append(prompt.output.decode(text_logits.double().numpy(), encoding, decoding))
+                truncated += not reads_all and windows[0].length > prompt.input_length
         return predictions, truncated
 
     def fill_masks(self, texts: Sequence[str], prompt: Prompt, on_progress: OnProgress) -> tuple[list[Prediction], int]:
@@ -119,6 +127,21 @@ class EncoderRunner(BatchRunner):
             results |= zip(batch, output.split([len(inputs[i].positions) for i in batch]), strict=True)
             on_progress(len(results))
         return [results[i] for i in range(len(inputs))]
+
+
+def _chunks(texts: Sequence[Text], max_texts: int, max_characters: float) -> Iterator[Sequence[Text]]:
+    start = 0
+    characters = 0
+    for end, text in enumerate(texts, 1):
+        characters += len(text.string)
+        if end - start == max_texts or characters >= max_characters or end == len(texts):
+            yield texts[start:end]
+            start = end
+            characters = 0
+
+
+def _report_texts(on_progress: OnProgress, earlier_texts: int, texts_per_input: float, inputs_done: int) -> None:
+    on_progress(earlier_texts + round(inputs_done * texts_per_input))
 
 
 def _run_batch(runner: EncoderRunner, inputs: list[EncoderInput], head: str) -> Tensor:

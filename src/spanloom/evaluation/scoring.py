@@ -13,12 +13,15 @@ import numpy as np
 from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
+from spanloom.evaluation.no_answer import ALWAYS_ANSWER, apply_threshold, tune_threshold
+from spanloom.metrics.answers import multilingual_tokenize, squad_tokenize
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.intervals import Estimate, estimate_metric
 from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
 from spanloom.runs.scores import T5X_FEATURES, Score, ScoreFiles
+from spanloom.runs.thresholds import THRESHOLD
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
 from spanloom.tasks.outputs.base import Prediction, most_probable
@@ -39,7 +42,7 @@ class Measurement(NamedTuple):
 
     examples: int
     metrics: dict[str, Estimate]
-    counts: dict[str, int]
+    counts: dict[str, float]
     note: str = ""
 
 
@@ -128,13 +131,16 @@ class Evaluation(BaseEvaluation):
             labels = task.label_names if task.scoring == "likelihood" else []
             top = _probabilities_to_save(labels)
             predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress, top)
+        counts: dict[str, float] = {"outputs_at_limit": at_limit}
+        if task.output.may_abstain and isinstance(runner, EncoderRunner):
+            counts[THRESHOLD] = self._threshold(predictions, step, files)
+            predictions = [apply_threshold(prediction, counts[THRESHOLD]) for prediction in predictions]
         if len(predictions) > _MANY_ROWS:
             log.info("%s, %s: saving and scoring %s predictions.", self.task, self.split, f"{len(predictions):,}")
         files.write_predictions(self.task, self.split, step, self._prediction_lines(predictions))
 
         outcomes = parse_outcomes(files.read_predictions(self.task, self.split, step), self.settings)
         estimates = {name: estimate_metric(metric, outcomes) for name, metric in self.metrics.items()}
-        counts = {"outputs_at_limit": at_limit}
         if task.labels and task.output.single_answer:
             valid = set(outcomes.labels)
             counts["outputs_not_labels"] = sum(text not in valid for text in outcomes.predictions)
@@ -143,6 +149,20 @@ class Evaluation(BaseEvaluation):
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
         return Measurement(len(predictions), estimates, counts, self.data.split.note)
+
+    def _threshold(self, predictions: Sequence[Prediction], step: int, files: ScoreFiles) -> float:
+        """Return the task's own no-answer threshold, or else the one that is best on the validation split."""
+        task = self.task_settings
+        if task.no_answer_threshold is not None:
+            return task.no_answer_threshold
+        if self.split == "validation" and self.data.split.labelled:
+            references = [self.data.split[row].references for row in self.rows.tolist()]
+            is_english = next(iter(task.named_metrics.values())).startswith("squad")
+            return tune_threshold(predictions, references, squad_tokenize if is_english else multilingual_tokenize)
+        validation = files.read_score(self.task, "validation", step)
+        if validation and THRESHOLD in validation.counts:
+            return validation.counts[THRESHOLD]
+        return ALWAYS_ANSWER if self.data.split.labelled and not self.data.statistics.empty_targets else 0.0
 
     def _prediction_lines(self, predictions: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
         """Yield the lines of the predictions file, with t5x's keys. "prediction" is the answer parsed from "output"."""
@@ -158,9 +178,9 @@ class Evaluation(BaseEvaluation):
                 features["inputs"] = _format_ids(example.input)
                 features["targets"] = _format_ids(example.target) if record.target else None
             line: dict[str, Any] = {"input": cells | features, "target": next(iter(record.references), None)}
-            line |= {key: value for key, value in prediction._asdict().items() if value is not None}
+            line |= {key: value for key, value in prediction._asdict().items() if value is not None and key != "spans"}
             line |= {"prediction": clean_cell(prediction.output), "group": group}
-            if task.references:
+            if task.references or len(record.references) > 1:
                 line["references"] = record.references
             if task.explains:
                 line["prediction"], line["explanations"] = split_explanations(line["prediction"])
@@ -205,6 +225,11 @@ def log_score(score: Score) -> None:
     prefix = f"{score.task}, {score.split}{at_step}"
     if not score.metrics:
         log.info("%s: %s predictions and no score, as the split has no labels.", prefix, f"{score.examples:,}")
+    if (threshold := score.counts.get(THRESHOLD, ALWAYS_ANSWER)) != ALWAYS_ANSWER:
+        is_tuned = score.split == "validation" and score.metrics and THRESHOLD not in score.settings
+        log.info(
+            "%s: the no-answer threshold is %.3g%s.", prefix, threshold, ", tuned on these rows" if is_tuned else ""
+        )
     for key, problem in (
         ("outputs_at_limit", f"reached the limit of {score.settings.get('target_length')} tokens"),
         ("outputs_not_labels", "are none of the labels"),

@@ -1,16 +1,17 @@
 """Exact match and token F1 for short answers, by the rules of SQuAD 2.0's official script."""
 
+import operator
 import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from spanloom.metrics.outcomes import Outcomes, Statistic, weighted_mean
 from spanloom.metrics.words import split_on_spaces
 
 _DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_NO_ANSWER = ["unanswerable"]  # T5 writes this where SQuAD 2.0 has an empty answer.
+NO_ANSWER = "unanswerable"  # T5 writes this where SQuAD 2.0 has an empty answer.
 Tokenize = Callable[[str], list[str]]
 
 
@@ -26,11 +27,15 @@ def multilingual_tokenize(text: str) -> list[str]:
 
 
 def answer_exact_match(tokenize: Tokenize, outcomes: Outcomes) -> Statistic:
-    return _mean_of_best_answer(lambda expected, predicted: expected == predicted, tokenize, outcomes)
+    return weighted_mean(_best_score(operator.eq, tokenize, *pair) for pair in outcomes.pairs())
 
 
 def answer_f1(tokenize: Tokenize, outcomes: Outcomes) -> Statistic:
-    return _mean_of_best_answer(_token_f1, tokenize, outcomes)
+    return weighted_mean(best_f1(tokenize, *pair) for pair in outcomes.pairs())
+
+
+def best_f1(tokenize: Tokenize, references: Sequence[str], prediction: str) -> float:
+    return _best_score(_token_f1, tokenize, references, prediction)
 
 
 def _token_f1(expected: list[str], predicted: list[str]) -> float:
@@ -40,17 +45,14 @@ def _token_f1(expected: list[str], predicted: list[str]) -> float:
     return 2 * overlap / (len(expected) + len(predicted))
 
 
-def _mean_of_best_answer(
-    score: Callable[[list[str], list[str]], float], tokenize: Tokenize, outcomes: Outcomes
-) -> Statistic:
-    """Average each example's best `score`. A reference without tokens counts only if the example has no other."""
+def _best_score(
+    score: Callable[[list[str], list[str]], float], tokenize: Tokenize, references: Sequence[str], prediction: str
+) -> float:
+    """Return one example's best `score`. A reference without tokens counts only if the example has no other."""
 
     def answer(tokens: list[str]) -> list[str]:
-        return [] if tokens == _NO_ANSWER else tokens
+        return [] if tokens == [NO_ANSWER] else tokens
 
-    scores = []
-    for references, prediction in outcomes.pairs():
-        expected = list(filter(None, map(tokenize, references))) or [[]]
-        predicted = answer(tokenize(prediction))
-        scores.append(max(score(answer(tokens), predicted) for tokens in expected))
-    return weighted_mean(scores)
+    expected = list(filter(None, map(tokenize, references))) or [[]]
+    predicted = answer(tokenize(prediction))
+    return max(score(answer(tokens), predicted) for tokens in expected)

@@ -6,7 +6,16 @@ from functools import partial
 from typing import NamedTuple
 
 from spanloom.errors import suggest
-from spanloom.metrics import classification, count_bounds, explanations, label_sets, overlap, regression, tagging
+from spanloom.metrics import (
+    classification,
+    count_bounds,
+    entities,
+    explanations,
+    label_sets,
+    overlap,
+    regression,
+    tagging,
+)
 from spanloom.metrics.answers import answer_exact_match, answer_f1, multilingual_tokenize, squad_tokenize
 from spanloom.metrics.bounds import Bounds
 from spanloom.metrics.counts import ClassCounts, Tally
@@ -74,9 +83,10 @@ def _correlation(statistic: Callable[[Outcomes], Statistic]) -> Metric:
 
 _ROUGE = "mean F-measure, best reference, no stemming, Unicode words, sentences split at closing punctuation"
 _BLEU = "sacreBLEU, all references, case:mixed|eff:no|tok:intl|smooth:exp"
+_SPANS = "whole entities, by type and character offsets"
 _PER_CLASS = ("precision", "recall", "f1")  # These take a label, as in `recall:spam`.
 _CUSTOM_RESAMPLES = 200  # There are fewer, because a user's function redoes all its work for each.
-_TALLY_BY_KIND = {"tags": tagging.word_tally, "labels": label_sets.tally}
+_TALLY_BY_KIND = {"tags": tagging.word_tally, "labels": label_sets.tally, "entities": entities.tally}
 
 _ACCURACY = Metric(classification.accuracy, "the output equals a reference")
 LABEL_METRICS = {
@@ -124,6 +134,7 @@ METRICS = LABEL_METRICS | {
     ),
     "explanation_share": Metric(explanations.explanation_share, "outputs with an explanation", needs="explains"),
 }
+ANSWER_METRICS = {name: METRICS[name] for name in ("squad_em", "squad_f1", "qa_em", "qa_f1")}
 ENTITY_METRICS = {
     f"entity_{measure}": _class_metric(tagging.entity_tally, measure, [0], "whole entities, as conlleval reads them")
     for measure in _PER_CLASS
@@ -134,6 +145,12 @@ _SUBSET_ACCURACY = Metric(label_sets.subset_accuracy, "all labels of a row are r
 _METRICS_BY_KIND = {
     "tags": {"accuracy": _WORD_ACCURACY, **_f1_averages(tagging.word_tally), "exact_match": _ACCURACY} | ENTITY_METRICS,
     "labels": {"accuracy": _SUBSET_ACCURACY, "exact_match": _SUBSET_ACCURACY, **_f1_averages(label_sets.tally)},
+    "entities": {
+        **{f"entity_{measure}": _class_metric(entities.pooled_tally, measure, [0], _SPANS) for measure in _PER_CLASS},
+        "f1_macro": _f1_averages(entities.tally)["f1_macro"],
+        "exact_match": _ACCURACY,
+    },
+    "span": ANSWER_METRICS,
 }
 
 

@@ -30,14 +30,14 @@ def word_tally(outcomes: Outcomes) -> Tally:
 def entity_tally(outcomes: Outcomes) -> Tally:
     """Tally all entities as class 0. An entity is correct if its type, start and end all are."""
     targets, predictions = _split_tags(outcomes)
-    pairs = zip(map(_find_entities, targets), map(_find_entities, predictions), strict=True)
+    pairs = zip(map(find_entities, targets), map(find_entities, predictions), strict=True)
     counts = np.array([(len(actual), len(predicted), len(actual & predicted)) for actual, predicted in pairs])
     sides = [np.repeat(np.arange(len(counts)), column) for column in counts.T]
     actual, predicted, correct = (Occurrences(rows, np.zeros_like(rows)) for rows in sides)
     return Tally(actual, predicted, correct, 2, outcomes.groups)
 
 
-def _find_entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+def find_entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """Return each entity's type, start and end. As in conlleval, an `I-` tag that continues nothing starts one."""
     entities = set()
     open_type = None  # The type of the entity being read, if any.

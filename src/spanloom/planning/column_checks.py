@@ -5,7 +5,6 @@ import re
 from collections import Counter
 
 from spanloom.errors import quote
-from spanloom.readers.objects import NO_SPANS
 from spanloom.readers.rows import fold_name
 from spanloom.tasks.column_kinds import Kind
 from spanloom.tasks.columns import Column, describe_columns
@@ -82,8 +81,8 @@ def _reads(field: str, column: Column) -> bool:
 
 
 def _target_problem(settings: TaskSettings, column: Column) -> str | None:
-    if column.kind is Kind.SPANS:
-        return NO_SPANS
+    if column.kind is Kind.SPANS and not settings.has_spans:
+        return "It is read as text. To find such spans, set `predicts: entities`."
     if column.kind is Kind.WORDS and settings.predicts in ("label", "tags"):
         return "Are the input and the target swapped?"
     is_plausible = settings.labels or column.reading.alternative or settings.needs_numbers

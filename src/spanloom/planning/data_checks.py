@@ -11,6 +11,7 @@ from spanloom.models.released import MULTILINGUAL_MODEL
 from spanloom.planning.column_checks import check_columns
 from spanloom.readers.rows import clean_cell
 from spanloom.tasks.encoder_examples import EncoderSplit
+from spanloom.tasks.outputs.base import SpanOutputType
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import MAX_TOKENS, TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS, Lengths, Tally
@@ -22,6 +23,12 @@ log = logging.getLogger(__name__)
 _MAX_LOSSY_SHARE = 0.02  # of training targets, which may contain characters that the model can't generate
 _MAX_LISTED_CHARACTERS = 12
 _MAX_QUOTED_LENGTH = 2**15
+_LONG_INPUT_ACTIONS = {
+    None: "tagged in parts of",
+    "cut": "cut to",
+    "head_and_tail": "cut in the middle to",
+    "windows": "read in windows of",
+}
 
 
 def check_task(
@@ -45,6 +52,7 @@ def check_task(
             _check_targets(name, split, settings, data, tokenizer)
             _check_numbers(name, settings, data)
             _check_labels(name, split, settings, data)
+            _check_spans(name, split, settings, data)
     if "train" in splits:
         check_columns(name, settings, splits["train"].split)
     if set(Template(settings.target).fields) <= set(Template(settings.input).fields):
@@ -79,20 +87,27 @@ def _summarize(data: TokenizedSplit) -> str:
 
 def _check_lengths(name: str, split: str, settings: TaskSettings, data: TokenizedSplit, longest_input: int) -> None:
     stats = data.statistics
-    action = "tagged in parts of" if isinstance(data, EncoderSplit) and settings.output.per_word else "cut to"
+    method = settings.limits.method if isinstance(data, EncoderSplit) else "cut"
     sides = [
         ("input", stats.inputs, settings.input_length, min(longest_input, MAX_TOKENS)),
         ("target", stats.targets, settings.target_length or 0, MAX_TOKENS),
     ]
     for side, lengths, limit, highest_limit in sides:
         if lengths.cut.count:
-            problem = _describe(lengths.cut, data.split, f"{side}s", f"are {action} {limit} tokens")
+            problem = _describe(
+                lengths.cut, data.split, f"{side}s", f"are {_LONG_INPUT_ACTIONS[method]} {limit} tokens"
+            )
+            if method == "windows":
+                log.info("%s, %s: %s That makes %s inputs in all.", name, split, problem, f"{len(data.examples):,}")
+                continue
             if max(lengths.counts) <= highest_limit:
                 advice = f"tasks.{name}.{side}_length={max(lengths.counts)} would keep them whole."
             elif limit < highest_limit:
                 advice = f"tasks.{name}.{side}_length={highest_limit} would keep as much as this model can take."
             else:
                 advice = "This model can take no more."
+            if isinstance(data, EncoderSplit):
+                advice += f" tasks.{name}.long_inputs=windows would read all of them, in overlapping windows."
             log.warning("%s, %s: %s %s", name, split, problem, advice)
     if stats.answers_lost.count and not settings.labels:
         problem = _describe(stats.answers_lost, data.split, "inputs", "lose their answer in the cut")
@@ -192,12 +207,33 @@ def _check_labels(name: str, split: str, settings: TaskSettings, data: Tokenized
         problem = f"entities need tags such as B-PER, I-PER and O, and {split} has {quote(bad_tags[0])}."
         raise SettingError(f"tasks.{name}.metrics", problem)
     present = set(labels)
-    absent = [quote(label) for label in settings.label_names if label not in present]
+    absent = [quote(label) for label in settings.label_names if not present >= {*settings.output.classes([label])}]
     if split == "train" and absent and not settings.candidate and len(data.statistics.answers) <= MAX_LABELS:
         message = "%s, train: no row has the label %s."
         if "without a label" in data.split.dropped:
             message += " If -1 is a label in this file, map the values, as in {-1: bad, 0: fair, 1: good}."
         log.warning(message, name, " or ".join(absent[:5]))
+
+
+def _check_spans(name: str, split: str, settings: TaskSettings, data: TokenizedSplit) -> None:
+    output = settings.output
+    if not isinstance(output, SpanOutputType):
+        return
+    if empty := data.statistics.empty_targets:
+        log.info(
+            "%s, %s: %s of %s rows have no %s.", name, split, f"{empty:,}", f"{len(data.split):,}", output.span_noun
+        )
+    for note, tally in data.statistics.span_notes.items():
+        first = data.split[tally.first].location
+        log.warning(
+            "%s, %s: %s of the %s %s. The first is in %s.",
+            name,
+            split,
+            f"{tally.count:,}",
+            output.span_noun,
+            note,
+            first,
+        )
 
 
 def _list_characters(first_rows: Mapping[str, int], split: Split) -> str:

@@ -48,12 +48,14 @@ def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[Init
 def _shared_classifier(tasks: dict[str, TaskData], stored: Classifier | None) -> Classifier:
     """Return one classifier with the labels of all tasks, since transformers loads only one. Reuse `stored` if able."""
     first = next(iter(tasks))
-    kind = tasks[first].settings.predicts
+    kind = tasks[first].settings.head
     assert kind is not None
     labels: list[str] = []
     for name, task in tasks.items():
-        if task.settings.predicts != kind:
-            conflict = f"{first} predicts {kind} where {name} predicts {task.settings.predicts}"
+        if task.settings.head != kind:
+            conflict = (
+                f"{first} predicts {tasks[first].settings.predicts} where {name} predicts {task.settings.predicts}"
+            )
             problem = f"an encoder has one classifier, and {conflict}. Train them in separate runs."
             raise SettingError(f"tasks.{name}.predicts", problem)
         labels = list(dict.fromkeys([*labels, *(task.classes or _training_labels(name, task))]))

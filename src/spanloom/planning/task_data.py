@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from spanloom.errors import SettingError
+from spanloom.evaluation.no_answer import ALWAYS_ANSWER
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
+from spanloom.models.released import ENGLISH_ENCODER
 from spanloom.planning.data_checks import check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
@@ -45,7 +48,14 @@ class TaskData:
         """Tokenize the splits in the form that the model needs."""
         if not architecture_of(config).generates:
             inputs = {key: encode_encoder_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
-            return cls(name, settings, inputs, tuple(settings.label_names), config.shape.longest_input)
+            classes = tuple(settings.output.classes(settings.label_names))
+            return cls(name, settings, inputs, classes, config.shape.longest_input)
+        if settings.output.needs_encoder:
+            problem = f"{settings.predicts} need an encoder, such as {ENGLISH_ENCODER}. Set `model` to one."
+            raise SettingError(f"tasks.{name}.predicts", problem)
+        if settings.long_inputs and settings.long_inputs.method != "cut":
+            problem = "this is for encoders. Remove it, and raise `input_length`, which an encoder-decoder allows."
+            raise SettingError(f"tasks.{name}.long_inputs", problem)
         encoded = {key: encode_seq2seq_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
             lengths = [max(data.statistics.targets.counts) for data in encoded.values() if data.split.labelled]
@@ -90,6 +100,8 @@ class TaskData:
             labels = sorted(answers) if len(answers) <= min(MAX_LABELS, len(train.split) / 4) else []
         fills_gaps = any(data.statistics.has_sentinels for data in self.splits.values())
         keeps_end_token = None if prior and prior.strips_end_token else True
-        return TrainedTask(
-            prompt=self.settings.prompt, labels=labels, fills_gaps=fills_gaps, keeps_end_token=keeps_end_token
-        )
+        prompt = self.settings.prompt
+        always_answers = isinstance(train, EncoderSplit) and not train.statistics.empty_targets
+        if prompt.output.may_abstain and prompt.no_answer_threshold is None and always_answers:
+            prompt = prompt.model_copy(update={"no_answer_threshold": ALWAYS_ANSWER})
+        return TrainedTask(prompt=prompt, labels=labels, fills_gaps=fills_gaps, keeps_end_token=keeps_end_token)

@@ -29,7 +29,10 @@ def read_delimited(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> T
     if format.quoting == "auto" and delimiter == "\t":
         is_quoted = _is_quoted_tsv(file, start)
 
-    grid = _read_grid(file, start, delimiter, is_quoted)
+    # Offsets count the spaces that a cell begins with, unless the header shows that a space follows each delimiter.
+    header_line = next(islice(file.lines(), start - 1, None), "") if found and wanted.has_offsets else ""
+    keeps_spaces = wanted.has_offsets and f"{delimiter} " not in header_line
+    grid = _read_grid(file, start, delimiter, is_quoted, keeps_spaces)
     header = found.names(next(grid)[1]) if found else format.columns or []
     if any(line.strip() for line in islice(file.lines(), start - 1)):
         log_skipped_title(file.path, start)
@@ -40,11 +43,12 @@ def read_delimited(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> T
     return Table(rows, header, delimiter, is_quoted, header_line=start)
 
 
-def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool) -> Grid:
+def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool, keeps_spaces: bool = False) -> Grid:
     """Yield the non-empty rows from line `start` on."""
     lines = islice(file.lines(), start - 1, None)
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter in ",;|")
+    skips_spaces = delimiter in ",;|" and not keeps_spaces
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=skips_spaces)
     line = start
     try:
         for row in reader:

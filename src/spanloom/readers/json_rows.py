@@ -32,6 +32,10 @@ def parse_row(file: TextFile, line: int, text: str, wanted: ColumnSpec, unit: st
     if len(text) > MAX_LINE_LENGTH:
         raise InputError(f"{file.path}, {unit} {line}: it is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
     cells = _parse(file, line, text)
+    match cells:
+        case [str(string), {"entities": entities}]:  # one of spaCy's training examples
+            cells = {"text": string, "entities": entities}
+            text = json.dumps(cells, ensure_ascii=False)
     if not isinstance(cells, dict):
         raise file.error(line, 'a row must be an object, such as {"text": "…", "label": "…"}.')
     return object_row(cells, wanted, file.path, line, unit, text)

@@ -10,7 +10,6 @@ from spanloom.readers.literals import as_list, parse_literal
 from spanloom.readers.rows import ColumnSpec, Row, clean_cell, find_columns, join_words, missing_column_error
 
 MISSING = object()  # what `lookup` returns for a name that is not there, since None is a JSON value
-NO_SPANS = "Spanloom can't train on spans yet. Convert them to a tag for each word, such as B-PER, I-PER and O."
 _MAX_INDEX_DIGITS = 18  # `int` raises an error on thousands of digits.
 
 
@@ -28,6 +27,8 @@ def object_row(
         if value is MISSING:
             if name in wanted.required:
                 raise missing_column_error(row.location, name, cells)
+        elif name in wanted.nested:
+            fields[name] = ""
         elif name in wanted.words and _is_flat_list(value):
             fields[name] = join_words(map(cell_text, value))
         elif name in wanted.lists and _is_flat_list(value):
@@ -62,6 +63,12 @@ def lookup(value: Any, name: str) -> Any:
     return lookup(lookup(value, outer), rest) if dot else MISSING
 
 
+def original_text(row: Row, name: str) -> str:
+    """Return a wanted cell as the file has it, before cleaning. A list of words is returned as it was joined."""
+    value = lookup(row.cells, name)
+    return value if isinstance(value, str) and clean_cell(value) == row.fields[name] else row.fields[name]
+
+
 def parse_index(name: str, length: int) -> int | None:
     """Parse `name` as an index into a list of that length. Return None if it is no number or is out of range."""
     return int(name) if name.isdecimal() and len(name) <= _MAX_INDEX_DIGITS and int(name) < length else None
@@ -76,7 +83,9 @@ def is_span(value: Any) -> bool:
 
 def _why_not_text(name: str, value: dict[str, Any] | list[Any]) -> str:
     if isinstance(value, list) and value and is_span(value[0]):
-        return f"holds character spans. {NO_SPANS}"
+        return "holds character spans. Set `predicts: entities`, or `predicts: span` for the answer to a question."
+    if "answer_start" in str(value):
+        return f"holds answers. Set `predicts: span`, or name the text of one, such as {{{name}.text.0}}."
     if _is_flat_list(value):
         return f"is a list. Set `predicts: labels` or `predicts: tags`, or name one item, such as {{{name}.0}}."
     while isinstance(value, dict | list):

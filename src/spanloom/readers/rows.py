@@ -15,6 +15,7 @@ from spanloom.errors import InputError, suggest
 from spanloom.readers.files import check_encoding
 from spanloom.settings import Free, Settings
 
+OffsetUnit = Literal["code_points", "utf16"]
 BLANK_WORD = "\ufffd"  # stands for a word that is only whitespace, such as a no-break space
 
 
@@ -29,6 +30,7 @@ class TableFormat(Settings):
     conll: Free[bool | None] = None  # whether the file has one word on each line
     strip_end_token: Free[bool | None] = None  # whether to drop a </s> at the end of an input or a target
     decimal: Free[Literal["point", "comma"] | None] = None
+    offsets: Free[OffsetUnit | None] = None  # what the offsets of entities count
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -77,6 +79,8 @@ class ColumnSpec:
     words: Sequence[str] = ()  # columns whose cells may be lists of words, which are joined with spaces
     hints: Sequence[str] = ()  # columns that are not read, but help to find the header
     texts: Sequence[str] = ()  # columns whose cells may be lists in JSON, which are joined with spaces
+    nested: Sequence[str] = ()  # columns that may hold any value, which the caller takes from `Row.cells`
+    has_offsets: bool = False  # Offsets point into a cell, so `Row.cells` must have all of its characters.
     is_survey: bool = False  # The task is not known yet, so any column may be read, and may hold words to tag.
 
     def __iter__(self) -> Iterator[str]:

@@ -34,7 +34,7 @@ def sample_predictions(score: Score, files: ScoreFiles, max_rows: int) -> Predic
         return output.error(row.get("references") or [row["target"] or ""], row["prediction"])
 
     tolerance = None
-    if output.fixed_outputs:
+    if output.is_numeric:
         errors = map(error_of, files.read_predictions(score.task, score.split, score.step))
         tolerance = fmean([error for error in errors if math.isfinite(error)] or [0])
     for row_number, row in enumerate(files.read_predictions(score.task, score.split, score.step), 1):

@@ -8,6 +8,8 @@ _MIN_BOILERPLATE = 20  # characters with which every cell begins, as in a licenc
 
 
 def choose_inputs(columns: list[Column], target: Column, per_word: bool) -> list[Column]:
+    if target.kind is Kind.SPANS and (texts := [column for column in columns if not column.is_list and column.counts]):
+        return [max(texts, key=lambda column: (column.name.rpartition(".")[2].casefold() == "text", column.mean_words))]
     words = [column for column in columns if column.kind is Kind.WORDS]
     if per_word and words:
         return [column for column in words if column.name == target.partner] or words[:1]

@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from spanloom.errors import InputError, suggest
-from spanloom.readers.objects import NO_SPANS
 from spanloom.readers.rows import find_columns
 from spanloom.starter.input_choice import choose_inputs
 from spanloom.tasks.column_kinds import Kind, Reading
@@ -21,7 +20,8 @@ PREDICTS = {
     Kind.NUMBER: "number",
     Kind.TAGS: "tags",
     Kind.TEXT: TEXT,
-    Kind.ANSWER: TEXT,
+    Kind.SPANS: "entities",
+    Kind.ANSWER: "span",
 }
 _MAX_LISTED = 12
 _LABEL_NAMES = ("label", "labels", "y")
@@ -64,11 +64,11 @@ def choose_task(columns: Sequence[Column], choice: Choice) -> Task:
         why = "--target names it"
     else:
         target, why = _choose_target([column for column in columns if column not in inputs], inputs, choice.predicts)
-    if target[0].kind is Kind.SPANS:
-        raise InputError(f"The column {target[0].name!r} holds character spans, as of entities. {NO_SPANS}")
     if any(column in inputs for column in target):
         raise InputError("--input and --target name the same column, which would give the answer away.")
     predicts = choice.predicts or _choose_output(target)
+    if (target[0].kind is Kind.SPANS) != (predicts == "entities"):
+        raise InputError(f"The target {target[0].name!r} holds {target[0].kind}, so --predicts can't be {predicts}.")
     if (len(target) > 1 or (target[0].is_list and target[0].kind not in (Kind.TEXT, Kind.ANSWER))) and predicts not in (
         "labels",
         "tags",
@@ -78,8 +78,10 @@ def choose_task(columns: Sequence[Column], choice: Choice) -> Task:
         )
     others = [column for column in columns if column not in target]
     inputs = inputs or choose_inputs(others, target[0], per_word=predicts == "tags")
-    if predicts == "tags" and (len(inputs) > 1 or len(target) > 1):
-        raise InputError("Tags belong to the words of one column, so give one --input and one --target.")
+    if predicts in ("tags", "entities") and (len(inputs) > 1 or len(target) > 1):
+        raise InputError(f"{predicts.title()} belong to the words of one column, so give one --input and one --target.")
+    if predicts == "span":  # The answer is looked for in the last input.
+        inputs.sort(key=lambda column: column.name == target[0].partner)
     return Task(inputs, target, predicts, why)
 
 
@@ -99,7 +101,7 @@ def _choose_target(columns: list[Column], inputs: list[Column], predicts: str | 
     """Return the only plausible target, and the reason."""
     candidates = _candidates(columns, has_inputs=bool(inputs))
     if predicts:
-        candidates = [target for target in candidates if predicts in _outputs_of(target)] or candidates
+        candidates = [target for target in candidates if _can_predict(target, predicts)] or candidates
     if not candidates:
         names = suggest("", (column.name for column in columns))
         raise InputError(f"No column looks like a target. Name one with --target. {names}")
@@ -122,6 +124,10 @@ def _choose_target(columns: list[Column], inputs: list[Column], predicts: str | 
 def _candidates(columns: list[Column], has_inputs: bool) -> list[Target]:
     """List all that could be the target. The columns of a multi-label task count as one."""
     usable = [column for column in columns if column.kind not in (Kind.IDENTIFIER, Kind.WORDS)]
+    # Label Studio exports its drafts and a model's predictions beside the annotations.
+    if spans := [c for c in usable if c.kind is Kind.SPANS and c.name not in ("drafts", "predictions")]:
+        classes = [column for column in usable if column.kind is Kind.CLASS and _base_name(column) in _LABEL_NAMES]
+        return [(column,) for column in spans + classes]
     if tags := [column for column in usable if column.kind is Kind.TAGS and len(column.counts) > 1]:
         classes = [column for column in usable if column.kind is Kind.CLASS and column.meanings & {"label", "class"}]
         return [(column,) for column in tags + classes]
@@ -172,6 +178,8 @@ def _evidence(target: Target, named: frozenset[str], longest_text: float) -> _Ev
     if len(target) > 1 and "metadata" not in meanings:
         is_clear = (len(target) > 2 or "label" in meanings) and not named and not _may_be_properties(target)
         return _Evidence.NAMED_TARGET if is_clear else _Evidence.PLAUSIBLE
+    if column.kind is Kind.SPANS:
+        return _Evidence.NAMED_LABEL
     if column.kind is Kind.TAGS:
         # In a CoNLL file, the last column is always called `tags`. That is likely only if the words come first.
         is_named = name in ("tag", "tags", *_LABEL_NAMES) and not re.fullmatch(r"column\d", column.partner or "")
@@ -220,7 +228,13 @@ def _are_equivalent(first: Column, second: Column) -> bool:
 def _outputs_of(target: Target) -> list[str]:
     if len(target) > 1:
         return ["labels"]
+    if target[0].kind is Kind.ANSWER and not target[0].partner:  # No passage holds it.
+        return [TEXT]
     return [PREDICTS[kind] for kind in (target[0].kind, target[0].reading.alternative) if kind in PREDICTS]
+
+
+def _can_predict(target: Target, predicts: str) -> bool:
+    return predicts in _outputs_of(target) or (predicts == TEXT and target[0].kind is Kind.ANSWER)
 
 
 def _choose_output(target: Target) -> str:

@@ -39,6 +39,14 @@ def task_keys(survey: Survey, task: Task, is_english: bool) -> Keys:
         return keys | _number_keys(_count_targets(survey, task), has_mark=survey.format.decimal is not None)
     if task.predicts == "tags":
         return keys | _tag_keys(task.target[0])
+    if task.predicts == "entities":
+        return keys | _entity_keys(survey)
+    if task.predicts == "span":
+        keys["target"] = (
+            f"{{{task.target[0].name.removesuffix('.text')}}}",
+            "The model trains on the first answer, and is scored against all.",
+        )
+        return keys | {"metrics": (_answer_metrics(is_english), _SELECTS)}
     return keys | _text_keys(task, has_empty="" in _count_targets(survey, task), is_english=is_english)
 
 
@@ -175,6 +183,18 @@ def _tag_keys(column: Column) -> Keys:
     return keys | {"metrics": (["accuracy", "f1_macro"], _SELECTS)}
 
 
+def _entity_keys(survey: Survey) -> Keys:
+    keys: Keys = {}
+    verdicts = next((set(column.counts) for column in survey.columns if column.name == "answer"), set())
+    if "accept" in verdicts and verdicts <= {"accept", "reject", "ignore"}:  # as Prodigy records them
+        keys["where"] = {"answer": "accept"}, "Rows that were rejected or ignored are left out."
+    return keys | {"metrics": (["entity_f1", "entity_precision", "entity_recall"], _SELECTS)}
+
+
+def _answer_metrics(is_english: bool) -> list[str]:
+    return ["squad_f1", "squad_em"] if is_english else ["qa_f1", "qa_em"]
+
+
 def _text_keys(task: Task, has_empty: bool, is_english: bool) -> Keys:
     column = task.target[0]
     keys: Keys = {}
@@ -186,7 +206,7 @@ def _text_keys(task: Task, has_empty: bool, is_english: bool) -> Keys:
     elif has_empty:
         keys["skip_unlabelled"] = _SKIP
     if column.kind is Kind.ANSWER:
-        metrics = ["squad_f1", "squad_em"] if is_english else ["qa_f1", "qa_em"]
+        metrics = _answer_metrics(is_english)
     else:
         metrics = ["qa_f1", "qa_em"] if column.mean_words < 6 else ["rougeLsum", "rouge2", "chrf"]
     return keys | {"metrics": (metrics, _SELECTS)}

@@ -180,6 +180,7 @@ tasks:
   squad:
     dataset: squad
     input: "question: {question} context: {context}"
+    encoder_input: ["{question}", "{context}"]
     truncate: context
     target: "{answers.0}"
     references: "{answers}"

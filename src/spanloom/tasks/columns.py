@@ -8,9 +8,10 @@ from itertools import pairwise, product
 from typing import Any
 
 from spanloom.metrics.tagging import is_entity_tag
+from spanloom.readers.annotations import parse_entities
 from spanloom.readers.column_names import name_meanings
 from spanloom.readers.literals import as_list, parse_literal
-from spanloom.readers.objects import cell_text, is_span
+from spanloom.readers.objects import cell_text
 from spanloom.readers.rows import fold_name, word_spans
 from spanloom.tasks.column_kinds import Kind, Reading, count_mean_words, describe_values, unique_share
 from spanloom.tasks.label_spelling import fold_label, split_cell, without_tag_commas
@@ -106,7 +107,7 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, cell_text(value[:MAX_CELL_LENGTH] if isinstance(value, str) else value)
     elif not any(isinstance(item, dict | list) for item in value):
         yield name, [cell_text(item) for item in value]
-    elif all(map(is_span, value)) and "answer" not in name:
+    elif "answer" not in name and _are_entities(value):
         yield name, tuple(value)
     elif all(isinstance(item, dict) for item in value):
         for key in value[0]:
@@ -114,9 +115,17 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield f"{name}.{key}", [cell_text(item.get(key)) for item in value]
 
 
+def _are_entities(items: list[Any]) -> bool:
+    try:
+        entities = parse_entities(items)
+    except ValueError:
+        return False
+    return bool(entities) and not any(entity.end <= entity.start for entity in entities)
+
+
 def _describe_cells(name: str, cells: list[Any]) -> Column:
     if any(isinstance(cell, tuple) for cell in cells):
-        return Column(name, [""] * len(cells), Reading(Kind.SPANS, "each item has a start and an end"))
+        return Column(name, [""] * len(cells), Reading(Kind.SPANS, "each item has a start, an end and a type"))
     lists = [cell for cell in cells if isinstance(cell, list)]
     if len(lists) <= sum(map(bool, cells)) / 10:  # A text may look like a list by chance.
         texts = [cell if isinstance(cell, str) else ", ".join(cell) for cell in cells]

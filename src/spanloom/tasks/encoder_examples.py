@@ -1,4 +1,4 @@
-"""Tokenizes a split for an encoder with a classification, regression or tagging head."""
+"""Tokenizes a split for an encoder with a head for labelled tasks."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +13,13 @@ from spanloom.progress import SILENT, Progress
 from spanloom.storage.manifest import combined_hash
 from spanloom.storage.sequences import Sequences
 from spanloom.tasks.encoder_inputs import encode_as_arrays
-from spanloom.tasks.examples import CLASSIFIER, Example, HeadTargets, Ids
-from spanloom.tasks.outputs.base import OutputType
+from spanloom.tasks.encodings import WHOLE_TEXT, EncoderInputs, Encoding
+from spanloom.tasks.examples import CLASSIFIER, Example, Ids
+from spanloom.tasks.outputs.base import OutputType, Targets
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Answer
 from spanloom.tasks.settings import Prompt
-from spanloom.tasks.split_statistics import SplitStatistics, TokenizedInputs
+from spanloom.tasks.split_statistics import SplitStatistics, Tally, TokenizedInputs
 from spanloom.tasks.template import Text
 from spanloom.tasks.token_cache import TokenizedSplit, answers_as_json, tokenize_cached
 from spanloom.tokenization.tokenizer import Tokenizer
@@ -30,12 +31,12 @@ _ARRAYS = ("inputs", "positions", "labels")
 
 @dataclass(frozen=True)
 class EncoderExamples:
-    """The examples of a split: one per row, or several for a row with more words to tag than fit in one input."""
+    """The examples of a split: one per row, or several for a long row that is read in windows."""
 
     output: OutputType
     inputs: Sequences
     positions: Sequences  # the length of the second text, followed by the positions that the head reads
-    labels: Sequences  # as `output.encode` returned them
+    labels: Sequences  # as `output.targets` returned them
     names: list[str]  # the labels that occur, in order of first appearance
     classes: Ids | None = None  # the head's class for each of `names`; `for_head` sets this and `label_mask`
     label_mask: NDArray[np.float32] | None = None  # [classes] 0 for this task's classes, -1 for those of other tasks
@@ -61,7 +62,7 @@ class EncoderExamples:
     def example(self, row: int, noise_seed: int) -> Example:
         assert self.classes is not None and self.label_mask is not None
         positions = self.positions[row]
-        targets = HeadTargets(positions[1:], self.output.targets(self.labels[row], self.classes, self.label_mask))
+        targets = self.output.head_targets(positions[1:], self.labels[row], self.classes, self.label_mask)
         return Example(self.inputs[row], head_targets={CLASSIFIER: targets}, second_length=int(positions[0]))
 
 
@@ -79,11 +80,9 @@ def encode_encoder_split(
         folder: Path, texts: list[Text], answers: list[Answer], statistics: SplitStatistics
     ) -> dict[str, bytes]:
         inputs = encode_as_arrays(texts, prompt, tokenizer, words)
-        labels = _encode_targets(split, answers, prompt.output, statistics)
-        if prompt.output.per_word and split.labelled:  # Divide a text's tags among its inputs.
-            labels = replace(inputs.positions, ids=labels.ids)
-        elif prompt.output.per_word:
-            labels = Sequences.repeat([], len(inputs.ids))
+        labels = Sequences.repeat([], len(inputs.ids))
+        if split.labelled:
+            labels = _encode_targets(split, answers, inputs, prompt.output, statistics)
         ones = np.ones(len(inputs.ids), np.int32)
         second_lengths = Sequences(inputs.second_lengths.astype(np.int32), ones, np.cumsum(ones, dtype=np.int64))
         arrays = inputs.ids, Sequences.join([second_lengths, inputs.positions]), labels
@@ -98,24 +97,37 @@ def encode_encoder_split(
         references = "".join(answers_as_json(answers, lambda answer: answer[1:4])).encode()
         return {"tokens": _tokens_as_json(arrays, inputs.text_ends, answers), "references": references}
 
-    folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, prompt.predicts, write_chunk)
+    key = prompt.predicts, prompt.limits
+    folder, statistics, digests = tokenize_cached(split, prompt, tokenizer, progress, key, write_chunk)
     inputs, positions, labels = (Sequences.load(folder / name) for name in _ARRAYS)
     examples = EncoderExamples(prompt.output, inputs, positions, labels, list(statistics.label_ids))
     return EncoderSplit(split, statistics, digests[0], combined_hash(digests), examples)
 
 
-def _encode_targets(split: Split, answers: list[Answer], output: OutputType, statistics: SplitStatistics) -> Sequences:
-    """Return the labels of each answer, and add the new ones to the statistics."""
-    indices = {answer: index for index, answer in enumerate(dict.fromkeys(answers))}
-    encoded = []
-    for answer in indices:
+def _encode_targets(
+    split: Split, answers: list[Answer], inputs: EncoderInputs, output: OutputType, statistics: SplitStatistics
+) -> Sequences:
+    """Return the labels of each input. Add the new labels, and the notes on spans, to the statistics."""
+
+    def encode(answer: Answer, encoding: Encoding) -> Targets:
         try:
             if len(statistics.label_ids) > _MAX_CLASSES:
                 raise ValueError(f"there are over {_MAX_CLASSES:,} labels. For free text, use an encoder-decoder.")
-            encoded.append(output.encode(answer.references[0], statistics.label_ids) if split.labelled else [])
+            return output.targets(answer, encoding, statistics.label_ids)
         except ValueError as error:
             raise InputError(f"{split[statistics.num_rows + answers.index(answer)].location}: {error}") from None
-    return Sequences.of(encoded).take(np.array(list(map(indices.__getitem__, answers))))
+
+    if inputs.encodings is None:  # Equal answers have equal labels, and so has each window of a text.
+        indices = {answer: index for index, answer in enumerate(dict.fromkeys(answers))}
+        by_text = np.array(list(map(indices.__getitem__, answers)))
+        distinct = Sequences.of(encode(answer, WHOLE_TEXT).labels for answer in indices)
+        return distinct.take(np.repeat(by_text, np.diff(inputs.text_ends, prepend=0)))
+    targets = list(map(encode, answers, inputs.encodings))
+    for row, (answer, (_, notes)) in enumerate(zip(answers, targets, strict=True), statistics.num_rows):
+        statistics.empty_targets += answer.target == output.empty_target
+        for note in (*answer.notes, *notes):
+            statistics.span_notes.setdefault(note, Tally()).add([row])
+    return replace(inputs.positions, ids=Sequences.of(labels for labels, _ in targets).ids)
 
 
 def _tokens_as_json(arrays: Sequence[Sequences], text_ends: Ids, answers: list[Answer]) -> bytes:

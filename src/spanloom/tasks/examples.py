@@ -22,6 +22,7 @@ class HeadTargets(NamedTuple):
 
     positions: Ids  # [N] the tokens whose hidden states the head reads; for a whole text, the first token
     labels: NDArray[Any]  # [N] token ids or classes, or [N, classes] numbers
+    predictions: int | None = None  # what the loss is averaged over, if that is not the positions
 
 
 class Example(NamedTuple):
@@ -35,11 +36,13 @@ class Example(NamedTuple):
     @property
     def target_counts(self) -> dict[str, int]:
         """The number of predictions that each head makes."""
-        return {head: len(targets.positions) for head, targets in self.head_targets.items()} or {TEXT: len(self.target)}
+        counts = {head: targets.predictions or len(targets.positions) for head, targets in self.head_targets.items()}
+        return counts or {TEXT: len(self.target)}
 
     @property
     def output_length(self) -> int:
-        return max(self.target_counts.values())
+        """The largest number of positions that one head reads."""
+        return max((len(targets.positions) for targets in self.head_targets.values()), default=len(self.target))
 
 
 class ExampleSource(Protocol):

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spanloom.errors import InputError, SettingError
+from spanloom.errors import InputError, SettingError, suggest
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.aligned import read_aligned
 from spanloom.readers.files import TextFile, find_files, log_encoding
@@ -153,7 +154,10 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
         """Write the indices of each split's records, and count the records that were dropped."""
         flags = store.keys.flags
         rows = np.flatnonzero(flags & LABELLED)
-        if settings.output.target_is_list and not summary["has_labels"]:
+        if settings.output.empty_target and not summary["has_labels"]:
+            if settings.has_spans and len(rows) and not labels_optional:
+                hint = suggest(settings.target.strip("{}"), store[0].cells)
+                raise InputError(f"{paths[0]}: no row has anything in the target {settings.target}. {hint}".strip())
             rows = rows[:0]  # One row may have no labels, but a file with none at all is unlabelled.
         is_labelled = len(rows) > 0 or not labels_optional
         if not is_labelled:
@@ -179,7 +183,8 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
             usable = part_rows[flags[part_rows] & (TRAINED if is_trained else SCORED) > 0]
             kept = usable
             if is_trained:
-                dropped["as their candidate is wrong"] = len(part_rows) - len(usable)
+                reason = "candidate is wrong" if settings.candidate else "answer is not in their text"
+                dropped[f"as their {reason}"] = len(part_rows) - len(usable)
             if part == "train":
                 kept = usable[settings.skip or 0 :][: settings.take]
                 dropped["by `skip` or `take`"] = len(usable) - len(kept)
@@ -256,6 +261,8 @@ def _why_empty(path: Path, rows_read: int, dropped: dict[str, int], is_share: bo
 def _find_source(settings: TaskSettings, split: str, progress: Progress) -> _Source:
     """Find a split's files: those of a built-in data set, or the user's tables or aligned text files."""
     dataset = DATASETS.get(settings.dataset or "")
+    if dataset and dataset.convert_for_spans and settings.has_spans:
+        dataset = replace(dataset, convert=dataset.convert_for_spans)
     if dataset and (dataset_split := settings.dataset_splits.get(split)):
         paths, note = find_or_download(dataset, dataset_split, progress)
         files = [TextFile(path) for path in paths]

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.metrics.label_sets import NO_LABELS
 from spanloom.progress import Bar
 from spanloom.readers.rows import Row
 from spanloom.storage.arrays import append_array, map_array
@@ -141,7 +140,7 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
             _Blobs.append(folder / "sources", sources)
             _append_keys(folder / "rows-keys.u8", _hashes(contents))
             distinct = _append_answers(folder, answers)
-            summary["has_labels"] |= any(answer.target not in ("", NO_LABELS) for answer in distinct)
+            summary["has_labels"] |= any(answer.target not in ("", maker.empty_target) for answer in distinct)
             if not (summary["empty_column"] or all(answer.references for answer in distinct)):
                 unlabelled = next(row for row, _, answer in records if not answer.references)
                 summary["empty_column"] = maker.empty_target_column(unlabelled)

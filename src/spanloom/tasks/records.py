@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spanloom.errors import quote, suggest
+from spanloom.errors import InputError, quote, suggest
 from spanloom.readers.rows import ColumnSpec, Row, clean_cell, missing_column_error
+from spanloom.tasks.answer import Answer as Answer
 from spanloom.tasks.column_kinds import MISSING_NUMBERS
 from spanloom.tasks.explanations import join_explanations
 from spanloom.tasks.labels import Labels, Spelling
-from spanloom.tasks.outputs.base import render_all
+from spanloom.tasks.outputs.base import SpanColumns, SpanOutputType, render_all
 from spanloom.tasks.settings import TaskSettings, Templates
 from spanloom.tasks.template import Template, Text
 
@@ -19,17 +20,6 @@ _MAX_VALUES_TO_SUGGEST = 1000
 _MAX_COUNTED_TARGETS = 50_000  # distinct values in a file
 _MAX_LABEL_LENGTH = 200
 MAX_REUSED_ANSWERS = 4096
-
-
-class Answer(NamedTuple):
-    """All of a record that is not its input. In classification, many rows share one."""
-
-    target: str  # the full text that the model should write, or "" if that is not known
-    references: tuple[str, ...]  # the correct answers, without explanations; an unlabelled row has none
-    explanations: tuple[str, ...]
-    group: str | None  # the row's `group_by` value
-    is_trained: bool = True
-    is_scored: bool = True
 
 
 class Record(NamedTuple):
@@ -65,18 +55,26 @@ class RecordMaker:
         self._allowed_values = {column: {clean_cell(value).casefold() for value in where[column]} for column in where}
         self._seen_values: dict[str, set[str]] = {column: set() for column in where}
         self.has_filter = bool(where)
+        self.empty_target = settings.output.empty_target
         # The answers to recent cells, which spare most rows of a classification task all work on their target.
         self._answers: dict[object, tuple[list[Answer], list[str]]] = {}
         self._path: Path | None = None  # the file of the latest row
         self._counts: Counter[str] = Counter()  # that file's entry in `target_counts`
         self._answer_columns = [*self._target.fields, *filter(None, [settings.group_by])]
         self._reuses_answers = not (self._list_columns or self._candidate or settings.output.per_word)
+        self._span_output = settings.output if isinstance(settings.output, SpanOutputType) else None
+        span_targets = self._target.fields + self._list_columns
+        self._span_columns = SpanColumns(self.input.last_field, span_targets, settings.format.offsets)
 
     def column_spec(self, labels_optional: bool) -> ColumnSpec:
         """Return the columns that the task reads."""
         columns = [*self.input.fields, *self._allowed_values, *filter(None, [self._settings.group_by])]
         columns += self._candidate.fields if self._candidate else []
         answers = self._target.fields + self._list_columns
+        if self._span_output:
+            labels_optional |= self._span_output.target_is_list  # Some tools leave an empty list out.
+            required, optional = (columns, answers) if labels_optional else (columns + answers, [])
+            return ColumnSpec(required, optional, texts=self.input.fields, nested=answers, has_offsets=True)
         lists = self._list_columns + (self._target.fields if self._settings.output.target_is_list else [])
         words = self.input.fields + self._target.fields if self._settings.output.per_word else []
         required, optional = (columns, answers) if labels_optional else (columns + answers, [])
@@ -103,6 +101,8 @@ class RecordMaker:
 
     def answers(self, row: Row) -> list[Answer]:
         """Return the answer of each of the row's records. There are several only with `train_on_references`."""
+        if self._span_output:
+            return [self._span_answer(row, self._span_output)]
         if row.path is not self._path:  # Each file has its own spelling.
             self._path = row.path
             self._counts = self.target_counts[row.path]
@@ -122,6 +122,16 @@ class RecordMaker:
                 self._counts[label] += 1
         return found[0]
 
+    def _span_answer(self, row: Row, output: SpanOutputType) -> Answer:
+        try:
+            answer = output.read_answer(row, self._span_columns, self._labels[row.path])
+        except ValueError as error:
+            raise InputError(f"{row.location}: {error}.") from None
+        return answer._replace(group=self._group(row))
+
+    def _group(self, row: Row) -> str | None:
+        return (row.fields[self._settings.group_by] or None) if self._settings.group_by else None
+
     def _read_target(self, row: Row) -> str | None:
         target = self._settings.output.read_target(row, self.input, self._target, self._labels[row.path])
         return None if target and self._skips_missing_numbers and target.lower() in MISSING_NUMBERS else target
@@ -135,8 +145,7 @@ class RecordMaker:
         alternatives = (self._labels[row.path].target(text, row) for text in render_all(self._references, row))
         references = tuple(dict.fromkeys(filter(None, [target, *alternatives]))) if target else ()
         explanations = tuple(render_all(self._explanations, row))
-        group = (row.fields[self._settings.group_by] or None) if self._settings.group_by else None
-        answer = Answer("", references, explanations, group)
+        answer = Answer("", references, explanations, self._group(row))
         if self._candidate:
             # If the candidate is wrong, what the model should write is not known, so the row can only be scored.
             candidate = self._candidate.render(row.fields).string.strip()

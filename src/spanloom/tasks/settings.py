@@ -4,20 +4,36 @@ import re
 from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from spanloom.errors import suggest
-from spanloom.metrics.catalogue import ENTITY_METRICS, LABEL_METRICS, METRICS, find_metric, reported_name
+from spanloom.metrics.catalogue import (
+    ANSWER_METRICS,
+    ENTITY_METRICS,
+    LABEL_METRICS,
+    METRICS,
+    find_metric,
+    reported_name,
+)
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean_cell
 from spanloom.settings import Count, Free, Guarded, Key, Natural, NonEmptyList, NonNegative, Settings, invalid_key
 from spanloom.tasks.benchmarks.catalogue import DATASETS
-from spanloom.tasks.outputs.base import OutputType
+from spanloom.tasks.long_inputs import Limits, LongInputs, Windows
+from spanloom.tasks.outputs.base import OutputType, SpanOutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
 from spanloom.tasks.template import Template
 
 SPLITS = ("train", "validation", "test")
 MAX_TOKENS = 16384  # in an input or a target
+SPAN_INPUT_LENGTH = 384  # Published models for SQuAD were trained and scored at this length.
 _CONLL_FILE = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
 _FRACTION = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
 # Version 0.1.0 stored these fields with every score, set or not. Never add to this list.
@@ -58,6 +74,14 @@ class Prompt(Settings):
     scoring: Annotated[Literal["generate", "likelihood"], FREE_AFTER_READING] = "generate"
     explains: Annotated[bool, FREE_AFTER_READING] = False  # whether " explanation: …" may follow an output's label
     predicts: Guarded[OutputName | None] = None  # None: any text, which only a model with a decoder can write
+    long_inputs: Annotated[LongInputs | None, Key(affects_records=False, short_for="method")] = None
+    no_answer_threshold: Annotated[float | None, FREE_AFTER_READING] = None  # None: tuned on the validation split
+
+    @model_serializer(mode="wrap")
+    def _without_unset_new_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A model that uses none of the newer keys is stored as version 0.1.0 stored it."""
+        new_fields = Prompt.model_fields.keys() - _ORIGINAL_PROMPT_FIELDS
+        return {key: value for key, value in serialize(self).items() if value is not None or key not in new_fields}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -82,13 +106,44 @@ class Prompt(Settings):
         if self.truncate is not None and self.truncate not in fields:
             hint = suggest(self.truncate, fields)
             raise invalid_key("truncate", f"{self.truncate!r} is not a field of the input. {hint}")
-        if self.output.per_word and len(fields) > 1:
-            raise invalid_key("input", 'tags belong to the words of one column, as in "{words}".')
+        if self.output.single_field and len(fields) > 1:
+            raise invalid_key("input", f'{self.predicts} belong to the words of one column, as in "{{words}}".')
+        return self
+
+    @model_validator(mode="after")
+    def _check_output_keys(self) -> Self:
+        methods = self.output.long_input_methods
+        if self.long_inputs and self.long_inputs.method not in methods:
+            raise invalid_key("long_inputs", f"a task that predicts {self.predicts} takes {' or '.join(methods)}.")
+        if (self.windows.overlap or 0) >= self.input_length:
+            raise invalid_key("long_inputs", f"the overlap must be less than `input_length`, {self.input_length}.")
+        if self.windows.combine and (self.has_spans or self.output.per_word):
+            raise invalid_key("long_inputs", f"`combine` is for classes and numbers, not for {self.predicts}.")
+        if self.no_answer_threshold is not None and self.predicts and not self.output.may_abstain:
+            raise invalid_key("no_answer_threshold", "this is for `predicts: span`.")
         return self
 
     @property
     def output(self) -> OutputType:
         return OUTPUT_TYPES[self.predicts]
+
+    @property
+    def head(self) -> str | None:
+        """The kind of classifier that an encoder needs."""
+        return self.output.head or self.predicts
+
+    @property
+    def has_spans(self) -> bool:
+        return isinstance(self.output, SpanOutputType)
+
+    @property
+    def windows(self) -> Windows:
+        return (self.long_inputs and self.long_inputs.windows) or Windows()
+
+    @property
+    def limits(self) -> Limits:
+        method = self.long_inputs.method if self.long_inputs else self.output.default_long_input_method
+        return Limits(self.input_length, self.truncate, method, self.windows.overlap)
 
     def score_settings(self) -> dict[str, Any]:
         """Return the values to store with a score. Newer fields at their defaults are omitted, so old scores match."""
@@ -169,15 +224,30 @@ class TaskSettings(Prompt):
             raise invalid_key("candidate", "this needs two `labels` (no, yes), and no explanations or references.")
         if not self.output.single_answer:
             for key in ("references", "explanation", "candidate"):
-                if getattr(self, key):
+                if getattr(self, key) and not (key == "references" and self.output.may_abstain):
                     raise invalid_key(key, f"a task that predicts {self.predicts} can't have this.")
             if self.scoring == "likelihood" or (self.labels and self.output.fixed_outputs):
-                raise invalid_key("predicts", "`scoring: likelihood` is for one label, and a number has no `labels`.")
+                raise invalid_key(
+                    "predicts", "`scoring: likelihood` is for one label, and a number or a span has no `labels`."
+                )
+        if self.has_spans:
+            return self._check_spans()
         for label in self.label_names:
             if self.output.labels_in(label) != [label]:
                 raise invalid_key("labels", f"{label!r} contains a character that separates {self.predicts}.")
         if self.train_on_references and not self.references:
             raise invalid_key("train_on_references", "the task has no `references`.")
+        return self
+
+    def _check_spans(self) -> Self:
+        target = Template(self.target)
+        if len(target.fields) > 1 or target.has_words:
+            raise invalid_key(
+                "target", f'to predict {self.predicts}, name one column and nothing else, as in "{{label}}".'
+            )
+        for key in ("default_target", "train_on_references"):
+            if getattr(self, key):
+                raise invalid_key(key, f"a task that predicts {self.predicts} can't have this.")
         return self
 
     @model_validator(mode="after")
@@ -241,7 +311,18 @@ class TaskSettings(Prompt):
     def has_implicit_spelling(self) -> bool:
         """Whether the targets may be labels or numbers whose spelling only the user's files show."""
         scores_text = any(metric in METRICS and metric not in LABEL_METRICS for metric in self.named_metrics.values())
-        return not (self.labels or self.dataset) and bool(self.predicts or self.needs_numbers or not scores_text)
+        is_given = self.labels or self.dataset or self.has_spans
+        return not is_given and bool(self.predicts or self.needs_numbers or not scores_text)
+
+    def with_span_defaults(self) -> Self:
+        """For an encoder, a pair of texts that is scored as a question's answer predicts a span, in shorter windows."""
+        template = self.encoder_input or self.input
+        is_pair = isinstance(template, list) and len(template) > 1
+        is_question = is_pair and not self.labels and {*self.named_metrics.values()} <= ANSWER_METRICS.keys()
+        if (self.predicts or (is_question and "span")) != "span":
+            return self
+        length = self.input_length if "input_length" in self.model_fields_set else SPAN_INPUT_LENGTH
+        return self.model_copy(update={"predicts": "span", "input_length": length})
 
     @property
     def prompt(self) -> Prompt:

@@ -63,6 +63,8 @@ class SplitStatistics(BaseModel):
     changed: Tally = Tally()  # targets that tokenizing and decoding does not restore
     losing_characters: Tally = Tally()  # the changed targets that lose a character or a line break
     lost_from_targets: dict[str, int] = {}  # the first row of each character or string that a target loses
+    span_notes: dict[str, Tally] = {}  # the spans that are not read or learned as they are, by the reason
+    empty_targets: int = 0  # rows of a task with spans that have none
     has_explanations: bool = False
     first_not_a_number: int | None = None  # the first row whose answer is not a number
     answers: list[str] = []  # the distinct first references, at most `MAX_LABELS` + 1

@@ -41,6 +41,7 @@ class Template:
                 raise ValueError(f"{quote(source)} has {problem}. {hint}")
             self._parts.append((name.strip(), True) if name else (literal or escaped_brace[0], False))
         self.fields = list(dict.fromkeys(text for text, is_field in self._parts if is_field))
+        self.last_field = next((text for text, is_field in reversed(self._parts) if is_field), "")
         self.has_words = any(re.search(r"\w", text) for text, is_field in self._parts if not is_field)
 
     def render(self, fields: Mapping[str, str]) -> Text:

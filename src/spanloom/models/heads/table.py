@@ -1,6 +1,6 @@
-"""The classifier head for each value of a task's `predicts`."""
+"""The classifier head for each value of a task's `predicts`. Entities use that of tags."""
 
-from spanloom.models.heads import label, labels, number, tags
+from spanloom.models.heads import label, labels, number, span, tags
 from spanloom.models.heads.base import ClassifierHead
 
 CLASSIFIER_HEADS: dict[str, type[ClassifierHead]] = {
@@ -8,4 +8,5 @@ CLASSIFIER_HEADS: dict[str, type[ClassifierHead]] = {
     "labels": labels.MultiLabelHead,
     "number": number.RegressionHead,
     "tags": tags.TagsHead,
+    "span": span.SpanHead,
 }

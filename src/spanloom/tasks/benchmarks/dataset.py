@@ -74,6 +74,7 @@ class Dataset:
     read: Callable[[Sequence[TextFile], TableReader], Iterable[Row]] = lambda files, read_tables: read_tables(files)
     aliases: Mapping[str, str] = field(default_factory=dict)  # From a column's name on the hub to its other name.
     select_split: Callable[[Iterable[Row], str, int], Iterable[Row]] | None = None  # If all splits share one file.
+    convert_for_spans: Callable[[Cells], Iterable[Cells]] | None = None  # If `convert` changes the text.
 
     def rows(self, files: Sequence[TextFile], wanted: ColumnSpec, split: str, seed: int) -> Iterator[Row]:
         """Yield the standard rows of a split, from the data set's own files."""

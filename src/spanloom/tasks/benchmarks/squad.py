@@ -4,6 +4,7 @@ import re
 import string
 from collections.abc import Iterable
 
+from spanloom.readers.annotations import parse_answers
 from spanloom.tasks.benchmarks.dataset import Cells, Dataset, Download, HubFiles, SplitSource
 
 _FILES = {
@@ -29,6 +30,13 @@ def _convert(cells: Cells) -> Iterable[Cells]:
     return [{"id": cells.get("id"), "title": cells.get("title"), "answers": answers} | texts]
 
 
+def _convert_for_spans(cells: Cells) -> Iterable[Cells]:
+    found = parse_answers(cells.get("answers") or cells.get("answer"))
+    answers = [{"text": answer.text, "answer_start": str(answer.start)} for answer in found]
+    texts = {name: cells[name] for name in ("question", "context")}
+    return [{"id": cells.get("id"), "title": cells.get("title"), "answers": answers} | texts]
+
+
 def _source(split: str) -> SplitSource:
     name, sha256 = _FILES[split]
     download = Download(f"https://rajpurkar.github.io/SQuAD-explorer/dataset/{name}", f"squad/{name}", sha256)
@@ -36,4 +44,6 @@ def _source(split: str) -> SplitSource:
 
 
 _SPLITS = {split: _source(split) for split in _FILES}
-DATASETS = {"squad": Dataset("SQuAD 1.1 (Rajpurkar et al., 2016)", _SPLITS, _convert)}
+DATASETS = {
+    "squad": Dataset("SQuAD 1.1 (Rajpurkar et al., 2016)", _SPLITS, _convert, convert_for_spans=_convert_for_spans)
+}

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.metrics.label_sets import join_labels, split_labels
+from spanloom.metrics.label_sets import NO_LABELS, join_labels, split_labels
 from spanloom.readers.rows import Row
-from spanloom.tasks.examples import Ids
+from spanloom.tasks.encodings import Encoding
+from spanloom.tasks.examples import HeadTargets, Ids
 from spanloom.tasks.label_spelling import split_cell
 from spanloom.tasks.labels import Labels
-from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, by_label, render_all
+from spanloom.tasks.outputs.base import Decoding, Logits, OutputType, Prediction, by_label, render_all
 from spanloom.tasks.template import Template
 
 
@@ -18,6 +19,7 @@ class MultiLabel(OutputType):
     default_metrics = ("f1_micro", "f1_macro")
     single_answer = False
     target_is_list = True
+    empty_target = NO_LABELS
     has_probabilities = True
     min_labels = 1
 
@@ -35,13 +37,14 @@ class MultiLabel(OutputType):
     def labels_in(self, target: str) -> list[str]:
         return split_labels(target)
 
-    def targets(self, encoded: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> NDArray[np.float32]:
-        return (label_mask + np.bincount(classes[encoded], minlength=len(label_mask))).astype(np.float32)[None]
+    def head_targets(self, positions: Ids, cached: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> HeadTargets:
+        flags = label_mask + np.bincount(classes[cached], minlength=len(label_mask))
+        return HeadTargets(positions, flags.astype(np.float32)[None])
 
-    def decode_top(self, logits: Logits, labels: Sequence[str], top: int | None) -> Prediction:
-        sigmoids = np.exp(-np.logaddexp(0, -logits[0]))
-        predicted = join_labels(labels[index] for index in np.flatnonzero(sigmoids > 0.5).tolist())
-        return Prediction(predicted, by_label(sigmoids, labels, top))
+    def decode(self, logits: Logits, encoding: Encoding, decoding: Decoding) -> Prediction:
+        sigmoids = np.exp(-np.logaddexp(0, -decoding.whole_text(logits)))
+        predicted = join_labels(decoding.labels[index] for index in np.flatnonzero(sigmoids > 0.5).tolist())
+        return Prediction(predicted, by_label(sigmoids, decoding.labels, decoding.top))
 
     def error(self, references: Sequence[str], prediction: str) -> float:
         return set(split_labels(references[0])) != set(split_labels(prediction))

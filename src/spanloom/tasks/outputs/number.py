@@ -1,6 +1,7 @@
 """`predicts: number`: regression."""
 
 import math
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,8 +9,10 @@ from numpy.typing import NDArray
 
 from spanloom.errors import quote
 from spanloom.metrics.regression import parse_number
-from spanloom.tasks.examples import Ids
-from spanloom.tasks.outputs.base import Logits, OutputType, Prediction
+from spanloom.tasks.answer import Answer
+from spanloom.tasks.encodings import Encoding
+from spanloom.tasks.examples import HeadTargets, Ids
+from spanloom.tasks.outputs.base import Decoding, Logits, OutputType, Prediction, Targets
 
 
 class Number(OutputType):
@@ -18,18 +21,18 @@ class Number(OutputType):
     is_numeric = True
     fixed_outputs = ("number",)
 
-    def encode(self, target: str, label_ids: dict[str, int]) -> list[int]:
+    def targets(self, answer: Answer, encoding: Encoding, label_ids: dict[str, int]) -> Targets:
         """The cache holds integers, so this returns the bits of a float32."""
-        number = parse_number(target)
+        number = parse_number(answer.references[0])
         if number is None or abs(number) > 1e30:
-            raise ValueError(f"the task predicts a number, such as 3.8, and this is {quote(target)}.")
-        return [int(np.float32(number).view(np.int32))]
+            raise ValueError(f"the task predicts a number, such as 3.8, and this is {quote(answer.references[0])}.")
+        return Targets([int.from_bytes(struct.pack("<f", number), "little", signed=True)])
 
-    def targets(self, encoded: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> NDArray[np.float32]:
-        return as_numbers(encoded)[None]
+    def head_targets(self, positions: Ids, cached: Ids, classes: Ids, label_mask: NDArray[np.float32]) -> HeadTargets:
+        return HeadTargets(positions, as_numbers(cached)[None])
 
-    def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
-        return Prediction(f"{logits.item():.7g}")
+    def decode(self, logits: Logits, encoding: Encoding, decoding: Decoding) -> Prediction:
+        return Prediction(f"{decoding.whole_text(logits).item():.7g}")
 
     def error(self, references: Sequence[str], prediction: str) -> float:
         try:
@@ -39,5 +42,5 @@ class Number(OutputType):
 
 
 def as_numbers(encoded: Ids | NDArray[np.int32]) -> NDArray[np.float32]:
-    """Return the numbers whose bits `Number.encode` gave."""
+    """Return the numbers whose bits `Number.targets` gave."""
     return encoded.astype(np.int32).view(np.float32)

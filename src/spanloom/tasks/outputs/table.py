@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from spanloom.tasks.outputs import label, labels, number, tags
+from spanloom.tasks.outputs import entities, label, labels, number, span, tags
 from spanloom.tasks.outputs.base import OutputType
 
 OUTPUT_TYPES: dict[str | None, OutputType] = {
@@ -11,6 +11,8 @@ OUTPUT_TYPES: dict[str | None, OutputType] = {
     "labels": labels.MultiLabel(),
     "number": number.Number(),
     "tags": tags.Tags(),
+    "entities": entities.Entities(),
+    "span": span.AnswerSpan(),
 }
 ENCODER_OUTPUTS = frozenset(filter(None, OUTPUT_TYPES))
 

@@ -4,14 +4,23 @@ from collections.abc import Sequence
 
 from spanloom.errors import InputError
 from spanloom.readers.rows import Row, word_spans
+from spanloom.tasks.encodings import EncoderInputs, Encoding
 from spanloom.tasks.label_spelling import without_tag_commas
 from spanloom.tasks.labels import Labels
-from spanloom.tasks.outputs.base import Logits, OutputType, Prediction, render_all
-from spanloom.tasks.template import Template
+from spanloom.tasks.long_inputs import Limits
+from spanloom.tasks.outputs.base import Decoding, Logits, OutputType, Prediction, render_all
+from spanloom.tasks.template import Template, Text
+from spanloom.tasks.word_inputs import spaced_word_inputs
+from spanloom.tokenization.tokenizer import Tokenizer
+from spanloom.tokenization.word_cache import WordCache
 
 
 class Tags(OutputType):
+    raw_input = "{words}"
+    long_input_methods = ("windows",)  # Every word needs a tag.
+    default_long_input_method = None
     single_answer = False
+    single_field = True
     per_word = True
 
     def read_target(self, row: Row, input_: Template, target: Template, labels: Labels) -> str | None:
@@ -27,5 +36,8 @@ class Tags(OutputType):
     def labels_in(self, target: str) -> list[str]:
         return target.split()
 
-    def decode(self, logits: Logits, labels: Sequence[str]) -> Prediction:
-        return Prediction(" ".join(labels[index] for index in logits.argmax(1).tolist()))
+    def inputs(self, texts: Sequence[Text], limits: Limits, tokenizer: Tokenizer, words: WordCache) -> EncoderInputs:
+        return spaced_word_inputs(texts, limits, tokenizer)
+
+    def decode(self, logits: Logits, encoding: Encoding, decoding: Decoding) -> Prediction:
+        return Prediction(" ".join(decoding.labels[index] for index in logits.argmax(1).tolist()))
