@@ -103,7 +103,7 @@ class Count(Number):
     default_metrics = ("mae",)
     fixed_outputs = ("count",)
 
-    def decode(self, logits, labels):
+    def decode(self, logits, encoding, decoding):
         return Prediction(str(round(2 ** logits.item())))
 """
 HEAD = """
@@ -133,7 +133,7 @@ def test_a_head_is_two_files_and_two_rows(tiny_bert, tiny_distilbert, tmp_path):
     for folder, code, row in (("tasks/outputs", OUTPUT_TYPE, "Count()"), ("models/heads", HEAD, "CountHead")):
         (source / folder / "count.py").write_text(code)
         table = source / folder / "table.py"
-        text = table.read_text().replace(" import label, ", " import count, label, ")
+        text = table.read_text().replace(" label, labels, ", " count, label, labels, ")
         table.write_text(text.replace('    "label": ', f'    "count": count.{row},\n    "label": '))
     write_csv(tmp_path / "rows.csv", ["text", "words"], [(text, len(text.split())) for text, _ in sentences(200)])
 

@@ -53,7 +53,7 @@ def test_which_keys_may_change_on_resume():
     assert keys_where(lambda key: key.resume == "guarded") == {"seed", "tasks", "mixtures", "train"}
     assert keys_where(lambda key: key.resume == "separate") == {"skips"}
     free_in_a_task = {"metrics", "allow_unknown", "format", "scoring", "explains", "references", "splits", "corpus"}
-    assert keys_where(is_free, "tasks.*.") == free_in_a_task | {"train"}
+    assert keys_where(is_free, "tasks.*.") == free_in_a_task | {"train", "no_answer_threshold"}
     assert keys_where(is_free, "mixtures.*.") == {"average"}
     assert all(key.resume == "guarded" for name, key in KEYS.items() if name.startswith("train."))
     assert keys_where(lambda key: key.resume != "fixed", "model.") == set(DROPOUT_KEYS)
@@ -64,6 +64,8 @@ def test_which_keys_may_change_on_resume():
 def test_which_keys_do_not_affect_records():
     expected = {"train", "validation", "test", "corpus", "splits", "skip", "take", "metrics", "allow_unknown"}
     expected |= {"scoring", "explains", "input_length", "target_length", "truncate"}
+    windows = ("long_inputs.windows", "long_inputs.windows.overlap", "long_inputs.windows.combine")
+    expected = {*expected, "no_answer_threshold", "long_inputs", "long_inputs.method", *windows}
     assert set(values_of("affects_records")) == {f"tasks.*.{name}" for name in expected}
 
 
@@ -90,7 +92,12 @@ def test_which_keys_have_special_syntax():
     assert set(values_of("keeps_null")) == {"tasks.*.labels", "tasks.*.where"}
     mappings = {"tasks.*.labels", "tasks.*.where", "tasks.*.splits", "tasks.*.metrics", "mixtures.*.rates"}
     assert set(values_of("is_mapping")) == mappings | {"derived"}
-    assert values_of("short_for") == {"model": "from", "train.optimizer": "name", "train.learning_rate": "peak"}
+    assert values_of("short_for") == {
+        "model": "from",
+        "train.optimizer": "name",
+        "train.learning_rate": "peak",
+        "tasks.*.long_inputs": "method",
+    }
 
 
 def test_which_keys_replace_each_other():

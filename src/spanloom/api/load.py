@@ -7,7 +7,12 @@ from spanloom.sources.model_source import find_model
 
 
 def load(
-    model: ModelName, *, checkpoint: str | int | None = None, task: str | None = None, progress: Progress = SILENT
+    model: ModelName,
+    *,
+    checkpoint: str | int | None = None,
+    task: str | None = None,
+    long_inputs: str | None = None,
+    progress: Progress = SILENT,
 ) -> Predictor:
     """Open a model, and return an object with the methods `predict`, `probabilities` and `predict_file`.
 
@@ -15,6 +20,7 @@ def load(
         model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         task: The task whose input template and labels to use, for a model that was trained on several.
+        long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
         progress: Draws progress bars. By default there are none.
     """
-    return Predictor(find_model(model, checkpoint), task, progress)
+    return Predictor(find_model(model, checkpoint), task, progress, long_inputs)

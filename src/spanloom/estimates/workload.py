@@ -45,7 +45,7 @@ def evaluation_workload(
     input_lengths = data.examples.input_lengths(np.array(rows), noise_seeds=np.zeros(len(rows), np.int64)).tolist()
     parallel_flops = scale * sum(encoder_flops(shape, length) for length in input_lengths)
     if not isinstance(data, Seq2SeqSplit):  # The model has no decoder.
-        return Workload(parallel_flops)
+        return Workload(parallel_flops * len(data.examples) / len(data.split))  # A row may have several windows.
     task = evaluation.task_settings
     limit, beams = search_of(evaluation)
     has_targets = data.split.labelled and not (task.explains and not task.explanation)

@@ -9,6 +9,7 @@ from spanloom.exporters.formats import Export
 from spanloom.exporters.model_card import model_card
 from spanloom.models.architectures import architecture_of
 from spanloom.models.huggingface import save_pretrained
+from spanloom.runs.thresholds import with_thresholds
 from spanloom.storage.files import write_json, write_lines
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def write(folder: Path, export: Export) -> None:
     tokenizer.save(folder, config.shape.longest_input, config.takes_token_types(tokenizer))
     if family.generates:
         _write_generation_config(folder, export)
-    provenance = export.provenance
+    provenance = with_thresholds(export.provenance, export.scores)
     if provenance.base_model:
         provenance = provenance.model_copy(update={"base_model": public_model_name(provenance.base_model)})
     provenance.write(folder)

@@ -10,6 +10,7 @@ import regex
 from spanloom.exporters.addresses import hub_id, public_model_name, without_folder
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
+from spanloom.models.heads.span import SpanHead
 from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.recipe.document import Keys, map_strings
 from spanloom.recipe.keys import find_key
@@ -113,6 +114,8 @@ def _pipeline_snippet(config: ModelConfig, text: Text, mask: str) -> list[str]:
     call = f'pipeline("fill-mask", folder)({f"The sky is {mask}."!r})'
     if classifier := config.heads.classifier:
         head = CLASSIFIER_HEADS[classifier.kind]
+        if issubclass(head, SpanHead):
+            return head.example_code.splitlines()
         example: object = "<words>" if OUTPUT_TYPES[classifier.kind].per_word else text.string
         if text.second_start:
             example = {"text": text.string[: text.second_start - 1], "text_pair": text.string[text.second_start :]}

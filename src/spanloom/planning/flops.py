@@ -14,7 +14,8 @@ def forward_flops(shape: Shape, example: Example) -> int:
     counts = example.target_counts
     masked_lm = 2 * counts.get(MASKED_LM, 0) * shape.width * (shape.width + shape.vocabulary)
     decoder = decoder_flops(shape, inputs, len(example.target))
-    return encoder_flops(shape, inputs, sum(counts.values())) + decoder + masked_lm
+    positions = sum(len(targets.positions) for targets in example.head_targets.values())
+    return encoder_flops(shape, inputs, positions) + decoder + masked_lm
 
 
 def encoder_flops(shape: Shape, inputs: int, predictions: int = 1) -> int:

@@ -59,7 +59,8 @@ def _for_encoder(key: str, task: TaskSettings, family: Architecture) -> TaskSett
     if task.explanation:
         problem = f"{family.name} writes no text. Remove this key, or use an encoder-decoder."
         raise SettingError(f"{key}.explanation", problem)
-    metrics = [metric for metric in task.named_metrics.values() if metric in METRICS]
+    task = task.with_span_defaults()
+    metrics = [metric for metric in task.named_metrics.values() if metric in METRICS and not task.has_spans]
     for metric in metrics:
         if metric not in LABEL_METRICS and METRICS[metric].needs != "numbers":
             problem = f"{metric} scores text, and {family.name} writes none. Use an encoder-decoder for this task."

@@ -33,7 +33,7 @@ class Score:
     settings: dict[str, Any]  # everything else that affects the result, including the data's hash
     examples: int
     seconds: float
-    counts: dict[str, int]  # how many outputs were truncated or could not be parsed
+    counts: dict[str, float]  # how many outputs were truncated or could not be parsed, and any no-answer threshold
     metrics: dict[str, dict[str, Any]]  # the fields of each metric's `Estimate`; empty for a split without labels
     note: str  # a reason to doubt the score, or empty
     version: int = METRICS_VERSION  # A score of an earlier version is computed again when it is read.
