@@ -11,7 +11,7 @@ from spanloom.tasks.examples import Example, HeadTargets
 from tests.helpers import CPU, TINY, TINY_1_1, TINY_ENCODERS, mixed_examples
 
 LABELS = Heads(classifier={"kind": "label", "labels": list("abc")})
-FAMILIES = {"t5": TINY, "t5-1.1": TINY_1_1} | {
+FAMILIES = {"t5": TINY, "t5-1.1": TINY_1_1, "umt5": TINY_1_1.changed(model_type="umt5")} | {
     name: config.changed(vocab_size=128, heads=LABELS) for name, config in TINY_ENCODERS.items()
 }
 

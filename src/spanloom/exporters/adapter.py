@@ -16,6 +16,7 @@ from spanloom.models.lora import LORA_A
 from spanloom.models.tensor_files import save_tensors
 from spanloom.models.tuning import head_tensor_names
 from spanloom.models.weights import meta_tensors
+from spanloom.runs.thresholds import with_thresholds
 from spanloom.sources.model_source import ModelSource
 from spanloom.sources.peft_adapter import ADAPTER_CONFIG, TASK_TYPES, TENSOR_PREFIX
 from spanloom.sources.tuning_record import BasePin
@@ -66,7 +67,8 @@ def write(folder: Path, export: Export) -> None:
     record.model_copy(update={"heads": config.heads}).write(folder)
     tokenizer = export.model.tokenizer
     tokenizer.save(folder, config.shape.longest_input, config.takes_token_types(tokenizer))
-    export.provenance.model_copy(update={"base_model": public_model_name(record.base.model)}).write(folder)
+    provenance = with_thresholds(export.provenance, export.scores)
+    provenance.model_copy(update={"base_model": public_model_name(record.base.model)}).write(folder)
     write_lines(folder / "README.md", _card(record.base, config, hf_class))
 
 

@@ -64,7 +64,7 @@ def parse_config(raw: Mapping[str, Any], source: object) -> ModelConfig:
         names = ", ".join(dict.fromkeys(family.name for family in ARCHITECTURES.values()))
         raise InputError(
             f"{source}: the model family {model_type!r} is not supported. Spanloom trains {names}, "
-            "such as google-t5/t5-small and google-bert/bert-base-uncased."
+            "ByT5 and CodeT5, such as google-t5/t5-small and google-bert/bert-base-uncased."
         )
     try:
         return ARCHITECTURES[model_type].config.from_json(raw)
