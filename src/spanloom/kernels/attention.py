@@ -16,6 +16,7 @@ class SequenceOffsets(NamedTuple):
     key_starts: Tensor  # [examples + 1]
     max_keys: int  # the most keys in any one example
     causal: bool
+    window: int | None = None  # how far a query sees to either side
 
 
 class _Attention(torch.autograd.Function):
@@ -30,7 +31,8 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.examples = len(offsets.query_starts) - 1
         sizes = ctx.examples, len(q), len(k), *q.shape[1:], offsets.max_keys
-        ctx.arguments = *sizes, offsets.causal, *dropout, offsets.query_starts, offsets.key_starts
+        window = -1 if offsets.window is None else offsets.window
+        ctx.arguments = *sizes, offsets.causal, window, *dropout, offsets.query_starts, offsets.key_starts
         softmax_stats = q.new_empty(*q.shape[:2], 2, dtype=torch.float32)
         output = q.new_empty(q.shape, dtype=torch.float32)
         ctx.save_for_backward(q, k, v, bias, softmax_stats)

@@ -84,7 +84,7 @@ def packed_matmul(
 
 @_kernel
 def attention_forward(
-    examples: int, q_tokens: int, k_tokens: int, heads: int, dim: int, max_keys: int, causal: int,
+    examples: int, q_tokens: int, k_tokens: int, heads: int, dim: int, max_keys: int, causal: int, window: int,
     seed: int, threshold: int, q_starts: Tensor, k_starts: Tensor,
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, stats: Tensor, out: Tensor,
 ) -> None:
@@ -98,7 +98,7 @@ def attention_forward(
 
 @_kernel
 def attention_backward(
-    examples: int, q_tokens: int, k_tokens: int, heads: int, dim: int, max_keys: int, causal: int,
+    examples: int, q_tokens: int, k_tokens: int, heads: int, dim: int, max_keys: int, causal: int, window: int,
     seed: int, threshold: int, q_starts: Tensor, k_starts: Tensor,
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, stats: Tensor,
     grad_output: Tensor, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, grad_bias: Tensor | None,

@@ -14,6 +14,7 @@ from spanloom.models.dropout import dropout, kernel_arguments
 
 MASK_VALUE = -1e30  # Added to the score of a masked key. It is finite, so that no row can become NaN.
 FUSED_ON = ("cuda",)  # the devices where SDPA has a memory-efficient kernel that takes a dense bias
+_MIN_BLOCK = 16  # Smaller blocks of queries make for slow matmuls.
 ScoreTerm = Callable[[Tensor, Tensor], Tensor]  # queries [R, H, Q, E] and keys [R, H, K, E] -> [R, H, Q, K]
 
 
@@ -27,6 +28,8 @@ class AttentionPattern(NamedTuple):
     offsets: SequenceOffsets | None = None  # what the C kernel takes in place of `masks`
     bias: Tensor | None = None  # [H, L, L] for the longest row; with `offsets`, its diagonals [H, 2L - 1]
     score_term: ScoreTerm | None = None
+    block: int | None = None  # With a window, long rows are cut into blocks of this many queries. So are their masks.
+    fused: bool = False  # see `attention_pattern`
 
     def for_layer(
         self, bias: Tensor | None = None, window: int | None = None, score_term: ScoreTerm | None = None
@@ -35,38 +38,73 @@ class AttentionPattern(NamedTuple):
 
         Args:
             bias: [H, 2L - 1], by the key's offset from the query, from 1 - L to L - 1.
-            window: How far a query sees to either side. It is a mask, and saves no arithmetic.
+            window: How far a query sees to either side, in self-attention. Time and memory are then linear in the
+                length, unless there is a `score_term`, which is given whole rows.
             score_term: A term that depends on the queries and keys. The C kernel can't compute it.
         """
         pattern = self
-        if score_term and self.offsets:
-            pattern = self._replace(masks=_masks(self.queries, self.keys, self.causal), offsets=None)
-        if window is not None:
-            offsets = torch.arange(1 - self.keys.longest, self.keys.longest, device=self.keys.segments.device)
-            outside = (offsets.abs() > window)[None] * MASK_VALUE
-            bias = outside if bias is None else bias + outside
+        if self.offsets and not score_term:
+            pattern = self._replace(offsets=self.offsets._replace(window=window))
+        elif self.offsets or window is not None:
+            block = None if window is None or score_term else max(window, _MIN_BLOCK)
+            masks = _masks(self.queries, self.keys, self.causal, window, block)
+            pattern = self._replace(masks=masks, offsets=None, block=block)
         if bias is not None and not pattern.offsets:
             bias = dense_bias(bias)
         return pattern._replace(bias=bias, score_term=score_term)
 
 
-def attention_pattern(queries: Layout, keys: Layout, like: Tensor, causal: bool = False) -> AttentionPattern:
-    """Let each example attend to its own keys. `like` has the device and dtype of the hidden states."""
+def attention_pattern(
+    queries: Layout, keys: Layout, like: Tensor, causal: bool = False, fused: bool = False
+) -> AttentionPattern:
+    """Let each example attend to its own keys. `like` has the device and dtype of the hidden states.
+
+    `fused` is for models of long texts. Where the C kernel can't run, it uses SDPA on a CPU and in the ragged layout
+    too, so that no attention weights are stored.
+    """
     if keys.token_of_slot is None or not kernels_support(like):
-        return AttentionPattern(queries, keys, causal, _masks(queries, keys, causal))
+        return AttentionPattern(queries, keys, causal, _masks(queries, keys, causal), fused=fused)
     query_starts, key_starts = (F.pad(side.segments.bincount()[1:].cumsum(0), (1, 0)) for side in (queries, keys))
     return AttentionPattern(queries, keys, causal, [], SequenceOffsets(query_starts, key_starts, keys.longest, causal))
 
 
-def _masks(queries: Layout, keys: Layout, causal: bool) -> list[Tensor]:
+def _masks(
+    queries: Layout, keys: Layout, causal: bool, window: int | None = None, block: int | None = None
+) -> list[Tensor]:
     masks = []
     for query_segments, key_segments in zip(queries.split(queries.segments), keys.split(keys.segments), strict=True):
+        first_query = 0  # its index among the keys
+        if block and _is_worth_blocks(key_segments.shape[1], block):
+            query_segments = _blocks(query_segments, block)
+            key_segments = _blocks_with_neighbours(key_segments, block)
+            first_query = block
         # An empty slot may see anything, since nothing reads its result.
         mask = (query_segments[:, :, None] != key_segments[:, None, :]) & (query_segments[:, :, None] != 0)
         if causal:
-            mask = mask | torch.ones_like(mask[0]).triu(1)
+            mask = mask | torch.ones_like(mask[0]).triu(first_query + 1)
+        if window is not None:
+            mask = mask | ~torch.ones_like(mask[0]).triu(first_query - window).tril(first_query + window)
         masks.append(mask[:, None])
     return masks
+
+
+def _is_worth_blocks(length: int, block: int) -> bool:
+    return length > 3 * block
+
+
+def _blocks(rows: Tensor, block: int) -> Tensor:
+    """[R, L, ...] -> [R * blocks, block, ...]. Each row's last block is filled with zeros."""
+    return _pad_rows(rows, 0, -rows.shape[1] % block).reshape(-1, block, *rows.shape[2:])
+
+
+def _blocks_with_neighbours(rows: Tensor, block: int) -> Tensor:
+    """[R, L, ...] -> [R * blocks, 3 * block, ...]: each of the `_blocks`, between the one before and the one after."""
+    blocks = _pad_rows(rows, block, -rows.shape[1] % block + block).unflatten(1, (-1, block))
+    return torch.cat([blocks[:, :-2], blocks[:, 1:-1], blocks[:, 2:]], 2).flatten(0, 1)
+
+
+def _pad_rows(rows: Tensor, before: int, after: int) -> Tensor:
+    return F.pad(rows, (0, 0) * (rows.ndim - 2) + (before, after))
 
 
 def dense_bias(diagonals: Tensor) -> Tensor:
@@ -82,28 +120,77 @@ def attend(
     if pattern.offsets:
         bias = None if bias is None else bias.expand(q.shape[1], -1)
         return attention(q, k, v, bias, pattern.offsets, *kernel_arguments(dropout_rate, key)).flatten(1)
-    # SDPA can't take our dropout masks, and is no faster on the small rectangles of a ragged batch.
-    is_plain = (key is None or not dropout_rate) and pattern.score_term is None
-    use_sdpa = is_plain and q.device.type in FUSED_ON and pattern.queries.token_of_slot is None
-    rectangles = to_rows(q, pattern.queries), to_rows(k, pattern.keys), to_rows(v, pattern.keys), pattern.masks
+    rectangles = to_rows(q, pattern.queries), to_rows(k, pattern.keys), to_rows(v, pattern.keys)
     results = []
-    for index, (queries, keys, values, mask) in enumerate(zip(*rectangles, strict=True)):
-        if use_sdpa:
-            additive_mask = mask * MASK_VALUE if bias is None else bias + mask * MASK_VALUE
-            attended = F.scaled_dot_product_attention(queries, keys, values, additive_mask.to(q.dtype), scale=1.0)
+    for index, (queries, keys, values) in enumerate(zip(*rectangles, strict=True)):
+        rows, _, length, _ = queries.shape
+        block = pattern.block
+        if block and _is_worth_blocks(length, block):
+            queries = _blocks(queries.transpose(1, 2), block).transpose(1, 2)
+            keys, values = (_blocks_with_neighbours(x.transpose(1, 2), block).transpose(1, 2) for x in (keys, values))
+            block_bias = None if bias is None else bias[:, block : 2 * block]
+            attended = _attend_rectangle(queries, keys, values, block_bias, pattern, index, dropout_rate, key)
+            attended = attended.reshape(rows, -1, attended.shape[2])[:, :length]
         else:
-            scores = (queries @ keys.mT).float()  # [R, H, Q, K]
-            if bias is not None:
-                scores = scores + bias[:, : scores.shape[2], : scores.shape[3]]
-            if pattern.score_term:
-                scores = scores + pattern.score_term(queries, keys)
-            weights = dropout((scores + mask * MASK_VALUE).softmax(-1), dropout_rate, key, index)
-            attended = weights.to(values.dtype) @ values
-        results.append(attended.transpose(1, 2).flatten(2).flatten(0, 1))
-    slots = torch.cat(results) if len(results) > 1 else results[0]
-    if pattern.queries.slot_of_token is None:
-        return slots
-    return _from_slots(slots, pattern.queries.slot_of_token)
+            attended = _attend_rectangle(queries, keys, values, bias, pattern, index, dropout_rate, key)
+        results.append(attended.flatten(0, 1))
+    return _to_tokens(results, pattern.queries)
+
+
+def _attend_rectangle(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    pattern: AttentionPattern,
+    index: int,
+    dropout_rate: float,
+    key: Tensor | None,
+) -> Tensor:
+    """Attend within the rectangle `index`: `queries` [R, H, Q, E] over [R, H, K, E] -> [R, Q, H * E]."""
+    mask = pattern.masks[index]
+    if bias is not None:
+        bias = bias[:, : queries.shape[2], : keys.shape[2]]
+    is_ragged = pattern.queries.token_of_slot is not None
+    if pattern.fused:
+        prefers_sdpa = queries.device.type in ("cpu", *FUSED_ON)
+    else:  # SDPA is no faster on the small rectangles of a ragged batch.
+        prefers_sdpa = queries.device.type in FUSED_ON and not is_ragged
+    # SDPA can't take our dropout masks.
+    if prefers_sdpa and (key is None or not dropout_rate) and pattern.score_term is None:
+        if is_ragged and not pattern.causal and not pattern.block:
+            mask = mask[:, :, :1]  # A row holds one example, whose queries all see the same keys.
+        additive_mask = mask * MASK_VALUE if bias is None else bias + mask * MASK_VALUE
+        attended = F.scaled_dot_product_attention(queries, keys, values, additive_mask.to(queries.dtype), scale=1.0)
+    else:
+        scores = (queries @ keys.mT).float()  # [R, H, Q, K]
+        if bias is not None:
+            scores = scores + bias
+        if pattern.score_term:
+            scores = scores + pattern.score_term(queries, keys)
+        weights = dropout((scores + mask * MASK_VALUE).softmax(-1), dropout_rate, key, index)
+        attended = weights.to(values.dtype) @ values
+    return attended.transpose(1, 2).flatten(2)
+
+
+def example_means(x: Tensor, layout: Layout) -> Tensor:
+    """[T, D] -> [T, D]: for each token, the mean over its example.
+
+    This is a matmul because `index_add` would sum in a varying order on a GPU.
+    """
+    results = []
+    for rows, segments in zip(to_rows(x[:, None], layout), layout.split(layout.segments), strict=True):
+        readers = segments if layout.token_of_slot is None else segments[:, :1]  # A ragged row has one mean.
+        members = readers[:, :, None] == segments[:, None, :]
+        means = members.to(x.dtype) @ rows[:, 0] / members.sum(2, keepdim=True)
+        results.append(means.expand(-1, segments.shape[1], -1).flatten(0, 1))
+    return _to_tokens(results, layout)
+
+
+def _to_tokens(rectangles: list[Tensor], layout: Layout) -> Tensor:
+    """An [R * L, D] for each rectangle -> [T, D]."""
+    slots = torch.cat(rectangles) if len(rectangles) > 1 else rectangles[0]
+    return slots if layout.slot_of_token is None else _from_slots(slots, layout.slot_of_token)
 
 
 def to_rows(x: Tensor, layout: Layout) -> list[Tensor]:
