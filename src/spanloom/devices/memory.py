@@ -9,6 +9,7 @@ import torch
 from spanloom.devices.hardware import Hardware, device_kind
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError, SettingError
+from spanloom.kernels.library import kernels_available
 from spanloom.models.config import ModelConfig
 from spanloom.models.weights import meta_tensors, parameter_count
 
@@ -96,7 +97,7 @@ class MemoryEstimator:
         max_tokens = {}
         for plan in candidates:
             free_bytes = capacity.memory - self.fixed_bytes(capacity, plan)
-            max_tokens[plan] = _ACTIVATION_FRACTION * free_bytes / self.bytes_per_token(plan, context)
+            max_tokens[plan] = _ACTIVATION_FRACTION * free_bytes / self.bytes_per_token(capacity, plan, context)
         efficient = max(self.longest, 0 if capacity.kind == "cpu" else _MIN_EFFICIENT_TOKENS)
         best = max(candidates, key=lambda plan: min(max_tokens[plan], settings.micro_batch_tokens or efficient))
         tokens = max(self.longest, min(int(max_tokens[best]) // 256 * 256, _MAX_USEFUL_TOKENS[capacity.kind]))
@@ -104,7 +105,7 @@ class MemoryEstimator:
 
     def minimum_bytes(self, capacity: DeviceCapacity, plan: MemoryPlan) -> float:
         """Return the memory that training on the longest example alone needs."""
-        return self.fixed_bytes(capacity, plan) + self.longest * self.bytes_per_token(plan, self.longest)
+        return self.fixed_bytes(capacity, plan) + self.longest * self.bytes_per_token(capacity, plan, self.longest)
 
     def advice(self, capacity: DeviceCapacity) -> str:
         """Return a sentence that lists the changes, each of which would make training fit."""
@@ -132,7 +133,9 @@ class MemoryEstimator:
             total += 2 * (per_layer + max(sizes) if plan.activation_checkpointing else sum(sizes))
         return total
 
-    def bytes_per_token(self, plan: MemoryPlan, context: float, target_fraction: float = 1.0) -> float:
+    def bytes_per_token(
+        self, capacity: DeviceCapacity, plan: MemoryPlan, context: float, target_fraction: float = 1.0
+    ) -> float:
         """Return the bytes that are saved for the backward pass, for a token that attends to `context` tokens.
 
         A decoder's layer costs more than an encoder's, so by default all tokens count as target tokens.
@@ -141,9 +144,21 @@ class MemoryEstimator:
         cross_attention = 3 * target_fraction if shape.decoder_layers else 0
         projections = (7 + cross_attention) * (shape.width + shape.attention_width)
         feed_forward = shape.feed_forward * (4 if shape.gated else 2 + shape.feed_forward_dropout / 4)
-        per_layer = projections + feed_forward + 2.5 * shape.heads * context
+        if not plan.activation_checkpointing:  # Take the mean over the layers. A local one reads three blocks of keys.
+            context -= max(0, context - 3 * shape.window) * shape.local_layers / shape.encoder_layers
+        per_layer = projections + feed_forward + self._floats_per_key(capacity) * context
         layers = max(shape.encoder_layers, shape.decoder_layers)
         return 4 * (per_layer + layers * shape.width if plan.activation_checkpointing else layers * per_layer)
+
+    def _floats_per_key(self, capacity: DeviceCapacity) -> float:
+        """Return what attention saves for one query and one key: the weights of each head, or at most a mask."""
+        shape = self.config.shape
+        if shape.fused_attention and capacity.kind in ("cpu", "cuda"):
+            return float(capacity.packs_batches)
+        # The C kernel saves no weights either. Only models of long texts count on it, where that decides what fits.
+        if shape.local_layers and capacity.kind == "cpu" and not capacity.packs_batches and kernels_available():
+            return 0.0
+        return 2.5 * shape.heads
 
     @cached_property
     def _tensor_sizes(self) -> list[int]:

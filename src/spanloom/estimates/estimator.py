@@ -117,7 +117,7 @@ def _estimate_memory(plan: Plan, scenario: Scenario, measured_peak: int | None) 
         weights = 4 * parameter_count(estimator.config)
         shards = capacity.devices if weights > 0.7 * capacity.memory else 1
         # Like activation checkpointing, evaluation holds the activations of only one layer at a time.
-        activations = 8192 * estimator.bytes_per_token(MemoryPlan(0, activation_checkpointing=True), 512)
+        activations = 8192 * estimator.bytes_per_token(capacity, MemoryPlan(0, activation_checkpointing=True), 512)
         peak = 4 * largest_tensor + activations + weights / shards
         fits = peak <= capacity.memory
         details = {"advice": None if fits else "It would fit on more devices, or on larger ones."}
@@ -131,7 +131,8 @@ def _activation_bytes(plan: Plan, scenario: Scenario, phase_index: int) -> float
     inputs = sum(len(example.input) for example in examples)
     targets = sum(len(example.target) for example in examples)
     mean_context = sum(len(example.input) ** 2 for example in examples) / inputs
-    per_token = plan.memory_estimator.bytes_per_token(scenario.memory, mean_context, targets / (inputs + targets))
+    target_fraction = targets / (inputs + targets)
+    per_token = plan.memory_estimator.bytes_per_token(scenario.capacity, scenario.memory, mean_context, target_fraction)
     device_tokens = scenario.step_tokens[phase_index] / scenario.capacity.devices
     tokens = device_tokens / math.ceil(device_tokens / scenario.memory.micro_batch_tokens)
     scale = 0.6 if scenario.capacity.precision == "bf16" else 1  # The residual stream and the softmax stay in fp32.

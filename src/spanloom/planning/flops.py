@@ -20,15 +20,22 @@ def forward_flops(shape: Shape, example: Example) -> int:
 def encoder_flops(shape: Shape, inputs: int, predictions: int = 1) -> int:
     """Include cross-attention's keys and values. With no decoder, the last layer outputs only `predictions` tokens."""
     projection, feed_forward = _matrix_sizes(shape)
-    layer = 4 * projection + feed_forward + 2 * inputs * shape.attention_width
-    skipped = 0 if shape.decoder_layers else (inputs - predictions) * (projection + feed_forward)
-    return 2 * (inputs * (shape.encoder_layers * layer + shape.decoder_layers * 2 * projection) - skipped)
+    per_token = shape.encoder_layers * (4 * projection + feed_forward) + shape.decoder_layers * 2 * projection
+    attention = 2 * _attended_pairs(shape, inputs) * shape.attention_width
+    skipped = 0 if shape.decoder_layers or shape.mean_pooling else (inputs - predictions) * (projection + feed_forward)
+    return 2 * (inputs * per_token + attention - skipped)
 
 
 def decoder_flops(shape: Shape, inputs: int, targets: int) -> int:
     projection, feed_forward = _matrix_sizes(shape)
     layer = 6 * projection + feed_forward + 2 * (targets + inputs) * shape.attention_width
     return 2 * targets * (shape.decoder_layers * layer + shape.width * shape.vocabulary)
+
+
+def _attended_pairs(shape: Shape, inputs: int) -> int:
+    """Return the pairs of a query and a key that it sees, summed over the encoder's layers."""
+    too_far = max(0, inputs - shape.window - 1)  # the keys that the first query of a local layer does not see
+    return shape.encoder_layers * inputs**2 - shape.local_layers * too_far * (too_far + 1)
 
 
 def _matrix_sizes(shape: Shape) -> tuple[int, int]:
