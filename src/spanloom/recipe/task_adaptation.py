@@ -28,6 +28,8 @@ def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Re
             adapted = task.model_copy(update={"encoder_input": None})
         else:
             adapted = _for_encoder(key, task, family)
+        defaults = family.defaults.for_phase(isinstance(task, CorpusSettings)).task_keys
+        adapted = adapted.model_copy(update={key: defaults[key] for key in defaults.keys() - task.model_fields_set})
         longest = config.shape.longest_input or adapted.input_length
         if adapted.input_length > longest and "input_length" in task.model_fields_set:
             raise SettingError(f"{key}.input_length", f"this model has positions for {longest} tokens.")
