@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spanloom.tokenization.tokenizer import WORDPIECE, Tokenizer
+from spanloom.tokenization.tokenizer import Tokenizer
 
 SENTENCE_END_FLAG = 1 << 31  # No vocabulary needs this bit of an id.
 _SENTENCE_FINAL = re.compile(r""".*[.!?؟۔।][)"'”’»]*""")
@@ -26,10 +26,7 @@ class DocumentEncoder:
         self._is_final = np.array([bool(_SENTENCE_FINAL.fullmatch(piece)) for piece in pieces])
         self._is_cjk_final = np.array([piece.endswith(("。", "！", "？")) for piece in pieces])
         self._starts_word = np.array(
-            [
-                piece[:1].isalnum() if tokenizer.spec.name == WORDPIECE.name else piece.startswith(("▁", "Ġ"))
-                for piece in pieces
-            ]
+            [piece[:1].isalnum() if tokenizer.is_wordpiece else piece.startswith(("▁", "Ġ")) for piece in pieces]
         )
         # Text that happens to spell a sentinel or an end token must not act as one.
         self._safe_ids = np.arange(len(pieces), dtype=np.uint32)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spanloom.batching.batch import Batch, to_device
-from spanloom.devices.hardware import Hardware
+from spanloom.devices.hardware import Hardware, return_large_blocks
 from spanloom.devices.sharding import is_sharded
 from spanloom.models.model import Model
 
@@ -105,6 +105,8 @@ class CudaGraphEngine(CompiledEngine):
 
 
 def engine_for(hardware: Hardware, activation_checkpointing: bool = False) -> Engine:
+    if activation_checkpointing and hardware.device.type == "cpu":
+        return_large_blocks()
     if not hardware.compile:
         return Engine(hardware, activation_checkpointing)
     # Gradient exchange and activation checkpointing are driven by hooks, which the replay of a graph would skip.

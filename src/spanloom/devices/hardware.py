@@ -155,6 +155,17 @@ def _cgroup_memory_limits() -> list[int]:
     return limits
 
 
+def return_large_blocks() -> None:
+    """Let glibc return large tensors to the system as they are freed, which trades some speed for memory.
+
+    Its heap reuses them badly among long-lived ones: with recomputed activations, gigabytes of it would be gaps.
+    """
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-4, 65536)  # M_MMAP_MAX in malloc.h, at its default
+        mallopt(-3, 8 * 2**20)  # M_MMAP_THRESHOLD
+
+
 def _tune_cpu_memory() -> None:
     # Stop glibc from returning large blocks to the system, since they would be faulted in again on every step.
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":

@@ -10,6 +10,7 @@ from spanloom.errors import InputError
 from spanloom.models.bert.config import BERT, ROBERTA
 from spanloom.models.config import Architecture, ModelConfig
 from spanloom.models.distilbert.config import DISTILBERT
+from spanloom.models.modernbert.config import MODERNBERT
 from spanloom.models.t5.config import LAYER_NORM_MODEL_TYPE, T5
 from spanloom.settings import first_validation_error
 
@@ -22,6 +23,7 @@ ARCHITECTURES: dict[str, Architecture] = {  # by the model_type of config.json
     "xlm-roberta": ROBERTA._replace(name="XLM-R"),
     "camembert": ROBERTA._replace(name="CamemBERT"),
     "distilbert": DISTILBERT,
+    "modernbert": MODERNBERT,
 }
 PRESETS = {name: preset for family in ARCHITECTURES.values() for name, preset in family.presets.items()}
 CONFIG_CLASSES = list(dict.fromkeys(family.config for family in ARCHITECTURES.values()))

@@ -29,6 +29,10 @@ class Shape(NamedTuple):
     longest_input: int | None = None  # None: positions are relative, so any length works
     gated: bool = False  # the feed-forward layer has a third matrix
     feed_forward_dropout: bool = False  # there is dropout inside the feed-forward layer
+    local_layers: int = 0  # the encoder layers that attend only within the window
+    window: int = 0  # how far a token sees to either side in those
+    fused_attention: bool = False  # attention stores no weights on a CPU or a CUDA device
+    mean_pooling: bool = False  # the classifier reads every token, so the last layer skips none
 
 
 class TargetScale(Settings):
@@ -145,6 +149,7 @@ class PhaseDefaults(NamedTuple):
     scale_parameter: bool = False  # for Adafactor
     rate_tolerance: float = 10  # a rate more than this many times the usual one gets a warning
     unstable_rate: float = math.inf  # above this, training tends to diverge without parameter scaling
+    task_keys: Mapping[str, Any] = {}  # where they differ from the defaults of the task's settings
 
 
 class TrainingDefaults(NamedTuple):

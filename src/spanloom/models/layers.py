@@ -70,10 +70,10 @@ class Embedding(TensorModule):
 
 
 class LayerNorm(TensorModule):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, bias: bool = True) -> None:
         super().__init__()
         self.weight = parameter(width)
-        self.bias = parameter(width)
+        self.bias = parameter(width) if bias else None
         self.epsilon = epsilon
 
     def forward(self, x: Tensor) -> Tensor:

@@ -56,6 +56,13 @@ _BOS_EOS_TOKENS = _UNIGRAM_TOKENS | {"bos_token": "<s>", "cls_token": "<s>", "se
 UNIGRAM = TokenizerSpec("unigram", _UNIGRAM_TOKENS, f"$A {END}", f"$A {END} $B {END}")
 WORDPIECE = TokenizerSpec("wordpiece", WORDPIECE_TOKENS, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", True)
 BOS_EOS = TokenizerSpec("<s> … </s>", _BOS_EOS_TOKENS, f"<s> $A {END}", f"<s> $A {END} {END} $B {END}")
+_GEMMA_TOKENS = _BOS_EOS_TOKENS | {
+    "bos_token": "<bos>",
+    "cls_token": "<bos>",
+    "eos_token": "<eos>",
+    "sep_token": "<eos>",
+}
+GEMMA = TokenizerSpec("<bos> … <eos>", _GEMMA_TOKENS, "<bos> $A <eos>", "<bos> $A <eos> $B <eos>")
 
 
 class Tokenizer:
@@ -65,7 +72,9 @@ class Tokenizer:
         """Use the first of the model family's `specs` that fits the vocabulary, or else infer one from the tokens."""
         vocabulary: dict[str, int] = backend.get_vocab()
         self.sentinel_ids = sorted(id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token))
-        candidates = specs if self.sentinel_ids else [*specs, WORDPIECE, BOS_EOS]
+        # Gemma's vocabulary has <s> and </s> too, as HTML tags, so only its own template tells it apart.
+        by_template = [GEMMA] if backend.encode("").tokens[:1] == ["<bos>"] else []
+        candidates = specs if self.sentinel_ids else [*specs, *by_template, WORDPIECE, BOS_EOS]
         matches = (spec for spec in candidates if set(spec.special_tokens.values()) <= vocabulary.keys())
         self.spec = next(matches, WORDPIECE if "[CLS]" in vocabulary and not self.sentinel_ids else UNIGRAM)
         self.special_tokens = self.spec.special_tokens
@@ -83,6 +92,7 @@ class Tokenizer:
         self.size = max(vocabulary.values()) + 1
         self.padded_size = math.ceil(self.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+        self.is_wordpiece = self.spec.name == WORDPIECE.name and not self.is_byte_level  # ## continues a word
         self.sentencepiece: bytes | None = None  # the SentencePiece model file, if `load` found one
         backend.no_truncation()  # A saved tokenizer remembers the truncation and padding of its last call.
         backend.no_padding()
@@ -122,7 +132,7 @@ class Tokenizer:
     @cached_property
     def begins_word(self) -> list[bool]:
         """Whether each id starts a word. Punctuation does, and so does every piece of a script without spaces."""
-        if self.spec.name == WORDPIECE.name:
+        if self.is_wordpiece:
             return [not piece.startswith("##") for piece in self.pieces]
         texts = self._backend.decode_batch([[id_] for id_ in range(self.size)], skip_special_tokens=False)
         pairs = zip(self.pieces, texts, strict=True)
