@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.devices.hardware import Hardware
 from spanloom.models.albert.config import AlbertConfig
+from spanloom.models.modernbert.config import ModernBertConfig
 from spanloom.models.architectures import architecture_of
 from spanloom.models.bert.config import BertConfig
 from spanloom.models.deberta.config import DebertaConfig
@@ -224,6 +225,9 @@ TINY_ENCODERS = {
     "albert": AlbertConfig().changed(**_TINY_SIZES | {"num_hidden_layers": 3}, embedding_size=16),
     "deberta-v2": _TINY_DEBERTA.changed(conv_kernel_size=3, conv_act="gelu"),
     "deberta-v3": _TINY_DEBERTA,
+    "modernbert": ModernBertConfig().changed(
+        **_TINY_SIZES, local_attention=8, pad_token_id=0, bos_token_id=1, cls_token_id=1, eos_token_id=2, sep_token_id=2
+    ),
 }
 
 

@@ -14,6 +14,7 @@ from spanloom.models.deberta.config import DEBERTA
 from spanloom.models.distilbert.config import DISTILBERT
 from spanloom.models.electra.config import ELECTRA
 from spanloom.models.mpnet.config import MPNET
+from spanloom.models.modernbert.config import MODERNBERT
 from spanloom.models.t5.config import LAYER_NORM_MODEL_TYPE, T5
 from spanloom.settings import first_validation_error
 
@@ -31,6 +32,7 @@ ARCHITECTURES: dict[str, Architecture] = {  # by the model_type of config.json
     "mpnet": MPNET,
     "albert": ALBERT,
     "deberta-v2": DEBERTA,
+    "modernbert": MODERNBERT,
 }
 PRESETS = {name: preset for family in ARCHITECTURES.values() for name, preset in family.presets.items()}
 CONFIG_CLASSES = list(dict.fromkeys(family.config for family in ARCHITECTURES.values()))

@@ -34,6 +34,10 @@ class Shape(NamedTuple):
     distinct_layers: int | None = None  # set if layers share their weights: how many sets of weights there are
     relative_scores: bool = False  # each query and each key is also multiplied with a vector for every distance
     convolution_size: int = 0  # the tokens that a convolution of the embeddings spans
+    local_layers: int = 0  # the encoder layers that attend only within the window
+    window: int = 0  # how far a token sees to either side in those
+    fused_attention: bool = False  # attention stores no weights on a CPU or a CUDA device
+    mean_pooling: bool = False  # the classifier reads every token, so the last layer skips none
 
 
 class TargetScale(Settings):
@@ -151,6 +155,7 @@ class PhaseDefaults(NamedTuple):
     scale_parameter: bool = False  # for Adafactor
     rate_tolerance: float = 10  # a rate more than this many times the usual one gets a warning
     unstable_rate: float = math.inf  # above this, training tends to diverge without parameter scaling
+    task_keys: Mapping[str, Any] = {}  # where they differ from the defaults of the task's settings
 
 
 class TrainingDefaults(NamedTuple):

@@ -91,7 +91,9 @@ def trained_shape(config: ModelConfig) -> Shape:
     shape = config.shape
     remaining = max(0, depth(shape) - frozen_depth(config))
     decoder_layers = min(remaining, shape.decoder_layers)
-    return shape._replace(encoder_layers=remaining - decoder_layers, decoder_layers=decoder_layers)
+    encoder_layers = remaining - decoder_layers
+    local_layers = shape.local_layers * encoder_layers // shape.encoder_layers
+    return shape._replace(encoder_layers=encoder_layers, decoder_layers=decoder_layers, local_layers=local_layers)
 
 
 def backward_shape(config: ModelConfig) -> Shape:

@@ -74,6 +74,13 @@ BOS_EOS_WORDPIECE = BOS_EOS._replace(special_tokens=_BOS_EOS_TOKENS | {"unk_toke
 # These two are for encoder-decoders. The lengths for bytes are those of Xue et al. (2022).
 BYTES = UNIGRAM._replace(name="bytes", default_length=1024, default_span_length=20.0, keeps_layout=True)
 WRAPPED_BPE = BOS_EOS._replace(name="byte-level BPE", keeps_layout=True)
+_GEMMA_TOKENS = _BOS_EOS_TOKENS | {
+    "bos_token": "<bos>",
+    "cls_token": "<bos>",
+    "eos_token": "<eos>",
+    "sep_token": "<eos>",
+}
+GEMMA = TokenizerSpec("<bos> … <eos>", _GEMMA_TOKENS, "<bos> $A <eos>", "<bos> $A <eos> $B <eos>")
 
 
 class Tokenizer:
@@ -88,6 +95,8 @@ class Tokenizer:
         self.is_wordpiece = isinstance(backend.model, models.WordPiece)
         # MPNet's vocabulary also holds all of BERT's special tokens, so only its frame tells it apart.
         by_frame = [BOS_EOS_WORDPIECE] if self.is_wordpiece and _sample_pair(backend).tokens[:1] == ["<s>"] else []
+        # Gemma's has <s> and </s> too, as HTML tags.
+        by_frame += [GEMMA] if _sample_pair(backend).tokens[:1] == ["<bos>"] else []
         candidates = specs if self.sentinel_ids else [*specs, *by_frame, WORDPIECE, BOS_EOS, CLS_SEP_UNIGRAM]
         stated = _stated_spec(backend)
         if stated and (stated in specs or (self.sentinel_ids and not specs)):

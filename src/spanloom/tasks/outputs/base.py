@@ -69,6 +69,7 @@ class OutputType:
     single_answer = True  # The target is one answer, so it can have references, explanations or a candidate.
     single_field = False  # The input is one cell.
     per_word = False  # The cells of the input and the target are lists, with an item for each word.
+    per_token = False  # The head scores every token, and not the text as a whole.
     target_is_list = False  # The target's cell is a list, which may be empty.
     empty_target: str | None = None  # what a row with nothing to find has; a file of only such rows is unlabelled
     is_numeric = False  # The target is a number.

@@ -44,6 +44,7 @@ class AnswerSpan(SpanOutputType):
     raw_input = ("{question}", "{context}")
     fixed_outputs = ("start", "end")
     empty_target = NO_ANSWER
+    per_token = True
     may_abstain = True
     span_noun = "answers"
 

@@ -22,6 +22,7 @@ class Tags(OutputType):
     single_answer = False
     single_field = True
     per_word = True
+    per_token = True
 
     def read_target(self, row: Row, input_: Template, target: Template, labels: Labels) -> str | None:
         text = without_tag_commas(next(render_all([target], row), ""))
