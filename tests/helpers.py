@@ -20,7 +20,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from spanloom.devices.hardware import Hardware
 from spanloom.models.albert.config import AlbertConfig
-from spanloom.models.modernbert.config import ModernBertConfig
 from spanloom.models.architectures import architecture_of
 from spanloom.models.bert.config import BertConfig
 from spanloom.models.deberta.config import DebertaConfig
@@ -28,6 +27,7 @@ from spanloom.models.distilbert.config import DistilBertConfig
 from spanloom.models.electra.config import ElectraConfig
 from spanloom.models.huggingface import load_model, read_config, save_pretrained
 from spanloom.models.loss import DEFAULT_LOSS
+from spanloom.models.modernbert.config import ModernBertConfig
 from spanloom.models.mpnet.config import MPNetConfig
 from spanloom.models.t5.config import T5Config
 from spanloom.models.weights import fresh_model, named_tensors
@@ -226,7 +226,13 @@ TINY_ENCODERS = {
     "deberta-v2": _TINY_DEBERTA.changed(conv_kernel_size=3, conv_act="gelu"),
     "deberta-v3": _TINY_DEBERTA,
     "modernbert": ModernBertConfig().changed(
-        **_TINY_SIZES, local_attention=8, pad_token_id=0, bos_token_id=1, cls_token_id=1, eos_token_id=2, sep_token_id=2
+        **_TINY_SIZES,
+        local_attention=24,
+        pad_token_id=0,
+        bos_token_id=1,
+        cls_token_id=1,
+        eos_token_id=2,
+        sep_token_id=2,
     ),
 }
 

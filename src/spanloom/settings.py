@@ -98,6 +98,7 @@ def _parse_integer(value: Any) -> Any:
 ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 NonEmptyList = Annotated[list[T], Field(min_length=1), ONE_OR_MANY]
 INTEGER = BeforeValidator(_parse_integer)
+MAX_TOKENS = 16384  # in an input or a target
 MAX_COUNT = 2**48
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT), INTEGER]  # for a number that costs no memory
 Natural = Annotated[int, Field(ge=0, le=MAX_COUNT), INTEGER]

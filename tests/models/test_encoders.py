@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -318,7 +319,7 @@ def test_the_planned_flops_are_those_that_one_more_example_costs(family, monkeyp
     examples = examples_for("masked_lm", [12, 12])
     flops = []
     for count in (1, 2):
-        with FlopCounterMode(display=False) as counter:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # It can't count a fused kernel.
             model(ragged_batch(examples[:count]))["masked_lm"].backward()
         flops.append(counter.get_total_flops())
     assert training_flops(model.config.shape, examples[0]) == pytest.approx(flops[1] - flops[0], rel=0.01)
@@ -329,7 +330,7 @@ def test_shared_layers_add_activations_to_the_planned_memory_but_no_weights():
     capacity = DeviceCapacity("cuda", 2**30, 8, "bf16", packs_batches=False)
     sharded = MemoryPlan(64, shard=True)
     assert deep.fixed_bytes(capacity, sharded) == shallow.fixed_bytes(capacity, sharded)
-    assert deep.bytes_per_token(sharded, 64) == 12 * shallow.bytes_per_token(sharded, 64)
+    assert deep.bytes_per_token(capacity, sharded, 64) == 12 * shallow.bytes_per_token(capacity, sharded, 64)
 
 
 @each_family

@@ -47,10 +47,13 @@ COUNTS_FOR_TABLES = [
 ]
 COUNTS_FOR_CORPORA = ["tasks.*.mean_span_length", "tasks.*.max_predictions"]
 CHECKED_AGAINST_DATA = ["tasks.*.skip", "model.pad_token_id", "model.eos_token_id", "model.decoder_start_token_id"]
+CHECKED_AGAINST_DATA += ["model.freeze", "model.freeze.layers"]
 NOT_SIZES = [
     *(f"model.{key}" for key in ("layer_norm_eps", "layer_norm_epsilon", "initializer_range", "initializer_factor")),
     *(f"train.{key}" for key in ("clip_norm", "z_loss", "optimizer.eps", "optimizer.weight_decay", "learning_rate")),
     *(f"train.learning_rate.{key}" for key in ("peak", "start", "end")),
+    "model.lora.alpha",
+    "tasks.*.no_answer_threshold",
     "tasks.*.validation",  # A number that is no share is a file's name.
     "tasks.*.test",
 ]
@@ -63,7 +66,7 @@ def overrides(keys, value=HUGE):
 
 @pytest.mark.parametrize("key", sorted({*NUMERIC_KEYS, "skips.3"} - UNBOUNDED))
 def test_a_size_has_a_limit_that_the_error_states(recipe, key):
-    task = ["tasks.kinds={corpus: c}"] if key.startswith("tasks.") else []
+    task = ["tasks.kinds={corpus: c}"] if key.startswith("tasks.") and "long_inputs" not in key else []
     with pytest.raises(InputError, match=rf"{key.rpartition('.')[2]}: it should be less than( or equal to)? [\d.]+"):
         load_recipe(recipe, [*task, "train.optimizer=adam", *overrides([key], "1e12")])
 

@@ -239,9 +239,9 @@ def test_a_run_of_0_1_0_whose_file_now_decodes_differently_resumes_with_cp1252(r
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(patch, 6)
         spanloom.run(recipe, out=run)
-    # The run has seen this file's Windows-1252 reading. Naming cp437 stands in for a detector that chooses otherwise.
+    # The run has seen this file's Windows-1252 reading, and the detector chooses another.
     rows.write_bytes(rows.read_bytes().decode().encode("cp1252"))
-    misread = "tasks.kinds.format={encoding: cp437}"
+    monkeypatch.setattr("chardet.detect", lambda data, max_bytes: {"encoding": "cp437"})
     record = json.loads((run / "run.json").read_text())
 
     def refusal(version, override):
@@ -251,9 +251,10 @@ def test_a_run_of_0_1_0_whose_file_now_decodes_differently_resumes_with_cp1252(r
         return str(caught.value)
 
     hint = "set `format: {encoding: cp1252}`"
-    assert hint not in refusal("0.2.0", [misread])
+    assert hint not in refusal("0.2.0", [])
     assert hint not in refusal("0.1.0", ["tasks.kinds.format={encoding: cp1252}", "seed=1"])
-    message = refusal("0.1.0", [misread])
+    assert hint not in refusal("0.1.0", ["tasks.kinds.format={encoding: cp437}"])
+    message = refusal("0.1.0", [])
     assert "tasks.kinds.train holds other rows" in message and hint in message
 
     assert spanloom.run(run, ["tasks.kinds.format={encoding: cp1252}"])["train"]["steps"] == 12

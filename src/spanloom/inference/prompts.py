@@ -7,10 +7,11 @@ from spanloom.exporters.huggingface import DEFAULT_OUTPUT_TOKENS
 from spanloom.models.architectures import architecture_of
 from spanloom.readers.rows import clean_cell
 from spanloom.runs.thresholds import with_run_thresholds
+from spanloom.settings import MAX_TOKENS
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.long_inputs import LongInputs
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import MAX_TOKENS, SPAN_INPUT_LENGTH, Prompt
+from spanloom.tasks.settings import SPAN_INPUT_LENGTH, Prompt
 
 
 class PromptChooser:
@@ -50,7 +51,9 @@ class PromptChooser:
         kind = self.classifier.kind if self.classifier else None
         first = trained[0] if trained and kind else Prompt(input="{input}", predicts=kind)
         output = OUTPUT_TYPES["entities" if entities else first.predicts]
-        positions = min(self._source.config.shape.longest_input or self._source.tokenizer.spec.default_length, MAX_TOKENS)
+        positions = min(
+            self._source.config.shape.longest_input or self._source.tokenizer.spec.default_length, MAX_TOKENS
+        )
         default_length = min(positions, SPAN_INPUT_LENGTH) if output.may_abstain else positions
         input_length = max((prompt.input_length for prompt in trained), default=default_length)
         template = output.raw_input if isinstance(output.raw_input, str) else list(output.raw_input)

@@ -13,8 +13,8 @@ from spanloom.models.config import Architecture, ModelConfig
 from spanloom.models.deberta.config import DEBERTA
 from spanloom.models.distilbert.config import DISTILBERT
 from spanloom.models.electra.config import ELECTRA
-from spanloom.models.mpnet.config import MPNET
 from spanloom.models.modernbert.config import MODERNBERT
+from spanloom.models.mpnet.config import MPNET
 from spanloom.models.t5.config import LAYER_NORM_MODEL_TYPE, T5
 from spanloom.settings import first_validation_error
 

@@ -10,10 +10,11 @@ from spanloom.metrics.tagging import is_entity_tag
 from spanloom.models.released import MULTILINGUAL_MODEL
 from spanloom.planning.column_checks import check_columns
 from spanloom.readers.rows import clean_cell
+from spanloom.settings import MAX_TOKENS
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.outputs.base import SpanOutputType
 from spanloom.tasks.record_store import Split
-from spanloom.tasks.settings import MAX_TOKENS, TaskSettings
+from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.split_statistics import MAX_LABELS, Lengths, Tally
 from spanloom.tasks.template import Template
 from spanloom.tasks.token_cache import TokenizedSplit

@@ -3,19 +3,20 @@
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from spanloom.settings import Key, Natural, Settings, invalid_key
+from spanloom.settings import INTEGER, MAX_TOKENS, Key, Settings, invalid_key
 from spanloom.storage.sequences import Ids
 
 Method = Literal["cut", "windows", "head_and_tail"]
 Combine = Literal["mean", "max"]
+Overlap = Annotated[int, Field(ge=0, le=MAX_TOKENS), INTEGER]
 _DEFAULT_OVERLAP = 128
 _AFTER_READING = Key(affects_records=False)
 
 
 class Windows(Settings):
-    overlap: Annotated[Natural | None, _AFTER_READING] = None  # the tokens that a window shares with the next
+    overlap: Annotated[Overlap | None, _AFTER_READING] = None  # the tokens that a window shares with the next
     combine: Annotated[Combine | None, _AFTER_READING] = None  # how the windows' logits give those of a whole text
 
 

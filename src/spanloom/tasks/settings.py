@@ -24,7 +24,18 @@ from spanloom.metrics.catalogue import (
 )
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean_cell
-from spanloom.settings import Count, Free, Guarded, Key, Natural, NonEmptyList, NonNegative, Settings, invalid_key
+from spanloom.settings import (
+    MAX_TOKENS,
+    Count,
+    Free,
+    Guarded,
+    Key,
+    Natural,
+    NonEmptyList,
+    NonNegative,
+    Settings,
+    invalid_key,
+)
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.long_inputs import Limits, LongInputs, Windows
 from spanloom.tasks.outputs.base import OutputType, SpanOutputType
@@ -32,7 +43,6 @@ from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
 from spanloom.tasks.template import Template
 
 SPLITS = ("train", "validation", "test")
-MAX_TOKENS = 16384  # in an input or a target
 SPAN_INPUT_LENGTH = 384  # Published models for SQuAD were trained and scored at this length.
 _CONLL_FILE = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
 _FRACTION = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
