@@ -19,6 +19,7 @@ from spanloom.devices.engines import Engine
 from spanloom.devices.hardware import Hardware
 from spanloom.evaluation.batch_runner import BatchRunner
 from spanloom.models.weights import fresh_model, named_tensors
+from spanloom.readers.corpus_files import CorpusFile
 from spanloom.runs.position import Position
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.training.batches import Phase
@@ -101,18 +102,19 @@ def test_a_rouge_score_is_stored_with_its_variant(recipe, tmp_path):
 
 def test_building_a_larger_corpus_takes_no_more_memory(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(building, "MIN_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(CorpusFile, "sample_size", 50_000)  # Memory grows with a file until it fills the sample.
     texts = prose(300)
     generator = random.Random(0)
     peaks = []
-    for build, count in enumerate((10, 600, 3000, 3000)):  # The first build's peak includes the imports.
+    for count in (10, 600, 3000):  # The first build's peak includes the imports.
         write_files(tmp_path, {"a.jsonl": [{"text": f"{n} {generator.choice(texts)}"} for n in range(count)]})
         tracemalloc.start()
         try:
-            spanloom.build_corpus(tmp_path / "a.jsonl", tokenizer=tiny_model, out=tmp_path / str(build), workers=1)
+            spanloom.build_corpus(tmp_path / "a.jsonl", tokenizer=tiny_model, out=tmp_path / str(count), workers=1)
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
-    assert min(peaks[2:]) < 1.3 * peaks[1]  # One of the interpreter's own tables may grow during either build.
+    assert peaks[2] < 1.1 * peaks[1]
 
 
 def test_training_a_vocabulary_logs_its_sample_size_and_memory_use(tmp_path, log_text):

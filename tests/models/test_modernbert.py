@@ -1,6 +1,7 @@
 """ModernBERT against `transformers`, on inputs that are longer than its windows, and through the public API."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -47,6 +48,7 @@ from tests.models.test_encoders import (
     perturbed_model,
     transformers_inputs,
 )
+from tests.sample_runs import train_task
 
 TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
 TINY = ModernBertConfig(
@@ -275,6 +277,26 @@ def test_it_reads_long_texts_whole_resumes_and_exports(folder, tmp_path):
     assert inputs.keys() == {"input_ids", "attention_mask"} and inputs.input_ids.shape[1] > 600
     expected = load_reference(export)(**inputs).logits[0].softmax(0).tolist()
     assert list(spanloom.load(export).probabilities(long_text).values()) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["bytes"], indirect=True)
+def test_evidence_after_token_512_is_found_by_the_whole_text_and_by_windows_but_not_by_cutting(folder, tmp_path):
+    generator = random.Random(0)
+    words = generator.choices(["fox", "river"], k=120)
+    fillers = [" ".join(generator.choices(["the", "a"], k=515)) for _ in words]
+    rows = [(filler + f" {word}" * 8, word) for filler, word in zip(fillers, words, strict=True)]
+    task = {"train": str(write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)), "validation": 0.3}
+    task |= {"input": "{text}", "target": "{kind}"}
+    sections = {"train": {"steps": 30, "batch_size": 6, "learning_rate": 5e-3}, "checkpoints": {"every": 30}}
+
+    def accuracy(name, **keys):
+        (score,) = train_task(folder, task | keys, tmp_path / name, **sections)["scores"]
+        return score["value"]
+
+    assert accuracy("cut", input_length=512) < 75
+    assert accuracy("windows", input_length=512, long_inputs="windows") > 95
+    assert accuracy("whole") > 95
 
 
 def test_it_pretrains_from_a_preset_on_a_corpus_of_its_own_tokenizer(folder, corpus, tmp_path):
