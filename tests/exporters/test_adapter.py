@@ -103,12 +103,28 @@ def test_an_exported_adapter_gives_the_same_logits_in_peft_and_here_and_merged(f
         )
 
 
-def test_a_tagger_exports_and_the_code_in_its_card_runs(bases, tmp_path, monkeypatch):
-    heads = Heads(classifier={"kind": "tags", "labels": ["O", "B-é", "I-é"]})
-    adapter = check_export(tmp_path, bases("bert"), heads, transformers.AutoModelForTokenClassification, num_labels=3)
+def run_card(adapter, monkeypatch):
+    """Run the code in an adapter's card, and return its variables."""
     monkeypatch.chdir(adapter)
     variables = {}
     exec("\n".join(line[4:] for line in (adapter / "README.md").read_text().splitlines() if line[:1] == " "), variables)
+    return variables
+
+
+def test_the_card_of_a_span_adapter_loads_a_model_that_reads_token_types(bases, tmp_path, monkeypatch):
+    heads = Heads(classifier={"kind": "span", "labels": ["start", "end"]})
+    _, checkpoint = save_checkpoint(tmp_path, bases("bert"), heads, lora=4)
+    merged = transformers.AutoModelForQuestionAnswering.from_pretrained(spanloom.export(checkpoint, out=tmp_path / "m"))
+    variables = run_card(spanloom.export(checkpoint, out=tmp_path / "adapter", format="adapter"), monkeypatch)
+    inputs = variables["tokenizer"]("the fox", "the old fox", return_tensors="pt")
+    assert inputs["token_type_ids"].any()
+    torch.testing.assert_close(variables["model"](**inputs).start_logits, merged(**inputs).start_logits)
+
+
+def test_a_tagger_exports_and_the_code_in_its_card_runs(bases, tmp_path, monkeypatch):
+    heads = Heads(classifier={"kind": "tags", "labels": ["O", "B-é", "I-é"]})
+    adapter = check_export(tmp_path, bases("bert"), heads, transformers.AutoModelForTokenClassification, num_labels=3)
+    variables = run_card(adapter, monkeypatch)
     assert variables["model"].config.id2label[1] == "B-é"
     ours = from_source(adapter)
     torch.testing.assert_close(peft_logits(variables["model"], ours.config), logits(ours), atol=1e-4, rtol=1e-4)
@@ -179,6 +195,15 @@ def test_a_pooler_that_peft_did_not_save_gets_a_warning(bases, tmp_path, log_tex
     save_with_peft(tmp_path, bases("bert"), auto_class, "SEQ_CLS", target_modules=["query"])
     from_source(tmp_path)
     assert "bert.pooler.dense.weight, so that is random" in log_text()
+
+
+@pytest.mark.parametrize("saved", [None, ["classifier"]])
+def test_a_head_that_peft_did_not_save_gets_a_warning(saved, bases, tmp_path, log_text):
+    auto_class = transformers.AutoModelForQuestionAnswering
+    options = {"target_modules": ["Wqkv"], "modules_to_save": saved}
+    save_with_peft(tmp_path, bases("modernbert"), auto_class, "QUESTION_ANS", **options)
+    assert bool(from_source(tmp_path).config.heads.classifier) == bool(saved)
+    assert ("neither it nor its base has the head" in log_text()) != bool(saved)
 
 
 def test_an_adapter_of_a_bare_encoder_is_merged(bases, tmp_path):

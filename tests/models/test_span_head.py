@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
+import spanloom
 from spanloom.batching.packed import Packed
 from spanloom.batching.ragged import ragged_batch
 from spanloom.models.config import Heads
 from spanloom.models.huggingface import read_config
 from spanloom.models.loss import DEFAULT_LOSS
+from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import Example, HeadTargets
 from spanloom.tasks.outputs.span import BEGINS_WINDOW, ENDS_ANSWER, STARTS_ANSWER
 from tests.helpers import TINY_ENCODERS, loss_and_gradients, save_model
@@ -47,3 +50,15 @@ def test_the_loss_and_gradients_are_those_of_transformers_on_each_window_alone(f
         assert loss == pytest.approx(expected.item(), rel=1e-5)
         for name, gradient in gradients.items():
             torch.testing.assert_close(gradient, reference_tensors[name].grad, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_released_model_gives_the_answer_of_transformers():
+    folder = find_model("distilbert/distilbert-base-cased-distilled-squad").folder
+    row = {"question": "Where did the ferry land?", "context": "Zoë's ferry left Köln at noon 😀 and landed in Bonn."}
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*row.values(), return_tensors="pt")
+    outputs = transformers.AutoModelForQuestionAnswering.from_pretrained(folder)(inputs.input_ids)
+    start = inputs.token_to_chars(int(outputs.start_logits.argmax())).start
+    end = inputs.token_to_chars(int(outputs.end_logits.argmax())).end
+    (found,) = spanloom.load(folder).predict([row])
+    assert (found["start"], found["end"], found["answer"]) == (start, end, "Bonn")

@@ -117,3 +117,5 @@ def _card(base: BasePin, config: ModelConfig, hf_class: str) -> Iterator[str]:
     yield '    folder = "."  # the folder of this file'
     yield "    tokenizer = AutoTokenizer.from_pretrained(folder)"
     yield f"    model = AutoPeftModel{hf_class}.from_pretrained(folder{arguments})"
+    if TASK_TYPES.get(hf_class) == "QUESTION_ANS":
+        yield "    model = model.merge_and_unload()  # peft's wrapper for this task ignores token_type_ids."

@@ -1,5 +1,6 @@
 """Reads the folder of a LoRA adapter in the format of the peft library."""
 
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from spanloom.sources.tuning_record import BasePin, TuningRecord
 from spanloom.storage.files import read_json
 from spanloom.storage.manifest import combined_hash, file_hash
 
+log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TENSOR_PREFIX = "base_model.model."
@@ -138,6 +140,13 @@ class PeftAdapter:
         raw: dict[str, Any] = read_json(config_file) if config_file.is_file() else {}
         found = builder.stored_classifier(stored, raw | {"architectures": classes})
         if not found:
+            if self.options.task_type in TASK_TYPES.values() and not base.heads.classifier:
+                log.warning(
+                    "%s is an adapter for %s, but neither it nor its base has the head, so it can't predict until it "
+                    "is trained again. peft saves a head only if modules_to_save names it, such as ['classifier'].",
+                    self.folder,
+                    self.options.task_type,
+                )
             return base.heads
         own = base.heads.classifier
         if own and found.is_unnamed and len(own.labels) == len(found.labels):
