@@ -66,7 +66,8 @@ class Column:
     @cached_property
     def is_flag(self) -> bool:
         """Whether it says yes or no for each row, as the column of one label among several does."""
-        others = sum(count for value, count in self.counts.items() if fold_label(value) not in FLAGS)
+        fold = fold_label.__wrapped__  # The cells may be whole texts, which the cache would keep alive.
+        others = sum(count for value, count in self.counts.items() if fold(value) not in FLAGS)
         return not self.is_list and others < self.counts.total() / 30
 
     @property
