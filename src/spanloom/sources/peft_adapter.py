@@ -148,9 +148,9 @@ class PeftAdapter:
                     self.options.task_type,
                 )
             return base.heads
-        own = base.heads.classifier
-        if own and found.is_unnamed and len(own.labels) == len(found.labels):
-            found = own if CLASSIFIER_HEADS[own.kind].hf_class in classes else found
+        base_classifier = base.heads.classifier
+        if base_classifier and found.is_unnamed and len(base_classifier.labels) == len(found.labels):
+            found = base_classifier if CLASSIFIER_HEADS[base_classifier.kind].hf_class in classes else found
         return Heads(classifier=found)
 
     def _scale(self, module: str, rank: int) -> float:
