@@ -130,6 +130,21 @@ def without_key_biases(tensors):
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(("key.bias", "k_lin.bias", "k.bias"))}
 
 
+def assert_drops_out_as_transformers(model, examples, folder, monkeypatch):
+    """Assert the same rates in the same order, and a key of its own for each mask."""
+    save_model(model, folder)
+    expected = []
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: expected.append(p) or x)
+    load_reference(folder, attn_implementation="eager").train()(**transformers_inputs(examples, model.config))
+
+    masks = []
+    monkeypatch.setenv("SPANLOOM_KERNELS", "0")
+    monkeypatch.setattr(dropout, "_random_mask", lambda shape, *mask: masks.append(mask) or torch.ones(shape))
+    model(ragged_batch(examples), draw_dropout_keys(0, model.dropout_sites))
+    assert [threshold / 2**16 for _, _, threshold in masks] == expected
+    assert len({(key, part) for key, part, _ in masks}) == len(masks)
+
+
 def assert_matches_reference(model, reference, examples, tolerance):
     inputs = transformers_inputs(examples, model.config)
     expected = reference(**inputs)
@@ -279,18 +294,7 @@ def test_dropout_is_determined_by_its_keys_even_when_layers_are_recomputed(famil
 def test_dropout_has_the_same_sites_and_rates_as_in_transformers(family, head, tmp_path, monkeypatch):
     keys = [key for key in TINY_ENCODERS[family].recipe_keys() if key in DROPOUT_KEYS and key != "dropout_rate"]
     model = perturbed_model(tiny_config(family, HEADS[head], **{key: n / 16 for n, key in enumerate(keys, 1)}))
-    save_model(model, tmp_path)
-    examples = examples_for(head, [7])
-    expected = []
-    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: expected.append(p) or x)
-    load_reference(tmp_path, attn_implementation="eager").train()(**transformers_inputs(examples, model.config))
-
-    masks = []
-    monkeypatch.setenv("SPANLOOM_KERNELS", "0")
-    monkeypatch.setattr(dropout, "_random_mask", lambda shape, *mask: masks.append(mask) or torch.ones(shape))
-    model(ragged_batch(examples), draw_dropout_keys(0, model.dropout_sites))
-    assert [threshold / 2**16 for _, _, threshold in masks] == expected
-    assert len({(key, part) for key, part, _ in masks}) == len(masks)
+    assert_drops_out_as_transformers(model, examples_for(head, [7]), tmp_path, monkeypatch)
 
 
 @each_family

@@ -16,10 +16,8 @@ from spanloom.batching.ragged import ragged_batch
 from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError
-from spanloom.models import dropout
 from spanloom.models.architectures import PRESETS, parse_config
 from spanloom.models.config import Heads
-from spanloom.models.dropout import draw_dropout_keys
 from spanloom.models.huggingface import load_model, read_config
 from spanloom.models.modernbert.config import GLOBAL, LOCAL, ModernBertConfig
 from spanloom.models.weights import fresh_model, named_tensors, parameter_count
@@ -42,11 +40,11 @@ from tests.helpers import (
 )
 from tests.models.test_encoders import (
     HEADS,
+    assert_drops_out_as_transformers,
     assert_matches_reference,
     examples_for,
     load_reference,
     perturbed_model,
-    transformers_inputs,
 )
 from tests.sample_runs import train_task
 
@@ -146,18 +144,7 @@ def test_a_layer_traces_as_one_graph_on_packed_rows():
 def test_dropout_has_the_same_sites_and_rates_as_in_transformers(tmp_path, monkeypatch):
     rates = {"embedding_dropout": 0.125, "attention_dropout": 0.25, "mlp_dropout": 0.375, "classifier_dropout": 0.5}
     model = perturbed_model(TINY.changed(heads=HEADS["label"], **rates))
-    save_model(model, tmp_path)
-    examples = examples_for("label", [7])
-    expected = []
-    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: expected.append(p) or x)
-    load_reference(tmp_path, attn_implementation="eager").train()(**transformers_inputs(examples, model.config))
-
-    masks = []
-    monkeypatch.setenv("SPANLOOM_KERNELS", "0")
-    monkeypatch.setattr(dropout, "_random_mask", lambda shape, *mask: masks.append(mask) or torch.ones(shape))
-    model(ragged_batch(examples), draw_dropout_keys(0, model.dropout_sites))
-    assert [threshold / 2**16 for _, _, threshold in masks] == expected
-    assert len({(key, part) for key, part, _ in masks}) == len(masks)
+    assert_drops_out_as_transformers(model, examples_for("label", [7]), tmp_path, monkeypatch)
 
 
 def test_both_spellings_of_the_config_mean_the_same():
