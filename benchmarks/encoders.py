@@ -1,0 +1,73 @@
+"""Fine-tunes five encoders with their defaults on the same 4,000 rows of SST-2 and of ArSarcasm.
+
+    SPANLOOM_DATA=DIR python -m benchmarks.encoders --out DIR
+
+Run the same command again to resume.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import spanloom
+from benchmarks.tables import format_score, print_header, print_row
+from spanloom.tasks.benchmarks.fetching import data_folder
+
+ENCODERS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/xlm-roberta-base",
+    "answerdotai/ModernBERT-base",
+)
+TRAINING_ROWS = 4000
+# Neither task has a validation split, so the last checkpoint is the one that is tested.
+TASKS: dict[str, dict[str, Any]] = {
+    "sst2": {
+        "train": data_folder() / "glue/SST-2/train.tsv",
+        "test": data_folder() / "glue/SST-2/dev.tsv",
+        "input": "{sentence}",
+        "target": "{label}",
+        "metrics": ["accuracy"],
+    },
+    "arsarcasm": {
+        "train": data_folder() / "arsarcasm/ArSarcasm_train.csv",
+        "test": data_folder() / "arsarcasm/ArSarcasm_test.csv",
+        "input": "{tweet}",
+        "target": "{sentiment}",
+        "metrics": ["f1_macro"],
+    },
+}
+
+
+def fine_tune(encoder: str, task: str, out: Path) -> list[str]:
+    """Fine-tune and test an encoder, and return the cells of its row."""
+    recipe = {
+        "model": encoder,
+        "tasks": {task: TASKS[task] | {"take": TRAINING_ROWS}},
+        "train": {"task": task},
+        "checkpoints": {"every": "epoch", "keep": {"last": 1}},
+    }
+    results = spanloom.run(recipe, out=out / f"{encoder.partition('/')[2]}-{task}")
+    (score,) = results["scores"]
+    return [
+        f"{results['parameters'] / 1e6:.0f}M",
+        format_score(score, digits=1),
+        f"{results['train']['seconds'] / 60:.1f}",
+        f"{score['examples'] / score['seconds']:.0f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+
+    print_header("Task", "Encoder", "Parameters", "Score", "Minutes of training", "Test rows/s")
+    for task in TASKS:
+        for encoder in ENCODERS:
+            print_row(task, encoder, *fine_tune(encoder, task, options.out))
+
+
+if __name__ == "__main__":
+    main()
