@@ -16,7 +16,7 @@ from spanloom.tasks.benchmarks.fetching import data_folder
 ENCODERS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-    "distilbert/distilbert-base-uncased",
+    "distilbert/distilbert-base-multilingual-cased",
     "FacebookAI/xlm-roberta-base",
     "answerdotai/ModernBERT-base",
 )
