@@ -62,7 +62,7 @@ def write_tasks(folder):
     }
 
 
-def train_task(model, task, out, **sections):
+def train_task(model, task, out, /, **sections):
     """Train `model` on one task, which is named "task". `sections` replace those of the recipe."""
     recipe = {"model": str(model), "tasks": {"task": task}, "train": TRAIN, "checkpoints": {"every": 30}}
     return spanloom.run(recipe | {"hardware": {"device": "cpu", "precision": "fp32"}} | sections, out=out)

@@ -53,7 +53,7 @@ class HeadBatch(NamedTuple):
 
     positions: Tensor  # [N] the tokens whose hidden states the head reads
     labels: Tensor  # [N] token ids or classes; or [N, classes] numbers
-    weights: Tensor  # [N] 1 for a real target, 0 for padding
+    weights: Tensor  # [N] in the loss: 1 unless classes are weighted, and 0 for padding
 
     def padding(self, size: int) -> "HeadBatch":
         """Return `size` targets of this form, with weight zero."""
@@ -95,8 +95,13 @@ def head_batches(examples: Sequence[Example], first_tokens: Ids) -> dict[str, He
         members = [i for i, example in enumerate(examples) if head in example.head_targets]
         positions = concatenate([first_tokens[i] + examples[i].head_targets[head].positions for i in members])
         labels = torch.from_numpy(np.concatenate([examples[i].head_targets[head].labels for i in members]))
-        batches[head] = HeadBatch(positions, labels, torch.ones(len(positions)))
+        batches[head] = HeadBatch(positions, labels, target_weights([examples[i] for i in members], head))
     return batches
+
+
+def target_weights(examples: Sequence[Example], head: str) -> Tensor:
+    """Return the weights [N] of one head's targets, end to end."""
+    return torch.from_numpy(np.concatenate([example.target_weights(head) for example in examples]))
 
 
 def to_device(tensors: _Tensors, device: torch.device) -> _Tensors:

@@ -7,8 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from spanloom.batching.batch import Batch, Layout, Tokens, decoder_batch, head_batches, token_columns
-from spanloom.tasks.examples import Example, Ids
+from spanloom.batching.batch import (
+    Batch,
+    Layout,
+    Tokens,
+    decoder_batch,
+    head_batches,
+    target_weights,
+    token_columns,
+    token_slots,
+)
+from spanloom.tasks.examples import TEXT, Example, Ids
 
 _ALIGNMENT = 8  # Half-precision matmul kernels read 16 bytes at a time.
 _EXAMPLES_PER_ROW = 4  # Fewer leave gaps at the ends of rows; more spend attention on masked pairs.
@@ -63,7 +72,10 @@ class Packed:
         if len(examples[0].target):
             target_slots = rows % self.rows * self.target_length + target_columns
             decoder = _scatter(token_columns([e.target for e in examples]), target_slots, self.rows, self.target_length)
-            return decoder_batch(inputs, decoder, (decoder.layout.segments > 0).float())
+            weights = torch.zeros(len(decoder.ids))
+            lengths = np.array([len(example.target) for example in examples])
+            weights[token_slots(target_slots, lengths)] = target_weights(examples, TEXT)
+            return decoder_batch(inputs, decoder, weights)
         forms = head_batches(self.head_examples, np.zeros(len(self.head_examples), np.int64))
         targets = {name: form.padding(self.rows * self.target_length) for name, form in forms.items()}
         for name, real in head_batches(examples, input_slots).items():

@@ -8,8 +8,17 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from spanloom.batching.batch import Batch, Layout, Tokens, decoder_batch, head_batches, token_columns, token_slots
-from spanloom.tasks.examples import Example, Ids
+from spanloom.batching.batch import (
+    Batch,
+    Layout,
+    Tokens,
+    decoder_batch,
+    head_batches,
+    target_weights,
+    token_columns,
+    token_slots,
+)
+from spanloom.tasks.examples import TEXT, Example, Ids
 
 # Attention's cost is counted in query-key pairs. Moving a slot in and out costs about as much as 64 of those,
 # and the calls for one more rectangle about as much as 12,000. Speed is flat for a factor of several around both.
@@ -45,7 +54,7 @@ def ragged_batch(examples: Sequence[Example]) -> Batch:
     if not target_lengths.any():
         return Batch(inputs, None, head_batches(examples, np.cumsum(input_lengths) - input_lengths))
     decoder = _tokens(token_columns([example.target for example in examples]), ragged_layout(target_lengths, groups))
-    return decoder_batch(inputs, decoder, torch.ones(len(decoder.ids)))
+    return decoder_batch(inputs, decoder, target_weights(examples, TEXT))
 
 
 def _tokens(columns: Ids, layout: Layout) -> Tokens:

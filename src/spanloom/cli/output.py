@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from spanloom.reports.tables import score_cells, score_notes
+from spanloom.reports.tables import Table, score_cells, score_notes
 from spanloom.units import format_duration
+
+_MAX_CLASSES = 10
 
 
 def escape_controls(text: str) -> str:
@@ -45,6 +47,7 @@ def print_results(as_json: bool, results: dict[str, Any], model_folder: str | No
     print(format_table([header, *rows], "<<><>>>>") if rows else "No scores: there was no labelled split to evaluate.")
     for note in score_notes(results["scores"]):
         print(note)
+    _print_diagnostics(results)
     if model_folder:
         train = results["train"]
         steps = "1 step" if train["steps"] == 1 else f"{train['steps']:,} steps"
@@ -52,3 +55,21 @@ def print_results(as_json: bool, results: dict[str, Any], model_folder: str | No
         cost = "" if results["cost"] is None else f", at a cost of {results['cost']:.2f}"
         print(f"\nTrained {steps} at {speed:,.0f} tokens/s; {format_duration(results['wall_seconds'])} in total{cost}.")
         print(f"The model from step {results['best_step']} is in {model_folder}")
+
+
+def _print_diagnostics(results: dict[str, Any]) -> None:
+    # This imports NumPy, which `--help` should not wait for.
+    from spanloom.reports.diagnostics import baseline_table, calibration_summary, class_table, of_last_splits
+
+    for (task, split), classes in of_last_splits(results.get("classes", [])).items():
+        print(escape_controls(f"\n{task}, {split}, worst class first:"))
+        _print_table(class_table(classes, _MAX_CLASSES))
+    if (baselines := baseline_table(results.get("baselines", []))).rows:
+        print()
+        _print_table(baselines)
+    if calibration := results.get("calibration"):
+        print(f"\n{calibration_summary(calibration)}")
+
+
+def _print_table(table: Table) -> None:
+    print(format_table([table.header, *table.rows], table.alignments), *map(escape_controls, table.notes), sep="\n")

@@ -87,6 +87,7 @@ class Evaluation(BaseEvaluation):
     limit: int | None = None
     beams: int = 1
     classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
+    saves_all_probabilities: bool = False  # even of very many labels
 
     @cached_property
     def rows(self) -> Ids:
@@ -122,14 +123,14 @@ class Evaluation(BaseEvaluation):
         if isinstance(runner, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
             classifier = runner.model.config.heads.classifier
-            top = _probabilities_to_save(self.classes or (classifier.labels if classifier else ()))
+            top = self._probabilities_to_save(self.classes or (classifier.labels if classifier else ()))
             predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
             at_limit = 0
         else:
             assert isinstance(self.data, Seq2SeqSplit)
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
             labels = task.label_names if task.scoring == "likelihood" else []
-            top = _probabilities_to_save(labels)
+            top = self._probabilities_to_save(labels)
             predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress, top)
         counts: dict[str, float] = {"outputs_at_limit": at_limit}
         if task.output.may_abstain and isinstance(runner, EncoderRunner):
@@ -149,6 +150,9 @@ class Evaluation(BaseEvaluation):
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
         return Measurement(len(predictions), estimates, counts, self.data.split.note)
+
+    def _probabilities_to_save(self, labels: Sequence[str]) -> int | None:
+        return _LIKELIEST_SAVED if len(labels) > _MAX_CLASSES_SAVED and not self.saves_all_probabilities else None
 
     def _threshold(self, predictions: Sequence[Prediction], step: int, files: ScoreFiles) -> float:
         """Return the task's own no-answer threshold, or else the one that is best on the validation split."""
@@ -189,10 +193,6 @@ class Evaluation(BaseEvaluation):
                 is_match = matches_referent(line["prediction"], record.target)
                 line["prediction"] = "" if is_match is None else task.label_names[is_match]
             yield line
-
-
-def _probabilities_to_save(labels: Sequence[str]) -> int | None:
-    return _LIKELIEST_SAVED if len(labels) > _MAX_CLASSES_SAVED else None
 
 
 def predict_text(

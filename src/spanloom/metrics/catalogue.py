@@ -154,6 +154,12 @@ _METRICS_BY_KIND = {
 }
 
 
+def class_tally(outcomes: Outcomes, kind: str | None) -> Tally:
+    """Tally each label, or each entity type, of a task that predicts `kind`."""
+    make_tally = _TALLY_BY_KIND.get(kind or "", classification.tally)
+    return tagging.tally_by_type(outcomes) if make_tally is tagging.word_tally else make_tally(outcomes)
+
+
 def lower_is_better(metric: str) -> bool:
     return metric in ("rmse", "mae", "loss", "perplexity", "masked_lm_loss", "next_sentence_loss")
 

@@ -71,6 +71,7 @@ class Tally(NamedTuple):
     correct: Occurrences
     size: int  # the number of classes, including the last one for predictions that are not a valid label
     groups: NDArray[np.int64]  # of each example
+    names: Sequence[str] = ()  # of the classes, without the last; a pooled tally has none
 
     def counts(self, weights: Weights | None = None) -> ClassCounts:
         """Count each example as often as `weights` says, or else once."""
@@ -107,4 +108,4 @@ def tally_labels(
         return Occurrences(rows, np.array(classes, np.int64))
 
     sides = occurrences(targets), occurrences(predictions), occurrences(correct)
-    return Tally(*sides, len(class_ids) + 1, outcomes.groups)
+    return Tally(*sides, len(class_ids) + 1, outcomes.groups, list(names))

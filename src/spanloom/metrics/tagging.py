@@ -37,6 +37,18 @@ def entity_tally(outcomes: Outcomes) -> Tally:
     return Tally(actual, predicted, correct, 2, outcomes.groups)
 
 
+def tally_by_type(outcomes: Outcomes) -> Tally:
+    """Tally whole entities by their type. Tags that mark none, such as parts of speech, are tallied by word."""
+    targets, predictions = _split_tags(outcomes)
+    tags = {tag for row in targets for tag in row} - {"O"}
+    if not all(is_entity_tag(tag) and tag[2:] for tag in tags):
+        return word_tally(outcomes)
+    actual, predicted = (list(map(find_entities, side)) for side in (targets, predictions))
+    correct = [found & expected for found, expected in zip(predicted, actual, strict=True)]
+    sides = [[sorted(type_ for type_, _, _ in row) for row in side] for side in (actual, predicted, correct)]
+    return tally_labels(sides[0], sides[1], sides[2], replace(outcomes, labels=(), classes=()))
+
+
 def find_entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """Return each entity's type, start and end. As in conlleval, an `I-` tag that continues nothing starts one."""
     entities = set()

@@ -1,6 +1,6 @@
-"""The training objective. Class weights or a teacher model come in as another `LossFn`."""
+"""The training objective. A teacher model would come in as another `LossFn`."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,15 +23,16 @@ class LossFn(Protocol):
 
 @dataclass(frozen=True)
 class HeadLoss:
-    """Each head's own loss, averaged over that head's targets."""
+    """Each head's own loss, averaged over that head's targets. With class weights, the average is weighted."""
 
     options: LossOptions
 
     def counts(self, examples: Sequence[Example]) -> Mapping[str, float]:
-        counts = Counter[str]()
+        counts = defaultdict[str, float](float)
         for example in examples:
-            counts.update(example.target_counts)
-        return counts
+            for head, count in example.target_counts.items():
+                counts[head] += count if example.weights is None else float(example.weights.sum())
+        return dict(counts)
 
     def __call__(self, features: Tensor, head: Head, targets: HeadBatch) -> dict[str, Tensor]:
         return {head.name: head.loss(features, targets, self.options)}

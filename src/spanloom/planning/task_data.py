@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from spanloom.errors import SettingError
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER
@@ -12,6 +13,7 @@ from spanloom.models.released import ENGLISH_ENCODER
 from spanloom.planning.data_checks import check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
+from spanloom.tasks.class_weights import weigh_classes, weigh_rows
 from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.loading import PriorReading
@@ -75,9 +77,24 @@ class TaskData:
         splits = {**self.splits, "train": replace(train, examples=train.examples.for_head(head_labels, {*classes}))}
         return replace(self, splits=splits, classes=classes)
 
-    @property
+    @cached_property
     def examples(self) -> ExampleSource | None:
-        return self.splits["train"].examples if "train" in self.splits else None
+        """The training examples, with any class weights."""
+        train = self.splits.get("train")
+        class_weights = self.settings.class_weights
+        if not train or not class_weights:
+            return train.examples if train else None
+        output = self.settings.output
+        try:
+            if output.fixed_outputs or (self.settings.needs_numbers and not self.settings.labels):
+                raise ValueError("numbers and answer spans have no classes to weight. Remove this key.")
+            if isinstance(train, EncoderSplit):
+                return weigh_classes(train.examples, class_weights)
+            if not output.single_answer or self.settings.candidate:
+                raise ValueError("an encoder-decoder takes this only for a target that is one label.")
+            return weigh_rows(train.examples, train.split, class_weights)
+        except ValueError as error:
+            raise SettingError(f"tasks.{self.name}.class_weights", str(error)) from None
 
     @property
     def fingerprints(self) -> dict[str, str]:

@@ -60,6 +60,7 @@ tasks.*.long_inputs.windows.overlap: ["128, or half a window if that is less", "
 tasks.*.long_inputs.windows.combine: ["`mean`", "For classes and numbers, how the logits of a text's windows are combined."]
 tasks.*.no_answer_threshold: ["tuned on validation", "For a span, by how much [no answer](bert.md#answers) must outscore the best answer."]
 tasks.*.metrics: ["`[accuracy]`", "The [metrics](evaluation.md#metrics) to report."]
+tasks.*.class_weights: ["", "[Weights in the loss](small-data.md#class-weights): `balanced`, or a mapping from labels to numbers."]
 tasks.*.allow_unknown: ["false", "Whether to train even if the targets contain characters that the vocabulary lacks."]
 tasks.*.format: ["detected from the file", "How to [read the files](data.md#files)."]
 tasks.*.format.encoding: ["", "The text encoding, such as `cp1256`."]

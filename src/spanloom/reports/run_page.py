@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from spanloom.diagnostics.scored_split import ScoredSplit
+from spanloom.reports import diagnostics
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
 from spanloom.reports.pages import render_page
@@ -15,6 +17,7 @@ from spanloom.storage.files import write_lines
 from spanloom.units import format_count, format_duration
 
 _MAX_PREDICTION_ROWS = 4000  # for all tasks together
+_MAX_CLASSES = 1000
 
 
 def write_report(folder: RunFolder, path: Path | None = None) -> None:
@@ -40,6 +43,9 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         training=training_charts(folder.path / "train.jsonl"),
         validation=_validation_charts(scores, selected_step),
         samples=[sample_predictions(score, score_files, _MAX_PREDICTION_ROWS // max(2, len(shown))) for score in shown],
+        baselines=diagnostics.baseline_table(results.get("baselines", []) if results else []),
+        classes=_class_sections(results.get("classes", []) if results else [], shown, score_files),
+        confidence=_confidence_section(results.get("calibration") if results else None),
         checks=record.checks if record else [],
         recipe=folder.recipe.read_text(encoding="utf-8") if folder.recipe.is_file() else "",
     )
@@ -74,6 +80,22 @@ def _score_table(entries: list[dict[str, Any]]) -> Table:
         cells = score_cells(entry) | {"step": step, "time": format_duration(entry["seconds"])}
         rows.append([cells[column] for column in header])
     return Table(header, rows, "<<<>>>>>", score_notes(entries))
+
+
+def _class_sections(classes: list[dict[str, Any]], shown: list[Score], files: ScoreFiles) -> list[tuple[Any, ...]]:
+    """Return the arguments of the `classes` macro in templates/diagnostics.html, for each task that has classes."""
+    scores = {(score.task, score.split): ScoredSplit(score, files) for score in shown}
+    return [
+        (*key, diagnostics.class_table(rows, _MAX_CLASSES), diagnostics.confused_pairs(scores[key]))
+        for key, rows in diagnostics.of_last_splits(classes).items()
+        if key in scores
+    ]
+
+
+def _confidence_section(calibration: dict[str, Any] | None) -> list[Any]:
+    """Return the arguments of the `confidence` macro in templates/diagnostics.html."""
+    parts = diagnostics.calibration_summary, diagnostics.calibration_charts, diagnostics.coverage_table
+    return [part(calibration) for part in parts] if calibration else []
 
 
 def _validation_charts(scores: list[Score], selected_step: int | None) -> list[Chart]:

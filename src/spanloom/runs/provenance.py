@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from spanloom.errors import InputError
-from spanloom.settings import Settings
+from spanloom.settings import Positive, Settings
 from spanloom.storage.files import write_json
 from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.tasks.loading import PriorReading
@@ -26,6 +26,7 @@ class Provenance(Settings):
     step: int = -1
     tasks: dict[str, TrainedTask] = {}  # noqa: RUF012  (Pydantic copies the default.)
     sequences: list[str] = []  # noqa: RUF012  (a hash of each corpus and its seed, to detect a repeated data order)
+    temperature: Positive | None = None  # Dividing the logits by it gives calibrated probabilities.
 
     @classmethod
     def read(cls, folder: Path) -> "Provenance":
@@ -44,4 +45,5 @@ class Provenance(Settings):
 
     def write(self, folder: Path) -> None:
         unset = {name: {"keeps_end_token"} for name, task in self.tasks.items() if task.keeps_end_token is None}
-        write_json(folder / PROVENANCE_FILE, FORMAT_HEADER | self.model_dump(exclude={"tasks": unset}))
+        document = self.model_dump(exclude={"tasks": unset, "temperature": self.temperature is None})
+        write_json(folder / PROVENANCE_FILE, FORMAT_HEADER | document)

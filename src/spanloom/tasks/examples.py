@@ -32,12 +32,19 @@ class Example(NamedTuple):
     target: Ids = np.zeros(0, np.int64)  # for a decoder; it ends with the end-of-sequence id
     head_targets: Mapping[str, HeadTargets] = {}  # for an encoder, by the head's name
     second_length: int = 0  # how many of the input's tokens belong to the second text of a pair
+    weights: NDArray[np.float32] | None = None  # of each target in the loss, for an example with one head; by default 1
 
     @property
     def target_counts(self) -> dict[str, int]:
         """The number of predictions that each head makes."""
         counts = {head: targets.predictions or len(targets.positions) for head, targets in self.head_targets.items()}
         return counts or {TEXT: len(self.target)}
+
+    def target_weights(self, head: str) -> NDArray[np.float32]:
+        """Return the weight in the loss of each of a head's targets."""
+        if self.weights is not None:
+            return self.weights
+        return np.ones(len(self.target if head == TEXT else self.head_targets[head].positions), np.float32)
 
     @property
     def output_length(self) -> int:

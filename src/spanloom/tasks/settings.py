@@ -52,6 +52,7 @@ _ORIGINAL_PROMPT_FIELDS = {"input", "input_length", "target_length", "truncate",
 Names = NonEmptyList[str]
 NamesByKey = Annotated[dict[str, str], Field(min_length=1)]
 Labels = Annotated[list[str] | dict[str, str], Field(min_length=1)]
+ClassWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
 Length = Annotated[Count, Field(ge=2, le=MAX_TOKENS)]
 # A file or a glob, a list of them, or the file of each column for aligned text files.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
@@ -64,6 +65,7 @@ DATA_PATH = Key(resume="free", path="data", affects_records=False)  # The conten
 SHARE_OR_PATH = Key(path="data", affects_records=False)  # Only a share is guarded.
 VALUES_BY_NAME = Key(is_mapping=True, keeps_null=True)
 SPLITS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
+WEIGHTS_KEY = Key(affects_records=False, is_mapping=True)
 METRICS_KEY = Key(resume="free", path="metric", affects_records=False, is_mapping=True)
 
 
@@ -184,6 +186,7 @@ class TaskSettings(Prompt):
     explanation: Annotated[Templates | None, TEMPLATE] = None
     candidate: Annotated[str | None, TEMPLATE] = None  # An output that names this text counts as the second label.
     metrics: Annotated[Names | NamesByKey, METRICS_KEY] = Field(default_factory=lambda: ["accuracy"])
+    class_weights: Annotated[Literal["balanced"] | dict[str, ClassWeight] | None, WEIGHTS_KEY] = None
     allow_unknown: Annotated[bool, FREE_AFTER_READING] = False
 
     @model_validator(mode="before")
@@ -208,6 +211,13 @@ class TaskSettings(Prompt):
         if share is not None and not 0 < share < 1:
             raise ValueError(f"a share of the training rows must be between 0 and 1, such as 0.1; this is {value}.")
         return value if share is None else share
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _check_class_weights(cls, weights: Any) -> Any:
+        if not isinstance(weights, dict) and weights not in (None, "balanced"):
+            raise ValueError("write `balanced`, or a weight for some labels, as in {spam: 5}.")
+        return weights
 
     @model_validator(mode="after")
     def _check_metrics(self) -> Self:

@@ -21,6 +21,7 @@ from spanloom.runs.rewinding import rewind
 from spanloom.signals import StopRequest
 from spanloom.storage.outages import OutageError
 from spanloom.trainer import checks, resolving, stages
+from spanloom.trainer.diagnosis import diagnose
 from spanloom.trainer.divergence import Diverged
 from spanloom.trainer.memory_plan import choose_memory_plan
 from spanloom.trainer.options import RunOptions
@@ -43,8 +44,9 @@ def _run_stages(recipe: Recipe, attempt: resolving.Attempt) -> Results:
         stages.train(session)
         best = stages.select(session)
         scores = stages.test(session, best)
-        stages.export(session, best, scores)
-        return stages.report(session, best, scores)
+        diagnosis = diagnose(session, best)
+        stages.export(session, best, scores, diagnosis)
+        return stages.report(session, best, scores, diagnosis)
 
 
 def run_training(

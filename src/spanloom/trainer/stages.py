@@ -18,6 +18,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.logs import TrainLog
 from spanloom.runs.results import Results, build_results
 from spanloom.runs.scores import Score
+from spanloom.runs.temperature import with_temperature
 from spanloom.storage.files import atomic_folder, read_json, write_json
 from spanloom.storage.temporary_names import recover_folder
 from spanloom.trainer.divergence import Diverged, guarded_steps
@@ -77,7 +78,7 @@ def test(session: Session, best: Checkpoint) -> list[dict[str, Any]]:
     return score_entries(session.validator.saved_scores(best, "validation") + test_scores, session.plan.recipe.mixtures)
 
 
-def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> None:
+def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]], diagnosis: dict[str, Any]) -> None:
     """Write `best` to model/ as a Hugging Face folder, and then archive and prune the checkpoints one last time."""
     recipe = session.plan.recipe
     record = session.record
@@ -85,7 +86,7 @@ def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> 
     if session.plan.initial_model.config.tuning.lora:  # Merging adapters makes another copy of the weights.
         session.trainer.release()
     with atomic_folder(session.folder.model) as folder:
-        provenance = session.plan.provenance_at(best.step)
+        provenance = with_temperature(session.plan.provenance_at(best.step), diagnosis["calibration"])
         Export(model, provenance, scores, recipe.as_written(), seed=recipe.seed).write(folder)
         exported = sorted(path.name for path in folder.iterdir())
         _copy_user_files(session.folder.model, folder, {*exported, *record.exported})
@@ -94,12 +95,13 @@ def export(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> 
     session.checkpointer.finish(session.validator.rank(session.checkpoints.all()), record.selected)
 
 
-def report(session: Session, best: Checkpoint, scores: list[dict[str, Any]]) -> Results:
+def report(session: Session, best: Checkpoint, scores: list[dict[str, Any]], diagnosis: dict[str, Any]) -> Results:
     """Write results.json, mark the run as finished, and write report.html."""
     parameters = parameter_count(session.plan.initial_model.config)
     price = session.plan.recipe.hardware.price_per_hour
     devices = session.trainer.workers.hardware.group.size
     document = build_results(best.step, parameters, session.usage(), price, scores, session.trainer.position, devices)
+    document |= diagnosis
     write_json(session.folder.results, document)
     session.save_record("finished")
     write_report(session.folder)

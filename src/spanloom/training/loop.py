@@ -86,7 +86,7 @@ def train(
         # A packed micro-batch runs every head, even one for which this batch has no targets.
         counts = dict.fromkeys(model.heads, 0.0) | dict(batch.loss_counts)
         # Gradients are averaged over the ranks, so each rank divides by its part of the count.
-        divisors = {name: torch.tensor(max(1.0, count) / group.size) for name, count in counts.items()}
+        divisors = {name: torch.tensor((count or 1.0) / group.size) for name, count in counts.items()}
         losses = []
         for index, micro_batch in enumerate(batch.micro_batches):
             dropout_keys = draw_dropout_keys(derive_seed(seed, "dropout", step, group.rank, index), model.dropout_sites)

@@ -124,6 +124,14 @@ class OutputType:
             return []
         return list(zip(self.labels_in(target), self.labels_in(prediction), strict=False))
 
+    def mistaken_labels(self, target: str, prediction: str) -> list[tuple[str, str]]:
+        """Return each (true, predicted) pair of labels that a row confuses. "-" stands for no label."""
+        if not self.target_is_list:
+            return [pair for pair in self.confusion_pairs(target, prediction) if pair[0] != pair[1]]
+        missed = sorted({*self.labels_in(target)} - {*self.labels_in(prediction)})
+        added = sorted({*self.labels_in(prediction)} - {*self.labels_in(target)})
+        return list(product(missed or ["-"], added or ["-"])) if missed or added else []
+
 
 class SpanColumns(NamedTuple):
     text: str  # the column that the offsets point into

@@ -55,6 +55,13 @@ class Entities(SpanOutputType):
     def labels_in(self, target: str) -> list[str]:
         return [entity.type for entity in split_entities(target)]
 
+    def mistaken_labels(self, target: str, prediction: str) -> list[tuple[str, str]]:
+        """An entity with wrong offsets counts as one that is missed and one that is added."""
+        true = {entity[:2]: entity.type for entity in split_entities(target)}
+        predicted = {entity[:2]: entity.type for entity in split_entities(prediction)}
+        pairs = [(true.get(span, NO_LABELS), predicted.get(span, NO_LABELS)) for span in sorted({*true, *predicted})]
+        return [pair for pair in pairs if pair[0] != pair[1]]
+
     def classes(self, labels: Sequence[str]) -> list[str]:
         return ["O", *(f"{prefix}-{label}" for label in labels for prefix in "BI")] if labels else []
 

@@ -1,0 +1,142 @@
+"""Scores the baselines on the rows that the model was scored on, and tests the model against each."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spanloom.diagnostics.classes import has_classes
+from spanloom.diagnostics.linear_models import BASELINES, MAX_TEXT_CHARACTERS, Baseline, tfidf_features
+from spanloom.diagnostics.scored_split import ScoredSplit
+from spanloom.metrics.catalogue import METRICS, Metric, find_metric, lower_is_better
+from spanloom.metrics.intervals import bootstrap_weights, estimate_metric
+from spanloom.metrics.outcomes import Outcomes
+from spanloom.metrics.regression import parse_number
+from spanloom.metrics.seeds import RunScore, compare_runs
+from spanloom.runs.rescoring import METRICS_VERSION
+from spanloom.storage.cache import get_or_build
+from spanloom.storage.manifest import combined_hash
+from spanloom.tasks.examples import Ids, random_uint64
+from spanloom.tasks.record_store import Split
+
+_VERSION = 1  # Raise it when a baseline's predictions change, since they are cached.
+# The sample of training rows ends at the first of these limits. They keep a baseline within seconds.
+_MAX_ROWS = 20_000
+_MAX_CHARACTERS = 1_500_000
+_MAX_CHARACTERS_TIMES_LABELS = 150_000_000
+_RESAMPLES = 1000
+
+
+class Fit(NamedTuple):
+    """Rows to train a baseline on, and the rows of a predictions file that it then predicts."""
+
+    train: Split
+    rows: Ids
+
+
+def baseline_entries(scored: ScoredSplit, fits: Sequence[Fit]) -> list[dict[str, Any]]:
+    """Return the rows of results.json for each baseline and metric. Together, `fits` must predict every row.
+
+    The row of the first metric has the `difference` of the model from the baseline.
+    """
+    metrics = _comparable_metrics(scored)
+    baseline = _baseline_for(scored)
+    if not baseline or not metrics:
+        return []
+    texts = [line["input"]["inputs_pretokenized"] for line in scored.lines()]
+    fit_keys = [[fit.train.key, *(combined_hash([str(rows.tolist())]) for rows in fit[1:])] for fit in fits]
+    key = [_VERSION, METRICS_VERSION, version("scikit-learn"), baseline.method, fit_keys, scored.score.settings]
+    stored = get_or_build("baselines", key, lambda _: _score(baseline, scored, texts, fits, metrics)).metadata
+
+    entries = []
+    first = next(iter(metrics))
+    for name, result in stored.items():
+        for metric, estimate in result["estimates"].items():
+            entry = {"name": name} | scored.ids | {"metric": metric} | estimate | {"examples": len(texts)}
+            entries.append(entry | {"seconds": result["seconds"], "settings": result["settings"]})
+            if metric == first:
+                kind = next(kind for other, kind, _ in scored.score.settings["metrics"] if other == first)
+                entries[-1]["difference"] = _difference(metrics[first], kind, scored.outcomes, result["predictions"])
+    return entries
+
+
+def _baseline_for(scored: ScoredSplit) -> Baseline | None:
+    settings = scored.score.settings
+    if settings["candidate"]:  # Such a task trains only on the rows of one of its labels.
+        return None
+    kinds = [kind for _, kind, _ in settings["metrics"]]
+    if settings["predicts"] is None and kinds[0] in METRICS and METRICS[kinds[0]].needs == "numbers":
+        return BASELINES["number"]
+    return BASELINES.get(settings["predicts"] or ("label" if has_classes(scored) else ""))
+
+
+def _comparable_metrics(scored: ScoredSplit) -> dict[str, Metric]:
+    """Return the task's metrics, without those of explanations and the user's own."""
+    settings = scored.score.settings
+    return {
+        name: find_metric(kind, settings["labels"], settings["predicts"])
+        for name, kind, _ in settings["metrics"]
+        if kind != "own" and not kind.startswith("explanation")
+    }
+
+
+def _score(
+    baseline: Baseline, scored: ScoredSplit, texts: list[str], fits: Sequence[Fit], metrics: dict[str, Metric]
+) -> dict[str, Any]:
+    """Return, by the baseline's name, its predictions, estimates, seconds and settings."""
+    start_time = time.perf_counter()
+    constant = np.empty(len(texts), object)
+    linear = np.empty(len(texts), object)
+    for train, rows in fits:
+        sample_texts, sample_targets = _sample(train)
+        if baseline is BASELINES["number"] and None in map(parse_number, sample_targets):
+            return {}
+        constant[rows] = baseline.constant(sample_targets)
+        count = _rows_within_budget(sample_texts, len(scored.labels))
+        features = tfidf_features(sample_texts[:count], [texts[row] for row in rows.tolist()])
+        linear[rows] = baseline.linear(sample_targets[:count], *features)
+    seconds = round(time.perf_counter() - start_time, 3)
+
+    def result(predictions: list[str], seconds: float, method: str, train_rows: int) -> dict[str, Any]:
+        outcomes = replace(scored.outcomes, predictions=predictions)
+        estimates = {name: estimate_metric(metric, outcomes)._asdict() for name, metric in metrics.items()}
+        settings = {"method": method, "train_rows": train_rows, "available_rows": len(fits[-1].train)}
+        return {"predictions": predictions, "estimates": estimates, "seconds": seconds, "settings": settings}
+
+    return {
+        baseline.constant_name: result(constant.tolist(), 0.0, "one answer for all rows", len(sample_targets)),
+        baseline.linear_name: result(linear.tolist(), seconds, baseline.method, count),
+    }
+
+
+def _sample(train: Split) -> tuple[list[str], list[str]]:
+    """Return the inputs and the targets of a fixed random sample of the rows, in random order."""
+    rows = train.rows[np.argsort(random_uint64(0, len(train)))[:_MAX_ROWS]]
+    texts = []
+    targets = []
+    for chunk_texts, answers in replace(train, rows=rows).chunks():
+        texts += [text.string[:MAX_TEXT_CHARACTERS] for text in chunk_texts]
+        targets += [answer.references[0] for answer in answers]
+    return texts, targets
+
+
+def _rows_within_budget(texts: Sequence[str], labels: int) -> int:
+    budget = min(_MAX_CHARACTERS, _MAX_CHARACTERS_TIMES_LABELS // max(1, labels))
+    return int(np.searchsorted(np.cumsum(list(map(len, texts))), budget, side="right"))
+
+
+def _difference(metric: Metric, kind: str, outcomes: Outcomes, predictions: list[str]) -> dict[str, Any]:
+    """Return the model's score minus the baseline's, by the paired test of `compare`, and a verdict."""
+    statistics = [metric.statistic(side) for side in (outcomes, replace(outcomes, predictions=predictions))]
+    resamples = bootstrap_weights(outcomes.groups, _RESAMPLES, seed=0)
+    resampled = np.array([[statistic(weights) for statistic in statistics] for weights in resamples]).T
+    all_rows = np.ones(len(predictions))
+    model, baseline = map(RunScore, [statistic(all_rows) for statistic in statistics], resampled)
+    differs = [ours != theirs for ours, theirs in zip(outcomes.predictions, predictions, strict=True)]
+    difference = compare_runs([model], [baseline], len(np.unique(outcomes.groups[differs])), by_seed=False)
+    is_better = (difference.value < 0) == lower_is_better(kind)
+    verdict = "undecided" if difference.low <= 0 <= difference.high else "better" if is_better else "worse"
+    return difference._asdict() | {"verdict": verdict}

@@ -1,0 +1,82 @@
+"""Computes the sections of a run's results.json that help to judge its scores."""
+
+import logging
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spanloom.diagnostics.baselines import Fit, baseline_entries
+from spanloom.diagnostics.classes import class_entries
+from spanloom.diagnostics.confidence import MAX_PROBABILITIES, calibration_entry, read_decisions
+from spanloom.diagnostics.scored_split import ScoredSplit
+from spanloom.errors import quote
+from spanloom.evaluation.scoring import Evaluation
+from spanloom.metrics.calibration import Decisions
+from spanloom.planning.task_data import TaskData
+from spanloom.runs.checkpoints import Checkpoint
+from spanloom.runs.scores import ScoreFiles
+from spanloom.trainer.session import Session
+
+log = logging.getLogger(__name__)
+_MAX_NAMED_LABELS = 5
+
+
+def diagnose(session: Session, best: Checkpoint) -> dict[str, Any]:
+    """Return the `baselines`, `classes` and `calibration` of the selected checkpoint."""
+    files = ScoreFiles(session.folder.path)
+    trained = session.plan.provenance_at(best.step).tasks
+    baselines = []
+    classes = []
+    decisions = defaultdict(list)  # by split
+    for split in ("validation", "test"):
+        for score in session.validator.saved_scores(best, split):
+            task = session.plan.tasks[score.task]
+            if not isinstance(task, TaskData) or not score.metrics:
+                continue
+            scored = ScoredSplit(score, files, trained[score.task].labels if score.task in trained else ())
+            classes += class_entries(scored)
+            if train := task.splits.get("train"):
+                baselines += baseline_entries(scored, [Fit(train.split, np.arange(score.examples))])
+            if part := _decisions(session, best, scored):
+                decisions[split].append(part)
+    fitted = decisions["validation"]
+    _warn_of_unpredicted_classes(classes, session)
+    calibration = calibration_entry(fitted, decisions["test"], "validation") if fitted else None
+    return {"baselines": baselines, "classes": classes, "calibration": calibration}
+
+
+def _decisions(session: Session, best: Checkpoint, scored: ScoredSplit) -> Decisions | None:
+    """Read a split's probabilities. With many labels only the likeliest were saved, so predict a sample again."""
+    if "probabilities" not in next(scored.lines()):
+        return None
+    if decisions := read_decisions(scored):
+        return decisions
+    score = scored.score
+    evaluation = next(item for item in session.plan.evaluations(score.split) if item.task == score.task)
+    assert isinstance(evaluation, Evaluation)
+    limit = min(score.examples, MAX_PROBABILITIES // len(scored.labels))
+    evaluation = replace(evaluation, limit=limit, saves_all_probabilities=True)
+    with tempfile.TemporaryDirectory() as folder:
+        files = ScoreFiles(Path(folder))
+        sample_score = evaluation.run(session.trainer.runner_for(best), best.step, best.fingerprint, files)
+        return read_decisions(replace(scored, score=sample_score, files=files))
+
+
+def _warn_of_unpredicted_classes(classes: list[dict[str, Any]], session: Session) -> None:
+    """Warn once for each task that was trained on, of the last split that was scored."""
+    for task, split in {row["task"]: row["split"] for row in classes}.items():
+        rows = [row for row in classes if row["task"] == task and row["split"] == split and not row["predicted"]]
+        if not rows or task not in session.plan.sizes:
+            continue
+        rows.sort(key=lambda row: -row["count"])
+        names = ", ".join(quote(row["label"]) for row in rows[:_MAX_NAMED_LABELS])
+        names += f" and {len(rows) - _MAX_NAMED_LABELS:,} more" if len(rows) > _MAX_NAMED_LABELS else ""
+        log.warning(
+            "%s, %s: the model never predicts %s, the target in %s cases. Train for longer, or give rare classes more "
+            "weight with `class_weights`, as in tasks.%s.class_weights=balanced.",
+            *(task, split, names, f"{sum(row['count'] for row in rows):,}", task),
+        )
