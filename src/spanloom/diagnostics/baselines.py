@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,35 +32,45 @@ _RESAMPLES = 1000
 
 
 class Fit(NamedTuple):
-    """Rows to train a baseline on, and the rows of a predictions file that it then predicts."""
+    """Rows to train a baseline on, and the rows that it then predicts. Those count through all scored splits."""
 
     train: Split
     rows: Ids
 
 
-def baseline_entries(scored: ScoredSplit, fits: Sequence[Fit]) -> list[dict[str, Any]]:
-    """Return the rows of results.json for each baseline and metric. Together, `fits` must predict every row.
+class Predicted(NamedTuple):
+    outputs: list[str]
+    seconds: float
+    settings: dict[str, Any]
+
+
+def baseline_entries(splits: Sequence[ScoredSplit], fits: Sequence[Fit]) -> list[dict[str, Any]]:
+    """Return the rows of results.json for some splits of one task. Together, `fits` must predict all their rows.
 
     The row of the first metric has the `difference` of the model from the baseline.
     """
-    metrics = _comparable_metrics(scored)
-    baseline = _baseline_for(scored)
-    if not baseline or not metrics:
+    baseline = _baseline_for(splits[0])
+    if not baseline or not _comparable_metrics(splits[0]):
         return []
-    texts = [line["input"]["inputs_pretokenized"] for line in scored.lines()]
-    fit_keys = [[fit.train.key, *(combined_hash([str(rows.tolist())]) for rows in fit[1:])] for fit in fits]
-    key = [_VERSION, METRICS_VERSION, version("scikit-learn"), baseline.method, fit_keys, scored.score.settings]
-    stored = get_or_build("baselines", key, lambda _: _score(baseline, scored, texts, fits, metrics)).metadata
+    fit_keys = [[fit.train.key, combined_hash([str(fit.rows.tolist())])] for fit in fits]
+    versions = _VERSION, METRICS_VERSION, version("scikit-learn")
+    key = [versions, baseline.method, fit_keys, [scored.score.settings for scored in splits]]
+    stored = get_or_build("baselines", key, lambda _: _score(baseline, splits, fits)).metadata
+    return [
+        entry
+        for scored in splits
+        for name, result in stored[scored.score.split].items()
+        for entry in _entries(name, scored, result["estimates"], Predicted(*result["predicted"]))
+    ]
 
-    entries = []
+
+def _entries(name: str, scored: ScoredSplit, estimates: dict[str, Any], predicted: Predicted) -> list[dict[str, Any]]:
+    details = {"examples": scored.score.examples, "seconds": predicted.seconds, "settings": predicted.settings}
+    metrics = _comparable_metrics(scored)
+    entries = [{"name": name} | scored.ids | {"metric": metric} | estimates[metric] | details for metric in metrics]
     first = next(iter(metrics))
-    for name, result in stored.items():
-        for metric, estimate in result["estimates"].items():
-            entry = {"name": name} | scored.ids | {"metric": metric} | estimate | {"examples": len(texts)}
-            entries.append(entry | {"seconds": result["seconds"], "settings": result["settings"]})
-            if metric == first:
-                kind = next(kind for other, kind, _ in scored.score.settings["metrics"] if other == first)
-                entries[-1]["difference"] = _difference(metrics[first], kind, scored.outcomes, result["predictions"])
+    kind = next(kind for metric, kind, _ in scored.score.settings["metrics"] if metric == first)
+    entries[0]["difference"] = _difference(metrics[first], kind, scored.outcomes, predicted.outputs)
     return entries
 
 
@@ -83,10 +94,23 @@ def _comparable_metrics(scored: ScoredSplit) -> dict[str, Metric]:
     }
 
 
-def _score(
-    baseline: Baseline, scored: ScoredSplit, texts: list[str], fits: Sequence[Fit], metrics: dict[str, Metric]
-) -> dict[str, Any]:
-    """Return, by the baseline's name, its predictions, estimates, seconds and settings."""
+def _score(baseline: Baseline, splits: Sequence[ScoredSplit], fits: Sequence[Fit]) -> dict[str, Any]:
+    """Return what is cached: by split and by the baseline's name, its estimates and what it predicted."""
+    texts = [line["input"]["inputs_pretokenized"] for scored in splits for line in scored.lines()]
+    results: dict[str, Any] = {scored.score.split: {} for scored in splits}
+    for name, predicted in _predict(baseline, texts, fits, len(splits[0].labels)).items():
+        remaining = iter(predicted.outputs)
+        for scored in splits:
+            outputs = list(islice(remaining, scored.score.examples))
+            outcomes = replace(scored.outcomes, predictions=outputs)
+            metrics = _comparable_metrics(scored).items()
+            estimates = {key: estimate_metric(metric, outcomes)._asdict() for key, metric in metrics}
+            result = {"estimates": estimates, "predicted": predicted._replace(outputs=outputs)}
+            results[scored.score.split][name] = result
+    return results
+
+
+def _predict(baseline: Baseline, texts: list[str], fits: Sequence[Fit], labels: int) -> dict[str, Predicted]:
     start_time = time.perf_counter()
     constant = np.empty(len(texts), object)
     linear = np.empty(len(texts), object)
@@ -95,20 +119,15 @@ def _score(
         if baseline is BASELINES["number"] and None in map(parse_number, sample_targets):
             return {}
         constant[rows] = baseline.constant(sample_targets)
-        count = _rows_within_budget(sample_texts, len(scored.labels))
+        count = _rows_within_budget(sample_texts, labels)
         features = tfidf_features(sample_texts[:count], [texts[row] for row in rows.tolist()])
         linear[rows] = baseline.linear(sample_targets[:count], *features)
     seconds = round(time.perf_counter() - start_time, 3)
-
-    def result(predictions: list[str], seconds: float, method: str, train_rows: int) -> dict[str, Any]:
-        outcomes = replace(scored.outcomes, predictions=predictions)
-        estimates = {name: estimate_metric(metric, outcomes)._asdict() for name, metric in metrics.items()}
-        settings = {"method": method, "train_rows": train_rows, "available_rows": len(fits[-1].train)}
-        return {"predictions": predictions, "estimates": estimates, "seconds": seconds, "settings": settings}
-
+    constant_settings = {"method": "one answer", "train_rows": len(sample_targets), "available_rows": len(train)}
+    linear_settings = constant_settings | {"method": baseline.method, "train_rows": count}
     return {
-        baseline.constant_name: result(constant.tolist(), 0.0, "one answer for all rows", len(sample_targets)),
-        baseline.linear_name: result(linear.tolist(), seconds, baseline.method, count),
+        baseline.constant_name: Predicted(constant.tolist(), 0.0, constant_settings),
+        baseline.linear_name: Predicted(linear.tolist(), seconds, linear_settings),
     }
 
 

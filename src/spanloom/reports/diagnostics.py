@@ -97,9 +97,10 @@ def confused_pairs(scored: ScoredSplit) -> list[ConfusedPair]:
 
 
 def calibration_summary(calibration: dict[str, Any]) -> str:
-    errors = f"{calibration['ece_before']:.3f} as it is, and {calibration['ece_after']:.3f}"
-    temperature = f"a temperature of {calibration['temperature']:.2f} (predict --calibrated)"
-    return f"The model's calibration error (ECE) on {calibration['split']} is {errors} with {temperature}."
+    return (
+        "The calibration error (ECE) on {split} is {ece_before:.3f}. "
+        "With `predict --calibrated`, at a temperature of {temperature:.2f}, it is {ece_after:.3f}."
+    ).format(**calibration)
 
 
 def calibration_charts(calibration: dict[str, Any]) -> list[Chart]:

@@ -27,26 +27,35 @@ _MAX_NAMED_LABELS = 5
 
 def diagnose(session: Session, best: Checkpoint) -> dict[str, Any]:
     """Return the `baselines`, `classes` and `calibration` of the selected checkpoint."""
-    files = ScoreFiles(session.folder.path)
-    trained = session.plan.provenance_at(best.step).tasks
     baselines = []
     classes = []
     decisions = defaultdict(list)  # by split
-    for split in ("validation", "test"):
-        for score in session.validator.saved_scores(best, split):
-            task = session.plan.tasks[score.task]
-            if not isinstance(task, TaskData) or not score.metrics:
-                continue
-            scored = ScoredSplit(score, files, trained[score.task].labels if score.task in trained else ())
+    for name, splits in _scored_splits(session, best).items():
+        task = session.plan.tasks[name]
+        assert isinstance(task, TaskData)
+        if train := task.splits.get("train"):
+            all_rows = np.arange(sum(scored.score.examples for scored in splits))
+            baselines += baseline_entries(splits, [Fit(train.split, all_rows)])
+        for scored in splits:
             classes += class_entries(scored)
-            if train := task.splits.get("train"):
-                baselines += baseline_entries(scored, [Fit(train.split, np.arange(score.examples))])
             if part := _decisions(session, best, scored):
-                decisions[split].append(part)
+                decisions[scored.score.split].append(part)
     fitted = decisions["validation"]
     _warn_of_unpredicted_classes(classes, session)
     calibration = calibration_entry(fitted, decisions["test"], "validation") if fitted else None
     return {"baselines": baselines, "classes": classes, "calibration": calibration}
+
+
+def _scored_splits(session: Session, best: Checkpoint) -> dict[str, list[ScoredSplit]]:
+    """Return the labelled splits of each task that is not a corpus."""
+    files = ScoreFiles(session.folder.path)
+    labels = {name: task.labels for name, task in session.plan.provenance_at(best.step).tasks.items()}
+    by_task = defaultdict(list)
+    for split in ("validation", "test"):
+        for score in session.validator.saved_scores(best, split):
+            if score.metrics and isinstance(session.plan.tasks[score.task], TaskData):
+                by_task[score.task].append(ScoredSplit(score, files, labels.get(score.task, ())))
+    return by_task
 
 
 def _decisions(session: Session, best: Checkpoint, scored: ScoredSplit) -> Decisions | None:
