@@ -12,6 +12,7 @@ def load(
     checkpoint: str | int | None = None,
     task: str | None = None,
     long_inputs: str | None = None,
+    precision: str | None = None,
     progress: Progress = SILENT,
 ) -> Predictor:
     """Open a model, and return an object with the methods `predict`, `probabilities` and `predict_file`.
@@ -21,6 +22,7 @@ def load(
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         task: The task whose input template and labels to use, for a model that was trained on several.
         long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
+        precision: The arithmetic: "fp32" or "bf16". By default fp32, or bf16 on an accelerator that has it.
         progress: Draws progress bars. By default there are none.
     """
-    return Predictor(find_model(model, checkpoint), task, progress, long_inputs)
+    return Predictor(find_model(model, checkpoint), task, progress, long_inputs, precision)

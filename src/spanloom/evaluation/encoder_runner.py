@@ -1,6 +1,5 @@
 """An encoder's predictions for any number of texts, in their order."""
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -20,14 +19,13 @@ from spanloom.models.model import Model
 from spanloom.tasks.encoder_inputs import encode_as_arrays, encode_for_encoder
 from spanloom.tasks.encodings import WHOLE_TEXT, EncoderInput
 from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, HeadTargets
-from spanloom.tasks.outputs.base import Decoding, Prediction
+from spanloom.tasks.outputs.base import Decoding, Logits, Prediction
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache
 
-log = logging.getLogger(__name__)
 _BATCH_TOKENS = 4096  # the same on every machine, so that batches depend on the data alone
 _TEXTS_AT_ONCE = 4096
 _CHARACTERS_AT_ONCE = 2**21  # of texts that are read in windows
@@ -50,6 +48,22 @@ class EncoderRunner(BatchRunner):
 
         With `top`, a prediction has the probabilities of only that many labels.
         """
+        predictions = []
+        truncated = 0
+        for prediction, _, is_truncated in self.classify_each(texts, prompt, labels, on_progress, top):
+            predictions.append(prediction)
+            truncated += is_truncated
+        return predictions, truncated
+
+    def classify_each(
+        self,
+        texts: Sequence[Text],
+        prompt: Prompt,
+        labels: Sequence[str],
+        on_progress: OnProgress,
+        top: int | None = None,
+    ) -> Iterator[tuple[Prediction, Logits | None, bool]]:
+        """Yield each text's prediction, its logits [labels] if the head scores whole texts, and whether it was cut."""
         classifier = self.model.config.heads.classifier
         if classifier is None or classifier.kind != prompt.head:
             reason = f"Its head predicts {classifier.kind}" if classifier else "It has no classifier"
@@ -59,8 +73,7 @@ class EncoderRunner(BatchRunner):
         decoding = Decoding(list(classes), top, prompt.windows.combine or "mean")
         reads_all = prompt.limits.method in ("windows", None)
         words = WordCache(self.tokenizer)
-        predictions: list[Prediction] = []
-        truncated = 0
+        done = 0
         texts_at_once = max(1, min(_TEXTS_AT_ONCE, _LOGITS_AT_ONCE // len(classifier.labels)))
         for chunk in _chunks(
             texts, texts_at_once, _CHARACTERS_AT_ONCE if prompt.limits.method == "windows" else math.inf
@@ -68,16 +81,21 @@ class EncoderRunner(BatchRunner):
             encoded = encode_as_arrays(chunk, prompt, self.tokenizer, words)
             framed = encoded.by_text()
             inputs = [window for windows in framed for window in windows]
-            on_inputs = partial(_report_texts, on_progress, len(predictions), len(chunk) / len(inputs))
+            on_inputs = partial(_report_texts, on_progress, done, len(chunk) / len(inputs))
             logits = iter(self._run(inputs, CLASSIFIER, on_inputs))
             for windows, encoding in zip(framed, encoded.encodings or repeat(WHOLE_TEXT), strict=False):
-                text_logits = torch.cat(list(islice(logits, len(windows)))).index_select(1, columns)
-                predictions.append(prompt.output.decode(text_logits.double().numpy(), encoding, decoding))
-                truncated += not reads_all and windows[0].length > prompt.input_length
-        return predictions, truncated
+                text_logits = torch.cat(list(islice(logits, len(windows)))).index_select(1, columns).double().numpy()
+                yield (
+                    prompt.output.decode(text_logits, encoding, decoding),
+                    decoding.whole_text(text_logits) if encoding is WHOLE_TEXT else None,
+                    not reads_all and windows[0].length > prompt.input_length,
+                )
+            done += len(chunk)
 
-    def fill_masks(self, texts: Sequence[str], prompt: Prompt, on_progress: OnProgress) -> tuple[list[Prediction], int]:
-        """Return the likeliest token for each [MASK], with the best few probabilities, and how many texts were cut."""
+    def fill_masks(
+        self, texts: Sequence[str], prompt: Prompt, on_progress: OnProgress
+    ) -> tuple[list[Prediction], list[bool]]:
+        """Return the likeliest token for each [MASK], with the best few probabilities, and which texts were cut."""
         if not self.model.config.heads.masked_lm:
             raise InputError("This model has neither a classifier nor a masked-LM head. Fine-tune it first.")
         tokenizer = self.tokenizer
@@ -86,18 +104,12 @@ class EncoderRunner(BatchRunner):
             row._replace(positions=[index for index, id_ in enumerate(row.ids) if id_ == tokenizer.mask_id])
             for (row,) in encode_for_encoder(masked_texts, prompt, tokenizer)
         ]
-        if unmasked := sum(not row.positions for row in inputs):
-            where = f"first {prompt.input_length} tokens"
-            if unmasked == len(inputs):
-                raise InputError(
-                    f"This model has no classifier, so it fills in [MASK], and no input has one in its {where}."
-                )
-            log.warning("%s of %s inputs have no [MASK] in their %s.", f"{unmasked:,}", f"{len(inputs):,}", where)
+        masked = [row for row in inputs if row.positions]
+        results = iter(self._run(masked, MASKED_LM, on_progress))
         predictions = []
-        for top in self._run(inputs, MASKED_LM, on_progress):
-            masks = [
-                [(tokenizer.decode([[id_]])[0], probability) for probability, id_ in mask] for mask in top.tolist()
-            ]
+        for row in inputs:
+            top = next(results).tolist() if row.positions else []
+            masks = [[(tokenizer.decode([[id_]])[0], probability) for probability, id_ in mask] for mask in top]
             probabilities: dict[str, float] = {}
             for number, candidates in enumerate(masks, 1):
                 for (
@@ -107,7 +119,7 @@ class EncoderRunner(BatchRunner):
                     key = f"{number}:{word}" if len(masks) > 1 else word
                     probabilities[key] = probabilities.get(key, 0) + probability
             predictions.append(Prediction(" ".join(candidates[0][0] for candidates in masks), probabilities))
-        return predictions, sum(row.length > prompt.input_length for row in inputs)
+        return predictions, [row.length > prompt.input_length for row in inputs]
 
     @torch.no_grad()
     def logits(self, examples: Sequence[Example]) -> dict[str, Tensor]:

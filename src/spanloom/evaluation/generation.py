@@ -30,7 +30,8 @@ class Seq2SeqRunner(BatchRunner):
     @cached_property
     @torch.no_grad()
     def decoder(self) -> Decoder:
-        return self.model.make_decoder(self.hardware.is_static)
+        with self.hardware.autocast(decoding=True):  # The precision decides which decoder can be used.
+            return self.model.make_decoder(self.hardware.is_static)
 
     def generate(
         self, inputs: Sequence[Ids], limit: int, beams: int = 1, on_progress: OnProgress = lambda _: None

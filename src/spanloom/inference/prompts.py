@@ -23,7 +23,7 @@ class PromptChooser:
         self._source = source
         self._long_inputs = long_inputs
         self._tasks = list(trained.values()) if task is None else [trained[task]]
-        self._generates = architecture_of(source.config).generates
+        self.generates = architecture_of(source.config).generates
         self.trained_labels = list(dict.fromkeys(label for chosen in self._tasks for label in chosen.labels))
         # A checkpoint from before the phase that trains the classifier has one too, but with random weights.
         is_untrained = source.provenance.step >= 0 and not trained
@@ -72,16 +72,16 @@ class PromptChooser:
 
     def gives_spans(self, prompt: Prompt) -> bool:
         """Return whether predictions have offsets. An encoder-decoder writes an answer as text."""
-        return prompt.has_spans and not self._generates
+        return prompt.has_spans and not self.generates
 
     def compares_labels(self, prompt: Prompt) -> bool:
         """Return whether the model predicts by comparing labels, even when no probabilities are asked for."""
-        return prompt.scoring == "likelihood" if self._generates else prompt.output.has_probabilities
+        return prompt.scoring == "likelihood" if self.generates else prompt.output.has_probabilities
 
     def labels(self, requested: Sequence[str] | None, prompt: Prompt) -> list[str]:
         """Return the labels to compute probabilities for. A masked language model has none."""
         labels = list(dict.fromkeys(map(clean_cell, requested or self.trained_labels)))
-        if self._generates:
+        if self.generates:
             if len(labels) < 2 or not all(labels):
                 raise InputError("Probabilities need two or more labels. Name them, as in --label yes --label no.")
             return labels

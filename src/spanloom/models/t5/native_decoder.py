@@ -58,7 +58,8 @@ class NativeDecoder(TorchDecoder):
         is_unsharded &= not any(hasattr(tensor, "to_local") for tensor in model.decoder.parameters())
         is_small = sum(tensor.numel() for tensor in model.decoder.parameters()) <= _MAX_PARAMETERS
         is_aligned = model.config.d_kv % 16 == 0 and model.config.d_model % 16 == 0
-        return kernels_support(model.embedding.weight) and is_unsharded and is_small and is_aligned
+        is_fp32 = kernels_support(model.embedding.weight) and not torch.is_autocast_enabled("cpu")
+        return is_fp32 and is_unsharded and is_small and is_aligned
 
     def start(self, inputs: Sequence[Ids], limit: int, beams: int = 1) -> DecodeState:
         return NativeState(self, inputs, limit, beams)
