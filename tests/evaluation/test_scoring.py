@@ -22,9 +22,9 @@ class FakeGenerator:
         self.tokenizer = tokenizer
         self.outputs = outputs
 
-    def generate(self, inputs, limit, beams, on_progress):
+    def search(self, inputs, limit, options, on_progress):
         assert len(inputs) == len(self.outputs)
-        return [[*encoding.ids, 1][:limit] for encoding in self.tokenizer.encode(self.outputs)]
+        return [[[*encoding.ids, 1][:limit]] for encoding in self.tokenizer.encode(self.outputs)]
 
 
 @pytest.fixture

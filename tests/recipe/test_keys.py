@@ -8,6 +8,7 @@ import pytest
 
 import spanloom
 from spanloom.errors import InputError
+from spanloom.evaluation.generation_options import OPTION_NAMES
 from spanloom.exporters.model_card import model_card
 from spanloom.launch.frozen_recipe import local_inputs
 from spanloom.models.architectures import CONFIG_KEYS, DROPOUT_KEYS, PRESETS
@@ -117,6 +118,7 @@ def test_which_keys_replace_each_other():
 def test_which_keys_an_evaluation_uses():
     assert set(values_of("in_evaluation")) == {"model", "seed", "tasks", "mixtures", "evaluate", "hardware"}
     overridable = {"tasks", "mixtures", "hardware", "vars", "seed", "evaluate.beams", "evaluate.task"}
+    overridable |= {f"evaluate.{name}" for name in OPTION_NAMES}
     assert set(values_of("eval_override")) == overridable
     for key in ("hardware.device", "tasks.a.input", "vars.kind", "evaluate.beams"):
         assert is_eval_override(key.split("."))

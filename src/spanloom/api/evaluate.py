@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from spanloom.api.scorer import Request, Scorer, TaskSplits
 from spanloom.distributed.job import on_rank_0_only
 from spanloom.errors import InputError, suggest
-from spanloom.evaluation.settings import check_beams
+from spanloom.evaluation.generation_options import GenerationOptions
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
 from spanloom.models.released import has_seen_no_task, hub_name
@@ -54,6 +55,15 @@ def evaluate(
     split: str = "validation",
     limit: int | None = None,
     beams: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    min_tokens: int | None = None,
+    no_repeat_ngram: int | None = None,
+    repetition_penalty: float | None = None,
+    length_penalty: float | None = None,
+    n_best: int | None = None,
     likelihood: bool = False,
     checkpoint: str | int | None = None,
     follow: bool = False,
@@ -63,13 +73,24 @@ def evaluate(
 ) -> Results:
     """Score a model, and return the content of results.json. The model's run is never changed.
 
+    The options from `beams` to `n_best` are by default the recipe's, or else those of generation_config.json.
+
     Args:
         model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
         tasks: Names of tasks or mixtures, built in or from the recipe. By default, the recipe's tasks.
         overrides: Changes to the recipe, as "KEY=VALUE" strings or a mapping.
         split: "train", "validation" or "test".
         limit: Score only a fixed sample of this many rows.
-        beams: The beam search width; 1 is greedy. By default, the recipe's `evaluate.beams`.
+        beams: The beam search width; 1 is greedy.
+        temperature: Sample, with the logits divided by this. 0 turns sampling off.
+        top_p: Sample among the likeliest tokens that together have this probability.
+        top_k: Sample among this many of the likeliest tokens: by default 50, and with 0 all.
+        seed: A sample depends only on this and on its input. By default 0.
+        min_tokens: The minimum length of an output.
+        no_repeat_ngram: No sequence of this many tokens occurs twice in an output.
+        repetition_penalty: Above 1, tokens that an output has already become less likely.
+        length_penalty: Beam search divides an output's log-probability by its length to this power.
+        n_best: Save this many outputs for each row. The first is scored.
         likelihood: Pick the most likely of a task's labels instead of generating text.
         checkpoint: Which of a run's checkpoints to score: "best" (the default), "last", "all" or a step.
         follow: Score every checkpoint of a run, and wait for new ones until it ends.
@@ -83,11 +104,22 @@ def evaluate(
         raise InputError(f"--limit must be 1 or more, and at most {MAX_COUNT:,}.")
     if follow and checkpoint not in (None, "all"):
         raise InputError("--follow scores every checkpoint, so --checkpoint can only be `all`.")
-    check_beams(1 if beams is None else beams)
+    options = GenerationOptions(
+        beams=beams,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        min_tokens=min_tokens,
+        no_repeat_ngram=no_repeat_ngram,
+        repetition_penalty=repetition_penalty,
+        length_penalty=length_penalty,
+        n_best=n_best,
+    )
     if not isinstance(overrides, Mapping):
         overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     names = [tasks] if isinstance(tasks, str) else list(tasks)
-    request = Request(model, names, {split: limit}, out, beams, likelihood, checkpoint, follow)
+    request = Request(model, names, {split: limit}, out, options, likelihood, checkpoint, follow)
     with on_rank_0_only(f"{model} {out}"):
         return run_request(request, recipe, overrides, progress)
 
@@ -102,7 +134,7 @@ def run_request(request: Request, source: RecipeSource | None, overrides: Overri
     if is_stored_device and recipe.hardware.device != "cpu":  # This machine may lack the accelerator that trained it.
         recipe = recipe.model_copy(update={"hardware": recipe.hardware.model_copy(update={"device": "auto"})})
     names = request.tasks or recipe.evaluate.task or list(recipe.tasks)
-    request = request._replace(tasks=names, beams=request.beams or recipe.evaluate.beams)
+    request = request._replace(tasks=names, generation=request.generation.over(recipe.evaluate.generation))
 
     with errors_located_in(document), ExitStack() as resources:
         config = _model_config(model)
@@ -241,7 +273,8 @@ def _choose_folder(request: Request, model: ModelSource | RunFolder, tasks: list
     if isinstance(model, ModelSource):
         return Path(resources.enter_context(tempfile.TemporaryDirectory()))
     # The scores of a run's checkpoints are cached, so that the same command can skip those that it has computed.
-    key = [str(Path(request.model).resolve()), request.limits, tasks, request.beams, request.likelihood]
+    key = [str(Path(request.model).resolve()), request.limits, tasks, request.generation.width, request.likelihood]
+    key += sorted(replace(request.generation, beams=None).given().items())
     return cache_path("scores", key)
 
 
@@ -254,7 +287,8 @@ def _recipe_to_repeat(request: Request, recipe: Recipe, model: ModelSource | Run
     written = recipe.as_written()
     sections = {key: written[key] for key in ("seed", "tasks", "mixtures", "hardware") if key in written}
     limits = request.limits
-    settings = {"task": request.tasks, "split": list(limits), "beams": request.beams, "test_limit": limits.get("test")}
+    settings: dict[str, Any] = {"task": request.tasks, "split": list(limits), "test_limit": limits.get("test")}
+    settings |= request.generation.given()
     settings["limit"] = limits.get("validation") or limits.get("train")
     settings = {key: value for key, value in settings.items() if value is not None}
     return {"model": str(path.absolute() if path.exists() else name)} | sections | {"evaluate": settings}

@@ -6,6 +6,7 @@ import os
 from spanloom.api.evaluate import load_tasks, run_request
 from spanloom.api.scorer import Request
 from spanloom.errors import InputError, SettingError
+from spanloom.evaluation.generation_options import OPTION_NAMES
 from spanloom.models.architectures import DROPOUT_KEYS
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.plan import Plan
@@ -32,7 +33,8 @@ def run_evaluation(recipe: Recipe, document: Document, out: str | os.PathLike[st
     log.info("The recipe has no `train` section, so it only evaluates.")
     if is_url(out) and (results := Bucket(str(out)).read_json("results.json")):
         stored = load_recipe(out)[0]
-        if _request_for(stored) != request or stored.tasks != recipe.tasks:
+        options_differ = any(getattr(stored.evaluate, name) != getattr(recipe.evaluate, name) for name in OPTION_NAMES)
+        if _request_for(stored) != request or stored.tasks != recipe.tasks or options_differ:
             raise InputError(f"{out} holds another evaluation. Choose a new --out.")
         return results
     return run_request(request._replace(out=out), document, (), progress)
@@ -69,4 +71,4 @@ def _request_for(recipe: Recipe) -> Request:
     if not (splits := settings.split or available[:1]):
         raise SettingError("train", "there is no `train` section, and no validation or test split to score either.")
     limits: dict[str, int | None] = {name: settings.test_limit if name == "test" else settings.limit for name in splits}
-    return Request(model.source, names, limits, beams=settings.beams)
+    return Request(model.source, names, limits)

@@ -14,6 +14,7 @@ from spanloom.distributed.worker_group import WorkerGroup, open_worker_group
 from spanloom.errors import InputError
 from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.encoder_runner import Runner, label_classes
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, log_score
 from spanloom.metrics.tagging import is_entity_tag
@@ -52,7 +53,7 @@ class Request(NamedTuple):
     tasks: list[str]
     limits: dict[str, int | None]  # the splits to score, each with its maximum number of rows
     out: str | os.PathLike[str] | None = None
-    beams: int | None = None
+    generation: GenerationOptions = DEFAULT_GENERATION
     likelihood: bool = False
     checkpoint: str | int | None = None
     follow: bool = False
@@ -171,7 +172,8 @@ class Scorer:
         data.check(source.tokenizer)
         if isinstance(data, TaskData) and not architecture_of(source.config).generates:
             data = replace(data, classes=_encoder_classes(data, source))
-        return data.evaluation(split, self.request.limits[split], self.request.beams or 1)
+        options = source.generation.resolve(self.request.generation)
+        return data.evaluation(split, self.request.limits[split], options.width, options)
 
 
 def _with_stored_threshold(

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import spanloom
+from spanloom.cli import generation_flags as flags
 from spanloom.cli.options import AsJson, Model, api_keywords
 from spanloom.cli.output import print_results
 from spanloom.cli.terminal import terminal
@@ -16,7 +17,16 @@ def evaluate(
     arguments: Annotated[list[str] | None, Argument(metavar="TASK|KEY=VALUE", help="Tasks and overrides.")] = None,
     split: Annotated[str, Option(metavar="train|validation|test", help="The split to score.")] = "validation",
     limit: Annotated[int | None, Option(metavar="N", help="Score only a fixed sample of N rows.")] = None,
-    beams: Annotated[int | None, Option(metavar="N", help="The beam search width; 1 is greedy.")] = None,
+    beams: flags.Beams = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    seed: flags.Seed = None,
+    min_tokens: flags.MinTokens = None,
+    no_repeat_ngram: flags.NoRepeatNgram = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    length_penalty: flags.LengthPenalty = None,
+    n_best: flags.NBest = None,
     likelihood: Annotated[bool, Option("--likelihood", help="Pick the most likely label; don't generate.")] = False,
     checkpoint: Annotated[str | None, Option(metavar="best|last|all|STEP", help="A run's checkpoint, or all.")] = None,
     follow: Annotated[bool, Option("--follow", help="Score each new checkpoint until the run ends.")] = False,

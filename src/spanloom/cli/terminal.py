@@ -59,6 +59,17 @@ class Terminal(Progress, logging.Handler):
                 bars.stop()
                 self._bars = None
 
+    @contextmanager
+    def without_bars(self) -> Iterator[None]:
+        """Take the bars off the screen, so that standard output can be written to the same terminal."""
+        if bars := self._bars:
+            bars.stop()
+        try:
+            yield
+        finally:
+            if bars:
+                bars.start()
+
     def _print_line_if_due(self, label: str, status: "_BarStatus", done: int, detail: str) -> None:
         text = status.describe(done, detail)
         is_first_or_last = done in (status.initial + 1, status.total)

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from spanloom.errors import InputError
 from spanloom.evaluation.batch_runner import BatchRunner, OnProgress
-from spanloom.evaluation.search import beam_search, greedy, log_likelihoods
+from spanloom.evaluation.constraints import Constraints
+from spanloom.evaluation.generation_options import GenerationOptions
+from spanloom.evaluation.n_best_search import n_best_search
+from spanloom.evaluation.sampling import sample
+from spanloom.evaluation.search import beam_search, constrained_greedy, greedy, log_likelihoods
 from spanloom.models.model import Decoder
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import SEPARATOR
@@ -37,17 +41,26 @@ class Seq2SeqRunner(BatchRunner):
         self, inputs: Sequence[Ids], limit: int, beams: int = 1, on_progress: OnProgress = lambda _: None
     ) -> list[list[int]]:
         """Return at most `limit` ids for each input, the end token included."""
-        outputs: dict[int, list[int]] = {}
+        return [best for (best,) in self.search(inputs, limit, GenerationOptions(beams), on_progress)]
+
+    def search(
+        self, inputs: Sequence[Ids], limit: int, options: GenerationOptions, on_progress: OnProgress = lambda _: None
+    ) -> list[list[list[int]]]:
+        """Return the `n_best` outputs of each input, or its one output, as `generate` does."""
+        outputs: dict[int, list[list[int]]] = {}
         sentinels = set(self.tokenizer.sentinel_ids)
         has_sentinel = np.array([not sentinels.isdisjoint(ids.tolist()) for ids in inputs], bool)
         lengths = np.array([len(ids) for ids in inputs])
-        slots = input_slots(self.decoder, limit, beams)
+        samples = (options.n_best or 1) if options.samples else 1  # Each is a row of the batch.
+        beams = options.width * samples
+        slots = input_slots(self.decoder, limit, options.width) // samples
         for allow_sentinels in (False, True):
             banned = banned_ids(self.tokenizer, self.model.config.vocab_size, allow_sentinels)
+            banned += options.suppress_tokens or ()
             batches = list(
                 generation_batches(np.flatnonzero(has_sentinel == allow_sentinels), lengths, limit, beams, slots)
             )
-            search = partial(_search, limit=limit, beams=beams, banned=banned)
+            search = partial(_search, limit=limit, options=options, banned=banned)
             results = self.map_batches(search, ([inputs[row] for row in rows] for rows in batches))
             for rows, batch_outputs in zip(batches, results, strict=True):
                 outputs |= zip(rows, batch_outputs, strict=True)
@@ -90,12 +103,23 @@ class Seq2SeqRunner(BatchRunner):
 
 
 @torch.no_grad()
-def _search(generator: Seq2SeqRunner, inputs: list[Ids], limit: int, beams: int, banned: list[int]) -> list[list[int]]:
-    banned_tensor = torch.tensor(banned, dtype=torch.int64)
+def _search(
+    generator: Seq2SeqRunner, inputs: list[Ids], limit: int, options: GenerationOptions, banned: list[int]
+) -> list[list[list[int]]]:
+    decoder = generator.decoder
+    constraints = Constraints(options, torch.tensor(banned, dtype=torch.int64), decoder.end_id)
     with generator.hardware.autocast(decoding=True):
-        if beams == 1:
-            return greedy(generator.decoder, inputs, limit, banned_tensor)
-        return beam_search(generator.decoder, inputs, limit, banned_tensor, beams)
+        if options.samples:
+            return sample(decoder, inputs, limit, constraints)
+        if options.width > 1 and not options.is_plain:
+            return n_best_search(decoder, inputs, limit, constraints)
+        if options.width > 1:
+            outputs = beam_search(decoder, inputs, limit, constraints.banned, options.width)
+        elif options.is_plain:
+            outputs = greedy(decoder, inputs, limit, constraints.banned)
+        else:
+            outputs = constrained_greedy(decoder, inputs, limit, constraints)
+    return [[ids] for ids in outputs]
 
 
 @torch.no_grad()

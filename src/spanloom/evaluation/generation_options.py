@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from spanloom.errors import InputError
 from spanloom.settings import MAX_COUNT, MAX_TOKENS
@@ -37,6 +37,25 @@ _RANGES = {
 }
 OPTION_NAMES = tuple(_RANGES)
 _SAMPLING = ("temperature", "top_p", "top_k")
+
+
+def flag(name: str) -> str:
+    """Return the command's flag for an option."""
+    return "--" + name.replace("_", "-")
+
+
+class GenerationKeywords(TypedDict, total=False):
+    """The options that the public functions take as keywords, besides `beams`."""
+
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    min_tokens: int | None
+    no_repeat_ngram: int | None
+    repetition_penalty: float | None
+    length_penalty: float | None
+    n_best: int | None
 
 
 @dataclass(frozen=True)
@@ -95,6 +114,11 @@ class GenerationOptions:
         """The number of beams."""
         return self.beams or 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is asked for but greedy decoding or a number of beams. Beam search is then that of t5x."""
+        return not self.samples and self.given().keys() <= {"beams", "seed", "suppress_tokens", *_SAMPLING}
+
     def given(self) -> dict[str, Any]:
         """Return the options that are set, by name."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
@@ -105,12 +129,11 @@ class GenerationOptions:
             defaults = replace(defaults, beams=None)
         elif self.width > 1:
             defaults = replace(defaults, temperature=None, top_p=None, top_k=None)
-        options = replace(defaults, **self.given())
-        if not options.samples and (options.n_best or 1) > options.width:
-            raise InputError(f"--n-best {options.n_best} needs at least as many --beams, or sampling (--temperature).")
-        return options
+        return replace(defaults, **self.given())
+
+    def check_n_best(self) -> None:
+        if not self.samples and (self.n_best or 1) > self.width:
+            raise InputError(f"--n-best {self.n_best} needs at least as many --beams, or sampling (--temperature).")
 
 
-def flag(name: str) -> str:
-    """Return the command's flag for an option."""
-    return "--" + name.replace("_", "-")
+DEFAULT_GENERATION = GenerationOptions()

@@ -1,11 +1,13 @@
 """Scores one split of a task: predict, save the predictions, then compare the saved ones with the references."""
 
+import json
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER, apply_threshold, tune_threshold
 from spanloom.metrics.answers import multilingual_tokenize, squad_tokenize
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
@@ -35,6 +38,11 @@ log = logging.getLogger(__name__)
 _MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
 _LIKELIEST_SAVED = 10
 _MANY_ROWS = 5000  # Scoring more takes long enough to be announced.
+
+
+class Generated(NamedTuple):
+    texts: tuple[str, ...]  # an input's one output, or its `n_best`
+    at_limit: bool  # whether the first was cut off
 
 
 class Measurement(NamedTuple):
@@ -87,6 +95,7 @@ class Evaluation(BaseEvaluation):
     limit: int | None = None
     beams: int = 1
     classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
+    generation: GenerationOptions = DEFAULT_GENERATION  # Its number of beams is replaced by `beams`.
 
     @cached_property
     def rows(self) -> Ids:
@@ -103,15 +112,19 @@ class Evaluation(BaseEvaluation):
         task = self.task_settings
         # A user's metric is stored as "own", so that it is identified by its source code and not by its file's path.
         kinds = {name: "own" if is_custom_metric(metric) else metric for name, metric in task.named_metrics.items()}
-        return task.prompt.score_settings() | {
+        generates = task.scoring == "generate" and isinstance(self.data, Seq2SeqSplit)
+        settings = task.prompt.score_settings() | {
             "data": self.data.fingerprint,
             "limit": self.limit if len(self.rows) < len(self.data.split) else None,
-            "beams": self.beams if task.scoring == "generate" and isinstance(self.data, Seq2SeqSplit) else None,
+            "beams": self.beams if generates else None,
             "classes": list(self.classes),
             "labels": task.label_names,
             "candidate": task.candidate,
             "metrics": [[name, kinds[name], metric.method] for name, metric in self.metrics.items()],
         }
+        # The key is absent unless an option is set, so that the scores of earlier versions still match.
+        options = replace(self.generation, beams=None).given() if generates else {}
+        return settings | ({"generation": json.loads(json.dumps(options))} if options else {})
 
     def trial(self) -> "Evaluation":
         """Return a quick version of this evaluation, on two rows and with short outputs."""
@@ -119,25 +132,33 @@ class Evaluation(BaseEvaluation):
 
     def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
         task = self.task_settings
+        generated: list[Generated] = []
         if isinstance(runner, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
             classifier = runner.model.config.heads.classifier
             top = _probabilities_to_save(self.classes or (classifier.labels if classifier else ()))
             predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
-            at_limit = 0
         else:
             assert isinstance(self.data, Seq2SeqSplit)
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
-            labels = task.label_names if task.scoring == "likelihood" else []
-            top = _probabilities_to_save(labels)
-            predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress, top)
-        counts: dict[str, float] = {"outputs_at_limit": at_limit}
+            if task.scoring == "likelihood":
+                top = _probabilities_to_save(task.label_names)
+                predictions = compare_labels(runner, inputs, task, task.label_names, on_progress, top)
+            else:
+                generated = generate_texts(
+                    runner, inputs, task, replace(self.generation, beams=self.beams), on_progress
+                )
+                predictions = [Prediction(output.texts[0]) for output in generated]
+        counts: dict[str, float] = {"outputs_at_limit": sum(output.at_limit for output in generated)}
         if task.output.may_abstain and isinstance(runner, EncoderRunner):
             counts[THRESHOLD] = self._threshold(predictions, step, files)
             predictions = [apply_threshold(prediction, counts[THRESHOLD]) for prediction in predictions]
         if len(predictions) > _MANY_ROWS:
             log.info("%s, %s: saving and scoring %s predictions.", self.task, self.split, f"{len(predictions):,}")
-        files.write_predictions(self.task, self.split, step, self._prediction_lines(predictions))
+        lines = self._prediction_lines(predictions)
+        if generated and self.generation.n_best:
+            lines = (line | {"n_best": output.texts} for line, output in zip(lines, generated, strict=True))
+        files.write_predictions(self.task, self.split, step, lines)
 
         outcomes = parse_outcomes(files.read_predictions(self.task, self.split, step), self.settings)
         estimates = {name: estimate_metric(metric, outcomes) for name, metric in self.metrics.items()}
@@ -195,26 +216,27 @@ def _probabilities_to_save(labels: Sequence[str]) -> int | None:
     return _LIKELIEST_SAVED if len(labels) > _MAX_CLASSES_SAVED else None
 
 
-def predict_text(
+def compare_labels(
     generator: Seq2SeqRunner,
     inputs: list[Ids],
     prompt: Prompt,
-    labels: list[str],
-    beams: int,
+    labels: Sequence[str],
     on_progress: OnProgress,
     top: int | None = None,
-) -> tuple[list[Prediction], int]:
-    """Pick the most likely of `labels`, or generate if there are none. Also count the outputs that hit the limit.
+) -> list[Prediction]:
+    """Pick the most likely of `labels`. With `top`, keep only that many probabilities of each input."""
+    distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress, top)
+    return [Prediction(most_probable(distribution), distribution) for distribution in distributions]
 
-    With `top`, keep only that many probabilities of each input.
-    """
-    if labels:
-        distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress, top)
-        return [Prediction(most_probable(distribution), distribution) for distribution in distributions], 0
+
+def generate_texts(
+    generator: Seq2SeqRunner, inputs: list[Ids], prompt: Prompt, options: GenerationOptions, on_progress: OnProgress
+) -> list[Generated]:
     assert prompt.target_length is not None
-    outputs = generator.generate(inputs, prompt.target_length, beams, on_progress)
-    at_limit = sum(ids[-1] != generator.tokenizer.end_id for ids in outputs)
-    return [Prediction(text) for text in generator.tokenizer.decode(outputs)], at_limit
+    outputs = generator.search(inputs, prompt.target_length, options, on_progress)
+    texts = iter(generator.tokenizer.decode([ids for n_best in outputs for ids in n_best]))
+    end_id = generator.tokenizer.end_id
+    return [Generated(tuple(islice(texts, len(n_best))), n_best[0][-1] != end_id) for n_best in outputs]
 
 
 def log_score(score: Score) -> None:

@@ -1,42 +1,30 @@
-"""The object that `spanloom.load` returns, which predicts for strings, dictionaries and files."""
+"""The object that `spanloom.load` returns, which predicts for strings, dictionaries, frames and files."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
-from typing import Any, NamedTuple, overload
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
-from spanloom.errors import InputError
-from spanloom.evaluation.generation_options import GenerationOptions
-from spanloom.inference.rows import Fields, Input, RowPredictor, RowRequest, missing_fields_error, parse_inputs
+from spanloom.evaluation.generation_options import GenerationKeywords, GenerationOptions
+from spanloom.inference.file_input import FileInput, FileName, open_input
+from spanloom.inference.file_job import FileJob, Predictions
+from spanloom.inference.frames import Frame, as_frame
+from spanloom.inference.output_file import WrittenFile, output_path, write_output
+from spanloom.inference.rows import Input, RowPredictor, RowRequest, parse_inputs
 from spanloom.inference.tally import Tally
 from spanloom.inference.word_checks import warn_of_unsplit_words
 from spanloom.progress import SILENT, Progress
-from spanloom.readers import conll
 from spanloom.readers.files import TextFile
-from spanloom.readers.objects import original_text
-from spanloom.readers.rows import ColumnSpec, TableFormat, find_columns
-from spanloom.readers.tables import append_columns, is_table, read_table
 from spanloom.sources.model_source import ModelSource
-from spanloom.storage.files import json_line
-from spanloom.tasks.settings import Prompt
-from spanloom.tasks.template import Template
 
 
-class Predictions(NamedTuple):
-    outputs: list[Any]  # texts; or, for spans, what JSON can hold
-    probabilities: list[dict[str, float]]  # one for each output, or an empty list if no labels were compared
+class FileKeywords(GenerationKeywords, total=False):
+    """The options of the methods for files. `Predictor.predict_file` describes them."""
 
-    def as_lines(self, with_probabilities: bool) -> Iterator[str]:
-        for output, by_label in zip_longest(self.outputs, self.probabilities if with_probabilities else ()):
-            if not isinstance(output, str):
-                yield json_line(output)
-                continue
-            cells = [output, *(f"{label}={value:.6f}" for label, value in (by_label or {}).items())]
-            yield "\t".join(" ".join(cell.splitlines()) for cell in cells)
-
-    def as_cells(self, labels: Sequence[str]) -> Iterator[list[str | float]]:
-        for output, by_label in zip_longest(self.outputs, self.probabilities):
-            yield [output, *(round(by_label[label], 6) if by_label else "" for label in labels)]
+    raw: bool
+    max_tokens: int | None
+    beams: int | None
+    probabilities: bool
+    labels: Sequence[str] | None
+    entities: bool
 
 
 class Predictor:
@@ -50,9 +38,7 @@ class Predictor:
         long_inputs: str | None = None,
         precision: str | None = None,
     ) -> None:
-        self._source = source
         self._rows = RowPredictor(source, task, progress, long_inputs, precision)
-        self._chooser = self._rows.chooser
 
     def predict(
         self,
@@ -60,132 +46,163 @@ class Predictor:
         *,
         raw: bool = False,
         max_tokens: int | None = None,
-        beams: int = 1,
         entities: bool = False,
+        beams: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        min_tokens: int | None = None,
+        no_repeat_ngram: int | None = None,
+        repetition_penalty: float | None = None,
+        length_penalty: float | None = None,
+        n_best: int | None = None,
     ) -> Any:
         """Return the output for one input, or a list of outputs for several. An empty input gives an empty output.
 
         An output is a string, except that an encoder's answer is a dictionary, and entities are a list of those.
+        A series gives a series, and a frame or a `Dataset` comes back with the new column `prediction`.
+        The options from `beams` on are by default those of the model's generation_config.json.
 
         Args:
             inputs: Each is a dictionary of the input template's fields, or a string if it has only one field.
             raw: Pass each string to the model as it is, without the template.
             max_tokens: The maximum length of an output. By default, the target length that was used in training.
-            beams: The beam search width; 1 is greedy.
             entities: Have a tagger read running text, and return entities with their offsets in place of tags.
+            beams: The beam search width; 1 is greedy.
+            temperature: Sample, with the logits divided by this. 0 turns sampling off.
+            top_p: Sample among the likeliest tokens that together have this probability.
+            top_k: Sample among this many of the likeliest tokens: by default 50, and with 0 all.
+            seed: A sample depends only on this and on its input. By default 0.
+            min_tokens: The minimum length of an output.
+            no_repeat_ngram: No sequence of this many tokens occurs twice in an output.
+            repetition_penalty: Above 1, tokens that an output has already become less likely.
+            length_penalty: Beam search divides an output's log-probability by its length to this power.
+            n_best: Make each output a list of this many strings: the best beams, or independent samples.
         """
-        prompt = self._chooser.prompt(raw, max_tokens, entities)
-        labels = self._chooser.labels(None, prompt) if self._chooser.compares_labels(prompt) else []
-        outputs = self._predict_rows(parse_inputs(inputs, prompt), prompt, labels, beams).outputs
+        generation = GenerationOptions(
+            beams=beams,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            min_tokens=min_tokens,
+            no_repeat_ngram=no_repeat_ngram,
+            repetition_penalty=repetition_penalty,
+            length_penalty=length_penalty,
+            n_best=n_best,
+        )
+        request = self._rows.request(raw=raw, max_tokens=max_tokens, entities=entities, generation=generation)
+        if frame := as_frame(inputs):
+            frame.check_can_add("prediction")
+            return frame.with_column("prediction", self._predict(frame, request).outputs)
+        outputs = self._predict(inputs, request).outputs
         return outputs[0] if isinstance(inputs, str | Mapping) else outputs
-
-    @overload
-    def probabilities(  # type: ignore[overload-overlap]
-        self, inputs: Input, *, labels: Sequence[str] | None = ..., raw: bool = ...
-    ) -> dict[str, float]: ...
-
-    @overload
-    def probabilities(
-        self, inputs: Iterable[Input], *, labels: Sequence[str] | None = ..., raw: bool = ...
-    ) -> list[dict[str, float]]: ...
 
     def probabilities(
         self, inputs: Input | Iterable[Input], *, labels: Sequence[str] | None = None, raw: bool = False
-    ) -> dict[str, float] | list[dict[str, float]]:
+    ) -> Any:
         """Return the probability of each label: a dictionary for one input, or a list of them for several.
+
+        A series, a frame or a `Dataset` gives a frame or a `Dataset` with a column for each label.
 
         Args:
             inputs: Each is a dictionary of the input template's fields, or a string if it has only one field.
             labels: The labels to compare. By default, those that the model was trained on.
             raw: Pass each string to the model as it is, without the template.
         """
-        prompt = self._chooser.prompt(raw, None)
-        rows = parse_inputs(inputs, prompt)
-        predictions = self._predict_rows(rows, prompt, self._chooser.labels(labels, prompt), beams=1)
-        probabilities = predictions.probabilities or [{} for _ in rows]
+        request = self._rows.request(raw=raw, probabilities=True, labels=labels)
+        frame = as_frame(inputs)
+        outputs, probabilities = self._predict(frame or inputs, request)
+        probabilities = probabilities or [{} for _ in outputs]
+        if frame:
+            names = request.labels or dict.fromkeys(name for row in probabilities for name in row)
+            return frame.like({name: [row.get(name) for row in probabilities] for name in names})
         return probabilities[0] if isinstance(inputs, str | Mapping) else probabilities
 
     def predict_file(
-        self,
-        file: TextFile,
-        *,
-        raw: bool = False,
-        max_tokens: int | None = None,
-        beams: int = 1,
-        probabilities: bool = False,
-        labels: Sequence[str] | None = None,
-        entities: bool = False,
+        self, file: TextFile | FileName, *, encoding: str | None = None, **options: Unpack[FileKeywords]
     ) -> tuple[Predictions, Iterator[str]]:
         """Return the predictions, and the lines to print: one for each line of text, or the table with new columns.
 
-        An encoder's answers and entities are a line of JSON for each row.
+        An encoder's answers and entities are a line of JSON for each row. All is held in memory; see `stream`.
 
         Args:
             file: Text with one input on each line, a table with a column for each template field, or a CoNLL file.
-            raw: Pass each line, or a table's column `input`, to the model as it is, without the template.
-            max_tokens: The maximum length of an output. By default, the target length that was used in training.
-            beams: The beam search width; 1 is greedy.
-            probabilities: Also give the probability of each label.
-            labels: The labels to compare, in place of the model's. This implies `probabilities`.
-            entities: Have a tagger read running text, and give entities with their offsets in place of tags.
+            encoding: The file's encoding. By default it is detected.
+            options: Those of `predict`; `probabilities`, to also give the probability of each label; and `labels`,
+                to compare those in place of the model's. With `raw`, a table's inputs are its column `input`.
         """
-        chooser = self._chooser
-        prompt = chooser.prompt(raw, max_tokens, entities)
-        fields = Template(prompt.input).fields
-        probabilities = probabilities or bool(labels)
-        labels = chooser.labels(labels, prompt) if probabilities or chooser.compares_labels(prompt) else []
-        tags = chooser.classifier.labels if chooser.classifier else chooser.trained_labels
-        may_be_conll = prompt.output.per_word and (file.suffix == ".tsv" or not is_table(file))
-        is_conll = may_be_conll and conll.looks_like_conll(file, tags)
-        if not (is_conll or is_table(file)) and len(fields) == 1 and not _has_header(file, fields[0]):
-            predictions = self._predict_rows(parse_inputs(file.lines(), prompt), prompt, labels, beams)
-            return predictions, predictions.as_lines(probabilities)
+        with open_input(file, encoding) as opened:
+            chunks = list(self._job(opened, **options).printed())
+        predictions = Predictions.of([result for results, _ in chunks for result in results])
+        return predictions, (line for _, lines in chunks for line in lines)
 
-        try:
-            words = fields if prompt.output.per_word else ()
-            texts = fields if prompt.has_spans else ()
-            columns = ColumnSpec(fields, words=words, texts=texts, has_offsets=prompt.has_spans)
-            table = read_table(file, columns, TableFormat(conll=is_conll if may_be_conll else None))
-            rows = list(table.rows)
-        except InputError as error:
-            if raw or not self._source.provenance.tasks:
-                names = " and ".join(f"`{field}`" for field in fields)
-                advice = (
-                    f"With no template, a table's inputs are taken from its column{'s' * (len(fields) > 1)} {names}."
-                )
-            elif is_table(file) or chooser.gives_spans(prompt):
-                advice = f"The model's template is {prompt.input!r}."
-            else:
-                raise missing_fields_error(fields, "give a table with those columns", "--raw") from None
-            raise InputError(f"{error} {advice}") from None
-        if chooser.gives_spans(prompt):
-            originals = [{field: original_text(row, field) for field in fields} for row in rows]
-            predictions = self._predict_rows(originals, prompt, labels, beams)
-            return predictions, predictions.as_lines(probabilities)
-        new_columns = ["prediction", *(f"probability:{label}" for label in labels)]
-        for name in new_columns:
-            if any(name in row.cells for row in rows):
-                raise InputError(f"{file.path} has a column {name!r} already. Rename it, so that both are kept.")
-        predictions = self._predict_rows([row.fields for row in rows], prompt, labels, beams, table.is_conll)
-        return predictions, append_columns(table, rows, new_columns, predictions.as_cells(labels))
+    def stream(
+        self, file: TextFile | FileName, *, encoding: str | None = None, **options: Unpack[FileKeywords]
+    ) -> Generator[tuple[Predictions, list[str]], None, None]:
+        """Yield what `predict_file` returns, for one chunk of rows after another. Memory does not grow with the file.
 
-    def _predict_rows(
-        self, rows: Sequence[Fields], prompt: Prompt, labels: list[str], beams: int, is_conll: bool = False
-    ) -> Predictions:
-        if prompt.output.per_word and not is_conll:  # A CoNLL file says itself what its words are.
+        Args:
+            file: As for `predict_file`. The lines of a named pipe are answered as they come.
+            encoding: The file's encoding. By default it is detected.
+            options: Those of `predict_file`.
+        """
+        with open_input(file, encoding) as opened:
+            for results, lines in self._job(opened, **options).printed():
+                yield Predictions.of(results), lines
+
+    def predict_to_file(
+        self,
+        file: TextFile | FileName,
+        out: FileName,
+        *,
+        overwrite: bool = False,
+        encoding: str | None = None,
+        **options: Unpack[FileKeywords],
+    ) -> WrittenFile:
+        """Write a file's rows with their predictions, and return the path and the number of rows.
+
+        Memory does not grow with the file. If the call is interrupted, repeating it goes on where it stopped.
+
+        Args:
+            file: As for `predict_file`.
+            out: The file to write: .csv, .tsv, .jsonl, .parquet or .xlsx. It appears only when it is complete.
+            overwrite: Replace an existing `out`, and discard the unfinished work of a different job for it.
+            encoding: The input's encoding. By default it is detected.
+            options: Those of `predict_file`.
+        """
+        path = output_path(out)
+        with open_input(file, encoding, whole=True) as opened:
+            return write_output(self._job(opened, **options), path, overwrite)
+
+    def _job(
+        self,
+        file: TextFile,
+        raw: bool = False,
+        max_tokens: int | None = None,
+        probabilities: bool = False,
+        labels: Sequence[str] | None = None,
+        entities: bool = False,
+        **generation: Any,
+    ) -> FileJob:
+        request = self._rows.request(
+            raw=raw,
+            max_tokens=max_tokens,
+            entities=entities,
+            probabilities=probabilities,
+            labels=labels,
+            generation=GenerationOptions(**generation),
+        )
+        return FileJob(self._rows, FileInput(file, self._rows, request, raw), request, probabilities or bool(labels))
+
+    def _predict(self, inputs: Frame | Input | Iterable[Input], request: RowRequest) -> Predictions:
+        prompt = request.prompt
+        rows = parse_inputs(inputs.inputs(request.template.fields) if isinstance(inputs, Frame) else inputs, prompt)
+        if prompt.output.per_word:
             warn_of_unsplit_words(text for row in rows for text in row.values())
-        results = self._rows.predict(rows, RowRequest(prompt, tuple(labels), GenerationOptions(beams)))
-        tally = Tally(prompt, self._chooser.generates)
+        results = self._rows.predict(rows, request)
+        tally = Tally(prompt, self._rows.chooser.generates)
         tally.add(results)
         tally.warn()
-        has_probabilities = any(result.probabilities is not None for result in results)
-        probabilities = [result.probabilities or {} for result in results] if has_probabilities else []
-        return Predictions([result.output for result in results], probabilities)
-
-
-def _has_header(file: TextFile, field: str) -> bool:
-    """Return whether a file without a suffix, such as standard input, starts like a table with the column `field`."""
-    first_line = next(file.lines(), "")
-    cells = re.split("[,;\t]", first_line.replace('"', ""))
-    is_json = first_line.startswith('{"') and f'"{field}"' in first_line
-    return not file.suffix and (is_json or (len(cells) > 1 and bool(find_columns(field, cells))))
+        return Predictions.of(results)

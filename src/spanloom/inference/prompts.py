@@ -34,7 +34,8 @@ class PromptChooser:
         if max_tokens is not None and not 1 <= max_tokens <= MAX_TOKENS:
             raise InputError(f"--max-tokens must be between 1 and {MAX_TOKENS:,}.")
         prompts = [task.prompt for task in self._tasks]
-        longest_output = max((prompt.target_length or 0 for prompt in prompts), default=DEFAULT_OUTPUT_TOKENS)
+        default_output = self._source.generation.max_tokens or DEFAULT_OUTPUT_TOKENS
+        longest_output = max((prompt.target_length or 0 for prompt in prompts), default=default_output)
         if entities and not (self.classifier and self.classifier.kind == OUTPUT_TYPES["entities"].head):
             raise InputError("--entities needs an encoder that tags words, and this model is none.")
         if raw or not prompts:

@@ -10,9 +10,9 @@ from spanloom.errors import InputError
 from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
-from spanloom.evaluation.generation_options import GenerationOptions
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions, flag
 from spanloom.evaluation.no_answer import apply_threshold
-from spanloom.evaluation.scoring import predict_text
+from spanloom.evaluation.scoring import compare_labels, generate_texts
 from spanloom.inference.precisions import find_loader
 from spanloom.inference.prompts import PromptChooser
 from spanloom.progress import SILENT, Progress
@@ -34,7 +34,7 @@ class RowRequest:
 
     prompt: Prompt
     labels: tuple[str, ...] = ()  # those to compare; without any, an encoder-decoder generates
-    generation: GenerationOptions = GenerationOptions()
+    generation: GenerationOptions = DEFAULT_GENERATION
 
     def __hash__(self) -> int:
         return hash((str(self.prompt.input), self.prompt.target_length, self.labels, self.generation))
@@ -101,7 +101,16 @@ class RowPredictor:
         prompt = self.chooser.prompt(raw, max_tokens, entities)
         compares = probabilities or labels or self.chooser.compares_labels(prompt)
         compared = tuple(self.chooser.labels(labels, prompt)) if compares else ()
-        return RowRequest(prompt, compared, generation or GenerationOptions())
+        generation = generation or DEFAULT_GENERATION
+        if self.chooser.generates and not compared:
+            if (generation.min_tokens or 0) > (prompt.target_length or 0):
+                raise InputError(f"--min-tokens is above the limit of {prompt.target_length} tokens (--max-tokens).")
+            return RowRequest(prompt, (), self.source.generation.resolve(generation))
+        if not generation.is_plain:
+            name = next(name for name in generation.given() if name not in ("beams", "seed"))
+            reason = "labels are being compared" if self.chooser.generates else "this model is an encoder"
+            raise InputError(f"{flag(name)} is for generating text, and {reason}.")
+        return RowRequest(prompt, compared)
 
     def predict(
         self, rows: Sequence[Fields], request: RowRequest, on_progress: OnProgress | None = None
@@ -120,7 +129,8 @@ class RowPredictor:
         runner = self.runner
         with nullcontext(on_progress) if on_progress else self.progress.bar("predict", len(texts)) as report:
             if isinstance(runner, Seq2SeqRunner):
-                results = _run_generator(runner, texts, request, report)
+                options = self.source.generation.resolve(request.generation)
+                results = _run_generator(runner, texts, request, options, report)
             elif prompt.predicts:
                 originals = [rows[index][request.template.last_field] for index in indices]
                 results = self._classify(runner, texts, originals, request, report)
@@ -129,10 +139,11 @@ class RowPredictor:
         if len(results) == len(rows):
             return results
         by_index = dict(zip(indices, results, strict=True))
-        return [by_index.get(index) or self._empty_result(prompt) for index in range(len(rows))]
+        return [by_index.get(index) or self._empty_result(request) for index in range(len(rows))]
 
-    def _empty_result(self, prompt: Prompt) -> RowResult:
-        return RowResult(self._output(Prediction(""), "", prompt), is_empty=True)
+    def _empty_result(self, request: RowRequest) -> RowResult:
+        output = self._output(Prediction(""), "", request.prompt)
+        return RowResult(output, n_best=("",) * (request.generation.n_best or 0), is_empty=True)
 
     def _output(self, prediction: Prediction, original: str, prompt: Prompt) -> Any:
         if not (isinstance(prompt.output, SpanOutputType) and self.chooser.gives_spans(prompt)):
@@ -166,20 +177,18 @@ def _fill_masks(runner: EncoderRunner, texts: list[Text], prompt: Prompt, report
 
 
 def _run_generator(
-    generator: Seq2SeqRunner, texts: list[Text], request: RowRequest, report: OnProgress
+    generator: Seq2SeqRunner, texts: list[Text], request: RowRequest, options: GenerationOptions, report: OnProgress
 ) -> list[RowResult]:
     encoded, _, truncated = encode_seq2seq_inputs(texts, request.prompt, generator.tokenizer)
     inputs = [encoded[index] for index in range(len(encoded))]
     unknown = set(encoded.rows_with([generator.tokenizer.unknown_id]).tolist())
     if request.labels:
-        predictions, _ = predict_text(generator, inputs, request.prompt, list(request.labels), 1, report)
+        predictions = compare_labels(generator, inputs, request.prompt, request.labels, report)
         results = [RowResult(prediction.output, prediction.probabilities) for prediction in predictions]
     else:
-        assert request.prompt.target_length is not None
-        outputs = generator.generate(inputs, request.prompt.target_length, request.generation.width, report)
         results = [
-            RowResult(text, at_limit=ids[-1] != generator.tokenizer.end_id)
-            for text, ids in zip(generator.tokenizer.decode(outputs), outputs, strict=True)
+            RowResult(outputs[0], n_best=outputs if options.n_best else (), at_limit=at_limit)
+            for outputs, at_limit in generate_texts(generator, inputs, request.prompt, options, report)
         ]
     return [
         result._replace(is_truncated=index in truncated, has_unknown=index in unknown)

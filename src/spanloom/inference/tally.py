@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from spanloom.errors import InputError
 from spanloom.inference.rows import RowResult
+from spanloom.readers.bad_rows import EMPTY
+from spanloom.readers.rows import Row
 from spanloom.tasks.settings import Prompt
 
 log = logging.getLogger(__name__)
@@ -13,10 +15,18 @@ _FACTS = ("is_truncated", "has_unknown", "at_limit", "lacks_mask")
 
 
 class Tally:
-    def __init__(self, prompt: Prompt, generates: bool, counts: Mapping[str, int] | None = None) -> None:
+    def __init__(self, prompt: Prompt, generates: bool) -> None:
         self._prompt = prompt
         self._generates = generates
-        self.counts = Counter(counts)
+        self.counts: Counter[str] = Counter()
+        self.first_problem = ""  # of a row that could not be read
+
+    def add_rows(self, rows: Sequence[Row]) -> None:
+        problems = [row.problem for row in rows if row.problem and row.problem != EMPTY]
+        self.counts["rows"] += len(rows)
+        self.counts["readable"] += sum(not row.problem and any(row.fields.values()) for row in rows)
+        self.counts["unreadable"] += len(problems)
+        self.first_problem = self.first_problem or next(iter(problems), "")
 
     def add(self, results: Sequence[RowResult]) -> None:
         self.counts["inputs"] += sum(not result.is_empty for result in results)
@@ -33,6 +43,11 @@ class Tally:
 
     def warn(self) -> None:
         self.check_masks()
+        if unreadable := self.counts["unreadable"]:
+            share = f"{unreadable:,} of {self.counts['rows']:,}"
+            log.warning(
+                "%s rows could not be read, and have an empty prediction. The first is %s", share, self.first_problem
+            )
         prompt = self._prompt
         has_windows = prompt.predicts and not self._generates
         advice = ". With --long-inputs windows, all of each is read" if has_windows else ""

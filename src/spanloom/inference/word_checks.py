@@ -21,7 +21,8 @@ _ATTACHED_PUNCTUATION = regex.compile(
 _UNSPACED_PHRASE = regex.compile(r"[\p{Han}\p{Hiragana}]{8}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{24}")
 
 
-def warn_of_unsplit_words(texts: Iterable[str]) -> None:
+def warn_of_unsplit_words(texts: Iterable[str]) -> bool:
+    """Warn of the first word that should have been split, and return whether there is one."""
     for text in texts:
         for start, end in word_spans(text):
             word = text[start:end]
@@ -29,7 +30,8 @@ def warn_of_unsplit_words(texts: Iterable[str]) -> None:
                 log.warning(
                     "What stands between spaces gets one tag, so put spaces between the words in %s.", quote(word)
                 )
-                return
+                return True
             if _ATTACHED_PUNCTUATION.search(word):
                 log.warning("What stands between spaces gets one tag, so separate the punctuation in %s.", quote(word))
-                return
+                return True
+    return False

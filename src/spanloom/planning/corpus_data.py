@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from spanloom.corpus.folder import Corpus
 from spanloom.errors import InputError, SettingError
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.tasks.corpus_settings import CorpusSettings, SpanCorruptionSettings
 from spanloom.tasks.masked_lm import MaskedLmExamples
@@ -61,7 +62,9 @@ class CorpusData:
     def examples(self) -> CorpusExamples | None:
         return self.splits.get("train")
 
-    def evaluation(self, split: str, limit: int | None, beams: int) -> CorpusEvaluation:
+    def evaluation(
+        self, split: str, limit: int | None, beams: int, generation: GenerationOptions = DEFAULT_GENERATION
+    ) -> CorpusEvaluation:
         return CorpusEvaluation(self.name, split, self.settings, self.splits[split], self.fingerprints[split], limit)
 
     def check(self, tokenizer: Tokenizer) -> None:

@@ -161,7 +161,8 @@ class Plan:
     def evaluations(self, split: str) -> list[Evaluation | CorpusEvaluation]:
         settings = self.recipe.evaluate
         limit = settings.limit if split == "validation" else settings.test_limit
-        return [task.evaluation(split, limit, settings.beams) for task in self.tasks.values() if split in task.splits]
+        tasks = [task for task in self.tasks.values() if split in task.splits]
+        return [task.evaluation(split, limit, settings.beams, settings.generation) for task in tasks]
 
     @property
     def all_evaluations(self) -> list[Evaluation | CorpusEvaluation]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from spanloom.errors import SettingError
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
@@ -87,8 +88,10 @@ class TaskData:
     def check(self, tokenizer: Tokenizer) -> None:
         check_task(self.name, self.settings, self.splits, tokenizer, self.longest_input)
 
-    def evaluation(self, split: str, limit: int | None, beams: int) -> Evaluation:
-        return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes)
+    def evaluation(
+        self, split: str, limit: int | None, beams: int, generation: GenerationOptions = DEFAULT_GENERATION
+    ) -> Evaluation:
+        return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes, generation)
 
     def as_trained_task(self, prior: PriorReading | None) -> TrainedTask:
         """Return what a saved model records about this task, so that it can predict without the recipe."""

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from spanloom.errors import quote
+from spanloom.errors import InputError, quote
+from spanloom.readers.bad_rows import bad_row
 from spanloom.readers.column_names import name_meanings
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.objects import object_row
@@ -68,18 +69,27 @@ def _read_rows(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Itera
         lines = _without_leading_notes(lines, may_have_header=not names)
         words = [line for line in lines if line.cells]
         names = names or _default_columns(words[0].cells)
-        for number, text, cells in words:
-            if len(cells) != len(names) or not cells[names.index("words") if "words" in names else 0]:
-                filled = sum(map(bool, cells))
-                raise file.error(number, f"{quote(text)} fills {filled} of the {len(names)} columns of this file.")
-        columns = {name: [word.cells[i] or "_" for word in words] for i, name in enumerate(names)}
-        if not format.columns and "upos" in columns:
-            columns |= {"form": columns["words"], "tags": columns["upos"]}
-        # CoNLL-U writes an underscore for a missing value, so a column of nothing else is empty.
-        columns = {name: [] if name != "words" and set(cells) == {"_"} else cells for name, cells in columns.items()}
-        row = object_row(columns, replace(wanted, words=list(wanted)), file.path, words[0].number, "line")
-        word_lines = frozenset(i for i, line in enumerate(lines) if line.cells)
-        yield row._replace(original=[line.text for line in lines], word_lines=word_lines)
+        original = [line.text for line in lines]
+        try:
+            row = _sentence_row(file, words, names, wanted, format)
+        except InputError as error:
+            if not wanted.keeps_bad_rows:
+                raise
+            row = bad_row(str(error), wanted, {"unreadable": original}, file.path, words[0].number, original)
+        yield row._replace(original=original, word_lines=frozenset(i for i, line in enumerate(lines) if line.cells))
+
+
+def _sentence_row(file: TextFile, words: list[_Line], names: list[str], wanted: ColumnSpec, format: TableFormat) -> Row:
+    for number, text, cells in words:
+        if len(cells) != len(names) or not cells[names.index("words") if "words" in names else 0]:
+            filled = sum(map(bool, cells))
+            raise file.error(number, f"{quote(text)} fills {filled} of the {len(names)} columns of this file.")
+    columns = {name: [word.cells[i] or "_" for word in words] for i, name in enumerate(names)}
+    if not format.columns and "upos" in columns:
+        columns |= {"form": columns["words"], "tags": columns["upos"]}
+    # CoNLL-U writes an underscore for a missing value, so a column of nothing else is empty.
+    columns = {name: [] if name != "words" and set(cells) == {"_"} else cells for name, cells in columns.items()}
+    return object_row(columns, replace(wanted, words=list(wanted)), file.path, words[0].number, "line")
 
 
 def _without_leading_notes(lines: list[_Line], may_have_header: bool) -> list[_Line]:
@@ -106,7 +116,7 @@ def _read_sentences(file: TextFile, format: TableFormat) -> Iterator[list[_Line]
     lines: list[_Line] = []
     size = 0
     word_count = 0
-    for number, line in enumerate(file.lines(), 1):
+    for number, line in enumerate(file.row_lines(), 1):
         if text := line.rstrip(" \t\r\n\x1a"):
             is_comment = file.suffix == ".conllu" and text.startswith("#")
             lines.append(_Line(number, text, [] if is_comment else _split_line(text, format.delimiter)))

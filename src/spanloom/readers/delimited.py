@@ -2,16 +2,20 @@
 
 import csv
 import re
+from collections import deque
+from collections.abc import Iterable
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 from spanloom.errors import InputError
+from spanloom.readers.bad_rows import BrokenCells
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.grid import Grid, filled_width, grid_rows
 from spanloom.readers.headers import MAX_TITLE_LINES, Header, best_header, log_skipped_title
 from spanloom.readers.rows import ColumnSpec, Table, TableFormat
 
 _MAX_HEADER_LENGTH = 2**18  # in characters
+_CTRL_Z = "\x1a"  # Old tools end a file with it.
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -32,32 +36,69 @@ def read_delimited(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> T
     # Offsets count the spaces that a cell begins with, unless the header shows that a space follows each delimiter.
     header_line = next(islice(file.lines(), start - 1, None), "") if found and wanted.has_offsets else ""
     keeps_spaces = wanted.has_offsets and f"{delimiter} " not in header_line
-    grid = _read_grid(file, start, delimiter, is_quoted, keeps_spaces)
+    read_grid = _read_whole_grid if wanted.keeps_bad_rows else _read_grid
+    grid = read_grid(file, start, delimiter, is_quoted, keeps_spaces)
     header = found.names(next(grid)[1]) if found else format.columns or []
     if any(line.strip() for line in islice(file.lines(), start - 1)):
         log_skipped_title(file.path, start)
     hint = "Put quotes around a cell that holds the delimiter or a line break."
     if delimiter == "\t":
         hint = "Look for a missing tab, or for a tab or line break inside a cell."
-    rows = grid_rows(file.path, start, header, grid, wanted, hint)
+    rows = grid_rows(file.path, start, header, grid, wanted, hint, delimiter if is_quoted else " ")
     return Table(rows, header, delimiter, is_quoted, header_line=start)
 
 
 def _read_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool, keeps_spaces: bool = False) -> Grid:
     """Yield the non-empty rows from line `start` on."""
-    lines = islice(file.lines(), start - 1, None)
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    skips_spaces = delimiter in ",;|" and not keeps_spaces
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=skips_spaces)
+    reader = _csv_reader(islice(file.lines(), start - 1, None), delimiter, is_quoted, keeps_spaces)
     line = start
     try:
         for row in reader:
-            if "".join(row).strip().strip("\x1a"):  # Old tools end a file with Ctrl-Z.
+            if "".join(row).strip().strip(_CTRL_Z):
                 yield line, row
             line = start + reader.line_num
     except csv.Error as error:
         hint = 'Write a quote inside a cell as "", or set `format: {quoting: none}` if quotes are plain text here.'
         raise file.error(line, f"a quoted cell does not close properly ({error}). {hint}") from None
+
+
+def _read_whole_grid(file: TextFile, start: int, delimiter: str, is_quoted: bool, keeps_spaces: bool) -> Grid:
+    """Yield empty rows too. A line whose quotes don't close is a broken row, and the next line starts a new one."""
+    lines = islice(file.row_lines(), start - 1, None)
+    returned: deque[str] = deque()  # lines that a broken row has swallowed
+    taken: list[str] = []  # those of the row that is being read
+
+    def take_line() -> str | None:
+        text = returned.popleft() if returned else next(lines, None)
+        if text is not None:
+            taken.append(text)
+        return text
+
+    has_doubled_endings = b"\r\r\n" in file.head  # as Python's csv module writes on Windows, unless told otherwise
+    line = start
+    while True:
+        try:
+            for row in _csv_reader(iter(take_line, None), delimiter, is_quoted, keeps_spaces):
+                if row != [_CTRL_Z] and (row or not has_doubled_endings):
+                    yield line, row
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            problem = file.error(line, f'a quoted cell does not close properly ({error}). Write a quote in one as "".')
+            cells = BrokenCells(taken[0].rstrip("\r\n").split(delimiter), str(problem))
+            if line == start:
+                raise problem from None
+            yield line, cells
+            returned.extendleft(reversed(taken[1:]))
+            taken.clear()
+            line += 1
+
+
+def _csv_reader(lines: Iterable[str], delimiter: str, is_quoted: bool, keeps_spaces: bool) -> Any:
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    skips_spaces = delimiter in ",;|" and not keeps_spaces
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=skips_spaces)
 
 
 def _find_header(file: TextFile, wanted: ColumnSpec, delimiters: str) -> tuple[Header, str]:

@@ -18,7 +18,7 @@ def read_fasttext(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Ta
     """Read the columns `text` and `label`. Several labels are joined with commas."""
 
     def rows() -> Iterator[Row]:
-        for number, line in enumerate(file.lines(), 1):
+        for number, line in enumerate(file.row_lines(), 1):
             if line := line.strip().rstrip("\x1a"):
                 cells = {"text": _LABEL.sub("", line), "label": ", ".join(_LABEL.findall(line))}
                 yield object_row(cells, wanted, file.path, number, "line", list(cells.values()))

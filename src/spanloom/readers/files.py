@@ -2,19 +2,21 @@
 
 import bz2
 import codecs
+import copy
 import glob
 import gzip
 import hashlib
 import io
 import logging
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import chardet
 
@@ -27,6 +29,9 @@ from spanloom.storage.remote_files import cached_download, list_remote_files
 
 log = logging.getLogger(__name__)
 MAX_LINE_LENGTH = 2**24  # in characters
+SAMPLE_BYTES = 2**22  # how much of a larger file its encoding is detected from
+UNDECODABLE = "\ufffd\u2060"  # marks invalid bytes. The word joiner tells it from a replacement character in the text.
+codecs.register_error("spanloom.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 ZIP_MAGIC = b"PK\x03\x04"
 PARQUET_MAGIC = b"PAR1\x15"
 _BINARY = {ZIP_MAGIC: "a workbook or zip archive", b"\xd0\xcf\x11\xe0": "an old Office file", PARQUET_MAGIC: "Parquet"}
@@ -56,6 +61,12 @@ def find_files(pattern: str) -> list[Path]:
     raise InputError(f"There is no file {path}. {suggest(path.relative_to(base).parts[0], siblings, 8)}".strip())
 
 
+def find_one_file(pattern: str | os.PathLike[str]) -> Path:
+    if len(files := find_files(str(pattern))) > 1:
+        raise InputError(f"{pattern} matches {len(files)} files, but predict takes one.")
+    return files[0]
+
+
 def find_decompressor(file: BinaryIO) -> Callable[[BinaryIO], Any] | None:
     """Return the function that opens a compressed file, or None if it is not compressed. The file is rewound."""
     head = file.read(10)
@@ -77,18 +88,35 @@ def log_encoding(path: Path, encoding: str) -> None:
 
 
 class TextFile:
-    """A file, compressed or not, that can be read any number of times. `content` replaces the bytes at `path`."""
+    """A file, compressed or not, that can be read any number of times.
 
-    sample_size = -1  # how many bytes the encoding is detected from; -1 is all of them
+    `content`, or the file that is `stored_at` another path, replaces the bytes at `path`.
+    """
+
+    sample_size = -1  # how many of the first bytes the encoding is detected from; with -1, all are checked
     detected_encoding: str | None = None  # set once an encoding other than UTF-8 has been detected
+    lines_at_hand: int | None = None  # For a pipe that is still open, how many lines can be read without waiting.
+    _decoding_errors = "strict"
 
-    def __init__(self, path: Path, encoding: str | None = None, content: bytes | None = None) -> None:
+    def __init__(
+        self, path: Path, encoding: str | None = None, content: bytes | None = None, stored_at: Path | None = None
+    ) -> None:
         self.path = path
         try:
-            self._named_encoding = encoding and check_encoding(encoding)
+            self.named_encoding = encoding and check_encoding(encoding)
         except ValueError as error:
             raise InputError(str(error)) from None
-        self._content = path.read_bytes() if content is None and path.is_fifo() else content  # A pipe reads only once.
+        stored_at = stored_at or path
+        if content is None and stored_at.is_fifo():  # A pipe reads only once.
+            content = stored_at.read_bytes()
+        self._content = content or b""
+        self.stored_at = stored_at if content is None else None
+
+    def lenient(self) -> Self:
+        """Return this file, with UNDECODABLE in place of an error for bytes that are not valid in its encoding."""
+        file = copy.copy(self)
+        file._decoding_errors = "spanloom.mark"
+        return file
 
     @property
     def suffix(self) -> str:
@@ -108,16 +136,16 @@ class TextFile:
     def fingerprint(self) -> str:
         """A hash of the content, and the suffix. Both decide how the file is read, and its folder does not."""
         with self.open():  # This turns an unreadable file into an InputError.
-            digest = file_hash(self.path) if self._content is None else hashlib.sha256(self._content).hexdigest()
+            digest = file_hash(self.stored_at) if self.stored_at else hashlib.sha256(self._content).hexdigest()
         return digest + self.suffix
 
     @cached_property
     def encoding(self) -> str:
         """The encoding that the user named, or else the one that chardet detects."""
         self._check_is_text()
-        if self._named_encoding:
-            return self._named_encoding
-        data = self.read_bytes(self.sample_size)
+        if self.named_encoding:
+            return self.named_encoding
+        data = self._encoding_sample() if self.sample_size < 0 else self.read_bytes(self.sample_size)
         encoding = chardet.detect(data, max_bytes=len(data) or 1)["encoding"] or "utf-8"  # It rejects a limit of 0.
         if encoding.lower() in ("ascii", "utf-8", "utf-8-sig"):  # An ASCII sample may be the start of a UTF-8 file.
             return "utf-8"
@@ -135,7 +163,7 @@ class TextFile:
     def open(self) -> Iterator[BinaryIO]:
         """Open the decompressed bytes. Errors in reading them are raised as InputError."""
         try:
-            with self.path.open("rb") if self._content is None else io.BytesIO(self._content) as file:
+            with self.stored_at.open("rb") if self.stored_at else io.BytesIO(self._content) as file:
                 decompress = find_decompressor(file)
                 yield decompress(file) if decompress else file
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -152,16 +180,38 @@ class TextFile:
         """
         newline = "\n" if lf_only and (b"\n" in self.head or b"\r" not in self.head) else ""
         with self.open() as binary:
-            text = io.TextIOWrapper(binary, self.encoding, newline=newline)
-            number = 0
-            try:
-                while line := text.readline(-1 if any_length else MAX_LINE_LENGTH + 1):
-                    number += 1
-                    if len(line) > MAX_LINE_LENGTH and not any_length:
-                        raise self.error(number, f"it is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
-                    yield line.lstrip("\ufeff")  # Files joined with `cat` have byte order marks further down too.
-            except UnicodeError:
-                raise self.encoding_error() from None
+            yield from self._decode_lines(binary, any_length, newline)
+
+    def row_lines(self, any_length: bool = False) -> Iterator[str]:
+        """Yield the lines for the one pass that reads the rows. Of a pipe, `lines` has only the first."""
+        return self.lines(any_length)
+
+    def _decode_lines(self, binary: BinaryIO, any_length: bool, newline: str) -> Iterator[str]:
+        text = io.TextIOWrapper(binary, self.encoding, self._decoding_errors, newline)
+        number = 0
+        try:
+            while line := text.readline(-1 if any_length else MAX_LINE_LENGTH + 1):
+                number += 1
+                if len(line) > MAX_LINE_LENGTH and not any_length:
+                    raise self.error(number, f"it is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
+                yield line.lstrip("\ufeff")  # Files joined with `cat` have byte order marks further down too.
+        except UnicodeError:
+            raise self.encoding_error() from None
+
+    def _encoding_sample(self) -> bytes:
+        """Return a small file whole. Of a larger one that starts with ASCII, return the first lines that are not."""
+        with self.open() as file:
+            start = file.read(SAMPLE_BYTES)
+            if not start.isascii() or b"\0" in start or b"\x1b" in start:  # UTF-16 and ISO-2022 look like ASCII.
+                return start
+            sample = bytearray()
+            for block in iter(partial(file.read, SAMPLE_BYTES), b""):
+                block += file.readline(SAMPLE_BYTES)
+                if not block.isascii():
+                    sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+                if len(sample) >= SAMPLE_BYTES:
+                    break
+        return bytes(sample) or start
 
     def _check_is_text(self) -> None:
         for magic, kind in _BINARY.items():

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from spanloom.errors import InputError
+from spanloom.readers.bad_rows import EMPTY, bad_row
 from spanloom.readers.files import MAX_LINE_LENGTH, TextFile
 from spanloom.readers.objects import MISSING, lookup, object_row
 from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat
@@ -23,14 +24,35 @@ def read_json_rows(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> T
         return Table(parse_row(file, line, text, wanted) for line, text in _array_items(file))
     if file.suffix == ".json" and not _is_json_lines(file):
         return Table(_read_object(file, wanted))
-    lines = enumerate(map(str.strip, file.lines()), 1)
-    return Table(parse_row(file, line, text, wanted) for line, text in lines if text.strip("\x1a"))
+    return Table(_read_lines(file, wanted))
+
+
+def _read_lines(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
+    for line, text in enumerate(map(str.strip, file.row_lines()), 1):
+        if text.strip("\x1a"):
+            yield parse_row(file, line, text, wanted)
+        elif wanted.keeps_bad_rows:
+            yield bad_row(EMPTY, wanted, {}, file.path, line, "{}")
 
 
 def parse_row(file: TextFile, line: int, text: str, wanted: ColumnSpec, unit: str = "line") -> Row:
     """Parse the text of one JSON object. `unit` says whether `line` counts lines or rows."""
     if len(text) > MAX_LINE_LENGTH:
         raise InputError(f"{file.path}, {unit} {line}: it is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
+    cells = None
+    try:
+        cells, text = _parse_object(file, line, text)
+        return object_row(cells, wanted, file.path, line, unit, text)
+    except InputError as error:
+        if not wanted.keeps_bad_rows:
+            raise
+        if cells is None:
+            cells = {"unreadable": text}
+            text = json.dumps(cells, ensure_ascii=False)
+        return bad_row(str(error), wanted, cells, file.path, line, text)._replace(unit=unit)
+
+
+def _parse_object(file: TextFile, line: int, text: str) -> tuple[dict[str, Any], str]:
     cells = _parse(file, line, text)
     match cells:
         case [str(string), {"entities": entities}]:  # one of spaCy's training examples
@@ -38,7 +60,7 @@ def parse_row(file: TextFile, line: int, text: str, wanted: ColumnSpec, unit: st
             text = json.dumps(cells, ensure_ascii=False)
     if not isinstance(cells, dict):
         raise file.error(line, 'a row must be an object, such as {"text": "…", "label": "…"}.')
-    return object_row(cells, wanted, file.path, line, unit, text)
+    return cells, text
 
 
 def _is_json_lines(file: TextFile) -> bool:
@@ -48,7 +70,7 @@ def _is_json_lines(file: TextFile) -> bool:
 
 def _array_items(file: TextFile) -> Iterator[tuple[int, str]]:
     """Yield the first line number and the text, joined into one line, of each item of a file that is one array."""
-    text = "".join(file.lines(any_length=True))
+    text = "".join(file.row_lines(any_length=True))
     _parse(file, 1, text, check_values=False)  # The values are checked row by row, where the line is known.
     end = text.index("[") + 1
     line = 1 + text.count("\n", 0, end)
@@ -62,7 +84,7 @@ def _array_items(file: TextFile) -> Iterator[tuple[int, str]]:
 
 def _read_object(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
     """Yield the rows of a file that is one object: SQuAD's questions, its one list of objects, or the object itself."""
-    text = "".join(file.lines(any_length=True))
+    text = "".join(file.row_lines(any_length=True))
     root = _parse(file, 1, text)
     members = root.items() if isinstance(root, dict) else ()
     lists = {key: value for key, value in members if isinstance(value, list) and value and isinstance(value[0], dict)}

@@ -4,6 +4,7 @@ import io
 import json
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from spanloom.errors import InputError
@@ -16,14 +17,33 @@ def read_parquet(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Tab
     return Table(_read_rows(file, wanted))
 
 
-def _read_rows(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
+def open_parquet(file: TextFile) -> Any:
+    """Return a `ParquetFile` that reads a little at a time, however large the file's row groups are."""
     import pyarrow.parquet
 
-    try:
-        source = pyarrow.parquet.ParquetFile(file.path if file.path.is_file() else io.BytesIO(file.read_bytes()))
-        records = (record for batch in source.iter_batches(1024) for record in _widen_floats(batch).to_pylist())
+    source = file.stored_at or io.BytesIO(file.read_bytes())
+    return pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+
+
+def count_rows(file: TextFile) -> int:
+    with _errors_explained(file):
+        return int(open_parquet(file).metadata.num_rows)
+
+
+def _read_rows(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
+    with _errors_explained(file):
+        batches = open_parquet(file).iter_batches(1024, use_threads=False)
+        records = (record for batch in batches for record in _widen_floats(batch).to_pylist())
         for number, record in enumerate(records, 1):
             yield parse_row(file, number, json.dumps(_to_json_value(record), ensure_ascii=False), wanted, "row")
+
+
+@contextmanager
+def _errors_explained(file: TextFile) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{file.path} is not a Parquet file that can be read. Is it truncated? ({error})") from None
 

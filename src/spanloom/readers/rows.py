@@ -50,6 +50,7 @@ class Row(NamedTuple):
     unit: str = "line"  # what `line` counts: "line", or "row" in a file without lines
     word_lines: frozenset[int] = frozenset()  # for CoNLL, the indices of the lines in `original` that hold a word
     word_rows: Sequence["Row"] = ()  # for a sentence that a table spreads over several rows, those rows
+    problem: str = ""  # why the fields are empty, for a row that is only there because of `ColumnSpec.keeps_bad_rows`
 
     @property
     def location(self) -> str:
@@ -82,6 +83,7 @@ class ColumnSpec:
     nested: Sequence[str] = ()  # columns that may hold any value, which the caller takes from `Row.cells`
     has_offsets: bool = False  # Offsets point into a cell, so `Row.cells` must have all of its characters.
     is_survey: bool = False  # The task is not known yet, so any column may be read, and may hold words to tag.
+    keeps_bad_rows: bool = False  # An empty row is not skipped, and an unreadable one is no error.
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self.required, *self.optional]))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from spanloom.errors import InputError
 from spanloom.readers import conll, delimited, fasttext, json_rows, parquet, xlsx
+from spanloom.readers.bad_rows import mark_undecodable, without_final_blank_lines
 from spanloom.readers.column_names import name_meanings
 from spanloom.readers.files import PARQUET_MAGIC, ZIP_MAGIC, TextFile
 from spanloom.readers.rows import ColumnSpec, Row, Table, TableFormat, find_columns
@@ -55,8 +56,11 @@ def read_table(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table
     if format.sheet is not None and not READERS[name].has_sheets:
         raise InputError(f"{file.path} is not a workbook, so it has no sheet {format.sheet!r}.")
     table = READERS[name].read(file, wanted, format)
+    if wanted.keeps_bad_rows:
+        table = replace(table, rows=without_final_blank_lines(mark_undecodable(table.rows, file)))
     if (wanted.words or wanted.is_survey) and not table.is_conll:
-        return replace(table, rows=join_sentences(table.rows, wanted))
+        rows_at_hand = file.lines_at_hand and max(1, file.lines_at_hand - (table.header_line or 0))
+        return replace(table, rows=join_sentences(table.rows, wanted, rows_at_hand))
     return table
 
 
@@ -88,12 +92,19 @@ def _names_columns(line: str, wanted: ColumnSpec) -> bool:
 
 
 def append_columns(
-    table: Table, rows: Iterable[Row], names: Sequence[str], values: Iterable[Sequence[str | float]]
+    table: Table,
+    rows: Iterable[Row],
+    names: Sequence[str],
+    values: Iterable[Sequence[str | float]],
+    after: Row | None = None,
 ) -> Iterator[str]:
-    """Yield the table's lines with new columns added. Values that a spreadsheet would run as formulas are escaped."""
-    if table.header is not None:
-        yield _format_line(table, table.header, names)
-    next_line = 0
+    """Yield the table's lines with new columns added. Values that a spreadsheet would run as formulas are escaped.
+
+    With `after`, the lines continue those that ended with that row.
+    """
+    if table.header is not None and after is None:
+        yield format_line(table, table.header, names)
+    next_line = after.word_rows[-1].line + 1 if after and after.word_rows else 0
     for row, added in zip(rows, values, strict=True):
         if table.is_conll:
             yield from conll.append_tags(row, str(added[0]))
@@ -102,20 +113,25 @@ def append_columns(
                 yield ""
             next_line = row.word_rows[-1].line + 1
             tags = chain(str(added[0]).split(), repeat(""))
-            yield from (_format_row(table, word, names, [next(tags)]) for word in row.word_rows)
+            yield from (format_row(table, word, names, [next(tags)]) for word in row.word_rows)
         else:
-            yield _format_row(table, row, names, added)
+            yield format_row(table, row, names, added)
 
 
-def _format_row(table: Table, row: Row, names: Sequence[str], added: Sequence[str | float]) -> str:
+def format_row(table: Table, row: Row, names: Sequence[str], added: Sequence[str | float]) -> str:
     if table.header is None:  # The new members go in before the closing brace of the original JSON.
         assert isinstance(row.original, str)
         return f"{row.original[:-1]}{', ' if row.cells else ''}{json_line(dict(zip(names, added, strict=True)))[1:]}"
     cells = [*row.original, *[""] * len(table.header)][: len(table.header)]
-    return _format_line(table, cells, [f"'{text}" if _FORMULA.match(text) else text for text in map(str, added)])
+    return format_line(table, cells, [escape_formula(str(cell)) for cell in added])
 
 
-def _format_line(table: Table, cells: Sequence[str], added: Sequence[str]) -> str:
+def escape_formula(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def format_line(table: Table, cells: Sequence[str], added: Sequence[str]) -> str:
     if not table.is_quoted:
         return table.delimiter.join([*cells, *(re.sub(f"[\r\n{re.escape(table.delimiter)}]", " ", x) for x in added)])
     text = io.StringIO()

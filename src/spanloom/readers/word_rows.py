@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, islice, pairwise
 
+from spanloom.readers.bad_rows import EMPTY
 from spanloom.readers.column_names import name_meanings
 from spanloom.readers.objects import object_row
 from spanloom.readers.rows import ColumnSpec, Row
@@ -19,18 +20,23 @@ _ENTITY_TAG = re.compile(r"O|[BIES]-\S+")
 Boundary = Callable[[Row, Row], bool]  # Says whether a row begins a new sentence, given the row before it.
 
 
-def join_sentences(rows: Iterator[Row], wanted: ColumnSpec) -> Iterator[Row]:
-    """Yield a row for each sentence if the table has one for each word. Otherwise yield the rows as they are."""
-    sample = list(islice(rows, _SAMPLE_ROWS))
-    found = _find_boundary(sample, wanted)
+def join_sentences(rows: Iterator[Row], wanted: ColumnSpec, at_hand: int | None = None) -> Iterator[Row]:
+    """Yield a row for each sentence if the table has one for each word. Otherwise yield the rows as they are.
+
+    That is decided from the first rows, and from no more than `at_hand` of them.
+    """
+    sample = list(islice(rows, min(_SAMPLE_ROWS, at_hand or _SAMPLE_ROWS)))
+    found = _find_boundary([row for row in sample if not row.problem], wanted)
     if found is None:
         yield from chain(sample, rows)
         return
     description, begins_sentence = found
     log.info("%s has a word in each row. A sentence begins %s.", sample[0].path, description)
-    words = [sample[0]]
-    for previous, row in pairwise(chain(sample, rows)):
-        if begins_sentence(previous, row):
+    words: list[Row] = []
+    for row in chain(sample, rows):
+        if row.problem == EMPTY:  # In such a table it separates sentences.
+            continue
+        if words and (row.problem or words[-1].problem or begins_sentence(words[-1], row)):
             yield _sentence(words, wanted)
             words = []
         words.append(row)
@@ -39,6 +45,8 @@ def join_sentences(rows: Iterator[Row], wanted: ColumnSpec) -> Iterator[Row]:
 
 def _sentence(words: list[Row], wanted: ColumnSpec) -> Row:
     first = words[0]
+    if first.problem:  # An unreadable row stands alone.
+        return first._replace(word_rows=words)
     columns = {name: [word.cells.get(name) or "" for word in words] for name in first.cells}
     row = object_row(columns, replace(wanted, words=list(wanted)), first.path, first.line, first.unit)
     # A column that is not tagged, such as the one for `group_by`, has one value for the whole sentence.

@@ -55,6 +55,8 @@ def read_xlsx(file: TextFile, wanted: ColumnSpec, format: TableFormat) -> Table:
         header = headers[title].names(next(row for line, row in chain([first_row], grid) if line == start))
     used_columns = find_wanted_columns(f"{file.path}, line {start or 1}", header, wanted).values()
     _require_saved_values(file, sheets[title], start + 1, set(used_columns or range(len(header))))
+    if wanted.keeps_bad_rows:
+        grid = _with_empty_rows(grid, start + 1)
     padded = ((line, row + [""] * (len(header) - len(row))) for line, row in grid)
     hint = "Give every column a name, or clear the cells beside the table."
     rows = grid_rows(file.path, start or 1, header, padded, wanted, hint)
@@ -114,6 +116,13 @@ def _read_grid(file: TextFile, sheet: Any) -> Grid:
                 yield line, cells[:width]
     except Exception as error:
         raise _workbook_error(file, error) from None
+
+
+def _with_empty_rows(grid: Grid, next_line: int) -> Grid:
+    for line, row in grid:
+        yield from ((empty_line, []) for empty_line in range(next_line, line))
+        yield line, row
+        next_line = line + 1
 
 
 def _find_merged_cells(sheet: Any) -> dict[int, list[int]]:

@@ -11,6 +11,7 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import check_weights_fit
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner, make_runner
+from spanloom.evaluation.model_generation import GENERATION_FILE, ModelGeneration
 from spanloom.models.architectures import architecture_of, config_file, parse_config
 from spanloom.models.config import ModelConfig
 from spanloom.models.huggingface import read_config, stored_tensors
@@ -126,6 +127,15 @@ class ModelSource:
     @cached_property
     def provenance(self) -> Provenance:
         return Provenance.read(self.folder)
+
+    @cached_property
+    def generation(self) -> ModelGeneration:
+        """The settings in generation_config.json. An adapter without that file has those of its base."""
+        if not architecture_of(self.config).generates:
+            return ModelGeneration()
+        if self._adapter and self.base and not (self.folder / GENERATION_FILE).is_file():
+            return self.base.generation
+        return ModelGeneration.read(self.folder, {*range(self.tokenizer.size)} - {*self.tokenizer.sentinel_ids})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -256,8 +266,9 @@ def _checkpoint_folder(run: RunFolder, choice: str) -> Path:
 
 def _download(name: ModelName) -> Path:
     hub = hub_model(name)
-    if not is_adapter_folder(hub.folder):
-        _parse_config_file(hub.folder, name)  # Reject an unsupported model before gigabytes are fetched.
+    # This rejects an unsupported model before gigabytes are fetched.
+    if is_adapter_folder(hub.folder) or architecture_of(_parse_config_file(hub.folder, name)).generates:
+        hub.fetch(GENERATION_FILE)
     fetch_tokenizer(hub)
     hub.fetch(PROVENANCE_FILE)
     for file in ("model.safetensors", "pytorch_model.bin"):
