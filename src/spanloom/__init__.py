@@ -9,6 +9,7 @@ from spanloom.signals import require_posix
 from spanloom.version import __version__
 
 if TYPE_CHECKING:
+    from spanloom.api.audit import audit
     from spanloom.api.compare import compare, report
     from spanloom.api.evaluate import evaluate
     from spanloom.api.export import export
@@ -25,6 +26,7 @@ __all__ = [
     "Stopped",
     "SweepFailed",
     "__version__",
+    "audit",
     "build_corpus",
     "compare",
     "evaluate",

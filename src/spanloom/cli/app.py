@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option, Typer
 
 import spanloom
 from spanloom.cli import checkpoints, importers, jobs
+from spanloom.cli.audits import audit
 from spanloom.cli.catalog import data_app, init, recipes, schema, tasks
 from spanloom.cli.comparisons import compare, print_sweep, report
 from spanloom.cli.corpora import corpus, repeat_validation_flag, tokenizer
@@ -76,7 +77,7 @@ def run(
 
 
 app.command("eval")(evaluate)
-for command in (predict, export, plan, compare, report, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
+for command in (predict, export, plan, compare, report, audit, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")
