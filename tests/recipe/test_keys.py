@@ -66,6 +66,7 @@ def test_which_keys_do_not_affect_records():
     expected |= {"scoring", "explains", "input_length", "target_length", "truncate"}
     windows = ("long_inputs.windows", "long_inputs.windows.overlap", "long_inputs.windows.combine")
     expected = {*expected, "no_answer_threshold", "long_inputs", "long_inputs.method", *windows}
+    expected |= {"fraction", "fold"}
     assert set(values_of("affects_records")) == {f"tasks.*.{name}" for name in expected}
 
 
@@ -99,6 +100,7 @@ def test_which_keys_have_special_syntax():
         "model.lora": "rank",
         "model.freeze": "layers",
         "tasks.*.long_inputs": "method",
+        "folds": "k",
     }
 
 

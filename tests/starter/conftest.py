@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from spanloom.cli.app import app
 from spanloom.recipe.loading import load_recipe
+from spanloom.tasks.folds import fold_splits
 from spanloom.tasks.loading import load_splits
 from tests.tables import save
 
@@ -19,6 +20,10 @@ class Starter:
         self.recipe = load_recipe(self.path)[0]
         ((self.name, self.task),) = self.recipe.tasks.items()
         self.splits = load_splits(self.name, self.task)
+
+    @property
+    def folds(self):
+        return list(fold_splits(self.splits["train"], self.task, self.recipe.folds))
 
     @property
     def records(self):

@@ -171,9 +171,19 @@ def test_questions_keep_every_answer_and_their_paragraph(init, impossible):
     assert starter.task.input == "question: {question} context: {context}"
     assert len(starter.records) == 60
     assert sum(target == "unanswerable" for _, target in starter.records) == 30 * impossible
-    assert max(len(record.references) for record in starter.splits["test"]) == 2
-    train, test = ({record.cells["context"] for record in starter.splits[split]} for split in ("train", "test"))
-    assert train.isdisjoint(test)
+    for fold in starter.folds:
+        assert max(len(record.references) for record in fold.held_out) == 2
+        train, test = ({record.cells["context"] for record in split} for split in (fold.train, fold.held_out))
+        assert train.isdisjoint(test)
+
+
+@pytest.mark.parametrize(("rows", "folds"), [(4, 4), (999, 5), (1000, None)])
+def test_a_small_file_gets_folds_in_place_of_held_out_shares(init, rows, folds):
+    labelled = [(f"this is the text of row {row}", "ab"[row % 2]) for row in range(rows)]
+    starter = init("rows.csv", "text,label\n" + "".join(f"{text},{label}\n" for text, label in labelled))
+    assert (starter.recipe.folds and starter.recipe.folds.k) == folds
+    sizes = {name: len(split) for name, split in starter.splits.items()}
+    assert sizes == ({"train": rows} if folds else {"train": 800, "validation": 100, "test": 100})
 
 
 def test_answers_that_pandas_wrote_into_a_cell(init):

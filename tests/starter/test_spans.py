@@ -26,6 +26,6 @@ def test_questions_get_an_encoder_and_keep_those_without_an_answer(init):
     assert (task.predicts, task.input, task.target) == ("span", ["{question}", "{context}"], "{answers}")
     assert (starter.recipe.model.source, task.group_by) == (released.ENGLISH_ENCODER, "context")
     assert sum(target == "unanswerable" for _, target in starter.records) == 30
-    assert max(len(record.references) for record in starter.splits["test"]) == 2
+    assert max(len(record.references) for record in starter.folds[0].held_out) == 2
     with pytest.raises(InputError, match="holds an answer, so --predicts can't be entities"):
         init("qa.json", squad(), "--predicts", "entities")

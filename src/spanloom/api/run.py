@@ -74,7 +74,8 @@ def run(
 def _train_or_evaluate(
     options: RunOptions, overrides: Overrides, recipe: RecipeSource, out: str | os.PathLike[str] | None
 ) -> Results:
-    from spanloom.api.evaluation_recipe import run_evaluation  # These two import torch, which is slow.
+    from spanloom.api.evaluation_recipe import run_evaluation  # These import torch, which is slow.
+    from spanloom.sweeps.folds import run_folds
     from spanloom.trainer.pipeline import run_training
 
     # Report a mistake in the recipe before waiting for remote storage. A stored run's recipe is read once it is open.
@@ -82,7 +83,7 @@ def _train_or_evaluate(
     location = str(recipe) if out is None else out
     if loaded and not loaded[0].trains:
         return run_evaluation(*loaded, location, options.progress)
-    return run_training(loaded, overrides, location, options, is_resume=_is_output_folder(recipe))
+    return run_training(loaded, overrides, location, options, _is_output_folder(recipe), run_folds)
 
 
 def _is_output_folder(recipe: RecipeSource) -> bool:

@@ -17,9 +17,12 @@ def compare(
         str | None, Option(metavar="RUN", help="Test the differences from this run, sweep variant or KEY=VALUE.")
     ] = None,
     best_of: Annotated[
-        list[str] | None, Option(metavar="KEY", help="Of runs that differ only in KEY, keep the best on validation.")
+        list[str] | None,
+        Option(metavar="KEY", help="Of runs that differ only in KEY, keep the best on validation or folds."),
     ] = None,
-    split: Annotated[str | None, Option(metavar="validation|test", help="Default: test, if all runs have it.")] = None,
+    split: Annotated[
+        str | None, Option(metavar="validation|folds|test", help="Default: test, if all runs have it.")
+    ] = None,
     metric: Annotated[
         list[str] | None,
         Option(metavar="NAME|all", help="A metric to show. Repeatable. Default: the first of each task."),

@@ -53,6 +53,8 @@ def _run_table(estimate: Estimate) -> str:
         if rounds := estimate[split]["times"]:
             suffix = f" for {rounds:,} rounds" if rounds > 1 else ""
             rows.append((split, format_time_and_cost(estimate[split]) + suffix, f"{split}.seconds"))
+    if folds := estimate.get("folds"):
+        rows.append(("folds", f"{format_time_and_cost(folds)} for {folds['times']:,} runs", "folds.seconds"))
     needed, available = (format_gigabytes(estimate["memory"][key]) for key in ("bytes", "available"))
     rows.append(("memory", f"{needed} of {available}", "memory.bytes"))
     if train["steps"]:
@@ -74,6 +76,7 @@ def _sweep_table(members: list[Estimate]) -> str:
             "size increase": f"{member['parameters'] / previous['parameters']:.2f}x" if previous else "",
             "training": format_duration(seconds) if trains else "",
             "evaluation": format_duration(member["validation"]["seconds"] + member["test"]["seconds"]),
+            "folds": format_duration(member["folds"]["seconds"]) if "folds" in member else "",
             "time increase": f"{seconds / previous_seconds:.2f}x" if previous_seconds else "",
             "cost": "" if member["cost"] is None else f"{member['cost']:,.2f}",
             "memory": format_gigabytes(member["memory"]["bytes"]) + ("" if member["memory"]["fits"] else ": too much"),

@@ -10,10 +10,21 @@ import numpy as np
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.estimates.accelerators import Chip, Machine, find_chip
-from spanloom.estimates.speeds import EXTRAPOLATED, MEASURED, Scenario, Utilization, assume_speeds, measure_speeds
+from spanloom.estimates.speeds import (
+    EXTRAPOLATED,
+    MEASURED,
+    Scenario,
+    Speeds,
+    Utilization,
+    assume_speeds,
+    measure_speeds,
+)
 from spanloom.estimates.workload import evaluation_workload
 from spanloom.models.weights import meta_tensors, parameter_count
+from spanloom.planning.folds import plan_fold
 from spanloom.planning.plan import Plan
+from spanloom.progress import SILENT
+from spanloom.recipe.folds import folded_tasks
 
 log = logging.getLogger(__name__)
 Estimate = dict[str, Any]  # what `plan --json` prints
@@ -68,6 +79,11 @@ class Estimator:
             flops = rounds * math.fsum(work.parallel_flops + work.decoding_flops for work in workloads)
             seconds = rounds * math.fsum(np.dot(work, speeds.evaluation) for work in workloads)
             stages[split] = {"times": rounds if seconds else 0, "flops": flops} | _time_and_cost(seconds, price)
+        fold_basis = {}
+        if folds := plan.recipe.folds:
+            seconds = sum(_fold_seconds(plan, plan_fold(plan, fold, SILENT), speeds) for fold in folds.all())
+            stages["folds"] = {"times": len(folds.all())} | _time_and_cost(seconds, price)
+            fold_basis["folds.seconds"] = [EXTRAPOLATED, "from the speeds of training and evaluation"]
 
         origin = "by what was timed here" if measured else "at an assumed speed"
         evaluation_method = f"{origin}, with outputs as long as their targets"
@@ -85,6 +101,7 @@ class Estimator:
                 "train.seconds": [speeds.basis, speeds.method],
                 "validation.seconds": [EXTRAPOLATED, evaluation_method],
                 "test.seconds": [EXTRAPOLATED, evaluation_method],
+                **fold_basis,
                 "memory.bytes": memory_basis or [EXTRAPOLATED, "from the model's shape"],
                 "disk.bytes": ["counted", "checkpoints and the export"],
             },
@@ -95,6 +112,17 @@ def _scenario(plan: Plan, capacity: DeviceCapacity, chip: Chip | None) -> Scenar
     steps = [plan.step_workload(phase, _SAMPLE_SIZE) for phase in plan.recipe.train]
     memory = plan.memory_estimator.plan_memory(capacity, plan.recipe.hardware)
     return Scenario([tokens for tokens, _ in steps], [flops for _, flops in steps], capacity, memory, chip)
+
+
+def _fold_seconds(plan: Plan, fold_plan: Plan, speeds: Speeds) -> float:
+    """Return the time to train and validate one fold's model, and to predict its held-out rows."""
+    shape = plan.initial_model.config.shape
+    held_out = [item for item in fold_plan.evaluations("test") if item.task in folded_tasks(plan.recipe)]
+    seconds = float(np.dot([phase.steps or 0 for phase in fold_plan.recipe.train], speeds.step_seconds))
+    for rounds, evaluations in ((fold_plan.validations, fold_plan.evaluations("validation")), (1, held_out)):
+        workloads = [evaluation_workload(item, shape, speeds.input_slots) for item in evaluations]
+        seconds += rounds * math.fsum(np.dot(work, speeds.evaluation) for work in workloads)
+    return seconds
 
 
 def _time_and_cost(seconds: float, price_per_hour: float | None) -> Estimate:

@@ -23,6 +23,7 @@ from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.config import Shape
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
 from spanloom.planning.plan import Plan
+from spanloom.recipe.folds import folded_tasks
 from spanloom.reports.stored_runs import open_without_weights
 from spanloom.runs.scores import ScoreFiles
 
@@ -120,9 +121,13 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
 def _main_search(plan: Plan) -> Search:
     """Return the search of the evaluation that decodes the most."""
     shape = plan.initial_model.config.shape
-    if not (shape.decoder_layers and plan.all_evaluations):
+    evaluations = plan.all_evaluations
+    evaluations += [
+        plan.tasks[name].evaluation("train", None, plan.recipe.evaluate.beams) for name in folded_tasks(plan.recipe)
+    ]
+    if not (shape.decoder_layers and evaluations):
         return Search()
-    return search_of(max(plan.all_evaluations, key=lambda item: evaluation_workload(item, shape).decoding_flops))
+    return search_of(max(evaluations, key=lambda item: evaluation_workload(item, shape).decoding_flops))
 
 
 def assume_speeds(shape: Shape, scenario: Scenario, utilization: Utilization, table: dict[str, Chip]) -> Speeds:

@@ -1,4 +1,4 @@
-"""Captures what the checks log, so that the run's report can show it."""
+"""Captures what the checks log, so that the run's report can show it, or hides it where it would be a repeat."""
 
 import logging
 from collections.abc import Iterator
@@ -29,3 +29,15 @@ def capture_logs() -> Iterator[list[dict[str, str]]]:
         for record in sorted(capture.buffer, key=lambda record: record.levelno):
             if logger.isEnabledFor(record.levelno):
                 logger.handle(record)
+
+
+@contextmanager
+def quiet_logs(level: int = logging.ERROR) -> Iterator[None]:
+    """Within the block, drop the log records below `level`."""
+    logger = logging.getLogger("spanloom")
+    old_level = logger.level
+    logger.setLevel(max(level, logger.getEffectiveLevel()))
+    try:
+        yield
+    finally:
+        logger.setLevel(old_level)

@@ -19,6 +19,7 @@ from spanloom.planning.data_checks import check_overlap
 from spanloom.planning.heads import add_heads
 from spanloom.planning.phase_keys import renumber_phase_keys, started_phase_keys
 from spanloom.planning.run_checks import check_corpus_use, check_schedule, required_disk_bytes
+from spanloom.planning.split_sizes import check_split_sizes
 from spanloom.planning.task_data import TaskData
 from spanloom.planning.tuned_flops import training_flops_of
 from spanloom.planning.tuning import with_tuning
@@ -32,6 +33,7 @@ from spanloom.recipe.defaults import (
 )
 from spanloom.recipe.derived import with_derived_marks, without_derived_values
 from spanloom.recipe.document import Keys
+from spanloom.recipe.folds import folded_tasks
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.position import Position
@@ -44,6 +46,7 @@ from spanloom.storage.manifest import combined_hash
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.examples import Example
+from spanloom.tasks.fold_settings import FOLDS
 from spanloom.tasks.loading import PriorReading, load_splits
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split
@@ -184,9 +187,15 @@ class Plan:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """The fingerprint of each split, by its key in the recipe."""
+        """The fingerprint of each split, by its key in the recipe. That of folds covers all of the training files."""
         tasks = self.tasks.values()
-        return {f"tasks.{task.name}.{split}": digest for task in tasks for split, digest in task.fingerprints.items()}
+        splits = {f"tasks.{task.name}.{split}": digest for task in tasks for split, digest in task.fingerprints.items()}
+        train = self._table_train_splits
+        return splits | {f"tasks.{name}.{FOLDS}": train[name].split.content for name in folded_tasks(self.recipe)}
+
+    @property
+    def training_rows(self) -> dict[str, int]:
+        return {name: len(data.split) for name, data in self._table_train_splits.items()}
 
     @property
     def file_fingerprints(self) -> dict[str, str]:
@@ -213,6 +222,8 @@ class Plan:
         for task in self.tasks.values():
             task.check(self.initial_model.tokenizer)
         check_overlap({name: task.splits for name, task in self._tables.items()})
+        for table in self._tables.values():
+            check_split_sizes(table, self.recipe)
         family = architecture_of(self.initial_model.config)
         family = family._replace(defaults=for_tuning(family.defaults, self.initial_model.config.tuning))
         epochs_by_task: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
@@ -271,6 +282,7 @@ def make_plan(
     if config.shape.longest_input is not None and config.shape.longest_input < 2:
         raise SettingError("model", "its config leaves positions for fewer than two tokens.")
     recipe = with_family_defaults(given, config)
+    folded_tasks(recipe)  # Refuse `folds` with nothing to divide, before any data is read.
     splits = _needed_splits(recipe)
     used_tasks = {name: recipe.tasks[name] for name in splits}
     tables = {name: task for name, task in used_tasks.items() if isinstance(task, TaskSettings)}
@@ -348,7 +360,7 @@ def _read_tables(
     trained: list[Split | TrainedRows] = [seen] if seen else []
     trained += [task_rows["train"] for task_rows in rows.values() if "train" in task_rows]
     for name, task_rows in rows.items():
-        for split in task_rows.keys() & tables[name].shares.keys():
+        for split in task_rows.keys() & {*tables[name].shares, *(["test"] if tables[name].fold else [])}:
             task_rows[split] = note_overlap(task_rows[split], trained)
     return rows
 

@@ -107,12 +107,17 @@ def append_columns(
             yield _format_row(table, row, names, added)
 
 
+def escape_formula(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
 def _format_row(table: Table, row: Row, names: Sequence[str], added: Sequence[str | float]) -> str:
     if table.header is None:  # The new members go in before the closing brace of the original JSON.
         assert isinstance(row.original, str)
         return f"{row.original[:-1]}{', ' if row.cells else ''}{json_line(dict(zip(names, added, strict=True)))[1:]}"
     cells = [*row.original, *[""] * len(table.header)][: len(table.header)]
-    return _format_line(table, cells, [f"'{text}" if _FORMULA.match(text) else text for text in map(str, added)])
+    return _format_line(table, cells, [escape_formula(str(value)) for value in added])
 
 
 def _format_line(table: Table, cells: Sequence[str], added: Sequence[str]) -> str:

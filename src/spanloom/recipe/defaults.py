@@ -102,8 +102,11 @@ def with_data_defaults(
         if phases[-1].task in recipe.mixtures:
             raise SettingError("checkpoints.every", "a mixture has no epoch. Give a number of steps.")
         step_interval = epochs_to_steps(phases[-1], 1)
+    keep = recipe.checkpoints.keep
+    if recipe.folds and "last" not in keep.model_fields_set:
+        keep = keep.model_copy(update={"last": 1})
     sections = {
-        "checkpoints": recipe.checkpoints.model_copy(update={"every": time_interval or step_interval}),
+        "checkpoints": recipe.checkpoints.model_copy(update={"every": time_interval or step_interval, "keep": keep}),
         "evaluate": recipe.evaluate.model_copy(update={"every": recipe.evaluate.every or step_interval}),
         "log": recipe.log.model_copy(update={"every": recipe.log.every or (10 if total_steps > 100 else 1)}),
     }

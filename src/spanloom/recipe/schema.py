@@ -17,6 +17,7 @@ from spanloom.runs.settings import CheckpointSettings, DivergenceSettings, LogSe
 from spanloom.settings import INTEGER, Free, Guarded, Key, Natural, Settings, invalid_key
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
+from spanloom.tasks.fold_settings import FoldSettings
 from spanloom.tasks.settings import MixtureSettings, Names, TaskSettings
 from spanloom.training.settings import TrainSettings, inherit_phase_keys
 
@@ -134,6 +135,7 @@ class Recipe(Settings):
     train: Guarded[list[TrainSettings]] = Field(default_factory=lambda: [TrainSettings()], min_length=1)  # the phases
     # For each step, the number of batches to skip after it.
     skips: Annotated[dict[Natural, _SkippedBatches], Key(resume="separate")] = Field(default_factory=dict)
+    folds: Annotated[FoldSettings | None, Key(resume="free", short_for="k")] = None
     divergence: Free[DivergenceSettings] = DivergenceSettings()
     evaluate: Annotated[EvaluateSettings, Key(resume="free", in_evaluation=True)] = EvaluateSettings()
     checkpoints: Free[CheckpointSettings] = CheckpointSettings()
@@ -161,8 +163,12 @@ class Recipe(Settings):
                 raise invalid_key(f"mixtures.{name}", "a task has this name too.")
             if any(isinstance(self.tasks.get(task), CorpusSettings) for task in chain(*mixture.average or ())):
                 raise invalid_key(f"mixtures.{name}.average", "a corpus's loss can't be averaged with scores.")
+        if self.folds and not self.trains:
+            raise invalid_key("folds", "cross-validation trains a model for each fold. Add a `train` section.")
         names_by_stem: dict[str, str] = {}
         for name in self.tasks:
+            if self.folds and getattr(self.tasks[name], "fold", None):
+                raise invalid_key(f"tasks.{name}.fold", "`folds` holds out every fold in turn. Remove one of the two.")
             other = names_by_stem.setdefault(file_stem(name).casefold(), name)
             if other != name:
                 raise invalid_key(f"tasks.{name}", f"its files would have the same names as {other}'s. Rename one.")

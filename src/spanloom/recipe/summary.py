@@ -19,7 +19,11 @@ def summarize(recipe: Recipe) -> list[str]:
     if recipe.checkpoints.every != recipe.evaluate.every:
         unit = " steps" if recipe.checkpoints.steps else ""
         validation += f", with a checkpoint then and every {recipe.checkpoints.every}{unit}"
-    return [*lines, f"evaluate: {validation}"]
+    lines.append(f"evaluate: {validation}")
+    if folds := recipe.folds:
+        repeats = f", {folds.repeats} times over" if folds.repeats > 1 else ""
+        lines.append(f"folds: {folds.k}{repeats}, and then one model on all training rows")
+    return lines
 
 
 def _describe_tuning(tuning: Tuning) -> list[str]:

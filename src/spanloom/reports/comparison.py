@@ -13,15 +13,17 @@ from typing import Any
 from spanloom.errors import InputError, suggest
 from spanloom.reports.formats import write_comparison
 from spanloom.reports.groups import SeedGroup, group_by_experiment
+from spanloom.reports.learning_curves import learning_curves
 from spanloom.reports.stored_runs import ScoreKey, find_runs, is_within
 from spanloom.reports.tables import Comparison
 from spanloom.runs.corrections import corrected_results
 from spanloom.runs.sweeps import VARIANT
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
-from spanloom.tasks.settings import SPLITS
+from spanloom.tasks.fold_settings import FOLDS
 
 Address = str | os.PathLike[str]  # a folder or a URL
+_SPLITS = ("train", "validation", FOLDS, "test")
 
 
 def compare(
@@ -39,8 +41,8 @@ def compare(
     Args:
         runs: The folders or URLs of finished runs, evaluations or sweeps.
         baseline: What to test differences against: a run's name or folder, a sweep, a variant or "KEY=VALUE".
-        best_of: Recipe keys. Of the runs that differ only in these, the best on validation is kept.
-        split: The split to show. Default: for each task, the last of train, validation and test that all runs have.
+        best_of: Recipe keys. Of the runs that differ only in these, the best on folds, or else validation, is kept.
+        split: The split to show. Default: the last of train, validation, folds and test that all runs have.
         metrics: The metrics to show, or "all". Default: each task's first.
         price_per_hour: The price from which to compute costs, in place of the recipes' prices.
         out: A local .html, .md, .csv, .tex or .json file to write, or a folder in which to write all five.
@@ -54,8 +56,8 @@ def compare(
     metrics = [metrics] if isinstance(metrics, str) else metrics
     baseline = os.fspath(baseline) if baseline else None
     addresses = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    if split not in (None, *SPLITS):
-        raise InputError(f"There is no split {split!r}. {suggest(split or '', SPLITS)}")
+    if split not in (None, *_SPLITS):
+        raise InputError(f"There is no split {split!r}. {suggest(split or '', _SPLITS)}")
     if baseline and expand_user(baseline).is_dir():  # A baseline's folder need not be listed among the runs too.
         addresses.append(baseline)
     stored_runs = [replace(run, results=corrected_results(run.folder, run.results)) for run in find_runs(addresses)]
@@ -77,6 +79,7 @@ def compare(
     descriptions = [_describe_group(group, price_per_hour) for group in groups]
     baseline_names = [group.name for group in baselines]
     result = {"runs": descriptions, "scores": rows, "baselines": baseline_names, "choices": choices}
+    result["learning_curves"] = learning_curves(groups, rows)
     if path:
         write_comparison(result, path)
     return result
@@ -131,8 +134,8 @@ def _select_scores(groups: list[SeedGroup], split: str | None, metrics: Collecti
     selected: list[ScoreKey] = []
     for task in dict.fromkeys(key.task for key in all_keys):
         splits_by_group = [{key.split for key in group.score_keys if key.task == task} for group in groups]
-        common_splits = [name for name in SPLITS if all(name in splits for splits in splits_by_group if splits)]
-        for shown_split in [split] if split else common_splits[-1:] or SPLITS:
+        common_splits = [name for name in _SPLITS if all(name in splits for splits in splits_by_group if splits)]
+        for shown_split in [split] if split else common_splits[-1:] or _SPLITS:
             keys = [key for key in all_keys if key.task == task and key.split == shown_split]
             if metrics:
                 selected += [key for key in keys if key.metric in metrics or "all" in metrics]
@@ -186,7 +189,7 @@ def _keep_best(
     winners = []
     choices = []
     for candidates in candidates_by_id.values():
-        keys = _selection_scores(candidates[0]) if len(candidates) > 1 else []
+        keys = _selection_scores(candidates) if len(candidates) > 1 else []
         for group, key in product(candidates, keys):
             if key not in group.score_keys:
                 raise InputError(f"--best-of chooses by validation, but {group.name} has no {key.task}/{key.metric}.")
@@ -197,6 +200,7 @@ def _keep_best(
             criteria = ", ".join(f"{key.task}/{key.metric}" for key in keys)
             scores = {group.name: fmean(group.mean(key) for key in keys) for group in candidates}
             choices.append({"keys": best_of, "chosen": winner.name, "by": criteria, "validation": scores})
+            choices[-1] |= {"split": FOLDS} if keys[0].split == FOLDS else {}
     return winners, choices
 
 
@@ -220,10 +224,15 @@ def _dependent_keys(best_of: list[str], groups: list[SeedGroup]) -> list[str]:
     return [key for key in keys if key.endswith((".steps", ".warmup", ".every"))]
 
 
-def _selection_scores(group: SeedGroup) -> list[ScoreKey]:
-    """Return the validation score by which the run selects its checkpoint, or else each task's first metric."""
+def _selection_scores(candidates: list[SeedGroup]) -> list[ScoreKey]:
+    """Return the score by which the first run selects its checkpoint, or else each task's first metric.
+
+    It is that of the folds if all candidates have them, since they cover more rows than a validation split.
+    """
+    group = candidates[0]
     run = group.runs[0]
-    keys = [key for key in group.score_keys if key.split == "validation"]
+    has_folds = all(any(key.split == FOLDS for key in candidate.score_keys) for candidate in candidates)
+    keys = [key for key in group.score_keys if key.split == (FOLDS if has_folds else "validation")]
     if not keys:
         raise InputError(f"--best-of chooses by validation score, but {group.name} has none.")
     criterion = run.mask_task_seed(run.recipe.get("evaluate.select", ""))

@@ -9,6 +9,7 @@ from typing import Any
 
 from spanloom.errors import InputError, suggest
 from spanloom.reports.charts import Chart, Series, make_chart
+from spanloom.reports.curve_notes import curve_charts
 from spanloom.reports.pages import render_page
 from spanloom.reports.tables import Comparison, comparison_table, to_csv, to_latex, to_markdown
 from spanloom.storage.files import write_lines
@@ -18,7 +19,9 @@ _MAX_CHARTED_METRICS = 12
 
 def _to_html(comparison: Comparison) -> str:
     table = comparison_table(comparison)
-    return render_page("comparison.html", title="Comparison", table=table, charts=_score_charts(comparison))
+    curves = curve_charts(comparison["learning_curves"])[:_MAX_CHARTED_METRICS]
+    charts = _score_charts(comparison)
+    return render_page("comparison.html", title="Comparison", table=table, curves=curves, charts=charts)
 
 
 _FORMATS: dict[str, tuple[str, Callable[[Comparison], str]]] = {  # each format's file suffix and formatter
@@ -58,6 +61,8 @@ def _score_charts(comparison: Comparison) -> list[Chart]:
         "parameters": {run["name"]: run["parameters"] for run in runs},
         "fraction of the data": {run["name"]: _parse_fraction(run["fraction"]) for run in runs},
     }
+    if comparison["learning_curves"]:
+        del x_by_axis["fraction of the data"]
     scores_by_title = defaultdict(list)
     for score in sorted(comparison["scores"], key=lambda score: score["metric"] != "average"):  # Averages come first.
         scores_by_title["{task}: {metric} ({split})".format(**score)].append(score)

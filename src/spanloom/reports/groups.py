@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from statistics import fmean, stdev
 from typing import Any
@@ -13,9 +14,11 @@ from spanloom.errors import InputError
 from spanloom.metrics.bounds import Z_95
 from spanloom.metrics.catalogue import lower_is_better, value_range
 from spanloom.metrics.seeds import Difference, RunScore, compare_runs, mean_over_seeds
+from spanloom.reports.fold_groups import FoldScores, fold_difference, interval_over_seeds, require_same_folds
 from spanloom.reports.resampling import Predictions
 from spanloom.reports.stored_runs import ScoreKey, StoredRun
 from spanloom.runs.scores import ScoreFiles
+from spanloom.tasks.fold_settings import FOLDS
 
 
 @dataclass
@@ -50,7 +53,9 @@ class SeedGroup:
         summary = {"value": first["value"], "low": first["low"], "high": first["high"], "sd": None}
         if len(entries) > 1:
             summary = {"value": self.mean(key), "low": None, "high": None, "sd": stdev(e["value"] for e in entries)}
-            if self._has_intervals(key) and (resampled := self._resample(key)):
+            if self._has_intervals(key) and key.split == FOLDS:
+                summary |= interval_over_seeds(self._fold_scores(key), entries, self._metric_kind(key))
+            elif self._has_intervals(key) and (resampled := self._resample(key)):
                 _, low, high = mean_over_seeds(resampled)
                 # Each run's own interval allows for skew and for errors that did not occur. Add what that adds.
                 margins = np.array([(e["value"] - e["low"], e["high"] - e["value"]) for e in entries])
@@ -71,11 +76,21 @@ class SeedGroup:
         self.require_same_examples(key, baseline, baseline_key)
         if not (self._has_intervals(key) and baseline._has_intervals(baseline_key)):
             return None
+        count_discordant = partial(self._count_discordant, key, baseline, baseline_key)
+        if key.split == FOLDS:
+            return fold_difference(self._fold_scores(key), baseline._fold_scores(baseline_key), count_discordant)
         resampled = self._resample(key)
         baseline_resampled = baseline._resample(baseline_key)
         if not (resampled and baseline_resampled):
             return None
-        split_follows_seed = len(set(self._example_hashes(key))) > 1
+        return compare_runs(resampled, baseline_resampled, count_discordant(), self._split_follows_seed(key))
+
+    def _split_follows_seed(self, key: ScoreKey) -> bool:
+        return len(set(self._example_hashes(key))) > 1
+
+    def _count_discordant(self, key: ScoreKey, baseline: "SeedGroup", baseline_key: ScoreKey) -> int:
+        """Count the groups of examples on which any run's output differs from a baseline run's."""
+        split_follows_seed = self._split_follows_seed(key)
         disagreements = set()
         for (i, run), (j, baseline_run) in product(enumerate(self.runs), enumerate(baseline.runs)):
             # If all seeds share their examples, pairs with either side's first run reveal every disagreement.
@@ -83,10 +98,12 @@ class SeedGroup:
                 part_pairs = zip(_score_parts(run, key), _score_parts(baseline_run, baseline_key), strict=True)
                 for (a, _, _), (b, _, _) in part_pairs:
                     disagreements |= {(a.examples_hash, group) for group in a.disagreeing_groups(b)}
-        return compare_runs(resampled, baseline_resampled, len(disagreements), split_follows_seed)
+        return len(disagreements)
 
     def require_same_examples(self, key: ScoreKey, other: "SeedGroup", other_key: ScoreKey) -> None:
         """Raise unless all runs were scored on the same examples, or the two groups match seed by seed."""
+        if key.split == FOLDS:
+            require_same_folds(self._fold_scores(key), other._fold_scores(other_key), f"{self.name} and {other.name}")
         hashes = self._example_hashes(key)
         other_hashes = other._example_hashes(other_key)
         if len({*hashes, *other_hashes}) > 1 and hashes != other_hashes:
@@ -102,6 +119,10 @@ class SeedGroup:
 
     def _example_hashes(self, key: ScoreKey) -> list[tuple[str, ...]]:
         return [tuple(predictions.examples_hash for predictions, _, _ in _score_parts(run, key)) for run in self.runs]
+
+    def _fold_scores(self, key: ScoreKey) -> list[FoldScores]:
+        terms = ([(part.score, metric, weight) for part, metric, weight in _score_parts(run, key)] for run in self.runs)
+        return list(map(FoldScores.of, terms))
 
     def _metric_kind(self, key: ScoreKey) -> str:
         """Return the name of the built-in metric, which the recipe may have renamed."""

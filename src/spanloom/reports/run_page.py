@@ -5,6 +5,7 @@ from typing import Any
 
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
+from spanloom.reports.label_errors import audit_tasks
 from spanloom.reports.pages import render_page
 from spanloom.reports.samples import sample_predictions
 from spanloom.reports.tables import Table, score_cells, score_notes
@@ -40,6 +41,7 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         training=training_charts(folder.path / "train.jsonl"),
         validation=_validation_charts(scores, selected_step),
         samples=[sample_predictions(score, score_files, _MAX_PREDICTION_ROWS // max(2, len(shown))) for score in shown],
+        audits=audit_tasks(folder, entries),
         checks=record.checks if record else [],
         recipe=folder.recipe.read_text(encoding="utf-8") if folder.recipe.is_file() else "",
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -37,7 +38,8 @@ def sample_predictions(score: Score, files: ScoreFiles, max_rows: int) -> Predic
     if output.is_numeric:
         errors = map(error_of, files.read_predictions(score.task, score.split, score.step))
         tolerance = fmean([error for error in errors if math.isfinite(error)] or [0])
-    for row_number, row in enumerate(files.read_predictions(score.task, score.split, score.step), 1):
+    first_repeat = islice(files.read_predictions(score.task, score.split, score.step), score.examples)  # of any folds
+    for row_number, row in enumerate(first_repeat, 1):
         target = row["target"] or ""
         prediction = row["prediction"]
         is_wrong = bool(target) and not error_of(row) <= (tolerance or 0)  # NaN is wrong too.
@@ -49,7 +51,9 @@ def sample_predictions(score: Score, files: ScoreFiles, max_rows: int) -> Predic
         kept_rows = wrong_rows if is_wrong else correct_rows
         if len(kept_rows) < max_rows:
             texts = [row["input"]["inputs_pretokenized"], target, prediction, " ".join(row.get("explanations", ()))]
-            kept_rows.append({"number": row_number, "is_wrong": is_wrong, "texts": list(map(_truncate, texts))})
+            kept_rows.append(
+                {"number": row.get("row", row_number), "is_wrong": is_wrong, "texts": list(map(_truncate, texts))}
+            )
     wrong_rows = wrong_rows[: max(max_rows // 2, max_rows - len(correct_rows))]
     rows = sorted(wrong_rows + correct_rows[: max_rows - len(wrong_rows)], key=lambda row: row["number"])
     columns, confusion = _confusion_matrix(score, targets, pair_counts)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from spanloom.reports.curve_notes import curve_notes
 from spanloom.units import format_count, format_duration, format_score
 
 Comparison = dict[str, Any]  # what `spanloom compare --json` prints
@@ -106,8 +107,11 @@ def _footnotes(comparison: Comparison) -> list[str]:
         notes.append(f"{run}: most outputs are not valid labels, in {', '.join(dict.fromkeys(tasks))}.")
     for choice in comparison["choices"]:
         candidates = ", ".join(f"{name} {format_score(value)}" for name, value in choice["validation"].items())
-        notes.append(f"{choice['chosen']} is the best on validation, by {choice['by']}: {candidates}.")
-    return list(dict.fromkeys(notes))
+        split = choice.get("split", "validation")
+        notes.append(f"{choice['chosen']} is the best on {split}, by {choice['by']}: {candidates}.")
+    if any(score["split"] == "folds" and score["difference"] for score in comparison["scores"]):
+        notes.append("On folds, a difference is the mean over the folds, and p is from the corrected resampled t-test.")
+    return list(dict.fromkeys(notes + curve_notes(comparison.get("learning_curves", []))))
 
 
 def to_markdown(comparison: Comparison) -> str:

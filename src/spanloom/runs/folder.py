@@ -47,6 +47,7 @@ class RunRecord:
     rewinding: int | None = None  # the target step of a rewind that has started but not finished
     checks: list[dict[str, str]] = field(default_factory=list)  # the findings of the checks before step 1
     flops_per_token: float | None = None  # in training
+    training_rows: dict[str, int] = field(default_factory=dict)  # by task, except for corpora
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # the run's id in Weights & Biases
 
 
@@ -69,6 +70,7 @@ class RunFolder:
         self.scores = path / "eval"
         self.trained_rows = path / "trained"
         self.rewound = path / "rewound"
+        self.folds = path / "folds"
 
     def file_pattern(self) -> re.Pattern[str]:
         """Return a pattern that matches the relative name of any file in the layout above, unless it is hidden."""

@@ -15,7 +15,7 @@ from spanloom.runs.rescoring import METRICS_VERSION, rescored
 from spanloom.storage.files import json_line, read_json, write_json, write_lines
 
 _REPORTED_SETTINGS: tuple[str, ...] = ("input", "input_length", "target_length", "scoring", "beams", "limit")
-_REPORTED_SETTINGS += ("objective", "documents", "noise_density", "mean_span_length")
+_REPORTED_SETTINGS += ("folds", "objective", "documents", "noise_density", "mean_span_length")
 _REPORTED_SETTINGS += ("next_sentence", "whole_word", "masked_lm_prob", "max_predictions", "short_seq_prob")
 _STEP_FILE = re.compile(r".+-(\d{6,})\.jsonl?")
 # The keys that t5x gives each prediction, besides the columns of its row.

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.rows import TableFormat
 from spanloom.starter.model_choice import is_english, suggest_model
@@ -15,11 +16,15 @@ from spanloom.starter.task_choice import TEXT, Choice, Task, choose_task
 from spanloom.starter.task_keys import Keys, task_keys
 from spanloom.storage.files import expand_user
 from spanloom.tasks.columns import Column
+from spanloom.tasks.fold_settings import DEFAULT_FOLDS
+from spanloom.tasks.folds import count_clusters
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.splits import MIN_HELD_OUT_ROWS
 
 _MAX_LISTED_COLUMNS = 24
 _LINE_LENGTH = 110
+_HELD_OUT_SHARE = 0.1
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|yes|no|on|off|y|n)$)[a-z][\w/.-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -42,7 +47,7 @@ def starter_recipe(
     name = _task_name(survey.files[0].path)
     inputs = [text for column in task.inputs for text in _sample_texts(column)]
     keys = _file_keys(survey) | task_keys(survey, task, is_english(inputs))
-    load_splits(name, TaskSettings(**{key: value for key, (value, _) in keys.items()}), progress=progress)
+    splits = load_splits(name, TaskSettings(**{key: value for key, (value, _) in keys.items()}), progress=progress)
     if "://" not in survey.pattern and not expand_user(survey.pattern).is_absolute():
         keys["train"] = os.path.relpath(survey.pattern, folder), ""
 
@@ -61,7 +66,13 @@ def starter_recipe(
     lines.append(
         "train: {epochs: 3, batch_size: 32}" if survey.num_rows > 2000 else "train: {epochs: 10, batch_size: 16}"
     )
-    lines.append("# evaluate: {patience: 3}  # Ends training once three validations bring no better score.")
+    if "validation" in splits:
+        lines.append("# evaluate: {patience: 3}  # Ends training once three validations bring no better score.")
+    else:
+        folds = min(DEFAULT_FOLDS, count_clusters(splits["train"]))
+        if folds < 2:
+            raise InputError(f"{survey.files[0].path} has only one distinct input, which is too few to hold any out.")
+        lines.append(f"folds: {folds}  # The rows are too few for a test split, so each is scored by cross-validation.")
     return StarterRecipe("\n".join(lines) + "\n", columns)
 
 
@@ -74,8 +85,9 @@ def _file_keys(survey: Survey) -> Keys:
     keys: Keys = {"train": (survey.pattern, "")}
     if format_keys := survey.format.model_dump(exclude_defaults=True):
         keys["format"] = format_keys, "The file has no header." if survey.format.columns else ""
-    keys["validation"] = 0.1, "A share of train, or a file. It selects the best checkpoint."
-    keys["test"] = 0.1, "Likewise. Only the selected checkpoint is scored on it."
+    if survey.num_rows * _HELD_OUT_SHARE >= MIN_HELD_OUT_ROWS:
+        keys["validation"] = _HELD_OUT_SHARE, "A share of train, or a file. It selects the best checkpoint."
+        keys["test"] = _HELD_OUT_SHARE, "Likewise. Only the selected checkpoint is scored on it."
     return keys
 
 

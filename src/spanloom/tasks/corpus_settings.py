@@ -4,12 +4,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from spanloom.corpus.folder import Corpus
 from spanloom.settings import Count, Guarded, Natural, Positive, Settings, invalid_key
 from spanloom.storage.copies import local_copy
 from spanloom.storage.stores import is_url
+from spanloom.tasks.fold_settings import DataFraction
 from spanloom.tasks.settings import AFTER_READING, DATA_PATH, Length
 from spanloom.tasks.spans import SpanCorruption
 
@@ -18,7 +19,7 @@ Density = Annotated[float, Field(ge=0.001, le=0.9)]
 
 class _CorpusSettings(Settings):
     corpus: Annotated[str, DATA_PATH]
-    fraction: Guarded[str] = "1"  # the share of the training documents to use, in lowest terms
+    fraction: Annotated[DataFraction, AFTER_READING] = "1"  # the share of the training documents to use
     split_seed: Guarded[Natural] = 0
 
     @model_validator(mode="before")
@@ -29,19 +30,6 @@ class _CorpusSettings(Settings):
         if isinstance(values, dict) and values.get("objective") not in (None, "span_corruption", "masked_lm"):
             raise invalid_key("objective", "write span_corruption for an encoder-decoder, or masked_lm for an encoder.")
         return values
-
-    @field_validator("fraction")
-    @classmethod
-    def _normalize_fraction(cls, text: str) -> str:
-        numerator, _, denominator = text.removesuffix("%").partition("/")
-        try:
-            share = Fraction(str(float(numerator))) / Fraction(str(float(denominator or 1)))
-        except (ValueError, ZeroDivisionError):
-            share = Fraction(0)
-        share /= 100 if text.endswith("%") else 1
-        if not 0 < share <= 1:
-            raise ValueError(f"write a share above 0 and up to 1, as in 1/8, 0.125 or 12.5%; this is {text!r}.")
-        return str(share)
 
     def open(self) -> Corpus:
         folder = local_copy(self.corpus) if is_url(self.corpus) else Path(self.corpus)

@@ -26,8 +26,9 @@ from spanloom.storage.cache import CacheEntry, get_or_build
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.benchmarks.fetching import MissingData, find_or_download
+from spanloom.tasks.folds import split_at_fold, with_fraction, without_related_rows
 from spanloom.tasks.labels import Spelling
-from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, RecordStore, Split, write_store
+from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, Population, RecordStore, Split, write_store
 from spanloom.tasks.records import RecordMaker
 from spanloom.tasks.settings import SPLITS, Files, TaskSettings
 from spanloom.tasks.splits import hold_out
@@ -81,8 +82,36 @@ def load_splits(
     if prior and prior.strips_end_token and settings.format.strip_end_token is None:
         settings = settings.model_copy(update={"format": settings.format.model_copy(update={"strip_end_token": True})})
     available = [split for split in settings.available_splits if split in split_names]
+    if settings.fold:
+        splits = _load_fold(name, settings, "validation" in available, progress, prior)
+    else:
+        splits = _load(name, settings, available, progress, training, prior)
+        if "train" in splits:
+            splits["train"] = with_fraction(splits["train"], settings)
+    return {split: splits[split] for split in available if split in splits}
+
+
+def _load_fold(
+    name: str, settings: TaskSettings, with_validation: bool, progress: Progress, prior: PriorReading | None
+) -> dict[str, Split]:
+    """Return the splits of a task whose test split is a fold. No row that is related to that fold validates."""
+    assert settings.fold is not None
+    splits = _load(name, settings, ["train", "validation"] if with_validation else ["train"], progress, True, prior)
+    with _errors_at_split(name, settings, "fold"):
+        _, splits["train"], splits["test"] = split_at_fold(splits["train"], settings, settings.fold)
+    if with_validation:
+        splits["validation"] = without_related_rows(splits["validation"], splits["test"])
+        if not len(splits["validation"]):
+            raise SettingError(f"tasks.{name}.validation", "all of its rows are in the held-out fold too.")
+    return splits
+
+
+def _load(
+    name: str, settings: TaskSettings, wanted: list[str], progress: Progress, training: bool, prior: PriorReading | None
+) -> dict[str, Split]:
+    """Return the `wanted` splits, and any others that come from the same files."""
     records = {}
-    for split in dict.fromkeys("train" if split in settings.shares else split for split in available):
+    for split in dict.fromkeys("train" if split in settings.shares else split for split in wanted):
         try:
             with _errors_at_split(name, settings, split):
                 source = _find_source(settings, split, progress)
@@ -100,7 +129,7 @@ def load_splits(
             if spellings:  # Few files need this second reading.
                 entry = _read_store(f"{name}, {split}", settings, source, labels_optional, spellings, progress)
             splits |= _select_splits(name, settings, split, records[split]._replace(entry=entry), training)
-    return {split: splits[split] for split in available if split in splits}
+    return splits
 
 
 @cache
@@ -188,6 +217,9 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
             if part == "train":
                 kept = usable[settings.skip or 0 :][: settings.take]
                 dropped["by `skip` or `take`"] = len(usable) - len(kept)
+                is_cut = 0 < len(kept) < len(usable)
+                population = part_rows[(part_rows >= kept[0]) & (part_rows <= kept[-1])] if is_cut else part_rows
+                append_array(folder / "population.i8", population)
             append_array(folder / f"{part}.i8", kept)
         return {"labelled": is_labelled, "dropped": {reason: count for reason, count in dropped.items() if count}}
 
@@ -213,6 +245,7 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
             content,
             source.note,
             any(summary["encodings"]),
+            Population(map_array(folder / "population.i8"), rows) if part == "train" else None,
         )
     return splits
 

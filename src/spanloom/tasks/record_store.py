@@ -72,6 +72,7 @@ class RecordStore:
         self._answers = _Blobs(folder / "answers")
         self._sources = _Blobs(folder / "sources")
         self._paths = paths
+        self._row_numbers = map_array(folder / "row-numbers.i8")
         inputs, rows, groups, labels = (map_array(folder / f"{name}-keys.u8") for name in RecordKeys._fields[:4])
         self.keys = RecordKeys(inputs, rows, groups, labels, map_array(folder / "flags.u1"))
 
@@ -86,6 +87,11 @@ class RecordStore:
             lists = list(answer.references), list(answer.explanations)
             records.append(Record(text, answer.target, *lists, answer.group, cells, location))
         return records
+
+    def origins(self, rows: Ids) -> list[tuple[Path, int]]:
+        """Return each record's file, and the number of its row there. The first row after any header is 1."""
+        paths = [self._paths[marshal.loads(source)[0]] for source in self._sources.read(rows)]
+        return list(zip(paths, self._row_numbers[rows].tolist(), strict=True))
 
     def inputs_and_answers(self, rows: Ids) -> tuple[list[Text], list[Answer]]:
         """Return all of the records that tokenizing needs, in a fraction of the time that `records` takes."""
@@ -123,14 +129,15 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
     path_indices = {path: index for index, path in enumerate(paths)}
     for chunk in _row_chunks(rows):
         summary["read"] += len(chunk)
-        content_hash.update(b"".join(content for _, content in chunk))
+        content_hash.update(b"".join(content for _, content, _ in chunk))
         if maker.has_filter:
             num_rows = len(chunk)
-            chunk = [(row, content) for row, content in chunk if maker.passes_filter(row)]
+            chunk = [item for item in chunk if maker.passes_filter(item[0])]
             summary["filtered"] += num_rows - len(chunk)
-        records = [(row, content, answer) for row, content in chunk for answer in maker.answers(row)]
+        records = [(row, content, number, answer) for row, content, number in chunk for answer in maker.answers(row)]
         if records:
-            record_rows, contents, answers = zip(*records, strict=True)
+            record_rows, contents, numbers, answers = zip(*records, strict=True)
+            append_array(folder / "row-numbers.i8", numbers)
             texts = [maker.input.render(row.fields) for row in record_rows]
             _append_inputs(folder, texts)
             sources = []
@@ -142,7 +149,7 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
             distinct = _append_answers(folder, answers)
             summary["has_labels"] |= any(answer.target not in ("", maker.empty_target) for answer in distinct)
             if not (summary["empty_column"] or all(answer.references for answer in distinct)):
-                unlabelled = next(row for row, _, answer in records if not answer.references)
+                unlabelled = next(row for row, _, _, answer in records if not answer.references)
                 summary["empty_column"] = maker.empty_target_column(unlabelled)
             strings = [*(text.string for text in texts), *(answer.target for answer in distinct)]
             has_character[np.frombuffer("".join(strings).encode("utf-32-le"), "<u4")] = True
@@ -151,18 +158,22 @@ def write_store(folder: Path, rows: Iterable[Row], maker: RecordMaker, paths: li
     return summary | {"characters": characters, "content": content_hash.hexdigest()}
 
 
-def _row_chunks(rows: Iterable[Row]) -> Iterator[list[tuple[Row, bytes]]]:
-    """Yield some rows at a time, each with its content: its cells in sorted order, whatever their columns are."""
+def _row_chunks(rows: Iterable[Row]) -> Iterator[list[tuple[Row, bytes, int]]]:
+    """Yield some rows at a time, each with its content and its number in its file.
+
+    The content is the row's cells in sorted order, whatever their columns are.
+    """
     chunk = []
     size = 0
-    for row in rows:
-        content = "\0".join(sorted(map(str, row.cells.values()))).encode()
-        chunk.append((row, content))
-        size += len(content) + 64
-        if size >= _BYTES_AT_ONCE:
-            yield chunk
-            chunk = []
-            size = 0
+    for _, file_rows in groupby(rows, attrgetter("path")):
+        for number, row in enumerate(file_rows, 1):
+            content = "\0".join(sorted(map(str, row.cells.values()))).encode()
+            chunk.append((row, content, number))
+            size += len(content) + 64
+            if size >= _BYTES_AT_ONCE:
+                yield chunk
+                chunk = []
+                size = 0
     yield chunk
 
 
@@ -203,6 +214,13 @@ def _hashes(contents: Iterable[bytes]) -> list[bytes]:
     return [hashlib.blake2b(content, digest_size=8).digest() for content in contents]
 
 
+class Population(NamedTuple):
+    """The records that a task's folds divide: those of its training rows, before any `fraction` is taken."""
+
+    rows: Ids  # It includes those that can only be scored.
+    trained: Ids
+
+
 @dataclass(frozen=True)
 class Split:
     """The records of a train, validation or test split: a selection from a store, in order."""
@@ -217,6 +235,7 @@ class Split:
     content: str  # a hash of all rows of its files, whatever the task's settings are
     note: str = ""  # a caveat that is shown with every score on this split
     is_legacy_encoding: bool = False  # One of its files was detected not to be UTF-8.
+    population: Population | None = None  # of a train split
 
     def __len__(self) -> int:
         return len(self.rows)

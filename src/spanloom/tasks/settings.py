@@ -37,6 +37,7 @@ from spanloom.settings import (
     invalid_key,
 )
 from spanloom.tasks.benchmarks.catalogue import DATASETS
+from spanloom.tasks.fold_settings import DataFraction, Fold
 from spanloom.tasks.long_inputs import Limits, LongInputs, Windows
 from spanloom.tasks.outputs.base import OutputType, SpanOutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
@@ -175,6 +176,8 @@ class TaskSettings(Prompt):
     where: Annotated[dict[str, Names] | None, VALUES_BY_NAME] = None
     skip: Annotated[Natural | None, AFTER_READING] = None  # applies to the training rows, like `take`
     take: Annotated[Count | None, AFTER_READING] = None
+    fraction: Annotated[DataFraction | None, AFTER_READING] = None  # of the rows that those leave, less the fold
+    fold: Annotated[Fold | None, AFTER_READING] = None  # It is held out of the training rows, and replaces `test`.
     target: Annotated[str, TEMPLATE]
     default_target: Guarded[Annotated[str, Field(min_length=1)] | None] = None  # for a row whose target is empty
     skip_unlabelled: Guarded[bool | None] = None  # None: only if there are `labels`
@@ -274,6 +277,9 @@ class TaskSettings(Prompt):
             raise invalid_key("train", "a task needs a file, as `train`, `validation` or `test`.")
         if self.shares and "train" not in self.available_splits:
             raise invalid_key(next(iter(self.shares)), "a share is taken from `train`, which this task lacks.")
+        for key in ("fraction", "fold"):
+            if getattr(self, key) and "train" not in self.available_splits:
+                raise invalid_key(key, "this is taken from `train`, which this task lacks.")
         if sum(self.shares.values()) >= 1:
             raise invalid_key("test", "the shares for validation and test leave nothing to train on.")
         return self
@@ -288,7 +294,8 @@ class TaskSettings(Prompt):
 
     @property
     def available_splits(self) -> list[str]:
-        return [split for split in SPLITS if getattr(self, split) is not None or split in self.dataset_splits]
+        supplied = {*self.dataset_splits, *(["test"] if self.fold else [])}
+        return [split for split in SPLITS if getattr(self, split) is not None or split in supplied]
 
     @property
     def named_metrics(self) -> dict[str, str]:

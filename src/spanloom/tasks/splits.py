@@ -8,6 +8,7 @@ from spanloom.tasks.examples import Ids, splitmix64
 from spanloom.tasks.record_store import Keys
 
 _MAX_STRATA = 10_000
+MIN_HELD_OUT_ROWS = 100  # On fewer, the 95% interval of an accuracy can be over 20 points wide.
 
 
 def hold_out(inputs: Keys, groups: Keys, labels: Keys, fractions: Mapping[str, float], seed: int) -> dict[str, Ids]:
@@ -16,11 +17,11 @@ def hold_out(inputs: Keys, groups: Keys, labels: Keys, fractions: Mapping[str, f
     `inputs`, `groups` and `labels` hold one hash per row. Related rows form a cluster, which is never divided. Clusters
     are taken in the order of a hash of their text, so the order of the rows does not matter.
     """
-    cluster_of_row = _cluster_rows(inputs, groups)
+    cluster_of_row = cluster_rows(inputs, groups)
     sizes = np.bincount(cluster_of_row)
     hashes = np.full(len(sizes), np.iinfo(np.uint64).max)
     np.minimum.at(hashes, cluster_of_row, splitmix64(inputs + splitmix64(np.array([seed], np.uint64))))
-    cluster_labels = _majority_labels(cluster_of_row, labels)
+    cluster_labels = majority_labels(cluster_of_row, labels)
     order = np.lexsort((hashes, cluster_labels))
     strata = np.split(order, np.flatnonzero(np.diff(cluster_labels[order])) + 1)
     # A stratum's shortfall carries over to the next, so the smallest go first and the largest makes up the difference.
@@ -65,7 +66,7 @@ def _take_greedily(clusters: Ids, sizes: Ids, capacity: float) -> Ids:
     return np.concatenate(taken)
 
 
-def _cluster_rows(inputs: Keys, groups: Keys) -> Ids:
+def cluster_rows(inputs: Keys, groups: Keys) -> Ids:
     """Return each row's cluster. Rows that share an input or a nonzero group, even transitively, are in one cluster."""
     cluster_of_row = np.unique(inputs, return_inverse=True)[1]
     grouped_rows = np.flatnonzero(groups)
@@ -83,7 +84,7 @@ def _cluster_rows(inputs: Keys, groups: Keys) -> Ids:
         cluster_of_row = np.unique(parents, return_inverse=True)[1][cluster_of_row]
 
 
-def _majority_labels(cluster_of_row: Ids, labels: Keys) -> Ids:
+def majority_labels(cluster_of_row: Ids, labels: Keys) -> Ids:
     """Return the index of each cluster's commonest label, or zeros if there are too many labels, as in free text."""
     classes = np.unique(labels)
     best = np.zeros(cluster_of_row.max() + 1, np.int64)

@@ -66,6 +66,7 @@ def resolve(recipe: Recipe, attempt: Attempt) -> ResolvedRun:
     recipe = _merge_skips(recipe, record, step)
     trained_rows = TrainedRows(folder.path) if has_begun else None
     plan = make_plan(recipe, source, record.settings if has_begun else {}, trained_rows, attempt.options.progress)
+    record.training_rows = plan.training_rows
     run = ResolvedRun(plan, record, checkpoint, is_new, has_begun)
     if not has_begun:
         return run
