@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 def audit(run: Address, *, out: Address | None = None) -> dict[str, Any]:
     """Find the training rows that are most likely to be mislabelled. The files that they come from are never changed.
 
-    Returns a dictionary of "columns" and "rows". The rows are dictionaries, worst first. They have `row` (1 is the first
-    data row of its file), `given`, `suggested` and `score`, then the row's own cells, and then the `reason`.
+    Returns a dictionary of "columns" and "rows". The rows are dictionaries, worst first. They have `row` (1 is the
+    first data row of its file), `given`, `suggested` and `score`, then the row's own cells, and then the `reason`.
 
     Args:
         run: The folder or URL of a finished run whose recipe has `folds`.

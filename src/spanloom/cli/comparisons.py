@@ -18,10 +18,10 @@ def compare(
     ] = None,
     best_of: Annotated[
         list[str] | None,
-        Option(metavar="KEY", help="Of runs that differ only in KEY, keep the best on validation or folds."),
+        Option(metavar="KEY", help="Of runs that differ only in KEY, keep the best on folds or validation."),
     ] = None,
     split: Annotated[
-        str | None, Option(metavar="validation|folds|test", help="Default: test, if all runs have it.")
+        str | None, Option(metavar="validation|folds|test", help="Default: the last of these that all runs have.")
     ] = None,
     metric: Annotated[
         list[str] | None,

@@ -21,7 +21,7 @@ def find_label_errors(labels: NDArray[np.int64], probabilities: NDArray[np.float
         for true in np.flatnonzero(counts[given]):
             leads = probabilities[rows, true] - probabilities[rows, given]
             is_error[rows[np.argsort(-leads, kind="stable")[: counts[given, true]]]] = True
-    return is_error & (probabilities[np.arange(len(labels)), labels] < probabilities.max(1))
+    return is_error & (probabilities[np.arange(len(labels)), labels] + _TOLERANCE < probabilities.max(1))
 
 
 def find_outliers(errors: NDArray[np.float64]) -> NDArray[np.bool_]:

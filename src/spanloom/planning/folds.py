@@ -8,7 +8,7 @@ from spanloom.planning.log_capture import quiet_logs
 from spanloom.planning.plan import Plan, make_plan
 from spanloom.progress import Progress
 from spanloom.recipe.folds import fold_recipe
-from spanloom.tasks.fold_settings import Fold
+from spanloom.tasks.fold_settings import FOLDS, Fold
 
 
 def plan_fold(plan: Plan, fold: Fold, progress: Progress) -> Plan:
@@ -21,10 +21,10 @@ def plan_fold(plan: Plan, fold: Fold, progress: Progress) -> Plan:
 
 @contextmanager
 def errors_in_fold(fold: Fold) -> Iterator[None]:
-    """Name the fold in an error. A task's `fold` is not in the user's recipe, so its errors are those of `folds`."""
+    """Name the fold in an error about another key, since that key may be right for the final model."""
     try:
         yield
     except SettingError as error:
-        if error.key.endswith(".fold"):
-            raise SettingError("folds", error.problem) from None
+        if error.key == FOLDS:
+            raise
         raise SettingError(error.key, f"in {fold}: {error.problem}") from None

@@ -1,6 +1,7 @@
 """Expands a recipe with `folds` into one recipe for each fold, as a sweep over its tasks' `fold` would."""
 
 from spanloom.errors import SettingError
+from spanloom.recipe.derived import without_derived_values
 from spanloom.recipe.loading import load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.settings import MAX_COUNT
@@ -45,4 +46,4 @@ def fold_recipe(recipe: Recipe, fold: Fold) -> Recipe:
         has_default_interval = " " not in recipe.derived.get("checkpoints.every", " ")
         if has_default_interval:
             values["checkpoints"]["every"] = _CHECKPOINT_INTERVAL
-    return load_recipe(values)[0]
+    return without_derived_values(load_recipe(values)[0], is_kept=lambda _: False)

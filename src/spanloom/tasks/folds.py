@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spanloom.errors import InputError
+from spanloom.errors import SettingError
 from spanloom.storage.arrays import append_array, map_array
 from spanloom.storage.cache import get_or_build
 from spanloom.tasks.examples import Ids, splitmix64
-from spanloom.tasks.fold_settings import Fold, FoldSettings
+from spanloom.tasks.fold_settings import FOLDS, Fold, FoldSettings
 from spanloom.tasks.record_store import SCORED, Split
 from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.splits import cluster_rows, majority_labels
@@ -48,7 +48,7 @@ def split_at_fold(train: Split, task: TaskSettings, fold: Fold) -> FoldSplits:
     held_out = rows[is_held_out & (train.store.keys.flags[rows] & SCORED > 0)]
     rest = np.setdiff1d(trained, rows[is_held_out], assume_unique=True)
     if not len(rest):
-        raise InputError(f"{fold} leaves no row to train on.")
+        raise SettingError(FOLDS, f"{fold} leaves no row to train on.")
     dropped = train.dropped | {"as the held-out fold": len(trained) - len(rest)}
     rest_split = with_fraction(replace(_with_rows(train, rest), dropped=dropped), task)
     return FoldSplits(fold, rest_split, replace(_with_rows(train, held_out), read=None, dropped={}))
@@ -107,9 +107,10 @@ def _assign_folds(clusters: _Clusters, k: int) -> Ids:
 
     count = len(clusters.labels)
     if count < k:
-        raise InputError(
+        raise SettingError(
+            FOLDS,
             f"{k} folds need as many groups of rows, and the {len(clusters.of_row):,} training rows make {count:,}, "
-            "once duplicates and `group_by` values are kept together."
+            "once duplicates and `group_by` values are kept together.",
         )
     labels = clusters.labels if np.bincount(clusters.labels).max() >= k else np.zeros(count, np.int64)
     folds = np.zeros(count, np.int64)

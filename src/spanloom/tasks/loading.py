@@ -97,8 +97,7 @@ def _load_fold(
     """Return the splits of a task whose test split is a fold. No row that is related to that fold validates."""
     assert settings.fold is not None
     splits = _load(name, settings, ["train", "validation"] if with_validation else ["train"], progress, True, prior)
-    with _errors_at_split(name, settings, "fold"):
-        _, splits["train"], splits["test"] = split_at_fold(splits["train"], settings, settings.fold)
+    _, splits["train"], splits["test"] = split_at_fold(splits["train"], settings, settings.fold)
     if with_validation:
         splits["validation"] = without_related_rows(splits["validation"], splits["test"])
         if not len(splits["validation"]):
