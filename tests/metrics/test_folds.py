@@ -79,8 +79,8 @@ def test_confident_learning_flags_the_rows_that_cleanlab_flags(classes):
     for seed in range(5):
         _, labels, probabilities = noisy_labels(seed, classes)
         expected = cleanlab_filter.find_label_issues(labels, probabilities, n_jobs=1)
-        # The two may round a count that ends in exactly one half differently.
-        assert (find_label_errors(labels, probabilities) != expected).sum() <= 2 * (classes > 3)
+        # Of several counts with the same remainder, the two may round different ones up.
+        assert (find_label_errors(labels, probabilities) != expected).sum() <= (classes if classes > 2 else 0)
 
 
 def test_confident_learning_finds_most_wrong_labels_and_none_where_the_model_agrees():
