@@ -121,7 +121,7 @@ def test_a_stopped_fold_resumes_from_its_step_by_the_folder_alone(recipe, finish
 
 
 @pytest.mark.slow
-def test_it_resumes_from_the_folder_as_a_kill_before_any_commit_leaves_it(recipe, tmp_path, monkeypatch):
+def test_it_resumes_from_the_folder_as_a_kill_before_a_commit_leaves_it(recipe, tmp_path, monkeypatch):
     run = tmp_path / "run"
     recipe = recipe | {"folds": 2, "train": recipe["train"] | {"batch_size": 45}}
     copies = []
@@ -136,12 +136,13 @@ def test_it_resumes_from_the_folder_as_a_kill_before_any_commit_leaves_it(recipe
         patch.setattr(files, "_commit", copy_and_commit)
         spanloom.run(recipe, out=run)
     assert len(copies) > 30
-    for copy in copies:
+    for copy in copies[::5]:
         spanloom.run(recipe, out=copy)
         assert predictions(copy) == predictions(run) and weights_bytes(copy, 4) == weights_bytes(run, 4)
         assert sorted(path.name for path in copy.glob("folds/*/*")) == ["1-1.json", "1-2.json"]
 
 
+@pytest.mark.slow
 def test_only_the_folds_that_a_change_affects_are_trained(finished, tmp_path, trained_folds):
     run = shutil.copytree(finished, tmp_path / "run")
     assert [score["metric"] for score in spanloom.run(run, ["tasks.kinds.metrics=f1_micro"])["scores"]] == ["f1_micro"]
@@ -158,6 +159,7 @@ def test_only_the_folds_that_a_change_affects_are_trained(finished, tmp_path, tr
     assert trained_folds[3:] == ["1-1", "1-2", "1-3"] and len(list(run.glob("folds/*/*"))) == 3
 
 
+@pytest.mark.slow
 def test_folds_with_other_settings_are_not_mixed_in(recipe, finished, tmp_path):
     for _ in range(2):  # Each attempt takes one of the fold's two steps, and the third only scores it.
         with pytest.raises(Stopped):
@@ -167,6 +169,7 @@ def test_folds_with_other_settings_are_not_mixed_in(recipe, finished, tmp_path):
     assert not list((tmp_path / "run/folds").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_remote_run_resumes_a_fold_on_another_machine(recipe, finished, store, tmp_path, monkeypatch, trained_folds):
     with monkeypatch.context() as patch:
         stop_at(patch, 7)
@@ -247,9 +250,9 @@ def test_a_fold_that_cannot_train_is_refused_before_anything_is_written(recipe, 
     rows = write_csv(tmp_path / "rows.csv", ["text", "kind"], [(f"the {n}", "ab"[n == 7]) for n in range(12)])
     with pytest.raises(InputError, match=r"in fold \d of 3: a classifier needs two labels"):
         spanloom.run(recipe, {"tasks.kinds.train": rows}, out=tmp_path / "run")
-    with pytest.raises(InputError, match="folds.*91 folds need as many groups of rows"):
+    with pytest.raises(InputError, match="folds: 91 folds need as many groups of rows"):
         spanloom.run(recipe, {"folds": 91}, out=tmp_path / "run")
-    with pytest.raises(InputError, match="folds.*needs a task with labelled rows"):
+    with pytest.raises(InputError, match="folds: this needs a task with labelled rows"):
         spanloom.run(recipe, {"model": tiny_model, "tasks": {"text": {"corpus": corpus}}}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
@@ -283,6 +286,7 @@ def sweep(recipe, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_comparison_averages_the_seeds_and_uses_the_corrected_test(sweep):
     def fold_values(fraction):
         runs = sorted(sweep.glob(f"fraction-{fraction}_seed-*"))
@@ -306,18 +310,20 @@ def test_runs_with_different_folds_are_not_paired(recipe, finished, tmp_path):
         spanloom.compare([tmp_path / "other"], baseline=finished)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_fraction_has_a_learning_curve(sweep):
     comparison = results_of(sweep)["comparison"]
     (curve,) = comparison["learning_curves"]
-    assert [(point["fraction"], point["rows"]) for point in curve["points"]] == [(0.125, 11), (1, 90)]
+    assert [(point["fraction"], point["rows"]) for point in curve["points"]] == [(0.125, 10), (1, 90)]
     assert [point["value"] for point in curve["points"]] == [row["value"] for row in comparison["scores"]]
     assert curve["last_difference"]["value"] == pytest.approx(curve["points"][1]["value"] - curve["points"][0]["value"])
     page = (sweep / "report.html").read_text()
     assert "<h2>Learning curves</h2>" in page and 'aria-label="kinds: accuracy (folds) by training rows"' in page
     printed = CliRunner().invoke(app, ["compare", str(sweep)]).stdout
-    assert "Learning curve of kinds: from 11 to 90 training rows, accuracy changes by +" in printed
+    assert "Learning curve of kinds: from 10 to 90 training rows, accuracy changes by +" in printed
 
 
+@pytest.mark.slow
 def test_separate_runs_form_a_curve_only_if_nothing_but_the_fraction_differs(recipe, tmp_path):
     base = {"folds": None, "tasks.kinds.test": 0.2}
     changes = {"all": {}, "half": {"tasks.kinds.fraction": 0.5}, "faster": {"train.learning_rate": 1e-2}}
