@@ -7,6 +7,7 @@ from spanloom.diagnostics.scored_split import ScoredSplit
 from spanloom.reports import diagnostics
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
+from spanloom.reports.label_errors import audit_tasks
 from spanloom.reports.pages import render_page
 from spanloom.reports.samples import sample_predictions
 from spanloom.reports.tables import Table, score_cells, score_notes
@@ -46,6 +47,7 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         baselines=diagnostics.baseline_table(results.get("baselines", []) if results else []),
         classes=_class_sections(results.get("classes", []) if results else [], shown, score_files),
         confidence=_confidence_section(results.get("calibration") if results else None),
+        audits=audit_tasks(folder, entries),
         checks=record.checks if record else [],
         recipe=folder.recipe.read_text(encoding="utf-8") if folder.recipe.is_file() else "",
     )
