@@ -9,11 +9,14 @@ import pytest
 import seqeval.metrics
 from scipy.special import softmax
 from sklearn.metrics import precision_recall_fscore_support
+from typer.testing import CliRunner
 
 import spanloom
+from spanloom.cli.app import app
 from spanloom.cli.output import print_results
 from spanloom.diagnostics import baselines
 from spanloom.diagnostics.linear_models import BASELINES, tfidf_features
+from spanloom.errors import InputError
 from spanloom.metrics.calibration import Decisions, expected_calibration_error, fit_temperature
 from spanloom.metrics.label_sets import split_labels
 from tests.helpers import WORDS, json_lines, sentences, write_csv
@@ -170,3 +173,35 @@ def test_with_very_many_classes_the_temperature_is_fitted_to_all_their_probabili
 def test_tfidf_tells_texts_apart_in_any_script(good, bad):
     features = tfidf_features([good, bad, good, bad, ""], [f"{bad}!", f"{good}!"])
     assert BASELINES["label"].linear(["good", "bad", "good", "bad", "none"], *features) == ["bad", "good"]
+
+
+def test_predict_applies_the_temperature_only_when_asked(noisy_run, tiny_bert, tmp_path):
+    run, results = noisy_run
+    (tmp_path / "texts.txt").write_text("the old fox\n")
+    plain = spanloom.load(run).probabilities("the old fox")
+    expected = softmax(np.log(list(plain.values())) / results["calibration"]["temperature"])
+    for model in (run, run / "model", spanloom.export(run, out=tmp_path / "export")):
+        predictor = spanloom.load(model)
+        assert predictor.probabilities("the old fox") == pytest.approx(plain)
+        assert list(predictor.probabilities("the old fox", calibrated=True).values()) == pytest.approx(expected)
+    printed = CliRunner().invoke(app, ["predict", str(run), str(tmp_path / "texts.txt"), "--calibrated"]).stdout
+    assert [float(cell.split("=")[1]) for cell in printed.split("\t")[1:]] == pytest.approx(expected, abs=1e-6)
+    other_step = next(step for step in (30, 60) if step != results["best_step"])
+    with pytest.raises(InputError, match="no temperature"):
+        spanloom.load(run, checkpoint=other_step).probabilities("the old fox", calibrated=True)
+
+
+def test_eval_gives_the_classes_too(noisy_run):
+    run, results = noisy_run
+    assert spanloom.evaluate(run, split="test")["classes"] == rows_of(results, "classes", "test")
+
+
+def test_folds_get_baselines_classes_and_a_temperature_from_their_held_out_rows(tiny_bert, tmp_path):
+    generator = random.Random(0)
+    rows = [(text, generator.choice("ab")) for text, _ in sentences(120)]
+    task = {"train": str(write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)), "input": "{text}"}
+    sections = {"folds": {"k": 2, "repeats": 2}, "train": {"steps": 2}}
+    results = train_task(tiny_bert, task | {"target": "{kind}"}, tmp_path / "run", **sections)
+    (tfidf,) = rows_of(results, "baselines", "folds", name="tfidf")
+    assert tfidf["examples"] == 120 and tfidf["value"] < 65  # It would learn its own rows by heart.
+    assert sum(row["count"] for row in results["classes"]) == 120 and results["calibration"]["fitted_on"] == "folds"

@@ -9,7 +9,7 @@ from spanloom.diagnostics.confidence import calibration_entry
 from spanloom.metrics.calibration import (
     Decisions,
     accuracy_by_coverage,
-    calibrated,
+    apply_temperature,
     expected_calibration_error,
     fit_temperature,
 )
@@ -69,5 +69,5 @@ def test_the_calibration_error_and_the_coverage_follow_their_definitions():
 def test_a_temperature_divides_the_logits():
     logits = np.array([30.0, -2, 1])
     for function, independent in ((softmax, False), (expit, True)):
-        scaled = calibrated(dict(zip("abc", function(logits), strict=True)), 4, independent)
+        scaled = apply_temperature(dict(zip("abc", function(logits), strict=True)), 4, independent)
         assert list(scaled.values()) == pytest.approx(function(logits / 4), abs=1e-6)

@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from spanloom.api.notebook import shown_in_notebooks
 from spanloom.api.scorer import Request, Scorer, TaskSplits
 from spanloom.distributed.job import on_rank_0_only
 from spanloom.errors import InputError, suggest
@@ -47,6 +48,7 @@ from spanloom.tasks.settings import SPLITS, TaskSettings
 log = logging.getLogger(__name__)
 
 
+@shown_in_notebooks
 def evaluate(
     model: ModelName,
     tasks: str | Sequence[str] = (),
@@ -96,7 +98,7 @@ def evaluate(
         follow: Score every checkpoint of a run, and wait for new ones until it ends.
         recipe: The recipe that declares the tasks. By default, that of the model's run.
         out: A folder or URL for the predictions and results. Without it the predictions are not kept.
-        progress: Draws progress bars. By default there are none.
+        progress: Draws progress bars. By default there are none, except in a notebook.
     """
     if split not in SPLITS:
         raise InputError(f"There is no split {split!r}. {suggest(split, SPLITS)}")

@@ -9,6 +9,7 @@ from spanloom.models.tensor_files import SHARD_BYTES
 from spanloom.recipe.document import read_document
 from spanloom.runs.corrections import corrected_results
 from spanloom.runs.folder import require_unused
+from spanloom.runs.temperature import with_run_temperature
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
 from spanloom.sources.model_source import check_vocabulary, find_model
@@ -49,5 +50,7 @@ def export(
     with output_folder(out) as path:
         require_unused(path)
         with fill_folder(path) as folder:
-            Export(weights, source.provenance, scores, recipe, int(shard_gb * 1e9)).write(folder, format)
+            Export(
+                weights, with_run_temperature(source.provenance, source.run), scores, recipe, int(shard_gb * 1e9)
+            ).write(folder, format)
     return str(out) if is_url(out) else path

@@ -1,5 +1,6 @@
 """`load`: open a model for prediction."""
 
+from spanloom.api.notebook import choose_progress
 from spanloom.inference.predictor import Predictor
 from spanloom.progress import SILENT, Progress
 from spanloom.sources.lookup import ModelName
@@ -23,6 +24,6 @@ def load(
         task: The task whose input template and labels to use, for a model that was trained on several.
         long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
         precision: The arithmetic: "fp32" or "bf16". By default fp32, or bf16 on an accelerator that has it.
-        progress: Draws progress bars. By default there are none.
+        progress: Draws progress bars. By default there are none, except in a notebook.
     """
-    return Predictor(find_model(model, checkpoint), task, progress, long_inputs, precision)
+    return Predictor(find_model(model, checkpoint), task, choose_progress(progress), long_inputs, precision)

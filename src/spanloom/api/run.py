@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Mapping
 from functools import partial
 
+from spanloom.api.notebook import shown_in_notebooks
 from spanloom.devices.ranks import ranks_from_launcher
 from spanloom.distributed.job import on_rank_0_only
 from spanloom.errors import InputError
@@ -24,6 +25,7 @@ from spanloom.sweeps.runner import run_sweep
 from spanloom.trainer.options import RunOptions
 
 
+@shown_in_notebooks
 def run(
     recipe: RecipeSource,
     overrides: Overrides = (),
@@ -45,7 +47,7 @@ def run(
         stop_after: A duration such as "23h", after which the run saves a checkpoint and raises `Stopped`.
         parallel: How many members of a sweep run at a time.
         only: Patterns. Only the members of a sweep whose names match one of them are run.
-        progress: Draws progress bars. By default there are none.
+        progress: Draws progress bars. By default there are none, except in a notebook.
     """
     if out is None and not _is_output_folder(recipe):
         raise InputError("Give the run a folder with --out DIR. To resume one, name its folder in place of the recipe.")

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from spanloom.diagnostics.classes import class_entries
+from spanloom.diagnostics.scored_split import ScoredSplit
 from spanloom.distributed.worker_group import WorkerGroup, open_worker_group
 from spanloom.errors import InputError
 from spanloom.evaluation.averages import score_entries
@@ -30,7 +32,7 @@ from spanloom.runs.folder import RunFolder
 from spanloom.runs.position import Position
 from spanloom.runs.results import ResourceUsage, Results, build_results
 from spanloom.runs.scores import Score, ScoreFiles
-from spanloom.runs.thresholds import THRESHOLD, with_run_thresholds
+from spanloom.runs.thresholds import with_run_thresholds
 from spanloom.runs.trained_rows import TrainedRows, note_overlap
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.lookup import ModelName
@@ -72,6 +74,7 @@ class Scorer:
     progress: Progress
     _scores_by_step: dict[int, list[Score]] = field(default_factory=dict)
     _evaluations: list[Evaluation | CorpusEvaluation] = field(default_factory=list)
+    _trained_labels: dict[str, list[str]] = field(default_factory=dict)  # by task
     _parameter_count: int = 0
     _workers: WorkerGroup | None = None  # started only when a score has to be computed
 
@@ -80,6 +83,7 @@ class Scorer:
         if not self._evaluations:
             self._evaluations = [self._prepare(task, split, source) for split, task in self.splits]
         self._parameter_count = parameter_count(source.config)
+        self._trained_labels = {name: task.labels for name, task in source.provenance.tasks.items()}
         step = source.provenance.step
         earlier_scores = self._files.all() if self.request.out is not None else ()
         if any(score.step == step and score.checkpoint != source.fingerprint for score in earlier_scores):
@@ -124,7 +128,10 @@ class Scorer:
             usage = ResourceUsage(seconds, seconds * machine_share())
             devices = self._workers.hardware.group.size if self._workers else 1
         price = self.recipe.hardware.price_per_hour
-        return build_results(step, self._parameter_count, usage, price, entries, Position(), devices)
+        results = build_results(step, self._parameter_count, usage, price, entries, Position(), devices)
+        labelled = [score for score in scores if score.metrics and "objective" not in score.settings]
+        splits = [ScoredSplit(score, self._files, self._trained_labels.get(score.task, ())) for score in labelled]
+        return results | {"classes": [entry for scored in splits for entry in class_entries(scored)]}
 
     @cached_property
     def _files(self) -> ScoreFiles:
@@ -179,16 +186,16 @@ class Scorer:
 def _with_stored_threshold(
     evaluation: Evaluation | CorpusEvaluation, source: ModelSource
 ) -> Evaluation | CorpusEvaluation:
-    """Apply the model's no-answer threshold, unless the task sets one, or the split is one to tune it on."""
+    """Apply the model's tuned thresholds, unless the task sets its own, or the split is one to tune them on."""
     if not isinstance(evaluation, Evaluation) or (evaluation.split == "validation" and evaluation.data.split.labelled):
         return evaluation
     settings = evaluation.task_settings
-    if not settings.output.may_abstain or settings.no_answer_threshold is not None:
+    if not (key := settings.tuned_key):
         return evaluation
     tasks = with_run_thresholds(source.provenance, source.run).tasks
     trained = tasks.get(evaluation.task) or next(iter(tasks.values()), None)
-    threshold = trained.prompt.no_answer_threshold if trained else None
-    return replace(evaluation, task_settings=settings.model_copy(update={THRESHOLD: threshold}))
+    threshold = getattr(trained.prompt, key) if trained else None
+    return replace(evaluation, task_settings=settings.model_copy(update={key: threshold}))
 
 
 def _open_corpus(task: str, settings: CorpusSettings, split: str, source: ModelSource) -> CorpusData:

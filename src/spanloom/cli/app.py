@@ -77,7 +77,21 @@ def run(
 
 
 app.command("eval")(evaluate)
-for command in (predict, export, plan, compare, report, audit, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
+for command in (
+    predict,
+    export,
+    plan,
+    compare,
+    report,
+    audit,
+    tokenizer,
+    corpus,
+    init,
+    tasks,
+    recipes,
+    schema,
+    jobs.submit,
+):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")

@@ -44,6 +44,7 @@ def predict(
     length_penalty: flags.LengthPenalty = None,
     n_best: flags.NBest = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Also print each label's probability.")] = False,
+    calibrated: Annotated[bool, Option("--calibrated", help="Print probabilities that match the accuracy.")] = False,
     label: Annotated[
         list[str] | None, Option(metavar="TEXT", help="A label to choose among, in place of the model's. Repeatable.")
     ] = None,

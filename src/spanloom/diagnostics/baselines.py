@@ -13,14 +13,15 @@ from spanloom.diagnostics.classes import has_classes
 from spanloom.diagnostics.linear_models import BASELINES, MAX_TEXT_CHARACTERS, Baseline, tfidf_features
 from spanloom.diagnostics.scored_split import ScoredSplit
 from spanloom.metrics.catalogue import METRICS, Metric, find_metric, lower_is_better
+from spanloom.metrics.folds import corrected_test
 from spanloom.metrics.intervals import bootstrap_weights, estimate_metric
-from spanloom.metrics.outcomes import Outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.metrics.seeds import RunScore, compare_runs
 from spanloom.runs.rescoring import METRICS_VERSION
 from spanloom.storage.cache import get_or_build
 from spanloom.storage.manifest import combined_hash
 from spanloom.tasks.examples import Ids, random_uint64
+from spanloom.tasks.fold_settings import FOLDS
 from spanloom.tasks.record_store import Split
 
 _VERSION = 1  # Raise it when a baseline's predictions change, since they are cached.
@@ -70,7 +71,7 @@ def _entries(name: str, scored: ScoredSplit, estimates: dict[str, Any], predicte
     entries = [{"name": name} | scored.ids | {"metric": metric} | estimates[metric] | details for metric in metrics]
     first = next(iter(metrics))
     kind = next(kind for metric, kind, _ in scored.score.settings["metrics"] if metric == first)
-    entries[0]["difference"] = _difference(metrics[first], kind, scored.outcomes, predicted.outputs)
+    entries[0]["difference"] = _difference(metrics[first], kind, scored, predicted.outputs)
     return entries
 
 
@@ -147,15 +148,23 @@ def _rows_within_budget(texts: Sequence[str], labels: int) -> int:
     return int(np.searchsorted(np.cumsum(list(map(len, texts))), budget, side="right"))
 
 
-def _difference(metric: Metric, kind: str, outcomes: Outcomes, predictions: list[str]) -> dict[str, Any]:
-    """Return the model's score minus the baseline's, by the paired test of `compare`, and a verdict."""
-    statistics = [metric.statistic(side) for side in (outcomes, replace(outcomes, predictions=predictions))]
-    resamples = bootstrap_weights(outcomes.groups, _RESAMPLES, seed=0)
-    resampled = np.array([[statistic(weights) for statistic in statistics] for weights in resamples]).T
-    all_rows = np.ones(len(predictions))
-    model, baseline = map(RunScore, [statistic(all_rows) for statistic in statistics], resampled)
+def _difference(metric: Metric, kind: str, scored: ScoredSplit, predictions: list[str]) -> dict[str, Any]:
+    """Return the model's score minus the baseline's, by the test that `compare` uses for the split, and a verdict."""
+    outcomes = scored.outcomes
+    model = metric.statistic(outcomes)
+    baseline = metric.statistic(replace(outcomes, predictions=predictions))
     differs = [ours != theirs for ours, theirs in zip(outcomes.predictions, predictions, strict=True)]
-    difference = compare_runs([model], [baseline], len(np.unique(outcomes.groups[differs])), by_seed=False)
+    discordant = len(np.unique(outcomes.groups[differs]))
+    if scored.score.split == FOLDS:
+        numbers = np.array([line["fold"] for line in scored.lines()])
+        folds = [(numbers == number).astype(float) for number in np.unique(numbers)]
+        difference = corrected_test([model(fold) - baseline(fold) for fold in folds], len(folds), lambda: discordant)
+    else:
+        resamples = bootstrap_weights(outcomes.groups, _RESAMPLES, seed=0)
+        resampled = np.array([[model(weights), baseline(weights)] for weights in resamples])
+        all_rows = np.ones(len(predictions))
+        scores = [RunScore(model(all_rows), resampled[:, 0])], [RunScore(baseline(all_rows), resampled[:, 1])]
+        difference = compare_runs(*scores, discordant, by_seed=False)
     is_better = (difference.value < 0) == lower_is_better(kind)
     verdict = "undecided" if difference.low <= 0 <= difference.high else "better" if is_better else "worse"
     return difference._asdict() | {"verdict": verdict}

@@ -1,6 +1,8 @@
 """Fits a temperature to the saved probabilities, and measures it on rows that it was not fitted to."""
 
+import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,27 +15,33 @@ from spanloom.metrics.calibration import (
     fit_temperature,
     reliability,
 )
+from spanloom.runs.scores import MAX_CLASSES_SAVED
 
 MAX_PROBABILITIES = 2_000_000  # of one split
 
 
 def read_decisions(scored: ScoredSplit) -> Decisions | None:
-    """Return None if the predictions lack the probability of some label, as those of generated text do."""
+    """Return None if the predictions have no probabilities, or only those of the likeliest labels."""
     first = next(scored.lines()).get("probabilities")
-    if not first or len(first) < len(scored.labels):
+    if not first or len(first) < MAX_CLASSES_SAVED < len(scored.labels):
         return None
-    columns = {label: index for index, label in enumerate(first)}
+    columns = {label: index for index, label in enumerate(dict.fromkeys([*first, *scored.labels]))}
     # Every nth row of a large split is as good as all of them.
-    stride = -(-scored.score.examples * len(columns) // MAX_PROBABILITIES)
-    lines = [line for index, line in enumerate(scored.lines()) if index % stride == 0]
-    probabilities = np.array([[line["probabilities"][label] for label in columns] for line in lines])
+    stride = math.ceil(scored.score.examples * len(columns) / MAX_PROBABILITIES)
+    lines = list(islice(scored.lines(), 0, None, stride))
+    # A fold's model lacks a label that only the held-out rows have.
+    probabilities = np.array([[line["probabilities"].get(label, 0) for label in columns] for line in lines])
     if scored.output.target_is_list:
         label_sets = [set(scored.output.labels_in(line["target"])) for line in lines]
-        return Decisions.of_flags(probabilities, np.array([[label in row for label in columns] for row in label_sets]))
-    # A row with several right answers counts as right for any of them.
-    predicted = [line["prediction"] in line.get("references", ()) for line in lines]
-    targets = [line["prediction" if is_right else "target"] for line, is_right in zip(lines, predicted, strict=True)]
-    return Decisions.of_classes(probabilities, np.array([columns.get(target, -1) for target in targets]))
+        is_true = np.array([[label in row for label in columns] for row in label_sets])
+        return Decisions.of_flags(probabilities[probabilities > 0], is_true[probabilities > 0])
+    return Decisions.of_classes(probabilities, np.array([columns.get(_best_reference(line), -1) for line in lines]))
+
+
+def _best_reference(line: dict[str, Any]) -> str:
+    """Return the likeliest of a row's right answers, or "" if the model knows none of them."""
+    known = [label for label in line.get("references", [line["target"]]) if label in line["probabilities"]]
+    return str(max(known, key=line["probabilities"].get, default=""))
 
 
 def calibration_entry(fitted: Sequence[Decisions], tested: Sequence[Decisions], split: str) -> dict[str, Any]:

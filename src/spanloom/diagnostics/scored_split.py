@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from spanloom.metrics.outcomes import Outcomes, parse_outcomes
@@ -32,7 +33,9 @@ class ScoredSplit:
         return self.score.settings["labels"] or self.score.settings["classes"] or self.trained_labels
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        return self.files.read_predictions(self.score.task, self.score.split, self.score.step)
+        """Return a line for each row. Of repeated folds, that is the first repeat."""
+        lines = self.files.read_predictions(self.score.task, self.score.split, self.score.step)
+        return islice(lines, self.score.examples)
 
     @cached_property
     def outcomes(self) -> Outcomes:

@@ -20,6 +20,7 @@ from spanloom.tasks.encoder_inputs import encode_as_arrays, encode_for_encoder
 from spanloom.tasks.encodings import WHOLE_TEXT, EncoderInput
 from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, HeadTargets
 from spanloom.tasks.outputs.base import Decoding, Logits, Prediction
+from spanloom.tasks.outputs.labels import threshold_array
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
@@ -70,7 +71,8 @@ class EncoderRunner(BatchRunner):
             raise InputError(f"This model can't predict {prompt.predicts}. {reason}; fine-tune it on the task first.")
         classes = label_classes(classifier, labels)
         columns = torch.tensor(list(classes.values()))
-        decoding = Decoding(list(classes), top, prompt.windows.combine or "mean")
+        thresholds = threshold_array(prompt.label_thresholds, list(classes))
+        decoding = Decoding(list(classes), top, prompt.windows.combine or "mean", thresholds)
         reads_all = prompt.limits.method in ("windows", None)
         words = WordCache(self.tokenizer)
         done = 0

@@ -16,18 +16,22 @@ from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
+from spanloom.evaluation.label_thresholds import tune_label_thresholds
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER, apply_threshold, tune_threshold
 from spanloom.metrics.answers import multilingual_tokenize, squad_tokenize
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.intervals import Estimate, estimate_metric
+from spanloom.metrics.label_sets import split_labels
 from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
-from spanloom.runs.scores import T5X_FEATURES, Score, ScoreFiles
+from spanloom.runs.scores import MAX_CLASSES_SAVED, T5X_FEATURES, Score, ScoreFiles
 from spanloom.runs.thresholds import THRESHOLD
+from spanloom.tasks.encodings import WHOLE_TEXT
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
-from spanloom.tasks.outputs.base import Prediction, most_probable
+from spanloom.tasks.outputs.base import Decoding, Logits, Prediction, most_probable
+from spanloom.tasks.outputs.labels import sigmoid, threshold_array
 from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
 from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
@@ -35,7 +39,6 @@ from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.units import format_score
 
 log = logging.getLogger(__name__)
-_MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
 _LIKELIEST_SAVED = 10
 _MANY_ROWS = 5000  # Scoring more takes long enough to be announced.
 
@@ -52,6 +55,7 @@ class Measurement(NamedTuple):
     metrics: dict[str, Estimate]
     counts: dict[str, float]
     note: str = ""
+    label_thresholds: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,13 @@ class BaseEvaluation(ABC):
     ) -> Score:
         """Score the model whose weights have that hash, and write its predictions and score to `files`."""
         start_time = time.perf_counter()
-        examples, estimates, counts, note = self._measure(runner, step, files, on_progress)
+        examples, estimates, counts, note, thresholds = self._measure(runner, step, files, on_progress)
         seconds = round(time.perf_counter() - start_time, 3)
         metrics = {name: estimate._asdict() for name, estimate in estimates.items()}
         score = Score(
             self.task, self.split, step, weights_hash, self.settings, examples, seconds, counts, metrics, note
         )
+        score = replace(score, label_thresholds=thresholds)
         files.write_score(score)
         files.write_summary(self.task, self.split, self.settings)
         return score
@@ -95,8 +100,8 @@ class Evaluation(BaseEvaluation):
     limit: int | None = None
     beams: int = 1
     classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
-    saves_all_probabilities: bool = False  # even of very many labels
     generation: GenerationOptions = DEFAULT_GENERATION  # Its number of beams is replaced by `beams`.
+    saves_all_probabilities: bool = False  # even of very many labels
 
     @cached_property
     def rows(self) -> Ids:
@@ -134,11 +139,20 @@ class Evaluation(BaseEvaluation):
     def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
         task = self.task_settings
         generated: list[Generated] = []
+        thresholds = None
         if isinstance(runner, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
             classifier = runner.model.config.heads.classifier
-            top = self._probabilities_to_save(self.classes or (classifier.labels if classifier else ()))
-            predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
+            labels = self.classes or (classifier.labels if classifier else ())
+            top = self._probabilities_to_save(labels)
+            if task.label_thresholds == "tuned":
+                classified = runner.classify_each(texts, task, self.classes, on_progress, top=1)
+                logits = np.array([row_logits for _, row_logits, _ in classified])
+                thresholds = self._label_thresholds(logits, labels, step, files)
+                decoding = Decoding(labels, top, thresholds=threshold_array(thresholds, labels))
+                predictions = [task.output.decode(row[None], WHOLE_TEXT, decoding) for row in logits]
+            else:
+                predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
         else:
             assert isinstance(self.data, Seq2SeqSplit)
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
@@ -170,10 +184,21 @@ class Evaluation(BaseEvaluation):
             counts["outputs_not_numbers"] = sum(parse_number(text) is None for text in outcomes.predictions)
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
-        return Measurement(len(predictions), estimates, counts, self.data.split.note)
+        return Measurement(len(predictions), estimates, counts, self.data.split.note, thresholds)
 
     def _probabilities_to_save(self, labels: Sequence[str]) -> int | None:
-        return _LIKELIEST_SAVED if len(labels) > _MAX_CLASSES_SAVED and not self.saves_all_probabilities else None
+        return _LIKELIEST_SAVED if len(labels) > MAX_CLASSES_SAVED and not self.saves_all_probabilities else None
+
+    def _label_thresholds(
+        self, logits: Logits, labels: Sequence[str], step: int, files: ScoreFiles
+    ) -> dict[str, float] | None:
+        """Return the thresholds that are best on the validation split, if that has been scored."""
+        if self.split == "validation" and self.data.split.labelled:
+            targets = [{*split_labels(self.data.split[row].target)} for row in self.rows.tolist()]
+            is_true = np.array([[label in target for label in labels] for target in targets])
+            return tune_label_thresholds(sigmoid(logits), is_true, labels)
+        validation = files.read_score(self.task, "validation", step)
+        return validation.label_thresholds if validation else None
 
     def _threshold(self, predictions: Sequence[Prediction], step: int, files: ScoreFiles) -> float:
         """Return the task's own no-answer threshold, or else the one that is best on the validation split."""

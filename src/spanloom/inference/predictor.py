@@ -6,13 +6,13 @@ from typing import Any, Unpack
 from spanloom.evaluation.generation_options import GenerationKeywords, GenerationOptions
 from spanloom.inference.file_input import FileInput, FileName, open_input
 from spanloom.inference.file_job import FileJob, Predictions
-from spanloom.inference.frames import Frame, as_frame
 from spanloom.inference.output_file import WrittenFile, output_path, write_output
 from spanloom.inference.rows import Input, RowPredictor, RowRequest, parse_inputs
 from spanloom.inference.tally import Tally
 from spanloom.inference.word_checks import warn_of_unsplit_words
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.files import TextFile
+from spanloom.readers.frames import Frame, as_frame
 from spanloom.sources.model_source import ModelSource
 
 
@@ -24,6 +24,7 @@ class FileKeywords(GenerationKeywords, total=False):
     beams: int | None
     probabilities: bool
     labels: Sequence[str] | None
+    calibrated: bool
     entities: bool
 
 
@@ -100,7 +101,12 @@ class Predictor:
         return outputs[0] if isinstance(inputs, str | Mapping) else outputs
 
     def probabilities(
-        self, inputs: Input | Iterable[Input], *, labels: Sequence[str] | None = None, raw: bool = False
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        labels: Sequence[str] | None = None,
+        raw: bool = False,
+        calibrated: bool = False,
     ) -> Any:
         """Return the probability of each label: a dictionary for one input, or a list of them for several.
 
@@ -110,8 +116,9 @@ class Predictor:
             inputs: Each is a dictionary of the input template's fields, or a string if it has only one field.
             labels: The labels to compare. By default, those that the model was trained on.
             raw: Pass each string to the model as it is, without the template.
+            calibrated: Apply the temperature that the model's run fitted, so that a probability matches the accuracy.
         """
-        request = self._rows.request(raw=raw, probabilities=True, labels=labels)
+        request = self._rows.request(raw=raw, probabilities=True, labels=labels, calibrated=calibrated)
         frame = as_frame(inputs)
         outputs, probabilities = self._predict(frame or inputs, request)
         probabilities = probabilities or [{} for _ in outputs]
@@ -130,8 +137,8 @@ class Predictor:
         Args:
             file: Text with one input on each line, a table with a column for each template field, or a CoNLL file.
             encoding: The file's encoding. By default it is detected.
-            options: Those of `predict`; `probabilities`, to also give the probability of each label; and `labels`,
-                to compare those in place of the model's. With `raw`, a table's inputs are its column `input`.
+            options: Those of `predict`; `probabilities`, to also give the probability of each label; and `labels`
+                and `calibrated`, as for `probabilities`. With `raw`, a table's inputs are its column `input`.
         """
         with open_input(file, encoding) as opened:
             chunks = list(self._job(opened, **options).printed())
@@ -183,6 +190,7 @@ class Predictor:
         max_tokens: int | None = None,
         probabilities: bool = False,
         labels: Sequence[str] | None = None,
+        calibrated: bool = False,
         entities: bool = False,
         **generation: Any,
     ) -> FileJob:
@@ -192,9 +200,11 @@ class Predictor:
             entities=entities,
             probabilities=probabilities,
             labels=labels,
+            calibrated=calibrated,
             generation=GenerationOptions(**generation),
         )
-        return FileJob(self._rows, FileInput(file, self._rows, request, raw), request, probabilities or bool(labels))
+        probabilities = probabilities or calibrated or bool(labels)
+        return FileJob(self._rows, FileInput(file, self._rows, request, raw), request, probabilities)
 
     def _predict(self, inputs: Frame | Input | Iterable[Input], request: RowRequest) -> Predictions:
         prompt = request.prompt

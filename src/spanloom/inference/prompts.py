@@ -1,11 +1,13 @@
 """Chooses the input template and the candidate labels for a prediction, from what the model was trained on."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from spanloom.errors import InputError, suggest
 from spanloom.exporters.huggingface import DEFAULT_OUTPUT_TOKENS
 from spanloom.models.architectures import architecture_of
 from spanloom.readers.rows import clean_cell
+from spanloom.runs.temperature import with_run_temperature
 from spanloom.runs.thresholds import with_run_thresholds
 from spanloom.settings import MAX_TOKENS
 from spanloom.sources.model_source import ModelSource
@@ -70,6 +72,11 @@ class PromptChooser:
                 f"--long-inputs can be {' or '.join(methods)} for a model that predicts {prompt.predicts}."
             )
         return prompt.model_copy(update={"long_inputs": LongInputs.model_validate(self._long_inputs)})
+
+    @cached_property
+    def temperature(self) -> float | None:
+        """What calibrates the model's probabilities, if its run has fitted that."""
+        return with_run_temperature(self._source.provenance, self._source.run).temperature
 
     def gives_spans(self, prompt: Prompt) -> bool:
         """Return whether predictions have offsets. An encoder-decoder writes an answer as text."""

@@ -15,6 +15,7 @@ from spanloom.evaluation.no_answer import apply_threshold
 from spanloom.evaluation.scoring import compare_labels, generate_texts
 from spanloom.inference.precisions import find_loader
 from spanloom.inference.prompts import PromptChooser
+from spanloom.metrics.calibration import apply_temperature
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.offsets import CellOffsets
 from spanloom.readers.rows import clean_cell, find_columns, join_words, missing_column_error
@@ -35,6 +36,7 @@ class RowRequest:
     prompt: Prompt
     labels: tuple[str, ...] = ()  # those to compare; without any, an encoder-decoder generates
     generation: GenerationOptions = DEFAULT_GENERATION
+    calibration: float | None = None  # the temperature to apply to the labels' probabilities
 
     def __hash__(self) -> int:
         return hash((str(self.prompt.input), self.prompt.target_length, self.labels, self.generation))
@@ -95,12 +97,18 @@ class RowPredictor:
         entities: bool = False,
         probabilities: bool = False,
         labels: Sequence[str] | None = None,
+        calibrated: bool = False,
         generation: GenerationOptions | None = None,
     ) -> RowRequest:
         """Return the request for the options of `Predictor.predict_file`. Raise InputError if the model can't do it."""
         prompt = self.chooser.prompt(raw, max_tokens, entities)
-        compares = probabilities or labels or self.chooser.compares_labels(prompt)
+        compares = probabilities or labels or calibrated or self.chooser.compares_labels(prompt)
         compared = tuple(self.chooser.labels(labels, prompt)) if compares else ()
+        if calibrated and self.chooser.temperature is None:
+            raise InputError(
+                "The model has no temperature to calibrate with. A run fits one for its selected checkpoint, if it has "
+                "`validation` or `folds` and predicts labels: with an encoder, or with `scoring: likelihood`."
+            )
         generation = generation or DEFAULT_GENERATION
         if self.chooser.generates and not compared:
             if (generation.min_tokens or 0) > (prompt.target_length or 0):
@@ -110,7 +118,7 @@ class RowPredictor:
             name = next(name for name in generation.given() if name not in ("beams", "seed"))
             reason = "labels are being compared" if self.chooser.generates else "this model is an encoder"
             raise InputError(f"{flag(name)} is for generating text, and {reason}.")
-        return RowRequest(prompt, compared)
+        return RowRequest(prompt, compared, calibration=self.chooser.temperature if calibrated else None)
 
     def predict(
         self, rows: Sequence[Fields], request: RowRequest, on_progress: OnProgress | None = None
@@ -136,6 +144,8 @@ class RowPredictor:
                 results = self._classify(runner, texts, originals, request, report)
             else:
                 results = _fill_masks(runner, texts, prompt, report)
+        if request.calibration:
+            results = [_calibrated(result, request.calibration, prompt) for result in results]
         if len(results) == len(rows):
             return results
         by_index = dict(zip(indices, results, strict=True))
@@ -166,6 +176,11 @@ class RowPredictor:
             else RowResult(prediction.output, prediction.probabilities, logits, is_truncated=is_truncated)
             for (prediction, logits, is_truncated), original in zip(classified, originals, strict=True)
         ]
+
+
+def _calibrated(result: RowResult, temperature: float, prompt: Prompt) -> RowResult:
+    probabilities = apply_temperature(result.probabilities or {}, temperature, prompt.output.target_is_list)
+    return result._replace(probabilities=probabilities)
 
 
 def _fill_masks(runner: EncoderRunner, texts: list[Text], prompt: Prompt, report: OnProgress) -> list[RowResult]:

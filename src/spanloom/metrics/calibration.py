@@ -25,7 +25,7 @@ class Decisions(NamedTuple):
 
     @classmethod
     def of_flags(cls, probabilities: Floats, is_true: NDArray[np.bool_]) -> "Decisions":
-        """Both arguments are [rows, labels]."""
+        """Both arguments have an item for each label of each row."""
         logits = _logit(probabilities.ravel())
         return cls(np.stack([np.zeros_like(logits), logits], 1), is_true.ravel().astype(np.int64))
 
@@ -60,7 +60,7 @@ def fit_temperature(parts: Sequence[Decisions]) -> float:
     return float(np.exp(minimize_scalar(log_loss, bounds=np.log(TEMPERATURE_RANGE), method="bounded").x))
 
 
-def calibrated(probabilities: Mapping[str, float], temperature: float, independent: bool) -> dict[str, float]:
+def apply_temperature(probabilities: Mapping[str, float], temperature: float, independent: bool) -> dict[str, float]:
     """Apply a temperature to one row's probabilities. They are `independent` in a multi-label task."""
     values = np.array(list(probabilities.values()))
     if independent:

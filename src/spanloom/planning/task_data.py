@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from spanloom.errors import SettingError
+from spanloom.errors import SettingError, suggest
 from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER
 from spanloom.evaluation.scoring import Evaluation
@@ -58,6 +58,8 @@ class TaskData:
         if settings.long_inputs and settings.long_inputs.method != "cut":
             problem = "this is for encoders. Remove it, and raise `input_length`, which an encoder-decoder allows."
             raise SettingError(f"tasks.{name}.long_inputs", problem)
+        if settings.label_thresholds is not None:
+            raise SettingError(f"tasks.{name}.label_thresholds", "this is for encoders. Remove it.")
         settings = with_tokenizer_lengths(settings, tokenizer)
         encoded = {key: encode_seq2seq_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
@@ -75,6 +77,10 @@ class TaskData:
         if not isinstance(train, EncoderSplit):
             return self
         classes = self.classes or tuple(sorted(train.examples.names))
+        thresholds = self.settings.label_thresholds
+        if isinstance(thresholds, dict) and (unknown := sorted(thresholds.keys() - {*classes})):
+            problem = f"there is no label {unknown[0]!r}. {suggest(unknown[0], classes)}"
+            raise SettingError(f"tasks.{self.name}.label_thresholds", problem)
         splits = {**self.splits, "train": replace(train, examples=train.examples.for_head(head_labels, {*classes}))}
         return replace(self, splits=splits, classes=classes)
 

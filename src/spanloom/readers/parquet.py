@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from spanloom.errors import InputError
 from spanloom.readers.files import TextFile
 from spanloom.readers.json_rows import parse_row
@@ -35,7 +37,7 @@ def _read_rows(file: TextFile, wanted: ColumnSpec) -> Iterator[Row]:
         batches = open_parquet(file).iter_batches(1024, use_threads=False)
         records = (record for batch in batches for record in _widen_floats(batch).to_pylist())
         for number, record in enumerate(records, 1):
-            yield parse_row(file, number, json.dumps(_to_json_value(record), ensure_ascii=False), wanted, "row")
+            yield parse_row(file, number, json.dumps(to_json_value(record), ensure_ascii=False), wanted, "row")
 
 
 @contextmanager
@@ -54,11 +56,14 @@ def _widen_floats(batch: Any) -> Any:
     return batch.from_arrays(columns, batch.schema.names)
 
 
-def _to_json_value(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
+    """Return a cell as JSON can hold it."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, dict):
-        return {key: _to_json_value(child) for key, child in value.items()}
+        return {key: to_json_value(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return [_to_json_value(child) for child in value]
+        return [to_json_value(child) for child in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None  # pandas writes a missing value as NaN.
     if isinstance(value, bytes):

@@ -21,6 +21,7 @@ from spanloom.recipe.document import Document, Keys, copy_values, map_strings, r
 from spanloom.recipe.overrides import Overrides, apply_overrides
 from spanloom.recipe.paths import RelativePath, anchor_paths, explain_lost_input
 from spanloom.recipe.schema import Recipe
+from spanloom.recipe.tables_in_memory import with_tables_as_files
 from spanloom.runs.folder import RunFolder
 from spanloom.settings import Settings
 from spanloom.storage.files import expand_user, read_json
@@ -73,7 +74,7 @@ def read_recipe(source: RecipeSource) -> Document:
     if isinstance(source, Document):
         return copy.deepcopy(source)
     if isinstance(source, Mapping):
-        return Document(anchor_paths(copy_values(dict(source)), (), Path.cwd()))
+        return Document(anchor_paths(copy_values(with_tables_as_files(dict(source))), (), Path.cwd()))
     path = _find_recipe_file(source)
     document = read_document(path)
     return Document(anchor_paths(document.values, (), path.absolute().parent), document.origins)

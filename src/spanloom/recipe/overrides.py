@@ -11,6 +11,7 @@ from spanloom.recipe.derived import unmark_overridden
 from spanloom.recipe.document import MAX_DEPTH, Document, Keys, copy_values, find_strings, join_surrogates, parse_yaml
 from spanloom.recipe.keys import find_key
 from spanloom.recipe.paths import RelativePath, anchor_paths
+from spanloom.recipe.tables_in_memory import with_tables_as_files
 from spanloom.storage.stores import is_url, reject_credentials
 from spanloom.training.settings import inherit_phase_keys
 
@@ -33,7 +34,7 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
 def changes_in(overrides: Overrides) -> list[Change]:
     """Parse `KEY=VALUE` strings, or a mapping from dotted keys to values."""
     if isinstance(overrides, Mapping):
-        values = copy_values(dict(overrides))
+        values = copy_values(with_tables_as_files(dict(overrides)))
         return [Change(tuple(key.split(".")), value, f"the override {key}") for key, value in values.items()]
     return [_parse_override(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
 

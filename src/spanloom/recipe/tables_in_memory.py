@@ -1,12 +1,11 @@
 """Stores the frames and lists of rows in a recipe from Python as files, so that the run can resume without them."""
 
 import hashlib
-import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spanloom.errors import InputError
-from spanloom.readers.frames import frame_records, is_frame
+from spanloom.readers.frames import as_frame
 from spanloom.readers.parquet import to_json_value
 from spanloom.recipe.document import MAX_DEPTH, Keys
 from spanloom.recipe.keys import find_key
@@ -17,18 +16,20 @@ from spanloom.storage.files import json_line, write_lines
 def with_tables_as_files(value: Any, keys: Keys = ()) -> Any:
     """Return `value`, a recipe or overrides, with the path of a file in place of each table."""
     is_rows = isinstance(value, list) and bool(value) and all(isinstance(item, Mapping) for item in value)
-    if is_frame(value) or (is_rows and find_key(keys).path == "data"):
-        return _store(value if is_rows else frame_records(value), ".".join(keys))
+    if frame := as_frame(value):
+        return _store(frame.records(), ".".join(keys))
+    if is_rows and find_key(keys).path == "data":
+        return _store(value, ".".join(keys))
     if len(keys) > MAX_DEPTH:  # The caller refuses it.
         return value
     if isinstance(value, dict):
         return {key: with_tables_as_files(item, (*keys, *str(key).split("."))) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [with_tables_as_files(item, keys) if is_frame(item) else item for item in value]
+        return [with_tables_as_files(item, keys) if as_frame(item) else item for item in value]
     return value
 
 
-def _store(rows: list[Mapping[Any, Any]], key: str) -> str:
+def _store(rows: Sequence[Mapping[Any, Any]], key: str) -> str:
     """Write the rows to a file that is named by their hash. Nothing evicts it, since it can't be built again."""
     if not rows:
         raise InputError(f"{key}: the table has no rows.")

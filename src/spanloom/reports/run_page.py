@@ -19,6 +19,7 @@ from spanloom.units import format_count, format_duration
 
 _MAX_PREDICTION_ROWS = 4000  # for all tasks together
 _MAX_CLASSES = 1000
+_MAX_NOTEBOOK_CLASSES = 20
 
 
 def write_report(folder: RunFolder, path: Path | None = None) -> None:
@@ -52,6 +53,15 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         recipe=folder.recipe.read_text(encoding="utf-8") if folder.recipe.is_file() else "",
     )
     write_lines(path or folder.report, [html])
+
+
+def results_as_html(results: dict[str, Any]) -> str:
+    """Return the tables of results.json as a piece of a page, for a notebook."""
+    tables = {"Scores": _score_table(results["scores"])}
+    for (task, split), classes in diagnostics.of_last_splits(results.get("classes", [])).items():
+        tables[f"Classes: {task}, {split}"] = diagnostics.class_table(classes, _MAX_NOTEBOOK_CLASSES)
+    tables["Baselines"] = diagnostics.baseline_table(results.get("baselines", []))
+    return render_page("results.html", tables=tables)
 
 
 def _overview(record: RunRecord | None, results: dict[str, Any] | None) -> dict[str, str]:

@@ -19,6 +19,7 @@ _REPORTED_SETTINGS += ("folds", "objective", "documents", "noise_density", "mean
 _REPORTED_SETTINGS += ("next_sentence", "whole_word", "masked_lm_prob", "max_predictions", "short_seq_prob")
 _REPORTED_SETTINGS += ("generation",)
 _STEP_FILE = re.compile(r".+-(\d{6,})\.jsonl?")
+MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
 # The keys that t5x gives each prediction, besides the columns of its row.
 T5X_FEATURES = ("inputs", "targets", "inputs_pretokenized", "targets_pretokenized")
 
@@ -38,6 +39,7 @@ class Score:
     metrics: dict[str, dict[str, Any]]  # the fields of each metric's `Estimate`; empty for a split without labels
     note: str  # a reason to doubt the score, or empty
     version: int = METRICS_VERSION  # A score of an earlier version is computed again when it is read.
+    label_thresholds: dict[str, float] | None = None  # those that were tuned, for a multi-label task
 
     def entries(self) -> list[dict[str, Any]]:
         """Return the score's entries for results.json, one for each metric."""
@@ -45,9 +47,10 @@ class Score:
         size = {"examples": self.examples, "seconds": self.seconds} | self.counts
         settings = {key: self.settings[key] for key in _REPORTED_SETTINGS if key in self.settings}
         settings["version"] = self.version
-        note = {"note": self.note} if self.note else {}
+        optional = {"note": self.note, "label_thresholds": self.label_thresholds}
+        extras = {key: value for key, value in optional.items() if value}
         return [
-            ids | {"metric": name} | self.metrics[name] | size | {"settings": {"method": method} | settings} | note
+            ids | {"metric": name} | self.metrics[name] | size | {"settings": {"method": method} | settings} | extras
             for name, _, method in self.settings["metrics"]
         ]
 

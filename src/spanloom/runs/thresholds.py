@@ -1,4 +1,4 @@
-"""Finds the no-answer thresholds that were tuned for a model. They are tuned after its checkpoint is written."""
+"""Finds the thresholds that were tuned for a model, for no answer or for labels. They are not in its checkpoint."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,16 +15,17 @@ def with_thresholds(provenance: Provenance, scores: Iterable[Mapping[str, Any]])
     tasks = dict(provenance.tasks)
     for score in scores:
         is_own = score["split"] == "validation" and score["step"] == provenance.step and score["task"] in tasks
-        if is_own and THRESHOLD in score:
+        if is_own and (thresholds := {key: score[key] for key in (THRESHOLD, "label_thresholds") if key in score}):
             task = tasks[score["task"]]
-            prompt = task.prompt.model_copy(update={THRESHOLD: score[THRESHOLD]})
+            prompt = task.prompt.model_copy(update=thresholds)
             tasks[score["task"]] = task.model_copy(update={"prompt": prompt})
     return provenance.model_copy(update={"tasks": tasks})
 
 
 def with_run_thresholds(provenance: Provenance, run: RunFolder | None) -> Provenance:
     """Like `with_thresholds`, with the scores that the model's run holds."""
-    if run is None or not any(task.prompt.output.may_abstain for task in provenance.tasks.values()):
+    prompts = [task.prompt for task in provenance.tasks.values()]
+    if run is None or not any(prompt.output.may_abstain or prompt.output.target_is_list for prompt in prompts):
         return provenance
     scores = (ScoreFiles(run.path).read_score(task, "validation", provenance.step) for task in provenance.tasks)
     results = run.read_results()

@@ -54,6 +54,8 @@ Names = NonEmptyList[str]
 NamesByKey = Annotated[dict[str, str], Field(min_length=1)]
 Labels = Annotated[list[str] | dict[str, str], Field(min_length=1)]
 ClassWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
+Threshold = Annotated[float, Field(ge=0, le=1)]
+LabelThresholds = Literal["tuned"] | Threshold | dict[str, Threshold]
 Length = Annotated[Count, Field(ge=2, le=MAX_TOKENS)]
 # A file or a glob, a list of them, or the file of each column for aligned text files.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
@@ -67,6 +69,7 @@ SHARE_OR_PATH = Key(path="data", affects_records=False)  # Only a share is guard
 VALUES_BY_NAME = Key(is_mapping=True, keeps_null=True)
 SPLITS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
 WEIGHTS_KEY = Key(affects_records=False, is_mapping=True)
+THRESHOLDS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
 METRICS_KEY = Key(resume="free", path="metric", affects_records=False, is_mapping=True)
 
 
@@ -89,6 +92,7 @@ class Prompt(Settings):
     predicts: Guarded[OutputName | None] = None  # None: any text, which only a model with a decoder can write
     long_inputs: Annotated[LongInputs | None, Key(affects_records=False, short_for="method")] = None
     no_answer_threshold: Annotated[float | None, FREE_AFTER_READING] = None  # None: tuned on the validation split
+    label_thresholds: Annotated[LabelThresholds | None, THRESHOLDS_KEY] = None  # None: 0.5 for every label
 
     @model_serializer(mode="wrap")
     def _without_unset_new_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -113,6 +117,13 @@ class Prompt(Settings):
             raise ValueError(f'it names no column, so every row would be the same. Did you mean "{{{text}}}"?')
         return value
 
+    @field_validator("label_thresholds", mode="before")
+    @classmethod
+    def _check_label_thresholds(cls, value: Any) -> Any:
+        if not isinstance(value, dict) and value not in (None, "tuned") and parse_fraction(value) is None:
+            raise ValueError("write `tuned`, a probability, or one for some labels, as in {spam: 0.3}.")
+        return value
+
     @model_validator(mode="after")
     def _check_input_fields(self) -> Self:
         fields = Template(self.input).fields
@@ -134,7 +145,16 @@ class Prompt(Settings):
             raise invalid_key("long_inputs", f"`combine` is for classes and numbers, not for {self.predicts}.")
         if self.no_answer_threshold is not None and self.predicts and not self.output.may_abstain:
             raise invalid_key("no_answer_threshold", "this is for `predicts: span`.")
+        if self.label_thresholds is not None and not (self.output.has_probabilities and self.output.target_is_list):
+            raise invalid_key("label_thresholds", "this is for `predicts: labels`.")
         return self
+
+    @property
+    def tuned_key(self) -> str | None:
+        """The key whose value is still to be tuned on the validation split, if there is one."""
+        if self.output.may_abstain and self.no_answer_threshold is None:
+            return "no_answer_threshold"
+        return "label_thresholds" if self.label_thresholds == "tuned" else None
 
     @property
     def output(self) -> OutputType:
@@ -285,6 +305,8 @@ class TaskSettings(Prompt):
                     raise invalid_key("splits", f"there is no split {name!r}. {suggest(name, known)}")
         if not self.available_splits:
             raise invalid_key("train", "a task needs a file, as `train`, `validation` or `test`.")
+        if self.label_thresholds == "tuned" and "validation" not in self.available_splits:
+            raise invalid_key("label_thresholds", "they are tuned on `validation`, which this task lacks.")
         if self.shares and "train" not in self.available_splits:
             raise invalid_key(next(iter(self.shares)), "a share is taken from `train`, which this task lacks.")
         for key in ("fraction", "fold"):

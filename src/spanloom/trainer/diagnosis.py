@@ -19,6 +19,8 @@ from spanloom.metrics.calibration import Decisions
 from spanloom.planning.task_data import TaskData
 from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.scores import ScoreFiles
+from spanloom.tasks.fold_settings import FOLDS, FoldSettings
+from spanloom.tasks.folds import fold_splits
 from spanloom.trainer.session import Session
 
 log = logging.getLogger(__name__)
@@ -33,16 +35,15 @@ def diagnose(session: Session, best: Checkpoint) -> dict[str, Any]:
     for name, splits in _scored_splits(session, best).items():
         task = session.plan.tasks[name]
         assert isinstance(task, TaskData)
-        if train := task.splits.get("train"):
-            all_rows = np.arange(sum(scored.score.examples for scored in splits))
-            baselines += baseline_entries(splits, [Fit(train.split, all_rows)])
+        baselines += _baselines(task, splits)
         for scored in splits:
             classes += class_entries(scored)
             if part := _decisions(session, best, scored):
                 decisions[scored.score.split].append(part)
-    fitted = decisions["validation"]
+    fitted_split = FOLDS if decisions[FOLDS] else "validation"  # The folds have more rows.
+    fitted = decisions[fitted_split]
     _warn_of_unpredicted_classes(classes, session)
-    calibration = calibration_entry(fitted, decisions["test"], "validation") if fitted else None
+    calibration = calibration_entry(fitted, decisions["test"], fitted_split) if fitted else None
     return {"baselines": baselines, "classes": classes, "calibration": calibration}
 
 
@@ -51,18 +52,39 @@ def _scored_splits(session: Session, best: Checkpoint) -> dict[str, list[ScoredS
     files = ScoreFiles(session.folder.path)
     labels = {name: task.labels for name, task in session.plan.provenance_at(best.step).tasks.items()}
     by_task = defaultdict(list)
-    for split in ("validation", "test"):
-        for score in session.validator.saved_scores(best, split):
-            if score.metrics and isinstance(session.plan.tasks[score.task], TaskData):
-                by_task[score.task].append(ScoredSplit(score, files, labels.get(score.task, ())))
+    scores = session.validator.saved_scores(best, "validation")
+    if session.plan.recipe.folds:
+        scores += filter(None, (files.read_score(task, FOLDS, best.step) for task in session.plan.tasks))
+    for score in scores + session.validator.saved_scores(best, "test"):
+        if score.metrics and isinstance(session.plan.tasks[score.task], TaskData):
+            by_task[score.task].append(ScoredSplit(score, files, labels.get(score.task, ())))
     return by_task
+
+
+def _baselines(task: TaskData, splits: list[ScoredSplit]) -> list[dict[str, Any]]:
+    """A baseline learns from the model's training rows, and is cross-validated on the model's folds."""
+    if "train" not in task.splits:
+        return []
+    train = task.splits["train"].split
+    entries = []
+    if held_out := [scored for scored in splits if scored.score.split != FOLDS]:
+        entries += baseline_entries(held_out, [Fit(train, np.arange(sum(item.score.examples for item in held_out)))])
+    for scored in splits:
+        if scored.score.split == FOLDS:
+            numbers = np.array([line["fold"] for line in scored.lines()])
+            folds = fold_splits(train, task.settings, FoldSettings(k=scored.score.settings[FOLDS]["k"]))
+            fits = [Fit(fold_train, np.flatnonzero(numbers == fold.number)) for fold, fold_train, _ in folds]
+            entries += baseline_entries([scored], fits)
+    order = [scored.score.split for scored in splits]
+    return sorted(entries, key=lambda entry: order.index(entry["split"]))
 
 
 def _decisions(session: Session, best: Checkpoint, scored: ScoredSplit) -> Decisions | None:
     """Read a split's probabilities. With many labels only the likeliest were saved, so predict a sample again."""
     if "probabilities" not in next(scored.lines()):
         return None
-    if decisions := read_decisions(scored):
+    decisions = read_decisions(scored)
+    if decisions or scored.score.split == FOLDS:  # The folds' models are gone.
         return decisions
     score = scored.score
     evaluation = next(item for item in session.plan.evaluations(score.split) if item.task == score.task)

@@ -12,7 +12,7 @@ import numpy as np
 from spanloom.errors import SpanloomError
 from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.generation import Seq2SeqRunner
-from spanloom.evaluation.scoring import log_score, predict_text
+from spanloom.evaluation.scoring import compare_labels, log_score
 from spanloom.metrics.catalogue import is_custom_metric
 from spanloom.metrics.folds import estimate_over_folds
 from spanloom.planning.plan import Plan
@@ -38,7 +38,7 @@ def fold_files(plan: Plan, folder: RunFolder) -> FoldFiles:
     """Return the files of the folds that have the plan's settings and data. More repeats keep the earlier ones."""
     recipe = plan.recipe
     assert recipe.folds is not None
-    selection = recipe.evaluate.model_dump(include={"beams"})
+    selection = {"beams": recipe.evaluate.beams} | recipe.evaluate.generation.given()
     if recipe.evaluate.select != "last":
         selection = recipe.evaluate.model_dump(exclude={"test_limit"})
     data = {key: digest for key, digest in plan.fingerprints.items() if not key.endswith(".test")}
@@ -62,7 +62,8 @@ def predict_fold(session: Session, best: Checkpoint, final_plan: Plan) -> dict[s
         # A user's metric may be undefined on one fold, so it is computed only once the predictions are pooled.
         metrics = {name: kind for name, kind in task.settings.named_metrics.items() if not is_custom_metric(kind)}
         task = replace(task, settings=task.settings.model_copy(update={"metrics": metrics}))
-        evaluation = task.evaluation("test", None, session.plan.recipe.evaluate.beams)
+        evaluate = session.plan.recipe.evaluate
+        evaluation = task.evaluation("test", None, evaluate.beams, evaluate.generation)
         with session.progress.bar(f"held-out {task.name}", len(evaluation.rows)) as bar:
             on_progress = partial(_advance, session, bar)
             score = evaluation.run(runner, best.step, best.fingerprint, files, on_progress)
@@ -70,7 +71,7 @@ def predict_fold(session: Session, best: Checkpoint, final_plan: Plan) -> dict[s
             if labels := _labels_to_compare(final_task):
                 assert isinstance(runner, Seq2SeqRunner) and isinstance(evaluation.data, Seq2SeqSplit)
                 inputs = [evaluation.data.examples.inputs[row] for row in evaluation.rows.tolist()]
-                predictions, _ = predict_text(runner, inputs, task.settings, labels, 1, on_progress)
+                predictions = compare_labels(runner, inputs, task.settings, labels, on_progress)
                 for line, prediction in zip(lines, predictions, strict=True):
                     line["probabilities"] = prediction.probabilities
         values = {name: estimate["value"] for name, estimate in score.metrics.items()}
@@ -125,7 +126,8 @@ def _pool(plan: Plan, task: TaskData, results: list[dict[str, Any]], best: Check
     assert folds is not None
     splits = list(fold_splits(task.splits["train"].split, task.settings, folds))
     lines = _pooled_lines(splits, results)
-    evaluation = replace(task.evaluation("train", None, plan.recipe.evaluate.beams), split=FOLDS)
+    evaluate = plan.recipe.evaluate
+    evaluation = replace(task.evaluation("train", None, evaluate.beams, evaluate.generation), split=FOLDS)
     settings = evaluation.settings | {FOLDS: folds.model_dump(), "partition": _partition_hash(splits)}
     metrics = {
         name: estimate_over_folds(evaluation.metrics[name], kind, lines, settings)._asdict()

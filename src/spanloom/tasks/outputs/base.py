@@ -50,6 +50,7 @@ class Decoding(NamedTuple):
     labels: Sequence[str]  # the name of each column of the logits
     top: int | None = None  # Keep the probabilities of only this many labels.
     combine: Combine = "mean"
+    thresholds: NDArray[np.float64] | None = None  # [labels], the probability above which each of several is given
 
     def whole_text(self, logits: Logits) -> NDArray[np.float64]:
         """Return a text's logits [classes], from those of its windows."""

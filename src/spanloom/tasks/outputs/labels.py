@@ -14,6 +14,19 @@ from spanloom.tasks.labels import Labels
 from spanloom.tasks.outputs.base import Decoding, Logits, OutputType, Prediction, by_label, render_all
 from spanloom.tasks.template import Template
 
+DEFAULT_THRESHOLD = 0.5
+
+
+def sigmoid(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+def threshold_array(setting: object, labels: Sequence[str]) -> NDArray[np.float64] | None:
+    """Return the threshold of each label, from a task's `label_thresholds`. Those still to be tuned give None."""
+    if isinstance(setting, dict):
+        return np.array([setting.get(label, DEFAULT_THRESHOLD) for label in labels])
+    return np.full(len(labels), setting) if isinstance(setting, float) else None
+
 
 class MultiLabel(OutputType):
     default_metrics = ("f1_micro", "f1_macro")
@@ -42,8 +55,9 @@ class MultiLabel(OutputType):
         return HeadTargets(positions, flags.astype(np.float32)[None])
 
     def decode(self, logits: Logits, encoding: Encoding, decoding: Decoding) -> Prediction:
-        sigmoids = np.exp(-np.logaddexp(0, -decoding.whole_text(logits)))
-        predicted = join_labels(decoding.labels[index] for index in np.flatnonzero(sigmoids > 0.5).tolist())
+        sigmoids = sigmoid(decoding.whole_text(logits))
+        is_given = sigmoids > (DEFAULT_THRESHOLD if decoding.thresholds is None else decoding.thresholds)
+        predicted = join_labels(decoding.labels[index] for index in np.flatnonzero(is_given).tolist())
         return Prediction(predicted, by_label(sigmoids, decoding.labels, decoding.top))
 
     def error(self, references: Sequence[str], prediction: str) -> float:

@@ -36,6 +36,16 @@ class Frame(ABC):
             columns.append(self._values(self._data[self._names[found[0]]]))
         return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
 
+    def records(self) -> list[dict[str, Any]]:
+        """Return all cells of each row of a table."""
+        if self._names is None:
+            raise InputError("A single column can't be trained on. Give a table with the inputs and the targets.")
+        names = list(map(str, self._names))
+        if len(set(names)) < len(names):
+            raise InputError(f"The table has two columns named {max(names, key=names.count)!r}. Rename one.")
+        columns = [self._values(self._data[name]) for name in self._names]
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
     def check_can_add(self, name: str) -> None:
         if name in (self._names or ()):
             raise InputError(f"The table has a column {name!r} already. Rename it, so that both are kept.")
