@@ -132,7 +132,7 @@ def test_python_api_example(run_commands, tiny_model):
     run_commands("spanloom init tickets.csv")
     recipe = Path("recipe.yaml").read_text()
     recipe = re.sub(r"(?m)^model: \S+", f"model: {tiny_model}", recipe)
-    Path("recipe.yaml").write_text(recipe.replace("  tickets:", "  triage:"))
+    Path("recipe.yaml").write_text(recipe.replace("  tickets:", "  triage:\n    test: 0.1"))
     run_commands("spanloom run recipe.yaml train.steps=2 --out runs/b")
     block = code_blocks("commands", "python")[0].replace("size=8000", "size=310").replace(": 50}", ": 4}")
     variables = {}

@@ -76,11 +76,17 @@ def noisy_labels(seed, classes, rows=600):
 @pytest.mark.parametrize("classes", [2, 3, 10])
 def test_confident_learning_flags_the_rows_that_cleanlab_flags(classes):
     cleanlab_filter = pytest.importorskip("cleanlab.filter")
+    cleanlab_count = pytest.importorskip("cleanlab.count")
     for seed in range(5):
         _, labels, probabilities = noisy_labels(seed, classes)
         expected = cleanlab_filter.find_label_issues(labels, probabilities, n_jobs=1)
-        # Of several counts with the same remainder, the two may round different ones up.
-        assert (find_label_errors(labels, probabilities) != expected).sum() <= (classes if classes > 2 else 0)
+        is_flagged = find_label_errors(labels, probabilities)
+        # If several counts of a label have the same remainder, the two may round different ones up.
+        joint = cleanlab_count.compute_confident_joint(labels, probabilities, calibrate=False)
+        remainders = joint * np.bincount(labels)[:, None] % joint.sum(1, keepdims=True)
+        is_exact = np.array([len({*row[row > 0]}) == np.count_nonzero(row) for row in remainders])[labels]
+        assert (is_flagged == expected)[is_exact].all() and (is_exact.any() or classes > 3)
+        assert (is_flagged & expected).sum() > 0.85 * max(is_flagged.sum(), expected.sum())
 
 
 def test_confident_learning_finds_most_wrong_labels_and_none_where_the_model_agrees():

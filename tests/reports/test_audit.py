@@ -20,6 +20,7 @@ CLEAN = [(f"{a} {word} {b}", kind) for a in FILLER[:8] for b in FILLER[4:] for w
 FLIPPED = {7: "fruit", 50: "tool", 120: "animal", 151: "tool"}  # by row
 FORMULA = '=HYPERLINK("x")\x1b[31m'
 TRAIN = {"steps": 50, "batch_size": 16, "learning_rate": 3e-3}
+QUICK = {"checkpoints.every": 50, "hardware.precision": "fp32"}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def run(tmp_path_factory, tiny_bert):
     rows += [(f"{CLEAN[0][0].upper()} ", "tool", "two\nlines"), (MARKUP, "tool", ARABIC), (MARKUP, "fruit", "-1")]
     task = {"train": write_csv(folder / "rows.csv", ["text", "kind", "score"], rows), "input": "{text}"}
     recipe = {"model": tiny_bert, "tasks": {"kinds": task | {"target": "{kind}"}}, "train": TRAIN}
-    spanloom.run(recipe | {"folds": {"k": 3, "repeats": 2}}, out=folder / "run")
+    spanloom.run(recipe | {"folds": {"k": 3, "repeats": 2}}, QUICK, out=folder / "run")
     return folder / "run"
 
 
@@ -115,6 +116,7 @@ def test_a_run_that_cannot_be_audited_is_told_what_it_needs(run, tmp_path):
         spanloom.audit(copy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("predicts", "targets", "wrong"),
     [("labels", ("pet, wild", "food", "-"), "food, pet, wild"), ("number", ("1", "2", "3"), "9")],
@@ -123,7 +125,7 @@ def test_a_wrong_set_of_labels_or_number_comes_first(tiny_bert, tmp_path, predic
     rows = [(text, wrong if number == 7 else targets[(number - 1) % 3]) for number, (text, _) in enumerate(CLEAN, 1)]
     task = {"train": write_csv(tmp_path / "rows.csv", ["text", "y"], rows), "input": "{text}", "target": "{y}"}
     recipe = {"model": tiny_bert, "tasks": {"task": task | {"predicts": predicts}}, "train": TRAIN, "folds": 2}
-    spanloom.run(recipe, {"checkpoints.every": 50}, out=tmp_path / "run")
+    spanloom.run(recipe, QUICK, out=tmp_path / "run")
     first = spanloom.audit(tmp_path / "run")["rows"][0]
     assert (first["row"], first["given"]) == (7, wrong)
     assert first["suggested"] == targets[0] if predicts == "labels" else abs(float(first["suggested"]) - 1) < 0.5

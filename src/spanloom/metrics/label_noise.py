@@ -21,7 +21,8 @@ def find_label_errors(labels: NDArray[np.int64], probabilities: NDArray[np.float
         for true in np.flatnonzero(counts[given]):
             leads = probabilities[rows, true] - probabilities[rows, given]
             is_error[rows[np.argsort(-leads, kind="stable")[: counts[given, true]]]] = True
-    return is_error & (probabilities[np.arange(len(labels)), labels] + _TOLERANCE < probabilities.max(1))
+    is_error &= probabilities[np.arange(len(labels)), labels] + _TOLERANCE < probabilities.max(1)
+    return is_error
 
 
 def find_outliers(errors: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -45,7 +46,7 @@ def _estimate_confusions(labels: NDArray[np.int64], probabilities: NDArray[np.fl
 
     # Scale each row of the confident joint to its class's size, and round by the largest remainders.
     scaled = joint * (sizes / joint.sum(1))[:, None]
-    counts = np.floor(scaled).astype(np.int64)
+    counts: NDArray[np.int64] = np.floor(scaled).astype(np.int64)
     remainder_ranks = np.argsort(np.argsort(counts - scaled, axis=1, kind="stable"), axis=1)
     counts += remainder_ranks < (sizes - counts.sum(1))[:, None]
     np.fill_diagonal(counts, 0)

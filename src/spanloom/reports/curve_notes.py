@@ -47,6 +47,10 @@ def _note(curve: Curve) -> str:
         verdict = "These runs can't tell whether more data would help."
     elif (difference["value"] < 0) == curve["lower_is_better"]:
         verdict = "It is still improving, so more data should help."
+        if largest["steps"] > smaller["steps"]:
+            verdict += (
+                f" Part of that may be from training longer: {largest['steps']:,} steps against {smaller['steps']:,}."
+            )
     else:
         verdict = "It got worse, so check the added rows and the length of training."
     subject = ", ".join(filter(None, [curve["task"], curve["name"]]))

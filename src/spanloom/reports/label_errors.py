@@ -119,7 +119,7 @@ def _judge_label_sets(flags: NDArray[np.bool_], probabilities: NDArray[np.float6
     for column, present in enumerate(probabilities.T):
         is_error[:, column] = find_label_errors(flags[:, column].astype(np.int64), np.stack([1 - present, present], 1))
     suggestions = [join_labels(names[column] for column in np.flatnonzero(row).tolist()) for row in flags ^ is_error]
-    return _Verdicts(is_error.any(1), np.abs(flags - probabilities).max(1), suggestions)
+    return _Verdicts(np.asarray(is_error.any(1)), np.abs(flags - probabilities).max(1), suggestions)
 
 
 def _judge_numbers(lines: list[Line], targets: list[str]) -> _Verdicts:
@@ -133,7 +133,7 @@ def _conflicting_duplicates(rows: list[Line]) -> dict[int, list[Line]]:
     indices_by_text = defaultdict(list)
     for index, row in enumerate(rows):
         indices_by_text[" ".join(row["input"]["inputs_pretokenized"].casefold().split())].append(index)
-    conflicts = {}
+    conflicts: dict[int, list[Line]] = {}
     for indices in indices_by_text.values():
         copies = [rows[index] for index in indices]
         if len({copy["target"] for copy in copies}) > 1:

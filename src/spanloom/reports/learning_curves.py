@@ -31,6 +31,7 @@ def learning_curves(groups: list[SeedGroup], scores: list[dict[str, Any]]) -> li
 def _curve(key: ScoreKey, members: list[tuple[SeedGroup, dict[str, Any]]]) -> Curve:
     points = [
         {"run": group.name, "fraction": float(_fraction(group)), "rows": _training_rows(group, key)}
+        | {"steps": group.runs[0].results["train"]["steps"]}
         | {name: score[name] for name in ("value", "low", "high")}
         for group, score in members
     ]

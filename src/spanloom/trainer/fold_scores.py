@@ -129,7 +129,7 @@ def _pool(plan: Plan, task: TaskData, results: list[dict[str, Any]], best: Check
     settings = evaluation.settings | {FOLDS: folds.model_dump(), "partition": _partition_hash(splits)}
     metrics = {
         name: estimate_over_folds(evaluation.metrics[name], kind, lines, settings)._asdict()
-        for name, kind, _ in settings["metrics"]
+        for name, kind, _ in evaluation.settings["metrics"]
     }
     totals: Counter[str] = Counter()
     for result in results:
