@@ -1,6 +1,6 @@
 """Measures the peak memory of `spanloom predict` on files of several sizes. It prints a Markdown table.
 
-python benchmarks/predict_memory.py --rows 100000 10000000 --cases txt stdin csv:parquet
+python -m benchmarks.predict_memory --rows 100000 10000000 --cases txt stdin csv:parquet
 """
 
 import argparse
@@ -16,9 +16,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-MODEL = "philschmid/tiny-bert-sst2-distilled"  # two layers of width 128
 INPUTS = ("txt", "stdin", "csv", "tsv", "jsonl", "parquet", "conll")
-WORDS = ["the", "film", "was", "a", "very", "good", "dull", "long", "story", "not", "funny", "and", "warm", "plot"]
+WORDS = ["the", "a", "very", "old", "new", "quick", "small", "big", "fox", "pear", "saw", "here"]
 
 
 def texts(count: int) -> Iterator[str]:
@@ -51,14 +50,27 @@ def write_input(path: Path, count: int) -> None:
             file.write(text + "\n")
 
 
-def measure(model: str, case: str, count: int) -> tuple[float, float]:
+def train_tiny_model(folder: Path, task: str) -> str:
+    from tests.helpers import write_tiny_bert
+    from tests.sample_runs import train_task, write_tasks
+
+    train_task(write_tiny_bert(folder / "base"), write_tasks(folder)[task], folder / "run")
+    return str(folder / "run")
+
+
+def measure(model: str | None, case: str, count: int) -> tuple[float, float]:
     """Return the command's peak resident memory in MB, and its seconds."""
     kind, _, output = case.partition(":")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"input.{kind}")
         with ProcessPoolExecutor(1) as pool:  # A child's peak starts from that of its parent, which must stay small.
             pool.submit(write_input, path, count).result()
-        command = [sys.executable, "-m", "spanloom", "predict", model, "--raw", "-" if kind == "stdin" else str(path)]
+            model = (
+                model or pool.submit(train_tiny_model, Path(folder), "tags" if kind == "conll" else "label").result()
+            )
+        command = [sys.executable, "-m", "spanloom", "predict", model, "-" if kind == "stdin" else str(path)]
+        if kind != "conll":
+            command.append("--raw")
         if output:
             command += ["--json"] if output == "json" else ["--out", f"{folder}/output.{output}"]
         start_time = time.perf_counter()
@@ -73,7 +85,7 @@ def measure(model: str, case: str, count: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="For conll, name a tagger.")
+    parser.add_argument("--model", help="By default the tests' tiny BERT is trained, so that rows go quickly.")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument(
         "--cases",

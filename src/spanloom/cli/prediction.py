@@ -75,7 +75,8 @@ def predict(
         "precision": precision,
     }
     predictor = spanloom.load(model, progress=progress, **loading)
-    options = api_keywords(context, "model", "file", "out", "overwrite", "label", *loading) | {"labels": label}
+    options = api_keywords(context, "model", "file", "out", "overwrite", "label", *loading)
+    options["labels"] = label
     with ExitStack() as stack:
         source: Path | TextFile = path or stack.enter_context(
             open_pipe(sys.stdin.fileno(), Path("standard input"), encoding, whole=out is not None)

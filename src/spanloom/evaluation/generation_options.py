@@ -97,7 +97,8 @@ class GenerationOptions:
         for name, allowed in _RANGES.items():
             if (value := getattr(self, name)) is None:
                 continue
-            if isinstance(value, bool) or not isinstance(value, Integral if allowed.is_integer else Real):
+            kind: type = Integral if allowed.is_integer else Real
+            if isinstance(value, bool) or not issubclass(type(value), kind):
                 raise InputError(f"{flag(name)} must be a {'whole ' * allowed.is_integer}number, and is {value!r}.")
             if not allowed.contains(value):
                 raise InputError(f"{flag(name)} must be {allowed.description}.")

@@ -212,7 +212,7 @@ def _parse_int(digits: str) -> int | str:
 
 def _arrow_type(types: set[type]) -> str:
     present = types - {type(None)}
-    fitting = {"bool": {bool}, "int64": {int, _LongInteger}, "double": {int, float}}
+    fitting: dict[str, set[type]] = {"bool": {bool}, "int64": {int, _LongInteger}, "double": {int, float}}
     return next((name for name, allowed in fitting.items() if present and present <= allowed), "string")
 
 
