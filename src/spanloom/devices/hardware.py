@@ -166,6 +166,12 @@ def return_large_blocks() -> None:
         mallopt(-3, 8 * 2**20)  # M_MMAP_THRESHOLD
 
 
+def return_free_memory() -> None:
+    """Have glibc return the gaps in its heap to the system. Over a long stream of batches they slowly add up."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _tune_cpu_memory() -> None:
     # Stop glibc from returning large blocks to the system, since they would be faulted in again on every step.
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from spanloom.devices.hardware import return_free_memory
 from spanloom.errors import InputError
 from spanloom.inference.chunks import ChunkLimits, chunks_as_they_come, full_chunks
 from spanloom.inference.file_input import FileInput
@@ -94,6 +95,8 @@ class FileJob:
                     self.tally.check_masks()
                 self._report(bar, rows, len(rows))
                 yield rows, results
+                if self.tally.counts["rows"] % limits.rows < len(rows):  # not after each line of a pipe
+                    return_free_memory()
         self._check_is_readable()
         self.tally.warn()
 
