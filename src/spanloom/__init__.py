@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from spanloom.api.prepare import build_corpus, train_tokenizer
     from spanloom.api.run import run
     from spanloom.launch.submission import submit
+    from spanloom.serving.server import serve
 
 __all__ = [
     "InputError",
@@ -33,6 +34,7 @@ __all__ = [
     "plan",
     "report",
     "run",
+    "serve",
     "submit",
     "train_tokenizer",
 ]
@@ -41,6 +43,7 @@ __all__ = [
 _MODULES = {
     "build_corpus": "api.prepare",
     "report": "api.compare",
+    "serve": "serving.server",
     "submit": "launch.submission",
     "train_tokenizer": "api.prepare",
 }

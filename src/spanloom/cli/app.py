@@ -19,6 +19,7 @@ from spanloom.cli.exports import export
 from spanloom.cli.options import AsJson, Only, Overrides
 from spanloom.cli.output import print_results
 from spanloom.cli.prediction import predict
+from spanloom.cli.server import serve
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import exit_with_parent
@@ -76,7 +77,7 @@ def run(
 
 
 app.command("eval")(evaluate)
-for command in (predict, export, plan, compare, report, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
+for command in (predict, serve, export, plan, compare, report, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")
