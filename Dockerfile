@@ -1,4 +1,4 @@
-# The image that `spanloom submit` runs on Kubernetes: docker build --tag REGISTRY/spanloom:TAG .
+# The image for `spanloom submit` on Kubernetes, and for `spanloom serve`: docker build --tag REGISTRY/spanloom:TAG .
 FROM python:3.12-slim
 
 # torch's wheel brings CUDA, and the node its driver. Compiling needs a C++ compiler, and archives may need rclone.
@@ -12,6 +12,6 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
 
 COPY pyproject.toml README.md LICENSE /opt/spanloom/
 COPY src /opt/spanloom/src
-RUN pip install --no-cache-dir "/opt/spanloom[gcs,http,s3,wandb]"
+RUN pip install --no-cache-dir "/opt/spanloom[gcs,http,s3,serve,wandb]"
 
 CMD ["spanloom", "--help"]

@@ -61,7 +61,7 @@ class _Routes:
 
     async def info(self, request: Request) -> Response:
         self._check_key(request)
-        return JSONResponse(tei.info(self._model) | {"pipelines": inference_api.pipelines(self._model)})
+        return JSONResponse(tei.info(self._model) | {"pipelines": list(inference_api.pipelines(self._model))})
 
     async def metrics(self, request: Request) -> Response:
         self._check_key(request)
@@ -164,5 +164,5 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail}. The routes are POST /, /predict and /pipeline/NAME, and GET /, /health, /info, /metrics."
+    message = f"{error.detail}. The routes are POST /, /predict, /pipeline/NAME and GET /, /health, /info, /metrics."
     return JSONResponse({"error": message, "error_type": "route"}, error.status_code, error.headers)

@@ -14,8 +14,9 @@ Row = Mapping[str, str]
 # Returns a result for each row. It calls its last argument now and then, which raises if nobody waits any more.
 Predict = Callable[[list[Row], Any, Callable[[], None]], Sequence[Any]]
 
-_BATCH_ROWS = 256
-_BATCH_CHARACTERS = 65_536  # about 16,000 tokens
+BATCH_ROWS = 256
+BATCH_TOKENS = 16_384
+_BATCH_CHARACTERS = 4 * BATCH_TOKENS  # Requests are joined before they are tokenized.
 # The clients of a batch tend to send their next requests as soon as they have their answers. Waiting for them gives
 # one large batch where there would be two small ones. The wait is at most this share of the last batch's time.
 _GATHER_SHARE = 0.25
@@ -125,7 +126,7 @@ class Batcher:
 
     def _deliver(self, jobs: list[_Job], outcomes: Sequence[Answer | Exception]) -> None:
         with self._changed:
-            self._expected = min(len(self._waiting) + len(jobs), _BATCH_ROWS)
+            self._expected = min(len(self._waiting) + len(jobs), BATCH_ROWS)
         with suppress(RuntimeError):  # The loop has closed, after the last client hung up.
             jobs[0].future.get_loop().call_soon_threadsafe(_resolve, jobs, outcomes)
 
@@ -139,7 +140,7 @@ def _joinable(waiting: list[_Job]) -> list[_Job]:
         if job.settings == waiting[0].settings:
             rows += len(job.rows)
             characters += sum(len(cell) for row in job.rows for cell in row.values())
-            if jobs and (rows > _BATCH_ROWS or characters > _BATCH_CHARACTERS):
+            if jobs and (rows > BATCH_ROWS or characters > _BATCH_CHARACTERS):
                 break
             jobs.append(job)
     return jobs

@@ -61,7 +61,9 @@ def serve(
         from spanloom.sources.model_source import find_model
 
         source = find_model(model, checkpoint)
-        served = ServedModel(str(model), source, limits, task=task, raw=raw, long_inputs=long_inputs, precision=precision)
+        served = ServedModel(
+            str(model), source, limits, task=task, raw=raw, long_inputs=long_inputs, precision=precision
+        )
         served.warm_up()
         address, port, *_ = listener.getsockname()
         if api_key is None and not ipaddress.ip_address(address).is_loopback:

@@ -1,0 +1,1 @@
+"""The tasks of the Inference API, which `transformers` calls pipelines: their parameters and their replies."""
