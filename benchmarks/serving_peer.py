@@ -34,10 +34,11 @@ class PeerModel(ServedModel):
         rows = self.rows(load_texts(self.generates)[-CLIENTS:])
         self.predict(rows[:2], self.request(), lambda: None)
         seconds = {}
-        for self.batch_size in BATCH_SIZES[1:] if self.generates else BATCH_SIZES * 3:
+        for size in BATCH_SIZES[1:] if self.generates else BATCH_SIZES * 3:
+            self.batch_size = size
             start = time.perf_counter()
             self.predict(rows, self.request(), lambda: None)
-            seconds[self.batch_size] = min(time.perf_counter() - start, seconds.get(self.batch_size, torch.inf))
+            seconds[size] = min(time.perf_counter() - start, seconds.get(size, torch.inf))
         self.batch_size = min(seconds, key=seconds.__getitem__)
         trials = ", ".join(f"{size}: {len(rows) / value:.1f}" for size, value in seconds.items())
         print(f"The peer's rows/s by batch size: {trials}", file=sys.stderr)

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from tests.helpers import TINY_1_1, write_tiny_model
 from tests.serving.servers import KINDS, TAGS, serving, write_model
 
 ENCODERS = {
@@ -31,10 +32,12 @@ GENERATORS = {
 
 
 @pytest.fixture(scope="session")
-def model_of(tmp_path_factory, tiny_bert, tiny_model):
+def model_of(tmp_path_factory, tiny_bert):
+    untied = write_tiny_model(tmp_path_factory.mktemp("untied"), TINY_1_1)  # A random tied model writes only padding.
+
     @cache
     def write(name):
-        base = tiny_bert if name in ENCODERS else tiny_model
+        base = tiny_bert if name in ENCODERS else untied
         return write_model(tmp_path_factory.mktemp("served"), base, **(ENCODERS | GENERATORS)[name])
 
     return write
