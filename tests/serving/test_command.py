@@ -13,8 +13,10 @@ import spanloom
 from spanloom.cli.app import app
 from spanloom.errors import InputError
 from spanloom.serving.server import listen
+from tests.launch.clusters import kubernetes_api, run_command
 from tests.sample_runs import train_task, write_tasks
 from tests.serving.servers import connect, receive, send, serving_command, wait_until
+from tests.test_docs import code_blocks
 
 
 def is_refused(url):
@@ -93,3 +95,13 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(InputError, match=r"pip install 'spanloom\[serve\]'"):
         spanloom.serve("no/model")
+
+
+@pytest.mark.slow
+def test_a_kubernetes_api_server_accepts_the_documented_manifest(tmp_path, monkeypatch):
+    (manifest,) = code_blocks("serving", "yml")
+    (tmp_path / "serve.yaml").write_text(manifest)
+    with kubernetes_api(tmp_path, monkeypatch):
+        options = ["--context=local", "--validate=strict", "--dry-run=server"]
+        output = run_command("kubectl", "create", *options, "--filename", tmp_path / "serve.yaml")
+    assert [line.split()[0] for line in output.splitlines()] == ["deployment.apps/triage", "service/triage"]

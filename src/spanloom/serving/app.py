@@ -84,14 +84,18 @@ class _Routes:
                 raise RequestError(429, "overloaded", f"The queue is full, with {limit:,} requests. Try again soon.")
             response = await self._answer(request, parse(await self._read_document(request)))
         except Exception as error:
-            refusal = _as_request_error(error)
-            self._metrics.failures.labels(refusal.kind).inc()
-            return await _refusal(request, refusal)
+            return await self._refuse(request, error)
         finally:
             self._open_requests -= 1
         self._metrics.successes.inc()
         self._metrics.request_seconds.observe(time.perf_counter() - start)
         return response
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        refusal = _as_request_error(error)
+        traceback.clear_frames(error.__traceback__)  # They would hold the inputs until the garbage collector runs.
+        self._metrics.failures.labels(refusal.kind).inc()
+        return await _refusal(request, refusal)
 
     async def _answer(self, request: Request, call: Call) -> Response:
         hung_up = asyncio.ensure_future(request.receive())  # After the body, the only message left is a disconnect.

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from spanloom.errors import InputError
@@ -19,6 +19,7 @@ from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.long_inputs import LongInputs, Windows
 from spanloom.tasks.outputs.base import OutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
+from spanloom.tokenization.tokenizer import Tokenizer
 
 _CACHED_REQUESTS = 64
 
@@ -63,6 +64,7 @@ class ServedModel:
         self.prompt = self.request().prompt
         self.fields = self.request().template.fields
         self.text_field = self.request().template.last_field  # the one that offsets point into
+        self.token_ids = {} if self.generates or self.prompt.predicts else _token_ids(source.tokenizer)  # for masks
         self._decoder: InterruptibleDecoder | None = None
 
     def _request(
@@ -141,13 +143,6 @@ class ServedModel:
         hardware = self.predictor.runner.hardware
         return self.predictor.precision or ("fp32" if hardware.device.type == "cpu" else hardware.precision)
 
-    @cached_property
-    def token_ids(self) -> dict[str, int]:
-        """The id of each token's text. Of two that differ only by a space, it is the one that begins a word."""
-        tokenizer = self.predictor.source.tokenizer
-        ids = sorted(range(tokenizer.size), key=tokenizer.begins_word.__getitem__)
-        return dict(zip(tokenizer.decode([[id_] for id_ in ids]), ids, strict=True))
-
     def warm_up(self) -> None:
         """Load the weights and answer once, so that a model that can't fails now, and the first client waits less."""
         runner = self.predictor.runner
@@ -160,3 +155,9 @@ class ServedModel:
         if self._decoder:
             self._decoder.before_step = check_wanted
         return self.predictor.predict(rows, request, lambda _: check_wanted())
+
+
+def _token_ids(tokenizer: Tokenizer) -> dict[str, int]:
+    """Return the id of each token's text. Of two that differ only by a space, it is the one that begins a word."""
+    ids = sorted(range(tokenizer.size), key=tokenizer.begins_word.__getitem__)
+    return dict(zip(tokenizer.decode([[id_] for id_ in ids]), ids, strict=True))

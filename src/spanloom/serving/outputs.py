@@ -48,7 +48,7 @@ class WordTags(Entities):
 class SpacedWordTags(WordTags):
     """The same for words that stand between spaces, read as `predicts: tags` reads them."""
 
-    default_long_input_method = None
+    default_long_input_method = None  # type: ignore[assignment]
 
     def inputs(self, texts: Sequence[Text], limits: Limits, tokenizer: Tokenizer, words: WordCache) -> EncoderInputs:
         return spaced_word_inputs(texts, limits, tokenizer)

@@ -17,6 +17,7 @@ function direction(text) {
   return 3 * letters.filter((letter) => RIGHT_TO_LEFT.test(letter)).length > letters.length ? "rtl" : "ltr";
 }
 
+// `text` decides the direction, and `children` are shown.
 function paragraph(text, children = [text]) {
   return element("p", { className: "text", dir: direction(text) }, children);
 }
@@ -63,7 +64,7 @@ const VIEWS = {
     ...(entities.length ? [] : [note("No entities found.")]),
   ],
   "question-answering": (found, text) => [
-    found.answer ? paragraph(found.answer) : note("The text has no answer."),
+    found.answer ? paragraph(text, [found.answer]) : note("The text has no answer."),
     ...(found.end ? [marked(text, [found])] : []),
   ],
   "text-generation": ([output]) => [output.generated_text ? paragraph(output.generated_text) : note("The output is empty.")],

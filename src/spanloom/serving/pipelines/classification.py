@@ -1,16 +1,18 @@
 """text-classification: a score for each label, or a number."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
+from scipy.special import expit
 
 from spanloom.errors import InputError
 from spanloom.inference.rows import Fields, RowRequest, RowResult
 from spanloom.serving.model import ServedModel
 from spanloom.serving.pipelines.base import Pipeline, Positive
-from spanloom.tasks.outputs.base import softmax
+from spanloom.tasks.outputs.base import Logits, softmax
 
-_FUNCTIONS = {"softmax": softmax, "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)), "none": np.asarray}
+_FUNCTIONS: dict[str, Callable[[Logits], Logits]] = {"softmax": softmax, "sigmoid": expit, "none": np.asarray}
 
 
 class TextClassification(Pipeline):
