@@ -72,6 +72,7 @@ def write_classifier(folder: Path, **sizes: int) -> str:
 
     model_class = transformers.AutoModelForSequenceClassification
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
     config = transformers.AutoConfig.from_pretrained(MINILM, **sizes)
     (model_class.from_config(config) if sizes else model_class.from_pretrained(MINILM)).save_pretrained(folder)

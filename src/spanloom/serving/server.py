@@ -1,10 +1,13 @@
 """`serve`: answer requests for a model's predictions over HTTP."""
 
+import gc
 import importlib.util
 import ipaddress
 import logging
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from spanloom.errors import InputError
@@ -68,7 +71,7 @@ def serve(
         address, port, *_ = listener.getsockname()
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach this machine can use the model. To require a key, pass --api-key-env.")
-        with StopRequest() as stop:
+        with StopRequest() as stop, _frequent_collections():
             log.info("Serving %s at http://%s:%s", model, f"[{address}]" if ":" in address else address, port)
             run_server(served, listener, api_key, stop)
     log.info("Stopped.")
@@ -86,6 +89,19 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it a reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+@contextmanager
+def _frequent_collections() -> Iterator[None]:
+    """Each closed connection leaves a reference cycle. Collect those often, and skip what is already loaded."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(700)  # Python's own default, which the command raises to import torch faster
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def _read_key(variable: str) -> str:
