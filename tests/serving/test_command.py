@@ -46,19 +46,24 @@ def test_sigterm_finishes_what_was_accepted_and_nothing_of_it_is_logged(model_of
 
 
 @pytest.mark.slow
-def test_a_checkpoint_of_a_run_is_served_with_a_key(tiny_bert, tmp_path, monkeypatch):
+def test_a_checkpoint_of_a_run_is_served_with_a_key_until_a_second_ctrl_c(tiny_bert, tmp_path, monkeypatch):
     run = tmp_path / "run"
     train = {"steps": 4, "batch_size": 8, "learning_rate": 1e-2}
     train_task(tiny_bert, write_tasks(tmp_path)["label"], run, train=train, checkpoints={"every": 2})
     monkeypatch.setenv("THE_KEY", "sesame\n")
-    for step in (2, 4):
-        with serving_command(run, "--checkpoint", step, "--task", "task", "--api-key-env", "THE_KEY") as (process, url):
-            labels = InferenceClient(url, token="sesame").text_classification("an old fox")
-            expected = spanloom.load(run, checkpoint=step).probabilities("an old fox")
-            assert {label.label: label.score for label in labels} == pytest.approx(expected, abs=1e-5)
-            assert receive(send(url, "an old fox"))[0] == 401
-            process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 0
+    by_step = {step: spanloom.load(run, checkpoint=step).probabilities("an old fox") for step in (2, 4)}
+    step = 2 if by_step[4] == spanloom.load(run).probabilities("an old fox") else 4  # not the selected one
+    with serving_command(run, "--checkpoint", step, "--task", "task", "--api-key-env", "THE_KEY") as (process, url):
+        stalled = connect(url)
+        stalled.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer sesame\r\nContent-Length: 9\r\n\r\n")
+        labels = InferenceClient(url, token="sesame").text_classification("an old fox")
+        assert {label.label: label.score for label in labels} == pytest.approx(by_step[step], abs=1e-5)
+        assert receive(send(url, "an old fox"))[0] == 401
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: is_refused(url))
+        process.send_signal(signal.SIGINT)
+        assert receive(stalled)[0] == 503
+        assert "Traceback" not in process.communicate(timeout=60)[1]
 
 
 @pytest.mark.parametrize(

@@ -183,13 +183,13 @@ def test_masks(server_of, model_of):
     model = spanloom.load(model_of("masks"))
     candidates = client_of(server).fill_mask("the [MASK] is here")
     assert {c.token_str: c.score for c in candidates} == near(model.probabilities("the [MASK] is here"))
-    assert candidates[0].sequence == f"the {model.predict('the [MASK] is here')} is here"
+    assert candidates[0].sequence == f"the {model.predict('the [MASK] is here').strip('#')} is here"
     _, output = reference_logits(model_of("masks"), "[MASK] is", model_class=transformers.AutoModelForMaskedLM)
     for candidate in server.reply("[MASK] is"):
         assert output.logits[0, 1].softmax(0)[candidate["token"]].item() == near(candidate["score"])
     (first,), (second,) = server.reply("[MASK] a [MASK]", top_k=1)
     assert f"{first['token_str']} {second['token_str']}" == model.predict("[MASK] a [MASK]")
-    assert second["sequence"] == f"[MASK] a {second['token_str']}"
+    assert second["sequence"] == f"[MASK] a {second['token_str'].strip('#')}"
     for text, problem in [(TEXT, "input 1 has none"), (LONG + "[MASK]", "have no [MASK]"), ("[MASK]" * 33, "over 32")]:
         response = server.post(text)
         assert response.status_code == 422 and problem in response.json()["error"]

@@ -85,6 +85,8 @@ class _Routes:
             response = await self._answer(request, parse(await self._read_document(request)))
         except Exception as error:
             return await self._refuse(request, error)
+        except asyncio.CancelledError:  # A second Ctrl-C. uvicorn would print a traceback for each open request.
+            return await self._refuse(request, RequestError(503, "unhealthy", "The server was stopped."))
         finally:
             self._open_requests -= 1
         self._metrics.successes.inc()

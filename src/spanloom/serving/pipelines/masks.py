@@ -36,7 +36,7 @@ class FillMask(Pipeline):
             numbered = _NUMBERED.fullmatch(name) if len(masks) > 1 else None
             index = int(numbered[1]) - 1 if numbered else 0
             word = numbered[2] if numbered else name
-            sequence = text[: masks[index].start()] + word + text[masks[index].end() :]
+            sequence = text[: masks[index].start()] + word.removeprefix("##") + text[masks[index].end() :]
             candidate = {"score": score, "token": model.token_ids[word], "token_str": word, "sequence": sequence}
             by_mask.setdefault(index, []).append(candidate)
         lists = [by_mask[index][: self.top_k] for index in sorted(by_mask)]
