@@ -144,11 +144,11 @@ def format_percentiles(seconds: Iterable[float], spec: str = ".0f") -> str:
     return ", ".join(format(1000 * value, spec) for value in np.percentile(list(seconds), [50, 99]))
 
 
-def compare(name: str, passes: int, with_peer: bool, folder: Path) -> tuple[list[str], list[str]]:
+def compare(name: str, rows: int | None, passes: int, with_peer: bool, folder: Path) -> tuple[list[str], list[str]]:
     """Return the workload's row of each table."""
     workload = WORKLOADS[name]
     model = write_classifier(folder / name) if workload.model == MINILM else workload.model
-    texts = load_texts(workload.generates)[: workload.rows]
+    texts = load_texts(workload.generates)[: rows or workload.rows]
     options: dict[str, Any] = {"max_tokens": MAX_TOKENS} if workload.generates else {}
     requests = [encode_request(text, **options) for text in texts]
     commands = {"spanloom": (*SPANLOOM, "serve", model, "--port", "0", "--precision", "fp32")}
@@ -171,7 +171,7 @@ def compare(name: str, passes: int, with_peer: bool, folder: Path) -> tuple[list
                 rates[contender].append(len(texts) / seconds)
                 responses[contender] += answered
 
-        count = SINGLE_REQUESTS // (8 if workload.generates else 1)
+        count = SINGLE_REQUESTS // (10 if workload.generates else 1)
         alone, _ = send_all(ports["spanloom"], requests[:count], 1)
     direct = []
     for text in texts[:count]:
@@ -217,6 +217,7 @@ def watch_memory(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=[*WORKLOADS, "memory"])
+    parser.add_argument("--rows", type=int, help="Use only this many rows.")
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--no-peer", action="store_true", help="Leave out `transformers`.")
     options = parser.parse_args()
@@ -226,7 +227,7 @@ def main() -> None:
     print(f"{cpu_info('model name')}, fp32. Times are in ms: the median, and the 99th percentile.\n")
     with tempfile.TemporaryDirectory() as folder:
         names = [name for name in options.names if name in WORKLOADS]
-        if rows := [compare(name, options.passes, not options.no_peer, Path(folder)) for name in names]:
+        if rows := [compare(name, options.rows, options.passes, not options.no_peer, Path(folder)) for name in names]:
             served = ["Served rows/s", "Of `predict`", "Wait", "As `predict`"]
             peer = ["The peer's rows/s", "Against the peer", "Its wait", "As `predict`"]
             print_header(f"{CLIENTS} clients", "`predict`'s rows/s", *served, *peer)

@@ -19,7 +19,7 @@ from spanloom.serving.server import listen
 from spanloom.signals import StopRequest
 from spanloom.sources.model_source import find_model
 
-BATCH_SIZES = (4, 8, 16, 32)
+BATCH_SIZES = (1, 4, 8, 16, 32)
 
 
 class PeerModel(ServedModel):
@@ -34,7 +34,7 @@ class PeerModel(ServedModel):
         rows = self.rows(load_texts(self.generates)[-CLIENTS:])
         self.predict(rows[:2], self.request(), lambda: None)
         seconds = {}
-        for size in BATCH_SIZES[1:] if self.generates else BATCH_SIZES * 3:
+        for size in BATCH_SIZES[2:] if self.generates else BATCH_SIZES * 2:
             self.batch_size = size
             start = time.perf_counter()
             self.predict(rows, self.request(), lambda: None)
