@@ -20,6 +20,7 @@ from spanloom.cli.exports import export
 from spanloom.cli.options import AsJson, Only, Overrides
 from spanloom.cli.output import print_results
 from spanloom.cli.prediction import predict
+from spanloom.cli.server import serve
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import exit_with_parent
@@ -77,21 +78,9 @@ def run(
 
 
 app.command("eval")(evaluate)
-for command in (
-    predict,
-    export,
-    plan,
-    compare,
-    report,
-    audit,
-    tokenizer,
-    corpus,
-    init,
-    tasks,
-    recipes,
-    schema,
-    jobs.submit,
-):
+for command in (predict, serve, export, plan, compare, report, audit):
+    app.command()(command)
+for command in (tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")
