@@ -46,7 +46,9 @@ class AttentionPattern(NamedTuple):
         if self.offsets and not score_term:
             pattern = self._replace(offsets=self.offsets._replace(window=window))
         elif self.offsets or window is not None:
-            block = None if window is None or score_term else max(window, _MIN_BLOCK)
+            # Whether blocks pay depends on the length, and an exported graph must serve every length.
+            has_whole_rows = score_term is not None or torch.compiler.is_exporting()
+            block = None if window is None or has_whole_rows else max(window, _MIN_BLOCK)
             masks = _masks(self.queries, self.keys, self.causal, window, block)
             pattern = self._replace(masks=masks, offsets=None, block=block)
         if bias is not None and not pattern.offsets:
@@ -109,7 +111,11 @@ def _pad_rows(rows: Tensor, before: int, after: int) -> Tensor:
 
 def dense_bias(diagonals: Tensor) -> Tensor:
     """[H, 2L - 1] -> [H, L, L]"""
-    return diagonals.unfold(1, (diagonals.shape[1] + 1) // 2, 1).flip(1).contiguous()
+    length = (diagonals.shape[1] + 1) // 2
+    if torch.compiler.is_exporting():  # `unfold` takes no symbolic size.
+        positions = torch.arange(length, device=diagonals.device)
+        return diagonals[:, positions - positions[:, None] + (length - 1)]
+    return diagonals.unfold(1, length, 1).flip(1).contiguous()
 
 
 def attend(

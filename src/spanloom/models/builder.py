@@ -23,6 +23,10 @@ ConfigT = TypeVar("ConfigT", bound=ModelConfig)
 class ModelBuilder(ABC, Generic[ConfigT]):
     # The tensors with a row for each token, which `tokenizer.add` extends, and the seed string of each.
     vocabulary_tensors: ClassVar[Mapping[str, str]] = {}
+    # The ends of the paths of the `Linear` modules that lose too much in int8.
+    float_linears: ClassVar[tuple[str, ...]] = ()
+    # If CTranslate2 can run the family: a function from the model to its spec, as MODULE:FUNCTION.
+    ctranslate2_spec: ClassVar[str | None] = None
 
     config: ConfigT
 
@@ -49,6 +53,10 @@ class ModelBuilder(ABC, Generic[ConfigT]):
     @abstractmethod
     def hf_config(self) -> dict[str, Any]:
         """Return the content of config.json."""
+
+    def graph_config(self) -> dict[str, Any]:
+        """Return the config.json for a graph of the model, from which a loader takes only sizes, ids and labels."""
+        return self.hf_config()
 
     def for_export(self, tensors: LazyTensors) -> tuple[ConfigT, LazyTensors]:
         """Return the config and weights with which transformers computes this model's logits."""

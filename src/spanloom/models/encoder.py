@@ -61,7 +61,7 @@ class EncoderModel(Model):
         positions = [targets.positions for targets in batch.targets.values()]
         all_states = self.encoder(batch.inputs, dropout_keys, torch.cat(positions))
         features = {}
-        for name, states in zip(batch.targets, all_states.split(list(map(len, positions))), strict=True):
+        for name, states in zip(batch.targets, all_states.split([x.shape[0] for x in positions]), strict=True):
             if self.pooler is not None and self.head(name).pooled:
                 states = self.pooler(states, key_at(dropout_keys, _POOLER_KEY))
             features[name] = self.head(name).transform(states, key_at(dropout_keys, _HEAD_KEY))

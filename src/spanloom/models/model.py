@@ -43,6 +43,22 @@ class Decoder(Protocol):
         """Whether such a search keeps keys and values for each input token, which limits the size of a batch."""
 
 
+class PaddedSeq2Seq(Protocol):
+    """An encoder-decoder as pure functions of padded tensors, which an exporter can trace.
+
+    A cache is a list of tensors [R, H, L, E]: the keys and then the values of each layer in turn.
+    """
+
+    def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Return the encoder's output [R, K, D] for `ids` [R, K]. `mask` [R, K] is 0 at padding."""
+
+    def cross_cache(self, memory: Tensor) -> list[Tensor]:
+        """Return the keys and values of cross-attention, for the encoder's output."""
+
+    def decode(self, ids: Tensor, mask: Tensor, past: list[Tensor], cross: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Append `ids` [R, Q] to the cache `past`. Return their logits [R, Q, V], and the longer cache."""
+
+
 class Model(nn.Module, ABC):
     """What training and evaluation need of any family: features for each head, and named loss sums."""
 
@@ -76,4 +92,8 @@ class Model(nn.Module, ABC):
 
     def make_decoder(self, static_shapes: bool = False) -> Decoder:
         """Return the fastest decoder for the weights as they are now. `static_shapes` is for compilers such as XLA."""
+        raise TypeError(f"A {self.config.model_type} model has no decoder.")
+
+    def padded_seq2seq(self) -> PaddedSeq2Seq:
+        """Return the form of an encoder-decoder that is exported. An encoder needs none: see `models/padded.py`."""
         raise TypeError(f"A {self.config.model_type} model has no decoder.")

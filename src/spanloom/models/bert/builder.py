@@ -60,6 +60,8 @@ class BertLikeBuilder(EncoderBuilder[ConfigT]):
 
 
 class BertBuilder(BertLikeBuilder[BertConfig]):
+    ctranslate2_spec = "spanloom.models.bert.ctranslate2:spec"
+
     def build(self) -> EncoderModel:
         config = self.config
         rate = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout

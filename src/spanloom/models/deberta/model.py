@@ -51,7 +51,7 @@ def _products_by_offset(x: Tensor, vectors: Tensor) -> Tensor:
     `vectors` [offsets, H, E] has the offset 0 in its middle.
     """
     length = x.shape[2]
-    middle = len(vectors) // 2
+    middle = vectors.shape[0] // 2
     products = torch.einsum("rhle,ohe->rhlo", x, vectors[middle + 1 - length : middle + 1 + length])
     # Read as rows that are one shorter, each row is shifted by one more than the last. Unlike a gather, this view
     # keeps nothing for the backward pass, and its gradient is deterministic on a GPU.

@@ -32,6 +32,7 @@ _MODULE_NAMES = {
 class DistilBertBuilder(EncoderBuilder[DistilBertConfig]):
     hf_class = "DistilBert"
     module_names = _MODULE_NAMES
+    ctranslate2_spec = "spanloom.models.bert.ctranslate2:spec"
 
     def build(self) -> EncoderModel:
         config = self.config

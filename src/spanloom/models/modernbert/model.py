@@ -164,7 +164,8 @@ class ModernBertModel(EncoderModel):
         positions = [targets.positions for targets in batch.targets.values()]
         reads_mean = [self.pools_mean and self.head(name).pooled for name in batch.targets]
         if not any(reads_mean):
-            return list(self.encoder(batch.inputs, dropout_keys, torch.cat(positions)).split(list(map(len, positions))))
+            states = self.encoder(batch.inputs, dropout_keys, torch.cat(positions))
+            return list(states.split([indices.shape[0] for indices in positions]))
         states = self.encoder(batch.inputs, dropout_keys, None)
         means = example_means(states, batch.inputs.layout)
         pairs = zip(reads_mean, positions, strict=True)

@@ -25,6 +25,8 @@ _TRUNCATED_STD = 0.87962566103423978  # the standard deviation of a unit normal 
 
 class T5Builder(ModelBuilder[T5Config]):
     vocabulary_tensors: ClassVar[Mapping[str, str]] = {EMBEDDING: "embedding", LM_HEAD: "output"}
+    float_linears = ("feed_forward.wo",)  # A few of its inputs are huge. transformers keeps it in fp32 too.
+    ctranslate2_spec = "spanloom.models.t5.ctranslate2:spec"
 
     def build(self) -> T5:
         return T5(self.config)
@@ -98,6 +100,10 @@ class T5Builder(ModelBuilder[T5Config]):
         keys = {"architectures": [hf_class], "is_encoder_decoder": True, "dtype": "float32"}
         keys |= config.model_dump(exclude={"norm"}) | {"num_decoder_layers": config.shape.decoder_layers}
         return keys | {"model_type": LAYER_NORM_MODEL_TYPE, "architectures": []} if config.norm == "layer" else keys
+
+    def graph_config(self) -> dict[str, Any]:
+        """The norms are in the graph, so a model with LayerNorm can go by the name of any T5."""
+        return T5Builder(self.config.changed(norm="rms")).hf_config()
 
     def for_export(self, tensors: LazyTensors) -> tuple[T5Config, LazyTensors]:
         """transformers reads one flag for the tie and the scale. Unless both hold, the head absorbs the scale."""

@@ -15,7 +15,7 @@ from spanloom.models.attention import AttentionPattern, attend, attention_patter
 from spanloom.models.dropout import Dropout, dropout, kernel_arguments, key_at, residual
 from spanloom.models.heads.base import Head
 from spanloom.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, TensorModule, parameter
-from spanloom.models.model import Decoder, Model
+from spanloom.models.model import Decoder, Model, PaddedSeq2Seq
 from spanloom.models.t5.config import T5Config
 from spanloom.tasks.examples import TEXT
 
@@ -236,3 +236,8 @@ class T5(Model):
         if not static_shapes and NativeDecoder.supports(self):
             return NativeDecoder(self)
         return TorchDecoder(self, static_shapes)
+
+    def padded_seq2seq(self) -> PaddedSeq2Seq:
+        from spanloom.models.t5.padded import PaddedT5
+
+        return PaddedT5(self)

@@ -1,0 +1,1 @@
+"""The CTranslate2 format: writing a model, and running the result."""
