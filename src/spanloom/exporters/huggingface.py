@@ -6,7 +6,7 @@ from pathlib import Path
 from spanloom.evaluation.generation import banned_ids
 from spanloom.exporters.addresses import public_model_name
 from spanloom.exporters.formats import Export
-from spanloom.exporters.model_card import model_card
+from spanloom.exporters.model_card import Usage, model_card
 from spanloom.models.architectures import architecture_of
 from spanloom.models.huggingface import save_pretrained
 from spanloom.runs.thresholds import with_thresholds
@@ -19,9 +19,17 @@ DEFAULT_OUTPUT_TOKENS = 256  # for a model that was trained on no task
 def write(folder: Path, export: Export) -> None:
     """The weights are copied a shard at a time, so the model need not fit in memory."""
     config = export.model.config
+    save_pretrained(config, export.model.tensors(export.seed), folder, export.shard_bytes)
+    if config.export_warning:
+        log.warning("%s", config.export_warning)
+    write_common_files(folder, export)
+
+
+def write_common_files(folder: Path, export: Export, usage: Usage | None = None) -> None:
+    """Write the tokenizer, the settings for prompting and generating, and the card, which shows `usage` if given."""
+    config = export.model.config
     tokenizer = export.model.tokenizer
     family = architecture_of(config)
-    save_pretrained(config, export.model.tensors(export.seed), folder, export.shard_bytes)
     tokenizer.save(folder, config.shape.longest_input, config.takes_token_types(tokenizer))
     if family.generates:
         _write_generation_config(folder, export)
@@ -29,10 +37,8 @@ def write(folder: Path, export: Export) -> None:
     if provenance.base_model:
         provenance = provenance.model_copy(update={"base_model": public_model_name(provenance.base_model)})
     provenance.write(folder)
-    if config.export_warning:
-        log.warning("%s", config.export_warning)
     mask = tokenizer.gap_token if family.generates else tokenizer.special_tokens.get("mask_token", "")
-    write_lines(folder / "README.md", model_card(provenance, export.scores, config, mask, export.recipe))
+    write_lines(folder / "README.md", model_card(provenance, export.scores, config, mask, export.recipe, usage))
 
 
 def _write_generation_config(folder: Path, export: Export) -> None:

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 
 from spanloom.exporters.addresses import hub_id, public_model_name, without_folder
+from spanloom.exporters.check_results import ExportCheck
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
 from spanloom.models.heads.span import SpanHead
@@ -24,20 +25,50 @@ from spanloom.units import format_score
 _CONTROL = regex.compile(r"[\p{Cc}\p{Bidi_Control}\p{Cs}]")
 
 
+class Usage(NamedTuple):
+    """How to run an export with another library than transformers."""
+
+    library: str  # as the hub names it
+    introduction: str  # Markdown
+    code: list[str]
+
+
 def model_card(
-    provenance: Provenance, scores: list[dict[str, Any]], config: ModelConfig, mask: str, recipe: dict[str, Any]
+    provenance: Provenance,
+    scores: list[dict[str, Any]],
+    config: ModelConfig,
+    mask: str,
+    recipe: dict[str, Any],
+    usage: Usage | None = None,
 ) -> Iterator[str]:
     """Yield the card's lines. `mask` is the token that marks a gap, and `recipe` is empty if there was no run."""
-    for line in _lines(provenance, scores, config, mask, recipe):
-        yield _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+    return map(_spell_controls, _lines(provenance, scores, config, mask, recipe, usage))
+
+
+def check_section(check: ExportCheck) -> Iterator[str]:
+    """Yield the lines that a card gains once its export has been checked."""
+    header, *rows = check.table()
+    yield from ["", "## Check", "", f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
+    for row in rows:
+        yield _spell_controls(f"| {' | '.join(map(_escape, row))} |")
+    yield from ["", check.summary()]
+
+
+def _spell_controls(line: str) -> str:
+    return str(_CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
 
 
 def _lines(
-    provenance: Provenance, scores: list[dict[str, Any]], config: ModelConfig, mask: str, recipe: dict[str, Any]
+    provenance: Provenance,
+    scores: list[dict[str, Any]],
+    config: ModelConfig,
+    mask: str,
+    recipe: dict[str, Any],
+    usage: Usage | None,
 ) -> Iterator[str]:
     family = architecture_of(config)
     library = "spanloom" if config.export_warning else "transformers"
-    yield from ["---", f"library_name: {library}", f"tags: [{config.model_type}, spanloom]"]
+    yield from ["---", f"library_name: {usage.library if usage else library}", f"tags: [{config.model_type}, spanloom]"]
     if base_model := hub_id(provenance.base_model or ""):
         yield f"base_model: {json.dumps(base_model)}"
     title = f"{family.name} for {_escape(', '.join(provenance.tasks))}" if provenance.tasks else family.name
@@ -61,6 +92,9 @@ def _lines(
     for note in dict.fromkeys(notes):
         yield from ["", _escape(note)]
     yield from _training_section(recipe)
+    if usage:
+        yield from ["", "## Use", "", usage.introduction, "", "```python", *usage.code, "```"]
+        return
     if config.export_warning:
         yield from ["", config.export_warning]
         return

@@ -3,12 +3,11 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
-from onnx_ir import Model as Graph
-from onnx_ir import Shape
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
@@ -34,7 +33,7 @@ class _Input(NamedTuple):
     dtype: torch.dtype = torch.int64
 
 
-def encoder_graph(model: EncoderModel, takes_types: bool) -> Graph:
+def encoder_graph(model: EncoderModel, takes_types: bool) -> ir.Model:
     """Trace an encoder with its head. `takes_types` says whether the graph has the input token_type_ids."""
     head = main_head(model.config)
     names = encoder_output_names(model.config)
@@ -48,14 +47,14 @@ def encoder_graph(model: EncoderModel, takes_types: bool) -> Graph:
     return _trace(model, forward, inputs, dict.fromkeys(names, (_ROWS,) if is_pooled else (_ROWS, _LENGTH)))
 
 
-def seq2seq_encoder_graph(model: Model) -> Graph:
+def seq2seq_encoder_graph(model: Model) -> ir.Model:
     padded = model.padded_seq2seq()
     axes = _ROWS, _ENCODER_LENGTH
     inputs = dict.fromkeys(encoder_input_names(takes_types=False), _Input(axes))
     return _trace(model, lambda ids, mask: [padded.encode(ids, mask)], inputs, {"last_hidden_state": axes})
 
 
-def decoder_graph(model: Model) -> Graph:
+def decoder_graph(model: Model) -> ir.Model:
     """Trace the decoder once, and make of that the graph that serves both the first step and the later ones."""
     padded = model.padded_seq2seq()
     shape = model.config.shape
@@ -93,7 +92,7 @@ class _Traced(nn.Module):
 
 def _trace(
     model: Model, function: Callable[..., Sequence[Tensor]], inputs: dict[str, _Input], outputs: dict[str, Axes]
-) -> Graph:
+) -> ir.Model:
     """Return the graph of `function`, which takes the `inputs` in order. `outputs` has the first axes of each."""
     examples = []
     dynamic_axes = []
@@ -108,7 +107,7 @@ def _trace(
             program, input_names=list(inputs), output_names=list(outputs), opset_version=OPSET, verbose=False
         )
     assert exported is not None
-    graph: Graph = exported.model
+    graph: ir.Model = exported.model
     for node in graph.graph:  # Their shapes are in torch's symbols. A runtime infers them anew.
         for value in node.outputs:
             value.metadata_props.clear()
@@ -117,20 +116,17 @@ def _trace(
     named_axes = [*(axes for axes, _ in inputs.values()), *outputs.values()]
     for value, axes in zip([*graph.graph.inputs, *graph.graph.outputs], named_axes, strict=True):
         assert value.shape is not None
-        value.shape = Shape([*axes, *value.shape[len(axes) :]])
+        value.shape = ir.Shape([*axes, *value.shape[len(axes) :]])
     ClearMetadataAndDocStringPass()(graph)  # They hold stack traces, with this machine's paths.
     return graph
 
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """Hide what torch.onnx says about its own deprecations, and about optional packages that it lacks."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
+    """Hide what the exporter says about its own deprecations, optional packages and skipped optimizations."""
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        yield

@@ -14,7 +14,7 @@ from spanloom.models.layers import Embedding, Linear, TensorModule
 from spanloom.models.model import Model
 
 _LEVELS = 127  # on each side of zero
-# Without VNNI, an x86 processor adds two uint8 × int8 products in 16 bits, which 2 × 255 × 64 does not overflow.
+# Without VNNI, an x86 processor adds two uint8 * int8 products in 16 bits, which 2 * 255 * 64 does not overflow.
 _MATRIX_LEVELS = 64
 _ZERO_POINT = 128  # of the activations, since the fast kernels take them as uint8
 _MIN_RANGE = 1e-30  # keeps a row of zeros from being divided by zero
