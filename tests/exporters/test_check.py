@@ -16,7 +16,7 @@ from spanloom.models.t5 import ctranslate2 as t5_spec
 from spanloom.runs.provenance import Provenance
 from tests.conftest import RECIPE
 from tests.exporters.runtime_models import read_check, run_card, write_encoder, write_seq2seq
-from tests.helpers import TINY_1_1, load_spanloom, save_model, sentences, write_csv
+from tests.helpers import TINY_1_1, load_spanloom, prose, save_model, sentences, write_csv, write_files
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +147,37 @@ def test_a_run_without_validation_rows_is_checked_on_its_training_rows(recipe, t
     spanloom.run(recipe, overrides, out=tmp_path / "run")
     (task,) = read_check(export(tmp_path / "run", tmp_path, check_rows=20))["tasks"]
     assert (task["data"], task["rows"], task["scores"][0]["change"]) == ("train", 20, 0)
+
+
+@pytest.mark.parametrize("output", ["number", "tags", "span"])
+def test_each_kind_of_head_is_scored_as_its_run_was(output, tiny_bert, tmp_path):
+    rows = []
+    for text in prose(30):
+        words = text.split()
+        target = {"number": len(words), "tags": " ".join("XY"[len(word) % 2] for word in words), "span": words[-1]}
+        rows.append({"text": " ".join(words), "target": target[output]})
+    write_files(tmp_path, {"rows.jsonl": rows})
+    task = {"train": str(tmp_path / "rows.jsonl"), "validation": 0.3, "target": "{target}", "predicts": output}
+    task |= {
+        "input": ["what", "{text}"] if output == "span" else "{text}",
+        "input_length": 24,
+        "long_inputs": "windows",
+    }
+    recipe = {"model": str(tiny_bert), "tasks": {"t": task}, "train": {"steps": 2, "batch_size": 4}}
+    results = spanloom.run(recipe, out=tmp_path / "run")
+    (check,) = read_check(export(tmp_path / "run", tmp_path))["tasks"]
+    assert (check["data"], check["agreement"]) == ("validation", 1)
+    scores = {score["metric"]: score["exported"] for score in check["scores"]}
+    assert scores == pytest.approx({score["metric"]: score["value"] for score in results["scores"]}, rel=1e-3)
+
+
+def test_a_model_that_answers_with_nothing_passes(tokenizer, tmp_path):
+    model = load_spanloom(write_seq2seq(tmp_path / "model", TINY_1_1.changed(norm="layer"), tokenizer))
+    model.decoder.norm.bias.data += 100 * model.head("text").output.weight.data[tokenizer.end_id]
+    save_model(model, tmp_path / "model")
+    folder = export(tmp_path / "model", tmp_path, check_rows=4)
+    assert read_check(folder)["tasks"][0]["agreement"] == 1
+    assert run_card(folder)[1] == "\n"
 
 
 def test_a_users_text_stays_text_in_the_cards_code(tmp_path):

@@ -47,7 +47,7 @@ class ExportCheck:
 
     def summary(self) -> str:
         text = f"In {self.runtime}, the {self.precision} outputs differ from the original's by at most "
-        text += f"{self.difference:.1e} of the largest."
+        text += f"{self.difference:.2g} of the largest."
         if self.precision == "fp32" and any(task.agreement < 1 for task in self.tasks):
             text += " That is rounding, so the predictions that differ were ties."
         if any(task.data == SAMPLE_TEXTS for task in self.tasks):

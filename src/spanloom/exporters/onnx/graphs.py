@@ -75,7 +75,7 @@ def decoder_graph(model: Model) -> ir.Model:
         cache = _Input((_ROWS, shape.heads, length, head_width), torch.float32)
         inputs |= dict.fromkeys(cache_names("past_key_values", layers, side), cache)
         outputs |= dict.fromkeys(cache_names("present", layers, side), (_ROWS, shape.heads, f"present_{side}_length"))
-    return merge_decoder(_trace(model, forward, inputs, outputs), layers)
+    return merge_decoder(_trace(model, forward, inputs, outputs), layers, shape.heads, head_width)
 
 
 class _Traced(nn.Module):

@@ -14,7 +14,7 @@ from spanloom.exporters.onnx.names import USE_CACHE, cache_names
 _SIDES = "decoder", "encoder"
 
 
-def merge_decoder(model: ir.Model, layers: int) -> ir.Model:
+def merge_decoder(model: ir.Model, layers: int, heads: int, head_width: int) -> ir.Model:
     """Rewrite a decoder that always reads the cache, and that also returns cross-attention's keys and values."""
     graph = model.graph
     inputs = {str(value.name): value for value in graph.inputs}
@@ -22,7 +22,6 @@ def merge_decoder(model: ir.Model, layers: int) -> ir.Model:
     self_past, cross_past = ([inputs[n] for n in cache_names("past_key_values", layers, side)] for side in _SIDES)
     cross_present = [outputs[name] for name in cache_names("present", layers, "encoder")]
     results = [outputs[name] for name in ["logits", *cache_names("present", layers, *_SIDES)]]
-    _, heads, _, head_width = cross_past[0].shape or ()
 
     first = _Branch(graph, "first_step")
     cross = first.copy(cross_present)

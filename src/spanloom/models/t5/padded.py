@@ -18,7 +18,7 @@ class PaddedT5:
 
     def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
         memory = self._model.encoder(self._model.embedding(ids.flatten()), padded_layout(mask))
-        return memory.unflatten(0, ids.shape)
+        return torch.unflatten(memory, 0, ids.shape)
 
     def cross_cache(self, memory: Tensor) -> list[Tensor]:
         tokens = memory.flatten(0, 1)
