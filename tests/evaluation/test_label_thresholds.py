@@ -1,5 +1,7 @@
 """The thresholds of a multi-label classifier."""
 
+import re
+
 import numpy as np
 import pytest
 from sklearn.metrics import f1_score
@@ -23,7 +25,7 @@ def test_a_tuned_threshold_has_the_best_f1_and_a_rare_label_shares_one():
         assert f1_score(flags, values > thresholds[label]) == pytest.approx(best)
 
 
-def test_thresholds_tuned_on_validation_are_used_everywhere_else(tiny_bert, tmp_path):
+def test_thresholds_tuned_on_validation_are_used_everywhere_else(tiny_bert, tmp_path, monkeypatch):
     task = write_tasks(tmp_path)["labels"] | {"test": 0.2, "validation": 0.3, "label_thresholds": "tuned"}
     run = tmp_path / "run"
     results = train_task(tiny_bert, task, run, train=TRAIN | {"steps": 4})
@@ -37,6 +39,12 @@ def test_thresholds_tuned_on_validation_are_used_everywhere_else(tiny_bert, tmp_
         assert spanloom.load(model).predict(texts) == expected
         scores = spanloom.evaluate(model, recipe=run / "recipe.yaml", split="test")["scores"]
         assert scores[0]["value"] == results["scores"][2]["value"]
+    assert spanloom.load(run).probabilities(texts[0]) == pytest.approx(lines[0]["probabilities"], abs=1e-5)
+    exported = spanloom.export(run, out=tmp_path / "ct2", format="ctranslate2")
+    card = {"print": lambda _: None}
+    monkeypatch.chdir(exported)
+    exec(re.search(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.S)[1], card)
+    assert [join_labels(card["predict"]({"text": text})) for text in texts] == expected
     fixed = spanloom.evaluate(run, overrides=["tasks.task.label_thresholds=1"], split="test")
     assert not any(row["predicted"] for row in fixed["classes"])
 

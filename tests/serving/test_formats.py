@@ -7,6 +7,7 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
 import spanloom
+from spanloom.runs.provenance import Provenance
 from spanloom.serving.limits import ServerLimits
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.encoder_decoders import FAMILIES, write_family
@@ -295,3 +296,15 @@ def test_precision(model_of):
         assert server.http.get("/info").json()["model_dtype"] == "bfloat16"
     assert served == near(spanloom.load(model_of("label"), precision="bf16").probabilities(TEXT))
     assert served != near(spanloom.load(model_of("label")).probabilities(TEXT))
+
+
+def test_probabilities_are_calibrated_if_the_model_has_a_temperature(tiny_bert, tmp_path):
+    folder = write_model(tmp_path, tiny_bert, "label", KINDS, "{text}")
+    Provenance.read(folder).model_copy(update={"temperature": 0.25}).write(folder)
+    plain, calibrated = (spanloom.load(folder).probabilities(TEXT, calibrated=flag) for flag in (False, True))
+    assert plain != near(calibrated)
+    with serving(folder) as server:
+        assert scores(server.reply(TEXT, "/predict")) == near(calibrated)
+        assert scores(server.reply(TEXT, function_to_apply="softmax")[0]) == near(calibrated)
+    with serving(folder, calibrated=False) as server:
+        assert scores(server.reply(TEXT, "/predict")) == near(plain)

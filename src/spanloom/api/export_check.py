@@ -25,7 +25,7 @@ from spanloom.progress import Progress
 from spanloom.recipe.loading import load_recipe
 from spanloom.runs.provenance import TrainedTask
 from spanloom.runs.scores import ScoreFiles
-from spanloom.runs.thresholds import THRESHOLD, with_thresholds
+from spanloom.runs.thresholds import TUNED_KEYS, with_thresholds
 from spanloom.sources.model_source import ModelSource
 from spanloom.storage.files import write_json
 from spanloom.tasks.settings import TaskSettings
@@ -102,7 +102,7 @@ def _find_evaluation(
             raise InputError(f"The {split} split has no rows.")
         # A runtime generates, even for a task whose run compared the likelihood of labels.
         changes = {"scoring": "generate", "target_length": trained.prompt.target_length, "allow_unknown": True}
-        settings = settings.model_copy(update=changes | {THRESHOLD: trained.prompt.no_answer_threshold})
+        settings = settings.model_copy(update=changes | {key: getattr(trained.prompt, key) for key in TUNED_KEYS})
         data = TaskData.encode(name, settings, {split: records}, source.config, source.tokenizer, progress)
         if not architecture_of(source.config).generates:
             data = replace(data, classes=tuple(trained.labels))

@@ -24,6 +24,7 @@ def serve(
     long_inputs: Annotated[
         str | None, Option(metavar="cut|windows|head_and_tail", help="What an encoder reads of a long text.")
     ] = None,
+    calibrated: Annotated[bool, Option(help="Apply the model's fitted temperature, if it has one.")] = True,
     max_body_bytes: Annotated[int, Option(metavar="N", help="The largest body of a request.")] = MAX_BODY_BYTES,
     max_inputs: Annotated[int, Option(metavar="N", help="The most inputs in one request.")] = MAX_INPUTS,
     max_output_tokens: Annotated[

@@ -4,11 +4,13 @@ from textwrap import indent
 
 from spanloom.evaluation.encoder_runner import label_classes
 from spanloom.exporters.formats import Export
+from spanloom.metrics.calibration import logit
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
 from spanloom.runs.provenance import TrainedTask
 from spanloom.runs.thresholds import with_thresholds
 from spanloom.tasks.examples import MASKED_LM
+from spanloom.tasks.outputs.labels import threshold_array
 from spanloom.tasks.outputs.span import MAX_ANSWER_TOKENS
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import Prompt
@@ -50,7 +52,7 @@ return tokenizer.decode([logits.argmax()]).strip()"""
 # By a task's `predicts`: the code that turns `outputs`, the logits of one input, into the prediction.
 _DECODING = {
     "label": "return max(labels, key=lambda label: outputs[labels[label]])",
-    "labels": "return [label for label, column in labels.items() if outputs[column] > 0]",
+    "labels": "return [label for label, column in labels.items() if outputs[column] > logit_thresholds.get(label, 0)]",
     "number": "return float(outputs[0])",
     "tags": _TAGS,
     "entities": _ENTITIES,
@@ -65,6 +67,11 @@ def untrained_task(config: ModelConfig) -> TrainedTask:
     length = min(config.shape.longest_input or _DEFAULT_INPUT_LENGTH, _DEFAULT_INPUT_LENGTH)
     prompt = Prompt(input=template if isinstance(template, str) else list(template), predicts=kind, input_length=length)
     return TrainedTask(prompt=prompt, labels=[], fills_gaps=False)
+
+
+def _logit_thresholds(task: TrainedTask) -> dict[str, float]:
+    thresholds = threshold_array(task.prompt.label_thresholds, task.labels)
+    return {} if thresholds is None else dict(zip(task.labels, logit(thresholds).tolist(), strict=True))
 
 
 def snippet(export: Export, package: str, setup: list[str], run: list[str], head: str | None) -> list[str]:
@@ -102,6 +109,8 @@ def snippet(export: Export, package: str, setup: list[str], run: list[str], head
         decoding = _DECODING.get(task.prompt.predicts or "", "return outputs").replace("LAST_TEXT", [*texts][-1])
         if not task.prompt.output.fixed_outputs:
             constants.append(f"labels = {label_classes(classifier, task.labels)!r}  # the column of each")
+        if "logit_thresholds" in decoding:
+            constants.append(f"logit_thresholds = {_logit_thresholds(task)!r}  # where a label's is not 0")
         if task.prompt.output.may_abstain:
             constants.append(f"no_answer_threshold = {task.prompt.no_answer_threshold or 0.0}")
     else:

@@ -26,7 +26,7 @@ class Decisions(NamedTuple):
     @classmethod
     def of_flags(cls, probabilities: Floats, is_true: NDArray[np.bool_]) -> "Decisions":
         """Both arguments have an item for each label of each row."""
-        logits = _logit(probabilities.ravel())
+        logits = logit(probabilities.ravel())
         return cls(np.stack([np.zeros_like(logits), logits], 1), is_true.ravel().astype(np.int64))
 
     @property
@@ -64,7 +64,7 @@ def apply_temperature(probabilities: Mapping[str, float], temperature: float, in
     """Apply a temperature to one row's probabilities. They are `independent` in a multi-label task."""
     values = np.array(list(probabilities.values()))
     if independent:
-        scaled = np.exp(-np.logaddexp(0, -_logit(values) / temperature))
+        scaled = np.exp(-np.logaddexp(0, -logit(values) / temperature))
     else:
         scaled = np.exp(Decisions.of_classes(values[None], np.zeros(1, np.int64)).log_probabilities(temperature)[0])
     return dict(zip(probabilities, scaled.tolist(), strict=True))
@@ -100,7 +100,7 @@ def accuracy_by_coverage(confidence: Floats, is_correct: NDArray[np.bool_]) -> l
     return list(rows_by_count.values())
 
 
-def _logit(probabilities: Floats) -> Floats:
+def logit(probabilities: Floats) -> Floats:
     """A sigmoid in float64 is 1 from a logit of 37 on, so that is where logits end on both sides."""
     clipped = np.clip(probabilities, 2**-53, 1 - 2**-53)
     return np.asarray(np.log(clipped) - np.log1p(-clipped))

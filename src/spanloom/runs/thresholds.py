@@ -8,6 +8,7 @@ from spanloom.runs.provenance import Provenance
 from spanloom.runs.scores import ScoreFiles
 
 THRESHOLD = "no_answer_threshold"  # the key in a task, and in a score
+TUNED_KEYS = (THRESHOLD, "label_thresholds")
 
 
 def with_thresholds(provenance: Provenance, scores: Iterable[Mapping[str, Any]]) -> Provenance:
@@ -15,7 +16,7 @@ def with_thresholds(provenance: Provenance, scores: Iterable[Mapping[str, Any]])
     tasks = dict(provenance.tasks)
     for score in scores:
         is_own = score["split"] == "validation" and score["step"] == provenance.step and score["task"] in tasks
-        if is_own and (thresholds := {key: score[key] for key in (THRESHOLD, "label_thresholds") if key in score}):
+        if is_own and (thresholds := {key: score[key] for key in TUNED_KEYS if key in score}):
             task = tasks[score["task"]]
             prompt = task.prompt.model_copy(update=thresholds)
             tasks[score["task"]] = task.model_copy(update={"prompt": prompt})

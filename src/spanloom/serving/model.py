@@ -45,12 +45,14 @@ class ServedModel:
         raw: bool = False,
         long_inputs: str | None = None,
         precision: str | None = None,
+        calibrated: bool = True,
     ) -> None:
         self.name = name
         self.limits = limits
         self.predictor = RowPredictor(source, task, long_inputs=long_inputs, precision=precision)
         self.generates = architecture_of(source.config).generates
         self._raw = raw
+        self.temperature = self.predictor.chooser.temperature if calibrated else None
         self.plain_request = self.predictor.request(raw=raw)  # that of `predict` without options
         self._is_tagger = not self.generates and self.plain_request.prompt.head == OUTPUT_TYPES["entities"].head
 
@@ -86,6 +88,7 @@ class ServedModel:
             max_tokens=(max_tokens or self.default_output_tokens) if self.generates else None,
             entities=self._is_tagger,
             probabilities=probabilities,
+            calibrated=self.temperature is not None and bool(probabilities or self.plain_request.labels),
             generation=generation,
         )
         changes: dict[str, Any] = {}

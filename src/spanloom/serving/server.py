@@ -31,6 +31,7 @@ def serve(
     checkpoint: str | int | None = None,
     raw: bool = False,
     long_inputs: str | None = None,
+    calibrated: bool = True,
     max_body_bytes: int = MAX_BODY_BYTES,
     max_inputs: int = MAX_INPUTS,
     max_output_tokens: int | None = None,
@@ -48,6 +49,7 @@ def serve(
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         raw: Pass each text to the model as it is, without the template.
         long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
+        calibrated: Apply the temperature that the model's run fitted to the labels' probabilities, if there is one.
         max_body_bytes: The largest body of a request. A larger one gets status 413.
         max_inputs: The most inputs in one request. More get status 422.
         max_output_tokens: The longest output that a request may ask for. By default 512, or the model's own if longer.
@@ -65,9 +67,18 @@ def serve(
 
         source = find_model(model, checkpoint)
         served = ServedModel(
-            str(model), source, limits, task=task, raw=raw, long_inputs=long_inputs, precision=precision
+            str(model),
+            source,
+            limits,
+            task=task,
+            raw=raw,
+            long_inputs=long_inputs,
+            precision=precision,
+            calibrated=calibrated,
         )
         served.warm_up()
+        if served.temperature:
+            log.info("Probabilities are calibrated, with a temperature of %.2f.", served.temperature)
         address, port, *_ = listener.getsockname()
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach this machine can use the model. To require a key, pass --api-key-env.")

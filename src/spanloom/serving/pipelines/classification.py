@@ -31,7 +31,8 @@ class TextClassification(Pipeline):
             return []
         scores = result.probabilities or {model.prompt.output.fixed_outputs[0]: float(result.output)}
         if self.function_to_apply and result.logits is not None:
-            scores = dict(zip(scores, _FUNCTIONS[self.function_to_apply](result.logits).tolist(), strict=True))
+            logits = result.logits if self.function_to_apply == "none" else result.logits / (model.temperature or 1)
+            scores = dict(zip(scores, _FUNCTIONS[self.function_to_apply](logits).tolist(), strict=True))
         ranked = sorted(scores, key=scores.__getitem__, reverse=True)[: self.top_k]
         return [{"label": label, "score": scores[label]} for label in ranked]
 
