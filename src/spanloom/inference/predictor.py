@@ -38,6 +38,7 @@ class Predictor:
         long_inputs: str | None = None,
         precision: str | None = None,
     ) -> None:
+        self._source = source
         self._rows = RowPredictor(source, task, progress, long_inputs, precision)
 
     def predict(
