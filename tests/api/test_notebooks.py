@@ -1,5 +1,6 @@
 """Tables in memory as a recipe's data, and progress and results in a notebook."""
 
+import datasets
 import nbclient
 import nbformat
 import pandas
@@ -20,6 +21,7 @@ def test_a_table_in_memory_trains_like_its_file_and_resumes_without_it(tiny_bert
     file = write_csv(tmp_path / "rows.csv", ["text", "kind"], [row.values() for row in ROWS])
     train_task(tiny_bert, TASK | {"train": str(file)}, tmp_path / "file", **SHORT)
     tables = {"list": ROWS, "pandas": pandas.DataFrame(ROWS, range(100, 160)), "polars": polars.DataFrame(ROWS)}
+    tables["dataset"] = datasets.Dataset.from_list(ROWS[::-1]).select(range(59, -1, -1))
     tables["parts"] = [pandas.DataFrame(ROWS[:30]), polars.DataFrame(ROWS[30:])]
     for name, table in tables.items():
         with monkeypatch.context() as patch, pytest.raises(Stopped):
@@ -35,8 +37,7 @@ def test_a_table_in_memory_trains_like_its_file_and_resumes_without_it(tiny_bert
     ("table", "message"),
     [
         (pandas.DataFrame(columns=["text", "kind"]), "tasks.task.train: the table has no rows"),
-        (pandas.Series(["a", "b"]), "A single column"),
-        (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns named 'text'"),
+        (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "2 columns named 'text'"),
         (pandas.DataFrame([*ROWS, {"text": "the fox", "kind": None}]), "61"),
     ],
 )

@@ -1,5 +1,6 @@
-"""Tests of predicting for the frames of pandas and Polars, and for a `datasets.Dataset`."""
+"""Tests of predicting for the frames of pandas and Polars."""
 
+import datasets
 import pandas as pd
 import polars as pl
 import pytest
@@ -26,10 +27,8 @@ def test_pandas_keeps_its_index(predictor, expected):
     outputs, probabilities = expected
     frame = pd.DataFrame({"Text": TEXTS, 0: [1, 2, 3]}, index=["b", "a", "b"])
     pd.testing.assert_frame_equal(predictor.predict(frame), frame.assign(prediction=outputs))
-    pd.testing.assert_series_equal(predictor.predict(frame["Text"]), pd.Series(outputs, frame.index, name="prediction"))
-    for inputs in (frame, frame["Text"].astype("string")):
-        column = predictor.probabilities(inputs)["fruit"]
-        pd.testing.assert_series_equal(column, pd.Series(probabilities, frame.index, name="fruit"))
+    column = predictor.probabilities(frame)["fruit"]
+    pd.testing.assert_series_equal(column, pd.Series(probabilities, frame.index, name="fruit"))
     assert "prediction" not in frame and predictor.predict(frame[:0]).shape == (0, 3)
 
 
@@ -37,14 +36,13 @@ def test_polars(predictor, expected):
     outputs, probabilities = expected
     frame = pl.DataFrame({"text": TEXTS})
     assert predictor.predict(frame).to_dict(as_series=False) == {"text": TEXTS, "prediction": outputs}
-    assert predictor.predict(frame["text"]).equals(pl.Series(outputs))
-    assert predictor.probabilities(frame["text"])["fruit"].to_list() == probabilities
+    assert predictor.probabilities(frame)["fruit"].to_list() == probabilities
 
 
-def test_a_dataset(predictor, expected):
-    dataset = pytest.importorskip("datasets").Dataset.from_dict({"text": TEXTS[::-1]}).select([2, 1, 0])
-    assert predictor.predict(dataset).to_dict() == {"text": TEXTS, "prediction": expected[0]}
-    assert predictor.probabilities(dataset.with_format("numpy")).to_dict()["fruit"] == expected[1]
+def test_a_series_and_a_dataset_give_lists_as_in_version_0_1_0(predictor):
+    texts = ["old fox", "big pear"]
+    for inputs in (pd.Series(texts, index=[5, 3]), pl.Series(texts), datasets.Dataset.from_dict({"text": texts})):
+        assert predictor.predict(inputs) == predictor.predict(texts)
 
 
 @pytest.mark.parametrize("library", [pd, pl])
@@ -52,7 +50,9 @@ def test_cells_may_be_lists_of_words_and_of_entities(tagger, library):
     predictor = spanloom.load(tagger)
     frame = library.DataFrame({"words": [["the"], ["old", "fox"]]})
     assert list(predictor.predict(frame)["prediction"]) == predictor.predict(["the", "old fox"])
-    entities = predictor.predict(library.Series(["the", "old fox"]), entities=True).to_list()
+    entities = predictor.predict(library.DataFrame({"words": ["the", "old fox"]}), entities=True)[
+        "prediction"
+    ].to_list()
     assert entities == predictor.predict(["the", "old fox"], entities=True) and [*map(len, entities)] == [0, 1]
 
 

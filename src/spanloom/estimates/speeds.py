@@ -123,7 +123,8 @@ def _main_search(plan: Plan) -> Search:
     shape = plan.initial_model.config.shape
     evaluations = plan.all_evaluations
     evaluations += [
-        plan.tasks[name].evaluation("train", None, plan.recipe.evaluate.beams) for name in folded_tasks(plan.recipe)
+        plan.tasks[name].evaluation("train", None, plan.recipe.evaluate.beams, plan.recipe.evaluate.generation)
+        for name in folded_tasks(plan.recipe)
     ]
     if not (shape.decoder_layers and evaluations):
         return Search()

@@ -63,7 +63,7 @@ class Predictor:
         """Return the output for one input, or a list of outputs for several. An empty input gives an empty output.
 
         An output is a string, except that an encoder's answer is a dictionary, and entities are a list of those.
-        A series gives a series, and a frame or a `Dataset` comes back with the new column `prediction`.
+        A pandas or Polars frame comes back with the new column `prediction`.
         The options from `beams` on are by default those of the model's generation_config.json.
 
         Args:
@@ -111,7 +111,7 @@ class Predictor:
     ) -> Any:
         """Return the probability of each label: a dictionary for one input, or a list of them for several.
 
-        A series, a frame or a `Dataset` gives a frame or a `Dataset` with a column for each label.
+        A pandas or Polars frame gives a frame with a column for each label.
 
         Args:
             inputs: Each is a dictionary of the input template's fields, or a string if it has only one field.
@@ -209,7 +209,7 @@ class Predictor:
 
     def _predict(self, inputs: Frame | Input | Iterable[Input], request: RowRequest) -> Predictions:
         prompt = request.prompt
-        rows = parse_inputs(inputs.inputs(request.template.fields) if isinstance(inputs, Frame) else inputs, prompt)
+        rows = parse_inputs(inputs.records(request.template.fields) if isinstance(inputs, Frame) else inputs, prompt)
         if prompt.output.per_word:
             warn_of_unsplit_words(text for row in rows for text in row.values())
         results = self._rows.predict(rows, request)

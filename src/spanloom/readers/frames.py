@@ -1,10 +1,11 @@
-"""Takes inputs from a pandas or Polars frame or series, or a `datasets.Dataset`, and returns results as the like.
+"""Reads a pandas or Polars frame, and builds one of the same kind for results.
 
-None of these libraries is a dependency. Their objects are known by their methods, and only then is one imported.
+Neither library is a dependency. Their frames are known by their methods, and only then is one imported.
+A series is no frame: it is read like any other iterable, and gives a list, as it did in version 0.1.0.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -15,48 +16,33 @@ from spanloom.readers.rows import find_columns, missing_column_error
 
 
 class Frame(ABC):
-    """A table, or a single column."""
-
-    def __init__(self, data: Any, names: Iterable[Any] | None) -> None:
+    def __init__(self, data: Any) -> None:
         self._data = data
-        self._names = None if names is None else list(names)  # None for a single column
+        self._names = list(data.columns)
 
-    def inputs(self, fields: Sequence[str]) -> list[Any]:
-        """Return a string or a dictionary for each row. Only the columns for the template's `fields` are read."""
-        if self._names is None:
-            values = self._values(self._data)
-            return [value if isinstance(value, str | Mapping) else {fields[0]: value} for value in values]
+    def records(self, fields: Sequence[str] | None = None) -> list[dict[str, Any]]:
+        """Return the cells of each row: those for a template's `fields`, or else all."""
         names = list(map(str, self._names))
-        columns = []
-        for field in fields:
+        columns = {}
+        for field in fields or names:
             if not (found := find_columns(field, names)):
                 raise missing_column_error("The table", field, names)
             if len(found) > 1:
                 raise InputError(f"The table has {len(found)} columns named {field!r}. Rename all but one.")
-            columns.append(self._values(self._data[self._names[found[0]]]))
-        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-
-    def records(self) -> list[dict[str, Any]]:
-        """Return all cells of each row of a table."""
-        if self._names is None:
-            raise InputError("A single column can't be trained on. Give a table with the inputs and the targets.")
-        names = list(map(str, self._names))
-        if len(set(names)) < len(names):
-            raise InputError(f"The table has two columns named {max(names, key=names.count)!r}. Rename one.")
-        columns = [self._values(self._data[name]) for name in self._names]
-        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+            columns[field] = self._values(self._data[self._names[found[0]]])
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def check_can_add(self, name: str) -> None:
-        if name in (self._names or ()):
+        if name in self._names:
             raise InputError(f"The table has a column {name!r} already. Rename it, so that both are kept.")
 
     @abstractmethod
     def with_column(self, name: str, values: list[Any]) -> Any:
-        """Return a copy of the table with a new column. For a single column, return just the new one."""
+        """Return a copy of the frame with a new column."""
 
     @abstractmethod
     def like(self, columns: Mapping[str, list[float | None]]) -> Any:
-        """Return a table of the same kind, with the same index, that has only these columns."""
+        """Return a frame of the same kind, with the same index, that has only these columns."""
 
     @abstractmethod
     def _values(self, column: Any) -> list[Any]:
@@ -65,8 +51,7 @@ class Frame(ABC):
 
 class _Pandas(Frame):
     def with_column(self, name: str, values: list[Any]) -> Any:
-        column = import_module("pandas").Series(values, self._data.index, name=name)
-        return column if self._names is None else self._data.assign(**{name: column.array})
+        return self._data.assign(**{name: import_module("pandas").Series(values).array})
 
     def like(self, columns: Mapping[str, list[float | None]]) -> Any:
         return import_module("pandas").DataFrame(columns, self._data.index, dtype=float)
@@ -78,8 +63,7 @@ class _Pandas(Frame):
 
 class _Polars(Frame):
     def with_column(self, name: str, values: list[Any]) -> Any:
-        column = import_module("polars").Series(name, values)
-        return column if self._names is None else self._data.with_columns(column)
+        return self._data.with_columns(import_module("polars").Series(name, values))
 
     def like(self, columns: Mapping[str, list[float | None]]) -> Any:
         return import_module("polars").DataFrame(columns, dict.fromkeys(columns, float))
@@ -88,28 +72,9 @@ class _Polars(Frame):
         return list(column.to_list())
 
 
-class _Dataset(Frame):
-    def __init__(self, data: Any) -> None:
-        super().__init__(data.with_format(None), data.column_names)
-        self._original = data
-
-    def with_column(self, name: str, values: list[Any]) -> Any:
-        return self._original.add_column(name, values)
-
-    def like(self, columns: Mapping[str, list[float | None]]) -> Any:
-        return type(self._data).from_dict(columns)
-
-    def _values(self, column: Any) -> list[Any]:
-        return list(column[:])
-
-
-def as_frame(inputs: Any) -> Frame | None:
+def as_frame(value: Any) -> Frame | None:
     """Return None for anything else, such as a list."""
-    kind = type(inputs)  # A pandas frame has an attribute for each of its columns, and its class does not.
-    if hasattr(kind, "iloc"):
-        return _Pandas(inputs, inputs.columns if inputs.ndim == 2 else None)
-    if hasattr(kind, "null_count") and hasattr(kind, "rechunk"):
-        return _Polars(inputs, inputs.columns if hasattr(kind, "columns") else None)
-    if hasattr(kind, "flatten_indices") and hasattr(kind, "add_column"):
-        return _Dataset(inputs)
-    return None
+    kind = type(value)  # A pandas frame has an attribute for each of its columns, and its class does not.
+    if hasattr(kind, "iterrows"):
+        return _Pandas(value)
+    return _Polars(value) if hasattr(kind, "iter_rows") else None

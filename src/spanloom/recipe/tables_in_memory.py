@@ -15,18 +15,22 @@ from spanloom.storage.files import json_line, write_lines
 
 def with_tables_as_files(value: Any, keys: Keys = ()) -> Any:
     """Return `value`, a recipe or overrides, with the path of a file in place of each table."""
-    is_rows = isinstance(value, list) and bool(value) and all(isinstance(item, Mapping) for item in value)
-    if frame := as_frame(value):
-        return _store(frame.records(), ".".join(keys))
-    if is_rows and find_key(keys).path == "data":
-        return _store(value, ".".join(keys))
     if len(keys) > MAX_DEPTH:  # The caller refuses it.
         return value
     if isinstance(value, dict):
         return {key: with_tables_as_files(item, (*keys, *str(key).split("."))) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [with_tables_as_files(item, keys) if as_frame(item) else item for item in value]
-    return value
+    if not isinstance(value, list | tuple):
+        return _as_file_if_table(value, keys)
+    if value and all(isinstance(item, Mapping) for item in value) and find_key(keys).path == "data":
+        return _store(value, ".".join(keys))
+    return [_as_file_if_table(item, keys) for item in value]
+
+
+def _as_file_if_table(value: Any, keys: Keys) -> Any:
+    if frame := as_frame(value):
+        return _store(frame.records(), ".".join(keys))
+    is_dataset = hasattr(type(value), "flatten_indices")  # of the `datasets` library
+    return _store(list(value.with_format(None)), ".".join(keys)) if is_dataset else value
 
 
 def _store(rows: Sequence[Mapping[Any, Any]], key: str) -> str:
