@@ -78,9 +78,8 @@ def run(
 
 
 app.command("eval")(evaluate)
-for command in (predict, serve, export, plan, compare, report, audit):
-    app.command()(command)
-for command in (tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
+_FOR_MODELS_AND_RUNS = (predict, serve, export, plan, compare, report, audit)
+for command in (*_FOR_MODELS_AND_RUNS, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")
