@@ -20,8 +20,8 @@ from tests.helpers import TINY_1_1, load_spanloom, prose, save_model, sentences,
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_shifty, tiny_model):
-    folder = tmp_path_shifty.mktemp("trained")
+def run(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("trained")
     write_csv(folder / "rows.csv", ["text", "kind"], sentences(100))
     (folder / "recipe.yaml").write_text(RECIPE.format(model=tiny_model))
     spanloom.run(folder / "recipe.yaml", ["train.steps=40", "checkpoints.every=40"], out=folder / "run")
