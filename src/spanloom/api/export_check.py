@@ -31,7 +31,7 @@ from spanloom.storage.files import write_json
 from spanloom.tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
-FP32_TOLERANCE = 1e-3  # of `Comparison.difference`. Rounding stays near 1e-5, and a wrong graph is near 1.
+FP32_TOLERANCE = 1e-3  # of `Comparison.difference`. Rounding gave under 1e-5 with released models.
 _LOW_AGREEMENT = 0.9
 
 
