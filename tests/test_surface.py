@@ -10,10 +10,19 @@ from spanloom.recipe.loading import shipped_recipes
 from tests.surface import KEYS_PAGE, SURFACE_FILE, described_keys, keys_page, recipe_keys, surface
 
 
+def still_holds(line, current):
+    """A command or function may come to need fewer arguments than it did, but never another one."""
+    name, separator, needed = line.partition(" needs only:")
+    if not separator:
+        return line in current
+    needs_now = [other.partition(separator)[2] for other in current if other.startswith(name + separator)]
+    return any({*arguments.split()} <= {*needed.split()} for arguments in needs_now)
+
+
 def test_the_public_surface_matches_its_record():
     recorded = set(SURFACE_FILE.read_text().splitlines())
     current = set(surface())
-    assert not recorded - current, "Users' scripts rely on these."
+    assert not [line for line in recorded if not still_holds(line, current)], "Users' scripts rely on these."
     assert not current - recorded, "Run `make docs`, which records these as public from now on."
 
 

@@ -23,7 +23,7 @@ model.freeze: ["", "[Weights that don't train](lora.md#freezing). A single value
 model.freeze.embeddings: ["`true` with `layers` or `model.lora`", "Whether the embeddings are frozen, with their norms and shared position biases."]
 model.freeze.layers: ["0", "How many of the lowest layers are frozen. A decoder's count after the encoder's. `body` trains the head alone."]
 model.dropout_rate: ["0.1; 0 for ModernBERT, and to pre-train T5", "The dropout probability for this run. It overrides the value in the model's config."]
-model.norm: ["the model's; `rms`", "`layer` gives a T5 model LayerNorm with a bias, which `transformers` [can't load](models.md#exports)."]
+model.norm: ["the model's; `rms`", "`layer` gives a T5 model LayerNorm with a bias, which `transformers` [can't load](exports.md#hugging-face)."]
 
 tokenizer: ["", ""]
 tokenizer.add: ["", "Characters to [add to the vocabulary](data.md#the-check-before-step-1), or `missing` for all that the training files need."]
