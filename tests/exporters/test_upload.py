@@ -65,6 +65,13 @@ def test_a_private_repository_stays_private_and_keeps_its_other_files(hub, tiny_
     assert "keeps weights of an earlier upload, which may be another model's: onnx/model.onnx" in log_text()
 
 
+def test_ctranslate2_does_not_replace_the_config_of_another_format(hub, tiny_model):
+    hub.repositories["me/model"] = {"private": True, "files": {"config.json": b"old", "model.safetensors": b"old"}}
+    with pytest.raises(InputError, match="can't share a config"):
+        spanloom.export(tiny_model, to="hf://me/model", format="ctranslate2")
+    assert hub.repositories["me/model"]["files"]["config.json"] == b"old"
+
+
 def test_a_refused_upload_keeps_the_folder(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "another-made-up-token")
     with pytest.raises(InputError, match=r"answers 401.*your token may write there.*export is complete in") as caught:

@@ -19,10 +19,12 @@ import spanloom
 from spanloom.errors import InputError
 from spanloom.inference import table_writers
 from spanloom.inference.rows import RowPredictor
+from spanloom.runs.provenance import Provenance
 from spanloom.storage.lock import lock_folder
 from tests.helpers import json_lines, snapshot, write_csv, write_tiny_model
 from tests.inference.test_streaming import TEXTS, sample_files, word_table
 from tests.sample_runs import conll_text
+from tests.serving.servers import write_model
 
 READERS = {
     ".csv": pd.read_csv,
@@ -269,3 +271,27 @@ def test_the_command_goes_on_after_a_kill_even_from_standard_input(classifier, p
     assert "Going on after row" in result.stderr
     assert json.loads(result.stdout) == {"path": str(out), "rows": 30_000, "unreadable": 0}
     assert pq.read_table(out)["prediction"].to_pylist() == predictor.predict(TEXTS) * 3000
+
+
+def test_another_task_with_the_same_template_is_another_job(tiny_bert, tmp_path):
+    model = write_model(tmp_path / "model", tiny_bert, "tags", ["A", "B", "X", "Y"], "{words}")
+    task = Provenance.read(model).tasks["task"]
+    tasks = {labels: task.model_copy(update={"labels": list(labels)}) for labels in ("AB", "XY")}
+    Provenance(step=1, tasks=tasks).write(model)
+    (tmp_path / "in.txt").write_text("fox\n")
+    for name in tasks:
+        spanloom.load(model, task=name).predict_to_file(tmp_path / "in.txt", tmp_path / "out.csv", overwrite=True)
+        assert (tmp_path / "out.csv").read_text().strip()[-1] in name
+
+
+def test_a_table_of_words_keeps_the_empty_rows_between_sentences(tagger, tmp_path):
+    (tmp_path / "in.csv").write_text("word,n\nthe,1\nold,2\nfox,3\n\na,4\nbig,5\npear,6\n")
+    spanloom.load(tagger).predict_to_file(tmp_path / "in.csv", tmp_path / "out.csv")
+    words = [line.split(",")[0] for line in (tmp_path / "out.csv").read_text().splitlines()]
+    assert words == ["word", "the", "old", "fox", "", "a", "big", "pear"]
+
+
+def test_a_tsv_without_quoting_gets_none(classifier, tmp_path):
+    (tmp_path / "in.tsv").write_text('id\ttext\n1\t"old" fox said "hi\n')
+    spanloom.load(classifier).predict_to_file(tmp_path / "in.tsv", tmp_path / "out.tsv")
+    assert (tmp_path / "out.tsv").read_text().splitlines()[1].startswith('1\t"old" fox said "hi\t')

@@ -298,6 +298,34 @@ def test_precision(model_of):
     assert served != near(spanloom.load(model_of("label")).probabilities(TEXT))
 
 
+def test_a_reply_says_which_labels_pass_their_thresholds(tiny_bert, tmp_path):
+    thresholds = {"animal": 0, "fruit": 1, "tool": 0}
+    with serving(write_model(tmp_path, tiny_bert, "labels", KINDS, "{text}", label_thresholds=thresholds)) as server:
+        assert {item["label"] for item in server.reply(TEXT)[0] if item["predicted"]} == {"animal", "tool"}
+
+
+def test_a_chosen_pipeline_lets_the_client_classify_with_an_encoder_decoder(model_of):
+    expected = spanloom.load(model_of("written label")).probabilities(TEXT)
+    with serving(model_of("written label"), pipeline="text-classification") as server:
+        assert scores(client_of(server).text_classification(TEXT)) == near(expected)
+
+
+def test_a_written_answer_has_offsets_into_the_context_as_it_was_sent(tiny_model, tmp_path):
+    def answer_fox(predict):
+        return lambda *arguments: [result._replace(output="fox") for result in predict(*arguments)]
+
+    with serving(write_model(tmp_path, tiny_model, template="{context} {question}"), wrap=answer_fox) as server:
+        answer = client_of(server).question_answering("who", UNCLEAN, handle_impossible_answer=True)
+    assert UNCLEAN[answer.start : answer.end] == "fox"
+
+
+def test_booleans_and_plain_text_reach_the_model_as_they_were_written(server_of):
+    server = server_of("label")
+    assert server.model.rows([{"text": True}]) == [{"text": "true"}]
+    response = server.http.post("/", content="{name} is a fox", headers={"content-type": "text/plain"})
+    assert response.json() == server.reply("{name} is a fox")
+
+
 def test_probabilities_are_calibrated_if_the_model_has_a_temperature(tiny_bert, tmp_path):
     folder = write_model(tmp_path, tiny_bert, "label", KINDS, "{text}")
     Provenance.read(folder).model_copy(update={"temperature": 0.25}).write(folder)

@@ -179,6 +179,8 @@ class Scorer:
         data.check(source.tokenizer)
         if isinstance(data, TaskData) and not architecture_of(source.config).generates:
             data = replace(data, classes=_encoder_classes(data, source))
+        if not (architecture_of(source.config).generates or self.request.generation.is_plain):
+            log.warning("%s: the options of generation have no effect, since the model is an encoder.", task)
         options = source.generation.resolve(self.request.generation)
         return data.evaluation(split, self.request.limits[split], options.width, options)
 

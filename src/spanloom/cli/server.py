@@ -25,6 +25,9 @@ def serve(
         str | None, Option(metavar="cut|windows|head_and_tail", help="What an encoder reads of a long text.")
     ] = None,
     calibrated: Annotated[bool, Option(help="Apply the model's fitted temperature, if it has one.")] = True,
+    pipeline: Annotated[
+        str | None, Option(metavar="NAME", help="What POST / does with an encoder-decoder, e.g. text-classification.")
+    ] = None,
     max_body_bytes: Annotated[int, Option(metavar="N", help="The largest body of a request.")] = MAX_BODY_BYTES,
     max_inputs: Annotated[int, Option(metavar="N", help="The most inputs in one request.")] = MAX_INPUTS,
     max_output_tokens: Annotated[

@@ -4,16 +4,18 @@ import logging
 from pathlib import Path
 
 from spanloom.evaluation.generation import banned_ids
+from spanloom.evaluation.model_generation import GENERATION_FILE
 from spanloom.exporters.addresses import public_model_name
 from spanloom.exporters.formats import Export
 from spanloom.exporters.model_card import Usage, model_card
 from spanloom.models.architectures import architecture_of
 from spanloom.models.huggingface import save_pretrained
 from spanloom.runs.thresholds import with_thresholds
-from spanloom.storage.files import write_json, write_lines
+from spanloom.storage.files import read_json, write_json, write_lines
 
 log = logging.getLogger(__name__)
 DEFAULT_OUTPUT_TOKENS = 256  # for a model that was trained on no task
+_NOT_COPIED = ("_from_model_config", "transformers_version", "max_length")  # of a model's own generation_config.json
 
 
 def write(folder: Path, export: Export) -> None:
@@ -45,9 +47,14 @@ def _write_generation_config(folder: Path, export: Export) -> None:
     """With this file, a bare `generate()` decodes as the evaluation did, and does not stop after 20 tokens."""
     config = export.model.config
     tasks = export.provenance.tasks.values()
-    keys = {key: getattr(config, key) for key in ("decoder_start_token_id", "eos_token_id", "pad_token_id")}
-    keys["max_new_tokens"] = max((task.prompt.target_length or 0 for task in tasks), default=DEFAULT_OUTPUT_TOKENS)
+    source = export.model.source
+    own_file = source.folder / GENERATION_FILE if source else None
+    own_keys = read_json(own_file) if own_file and own_file.is_file() else {}
+    keys = {key: value for key, value in own_keys.items() if key not in _NOT_COPIED}
+    keys |= {key: getattr(config, key) for key in ("decoder_start_token_id", "eos_token_id", "pad_token_id")}
+    own_limit = (source and source.generation.max_tokens) or DEFAULT_OUTPUT_TOKENS
+    keys["max_new_tokens"] = max((task.prompt.target_length or 0 for task in tasks), default=own_limit)
     allow_sentinels = not tasks or any(task.fills_gaps for task in tasks)
     if banned := banned_ids(export.model.tokenizer, config.vocab_size, allow_sentinels):
-        keys["suppress_tokens"] = banned
+        keys["suppress_tokens"] = sorted({*banned, *(keys.get("suppress_tokens") or ())})
     write_json(folder / "generation_config.json", keys)

@@ -15,23 +15,25 @@ from spanloom.tasks.outputs.span import MAX_ANSWER_TOKENS
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
+from spanloom.tasks.word_inputs import WORD
 
 GENERATION_SETTINGS = 'settings = json.loads(Path(folder, "generation_config.json").read_text())'
 _DEFAULT_INPUT_LENGTH = 512
 
 _WORD_TAGS = """\
-words = list(re.finditer(r"{word}", text))
+words = list({library}.finditer(r"{word}", text))
 ends = [end for _, end in tokens.offsets[:-1]]
 first_tokens = np.searchsorted(ends, [0, *(word.end() for word in words)], "right")[: len(words)]
 tags = [max(labels, key=lambda tag: outputs[token, labels[tag]]) for token in first_tokens if token < len(ends)]
 """
-_TAGS = _WORD_TAGS.format(word=r"\S+") + 'return " ".join(tags)'
+_TAGS = _WORD_TAGS.format(library="re", word=r"\S+") + 'return " ".join(tags)'
 _ENTITIES = (
-    _WORD_TAGS.format(word=r"[^\W_]+|\S")
+    _WORD_TAGS.format(library="regex", word=WORD.pattern)
     + """\
 entities = []
-for word, tag, previous in zip(words, tags, ["O", *tags]):
-    if tag.startswith("I-") and previous[2:] == tag[2:]:
+shares_token = np.diff(first_tokens, prepend=-1) == 0  # with the word before, as in Chinese
+for word, tag, previous, is_joined in zip(words, tags, ["O", *tags], shares_token):
+    if tag != "O" and (is_joined or tag.startswith("I-")) and previous[2:] == tag[2:]:
         entities[-1]["end"] = word.end()
     elif tag != "O":
         entities.append({"type": tag[2:], "start": word.start(), "end": word.end()})
@@ -135,7 +137,7 @@ def snippet(export: Export, package: str, setup: list[str], run: list[str], head
 def _imports(package: str, code: str) -> list[str]:
     """Return the imports that `code` needs."""
     standard = {"json.": "import json", "re.finditer": "import re", "Path(": "from pathlib import Path"}
-    others = {"": f"import {package}", "np.": "import numpy as np"}
+    others = {"": f"import {package}", "np.": "import numpy as np", "regex.": "import regex"}
     standard_lines, other_lines = ([line for use, line in uses.items() if use in code] for uses in (standard, others))
     return [*standard_lines, *[""] * bool(standard_lines), *sorted(other_lines), "from tokenizers import Tokenizer"]
 

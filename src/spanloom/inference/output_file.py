@@ -84,12 +84,8 @@ def _identity(job: FileJob) -> dict[str, Any]:
     source = job.predictor.source
     request = job.request
     paths = [source.folder / name for name in ("config.json", *FILES)]
-    settings = [
-        request.prompt.model_dump(mode="json"),
-        request.generation.given(),
-        request.calibration,
-        job.new_columns,
-    ]
+    settings = [request.prompt.model_dump(mode="json"), request.generation.given(), request.calibration]
+    settings += [job.predictor.chooser.trained_labels, job.new_columns]
     identity = {
         "the input": job.source.file.fingerprint,
         "the model": [source.fingerprint, *(file_hash(path) for path in paths if path.is_file())],

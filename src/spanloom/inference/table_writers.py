@@ -35,7 +35,12 @@ class Writer(NamedTuple):
 
 def records_of(job: FileJob, rows: Iterable[Row], new_cells: Iterable[Cells]) -> Records:
     """Pair rows with their new cells. A sentence that has a row for each word is taken apart again."""
+    next_line = 0
     for row, cells in zip(rows, new_cells, strict=True):
+        if row.word_rows and not isinstance(row.word_rows[0].original, str):
+            if next_line and row.line > next_line:  # Keep the empty row between two sentences.
+                yield row.word_rows[0]._replace(original=[]), [None] * len(cells)
+            next_line = row.word_rows[-1].line + 1
         if not row.word_rows:
             yield row, cells
         elif job.gives_spans:  # The sentence's entities go with its first word.
@@ -72,6 +77,8 @@ def _write_delimited(path: Path, job: FileJob, table: Table, records: Records) -
     own = _OwnColumns(job, table)
     is_unchanged = table.header_line is not None and job.source.format != "xlsx"
     layout = Table(iter(()), delimiter="\t" if path.suffix == ".tsv" else ";" if table.delimiter == ";" else ",")
+    if is_unchanged and layout.delimiter == table.delimiter:
+        layout = layout._replace(is_quoted=table.is_quoted)
 
     def line(cells: Cells, new_cells: Cells) -> str:
         return format_line(layout, cells if is_unchanged else _safe_texts(cells), _safe_texts(new_cells)) + "\n"

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -40,6 +41,9 @@ def make_app(model: ServedModel, batcher: Batcher, metrics: Metrics, api_key: st
     app.add_route("/info", routes.info, ["GET"])
     app.add_route("/metrics", routes.metrics, ["GET"])
     return app
+
+
+_JSON_START = re.compile(rb'\s*\{\s*["}]')
 
 
 class _Routes:
@@ -128,7 +132,7 @@ class _Routes:
         except TimeoutError:
             raise RequestError(408, "timeout", f"The body did not arrive within {BODY_SECONDS} seconds.") from None
         # A browser's `fetch` declares JSON as plain text, unless it is told otherwise.
-        is_text = request.headers.get("content-type", "").startswith("text/plain") and not body.startswith(b"{")
+        is_text = request.headers.get("content-type", "").startswith("text/plain") and not _JSON_START.match(body)
         try:
             return {"inputs": body.decode()} if is_text else from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:

@@ -77,6 +77,7 @@ def parse(model: ServedModel, document: object, pipeline: str | None = None) -> 
 def _choose(model: ServedModel, name: str | None, parameters: dict[str, Any]) -> type[Pipeline]:
     """An encoder-decoder with labels can both write and classify, and then the parameters show what is wanted."""
     available = pipelines(model)
+    name = name or model.pipeline
     if name is not None:
         if name not in available:
             raise RequestError(404, "route", f"This model's pipelines are: {', '.join(available)}.")

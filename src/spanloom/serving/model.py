@@ -21,6 +21,7 @@ from spanloom.tasks.outputs.base import OutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
 from spanloom.tokenization.tokenizer import Tokenizer
 
+SENT_CONTEXT = "context as sent"  # a key of a row that no template reads
 _CACHED_REQUESTS = 64
 
 
@@ -46,7 +47,9 @@ class ServedModel:
         long_inputs: str | None = None,
         precision: str | None = None,
         calibrated: bool = True,
+        pipeline: str | None = None,
     ) -> None:
+        self.pipeline = pipeline
         self.name = name
         self.limits = limits
         self.predictor = RowPredictor(source, task, long_inputs=long_inputs, precision=precision)
@@ -65,7 +68,9 @@ class ServedModel:
         self.request = lru_cache(_CACHED_REQUESTS)(self._request)
         self.prompt = self.request().prompt
         self.fields = self.request().template.fields
-        self.text_field = self.request().template.last_field  # the one that offsets point into
+        self._writes_answers = self.generates and {*self.fields} == {"question", "context"}
+        # This is the field that offsets point into.
+        self.text_field = "context" if self._writes_answers else self.request().template.last_field
         self.token_ids = {} if self.generates or self.prompt.predicts else _token_ids(source.tokenizer)  # for masks
         self._decoder: InterruptibleDecoder | None = None
 
@@ -105,9 +110,13 @@ class ServedModel:
         """Return a row for each input: a text, an object with the template's fields, or a list of their values."""
         if len(inputs) > self.limits.max_inputs:
             raise InputError(f"A request can have {self.limits.max_inputs:,} inputs, and this has {len(inputs):,}.")
-        rows = parse_inputs([self._cells(item, number) for number, item in enumerate(inputs, 1)], self.prompt)
+        sent = [self._cells(item, number) for number, item in enumerate(inputs, 1)]
+        rows = parse_inputs(sent, self.prompt)
         if not any(cell.strip() for row in rows for cell in row.values()):
             raise InputError("`inputs` has no text.")
+        if self._writes_answers:  # The rows are cleaned, but an answer's offsets point into the text that was sent.
+            pairs = zip(rows, sent, strict=True)
+            return [{**row, SENT_CONTEXT: str(cells["context"]) if row["context"] else ""} for row, cells in pairs]
         return rows
 
     def _cells(self, item: object, number: int) -> dict[str, Any]:
@@ -116,7 +125,8 @@ class ServedModel:
             for field, cell in cells.items():
                 if any(isinstance(value, list | dict) for value in (cell if isinstance(cell, list) else [cell])):
                     raise InputError(f"Input {number}: {field} must be a text, a number or a list of words.")
-            return cells
+            # As in a file of JSON, and not as Python spells them.
+            return {field: json.dumps(cell) if isinstance(cell, bool) else cell for field, cell in cells.items()}
         texts = self._texts(item)
         if texts and all(isinstance(text, str) for text in texts):
             if len(texts) == len(self.fields):

@@ -8,7 +8,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from spanloom.errors import InputError
 from spanloom.serving.limits import MAX_BODY_BYTES, MAX_INPUTS, MAX_QUEUE, ServerLimits
@@ -32,6 +32,7 @@ def serve(
     raw: bool = False,
     long_inputs: str | None = None,
     calibrated: bool = True,
+    pipeline: str | None = None,
     max_body_bytes: int = MAX_BODY_BYTES,
     max_inputs: int = MAX_INPUTS,
     max_output_tokens: int | None = None,
@@ -50,6 +51,7 @@ def serve(
         raw: Pass each text to the model as it is, without the template.
         long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
         calibrated: Apply the temperature that the model's run fitted to the labels' probabilities, if there is one.
+        pipeline: What `POST /` does, such as "text-classification", for an encoder-decoder that can do several.
         max_body_bytes: The largest body of a request. A larger one gets status 413.
         max_inputs: The most inputs in one request. More get status 422.
         max_output_tokens: The longest output that a request may ask for. By default 512, or the model's own if longer.
@@ -61,21 +63,16 @@ def serve(
     api_key = None if api_key_env is None else _read_key(api_key_env)
     with listen(host, port) as listener:
         # Importing torch and loading the model are slow, so a port that is taken is reported first.
+        from spanloom.serving.inference_api import pipelines
         from spanloom.serving.model import ServedModel
         from spanloom.serving.runtime import run_server
         from spanloom.sources.model_source import find_model
 
         source = find_model(model, checkpoint)
-        served = ServedModel(
-            str(model),
-            source,
-            limits,
-            task=task,
-            raw=raw,
-            long_inputs=long_inputs,
-            precision=precision,
-            calibrated=calibrated,
-        )
+        options: dict[str, Any] = {"task": task, "raw": raw, "long_inputs": long_inputs, "precision": precision}
+        served = ServedModel(str(model), source, limits, calibrated=calibrated, pipeline=pipeline, **options)
+        if pipeline is not None and pipeline not in pipelines(served):
+            raise InputError(f"--pipeline: this model's pipelines are {', '.join(pipelines(served))}.")
         served.warm_up()
         if served.temperature:
             log.info("Probabilities are calibrated, with a temperature of %.2f.", served.temperature)

@@ -245,6 +245,8 @@ def _checked_local_path(name: ModelName) -> Path:
 
 
 def _parse_config_file(folder: Path, name: ModelName) -> ModelConfig:
+    if (folder / "model.bin").is_file() and not any(folder.glob("*.safetensors")):
+        raise InputError(f"{name} is for CTranslate2, and only that runs it. Name its run, or a Hugging Face export.")
     return parse_config(read_json(config_file(folder) or folder / "config.json"), name)
 
 

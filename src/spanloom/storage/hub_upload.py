@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _SCHEME = "hf://"
+_CTRANSLATE2_WEIGHTS = "model.bin"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".onnx", ".onnx_data")
 _MAY_EXIST = (401, 403, 409)  # A token may be allowed to write to a repository, and not to create one.
 
@@ -78,5 +79,8 @@ def _open_repository(api: "HfApi", name: str, public: bool, folder: Path) -> "Re
         log.warning("%s exists and is private, and stays so. Change that in its settings on the hub.", info.id)
     old_files = (file.rfilename for file in info.siblings or ())
     if kept := [name for name in old_files if name.endswith(_WEIGHT_SUFFIXES) and not (folder / name).exists()]:
+        if (_CTRANSLATE2_WEIGHTS in kept) or (folder / _CTRANSLATE2_WEIGHTS).exists():
+            problem = f"{info.id} holds {kept[0]}, and CTranslate2 can't share a config.json with other formats."
+            raise InputError(f"{problem} Choose another repository.")
         log.warning("%s keeps weights of an earlier upload, which may be another model's: %s.", info.id, kept[0])
     return repository

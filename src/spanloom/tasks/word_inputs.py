@@ -20,7 +20,7 @@ from spanloom.tokenization.tokenizer import Tokenizer
 # In these scripts, spaces don't set a name apart from what surrounds it.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A run of letters and digits, or any other visible character. \X keeps combining marks and emoji sequences whole.
-_WORD = regex.compile(rf"(?:(?![{_UNSPACED}])(?=[\p{{L}}\p{{N}}])\X)+|(?!\s)\X")
+WORD = regex.compile(rf"(?:(?![{_UNSPACED}])(?=[\p{{L}}\p{{N}}])\X)+|(?!\s)\X")
 
 
 def spaced_word_inputs(texts: Sequence[Text], limits: Limits, tokenizer: Tokenizer) -> EncoderInputs:
@@ -74,7 +74,7 @@ def _ids_by_word(word_ends: list[int], tokens: tokenizers.Encoding, tokenizer: T
 
 def _find_words(text: str, token_offsets: list[tuple[int, int]]) -> tuple[Ids, Ids]:
     """Return each word's first token [N] and its offsets [N, 2]. Words that share a token become one."""
-    spans = [match.span() for match in _WORD.finditer(text)]
+    spans = [match.span() for match in WORD.finditer(text)]
     starts = [start for start, _ in spans]
     ends = [end for _, end in spans]
     first_tokens = []

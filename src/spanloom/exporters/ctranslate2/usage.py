@@ -42,6 +42,6 @@ def usage(export: Export) -> Usage:
             run.append(f'outputs = {states} @ classifier["weight"].T + classifier["bias"]')
         else:
             run.append(f"outputs = {states}")
-    introduction += "This needs only `pip install ctranslate2 tokenizers`:"
+    introduction += "This needs only `pip install ctranslate2 tokenizers regex`:"
     code = snippet(export, "ctranslate2", setup, run, CLASSIFIER if classifier else None)
     return Usage("ctranslate2", introduction, code)

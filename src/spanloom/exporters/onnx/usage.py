@@ -45,7 +45,7 @@ def usage(export: Export) -> Usage:
             run.append("outputs = session.run(None, inputs)[0][0]")
     introduction = (
         f"The graphs in `onnx/` are in {export.precision}, and take any batch size and length. They are laid out for "
-        "optimum and transformers.js. This needs only `pip install onnxruntime tokenizers`:"
+        "optimum and transformers.js. This needs only `pip install onnxruntime tokenizers regex`:"
     )
     return Usage("onnx", introduction, snippet(export, "onnxruntime", setup, run, main_head(config)))
 

@@ -8,7 +8,7 @@ from spanloom.evaluation.generation_options import GenerationOptions
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER
 from spanloom.inference.rows import Fields, RowRequest, RowResult
 from spanloom.metrics.answers import NO_ANSWER
-from spanloom.serving.model import ServedModel
+from spanloom.serving.model import SENT_CONTEXT, ServedModel
 from spanloom.serving.outputs import RankedAnswers
 from spanloom.serving.pipelines.base import InputLength, Overlap, Pipeline
 from spanloom.serving.pipelines.generation import TextGeneration
@@ -40,6 +40,10 @@ class QuestionAnswering(Pipeline):
 class WrittenAnswer(TextGeneration):
     """The offsets are those of the answer's first occurrence in the context, or 0 if it has none."""
 
+    # Clients send these for any model. They have no effect: the model writes what it has learned to.
+    handle_impossible_answer: bool | None = None
+    max_answer_len: int | None = None
+
     def _options(self, model: ServedModel) -> GenerationOptions:
         """On its own, `top_k` is the number of answers here."""
         options = super()._options(model)
@@ -48,7 +52,7 @@ class WrittenAnswer(TextGeneration):
         return GenerationOptions(beams=self.top_k, n_best=self.top_k)
 
     def reply(self, model: ServedModel, row: Fields, result: RowResult) -> Any:
-        context = row.get("context", row[model.text_field])
+        context = row.get(SENT_CONTEXT, row[model.text_field])
         answers = []
         for output in super().reply(model, row, result):
             answer = "" if output[self.key] == NO_ANSWER else output[self.key]

@@ -34,7 +34,10 @@ class TextClassification(Pipeline):
             logits = result.logits if self.function_to_apply == "none" else result.logits / (model.temperature or 1)
             scores = dict(zip(scores, _FUNCTIONS[self.function_to_apply](logits).tolist(), strict=True))
         ranked = sorted(scores, key=scores.__getitem__, reverse=True)[: self.top_k]
-        return [{"label": label, "score": scores[label]} for label in ranked]
+        if model.prompt.label_thresholds is None:
+            return [{"label": label, "score": scores[label]} for label in ranked]
+        predicted = model.prompt.output.labels_in(result.output)
+        return [{"label": label, "score": scores[label], "predicted": label in predicted} for label in ranked]
 
     def combine(self, replies: list[Any], is_batch: bool) -> Any:
         return replies  # `InferenceClient` takes the first item even for one text.
