@@ -285,10 +285,10 @@ def test_another_task_with_the_same_template_is_another_job(tiny_bert, tmp_path)
 
 
 def test_a_table_of_words_keeps_the_empty_rows_between_sentences(tagger, tmp_path):
-    (tmp_path / "in.csv").write_text("word,n\nthe,1\nold,2\nfox,3\n\na,4\nbig,5\npear,6\n")
+    (tmp_path / "in.csv").write_text("words,n\nthe,1\nold,2\nfox,3\n\na,4\nbig,5\npear,6\n")
     spanloom.load(tagger).predict_to_file(tmp_path / "in.csv", tmp_path / "out.csv")
     words = [line.split(",")[0] for line in (tmp_path / "out.csv").read_text().splitlines()]
-    assert words == ["word", "the", "old", "fox", "", "a", "big", "pear"]
+    assert words == ["words", "the", "old", "fox", "", "a", "big", "pear"]
 
 
 def test_a_tsv_without_quoting_gets_none(classifier, tmp_path):

@@ -85,11 +85,11 @@ def _identity(job: FileJob) -> dict[str, Any]:
     request = job.request
     paths = [source.folder / name for name in ("config.json", *FILES)]
     settings = [request.prompt.model_dump(mode="json"), request.generation.given(), request.calibration]
-    settings += [job.predictor.chooser.trained_labels, job.new_columns]
+    outputs = [job.predictor.chooser.trained_labels, job.new_columns]
     identity = {
         "the input": job.source.file.fingerprint,
         "the model": [source.fingerprint, *(file_hash(path) for path in paths if path.is_file())],
-        "an option": [*settings, job.predictor.precision, job.source.file.named_encoding],
+        "an option": [*settings, *outputs, job.predictor.precision, job.source.file.named_encoding],
         "Spanloom's version": __version__,
     }
     return dict(json.loads(json.dumps(identity)))

@@ -76,9 +76,9 @@ def _write_delimited(path: Path, job: FileJob, table: Table, records: Records) -
     """The cells of a CSV or TSV come back as they are. Any other text that would become a formula is escaped."""
     own = _OwnColumns(job, table)
     is_unchanged = table.header_line is not None and job.source.format != "xlsx"
-    layout = Table(iter(()), delimiter="\t" if path.suffix == ".tsv" else ";" if table.delimiter == ";" else ",")
-    if is_unchanged and layout.delimiter == table.delimiter:
-        layout = layout._replace(is_quoted=table.is_quoted)
+    delimiter = "\t" if path.suffix == ".tsv" else ";" if table.delimiter == ";" else ","
+    keeps_quoting = is_unchanged and delimiter == table.delimiter
+    layout = Table(iter(()), delimiter=delimiter, is_quoted=table.is_quoted or not keeps_quoting)
 
     def line(cells: Cells, new_cells: Cells) -> str:
         return format_line(layout, cells if is_unchanged else _safe_texts(cells), _safe_texts(new_cells)) + "\n"
