@@ -9,6 +9,7 @@ from spanloom.signals import require_posix
 from spanloom.version import __version__
 
 if TYPE_CHECKING:
+    from spanloom.api.audit import audit
     from spanloom.api.compare import compare, report
     from spanloom.api.evaluate import evaluate
     from spanloom.api.export import export
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from spanloom.api.prepare import build_corpus, train_tokenizer
     from spanloom.api.run import run
     from spanloom.launch.submission import submit
+    from spanloom.serving.server import serve
 
 __all__ = [
     "InputError",
@@ -25,6 +27,7 @@ __all__ = [
     "Stopped",
     "SweepFailed",
     "__version__",
+    "audit",
     "build_corpus",
     "compare",
     "evaluate",
@@ -33,6 +36,7 @@ __all__ = [
     "plan",
     "report",
     "run",
+    "serve",
     "submit",
     "train_tokenizer",
 ]
@@ -41,6 +45,7 @@ __all__ = [
 _MODULES = {
     "build_corpus": "api.prepare",
     "report": "api.compare",
+    "serve": "serving.server",
     "submit": "launch.submission",
     "train_tokenizer": "api.prepare",
 }

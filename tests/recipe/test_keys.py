@@ -8,6 +8,7 @@ import pytest
 
 import spanloom
 from spanloom.errors import InputError
+from spanloom.evaluation.generation_options import OPTION_NAMES
 from spanloom.exporters.model_card import model_card
 from spanloom.launch.frozen_recipe import local_inputs
 from spanloom.models.architectures import CONFIG_KEYS, DROPOUT_KEYS, PRESETS
@@ -66,6 +67,7 @@ def test_which_keys_do_not_affect_records():
     expected |= {"scoring", "explains", "input_length", "target_length", "truncate"}
     windows = ("long_inputs.windows", "long_inputs.windows.overlap", "long_inputs.windows.combine")
     expected = {*expected, "no_answer_threshold", "long_inputs", "long_inputs.method", *windows}
+    expected |= {"fraction", "fold"}
     assert set(values_of("affects_records")) == {f"tasks.*.{name}" for name in expected}
 
 
@@ -99,6 +101,7 @@ def test_which_keys_have_special_syntax():
         "model.lora": "rank",
         "model.freeze": "layers",
         "tasks.*.long_inputs": "method",
+        "folds": "k",
     }
 
 
@@ -117,6 +120,7 @@ def test_which_keys_replace_each_other():
 def test_which_keys_an_evaluation_uses():
     assert set(values_of("in_evaluation")) == {"model", "seed", "tasks", "mixtures", "evaluate", "hardware"}
     overridable = {"tasks", "mixtures", "hardware", "vars", "seed", "evaluate.beams", "evaluate.task"}
+    overridable |= {f"evaluate.{name}" for name in OPTION_NAMES}
     assert set(values_of("eval_override")) == overridable
     for key in ("hardware.device", "tasks.a.input", "vars.kind", "evaluate.beams"):
         assert is_eval_override(key.split("."))

@@ -1,5 +1,6 @@
 """`load`: open a model for prediction."""
 
+from spanloom.api.notebook import choose_progress
 from spanloom.inference.predictor import Predictor
 from spanloom.progress import SILENT, Progress
 from spanloom.sources.lookup import ModelName
@@ -12,6 +13,7 @@ def load(
     checkpoint: str | int | None = None,
     task: str | None = None,
     long_inputs: str | None = None,
+    precision: str | None = None,
     progress: Progress = SILENT,
 ) -> Predictor:
     """Open a model, and return an object with the methods `predict`, `probabilities` and `predict_file`.
@@ -21,6 +23,7 @@ def load(
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         task: The task whose input template and labels to use, for a model that was trained on several.
         long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
-        progress: Draws progress bars. By default there are none.
+        precision: The arithmetic: "fp32" or "bf16". By default fp32, or bf16 on an accelerator that has it.
+        progress: Draws progress bars. By default there are none, except in a notebook.
     """
-    return Predictor(find_model(model, checkpoint), task, progress, long_inputs)
+    return Predictor(find_model(model, checkpoint), task, choose_progress(progress), long_inputs, precision)

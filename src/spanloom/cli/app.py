@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option, Typer
 
 import spanloom
 from spanloom.cli import checkpoints, importers, jobs
+from spanloom.cli.audits import audit
 from spanloom.cli.catalog import data_app, init, recipes, schema, tasks
 from spanloom.cli.comparisons import compare, print_sweep, report
 from spanloom.cli.corpora import corpus, repeat_validation_flag, tokenizer
@@ -19,6 +20,7 @@ from spanloom.cli.exports import export
 from spanloom.cli.options import AsJson, Only, Overrides
 from spanloom.cli.output import print_results
 from spanloom.cli.prediction import predict
+from spanloom.cli.server import serve
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import exit_with_parent
@@ -76,7 +78,8 @@ def run(
 
 
 app.command("eval")(evaluate)
-for command in (predict, export, plan, compare, report, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
+_FOR_MODELS_AND_RUNS = (predict, serve, export, plan, compare, report, audit)
+for command in (*_FOR_MODELS_AND_RUNS, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(checkpoints.app, name="checkpoints")

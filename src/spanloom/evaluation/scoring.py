@@ -1,11 +1,13 @@
 """Scores one split of a task: predict, save the predictions, then compare the saved ones with the references."""
 
+import json
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +15,23 @@ import numpy as np
 from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
+from spanloom.evaluation.label_thresholds import tune_label_thresholds
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER, apply_threshold, tune_threshold
 from spanloom.metrics.answers import multilingual_tokenize, squad_tokenize
 from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.intervals import Estimate, estimate_metric
+from spanloom.metrics.label_sets import split_labels
 from spanloom.metrics.outcomes import parse_outcomes
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
-from spanloom.runs.scores import T5X_FEATURES, Score, ScoreFiles
+from spanloom.runs.scores import MAX_CLASSES_SAVED, T5X_FEATURES, Score, ScoreFiles
 from spanloom.runs.thresholds import THRESHOLD
+from spanloom.tasks.encodings import WHOLE_TEXT
 from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
-from spanloom.tasks.outputs.base import Prediction, most_probable
+from spanloom.tasks.outputs.base import Decoding, Logits, Prediction, most_probable
+from spanloom.tasks.outputs.labels import sigmoid, threshold_array
 from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
 from spanloom.tasks.settings import Prompt, TaskSettings
 from spanloom.tasks.splits import sample_groups
@@ -32,9 +39,13 @@ from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.units import format_score
 
 log = logging.getLogger(__name__)
-_MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
 _LIKELIEST_SAVED = 10
 _MANY_ROWS = 5000  # Scoring more takes long enough to be announced.
+
+
+class Generated(NamedTuple):
+    texts: tuple[str, ...]  # an input's one output, or its `n_best`
+    at_limit: bool  # whether the first was cut off
 
 
 class Measurement(NamedTuple):
@@ -44,6 +55,7 @@ class Measurement(NamedTuple):
     metrics: dict[str, Estimate]
     counts: dict[str, float]
     note: str = ""
+    label_thresholds: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,12 +79,13 @@ class BaseEvaluation(ABC):
     ) -> Score:
         """Score the model whose weights have that hash, and write its predictions and score to `files`."""
         start_time = time.perf_counter()
-        examples, estimates, counts, note = self._measure(runner, step, files, on_progress)
+        examples, estimates, counts, note, thresholds = self._measure(runner, step, files, on_progress)
         seconds = round(time.perf_counter() - start_time, 3)
         metrics = {name: estimate._asdict() for name, estimate in estimates.items()}
         score = Score(
             self.task, self.split, step, weights_hash, self.settings, examples, seconds, counts, metrics, note
         )
+        score = replace(score, label_thresholds=thresholds)
         files.write_score(score)
         files.write_summary(self.task, self.split, self.settings)
         return score
@@ -87,6 +100,8 @@ class Evaluation(BaseEvaluation):
     limit: int | None = None
     beams: int = 1
     classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
+    generation: GenerationOptions = DEFAULT_GENERATION  # Its number of beams is replaced by `beams`.
+    saves_all_probabilities: bool = False  # even of very many labels
 
     @cached_property
     def rows(self) -> Ids:
@@ -103,15 +118,19 @@ class Evaluation(BaseEvaluation):
         task = self.task_settings
         # A user's metric is stored as "own", so that it is identified by its source code and not by its file's path.
         kinds = {name: "own" if is_custom_metric(metric) else metric for name, metric in task.named_metrics.items()}
-        return task.prompt.score_settings() | {
+        generates = task.scoring == "generate" and isinstance(self.data, Seq2SeqSplit)
+        settings = task.prompt.score_settings() | {
             "data": self.data.fingerprint,
             "limit": self.limit if len(self.rows) < len(self.data.split) else None,
-            "beams": self.beams if task.scoring == "generate" and isinstance(self.data, Seq2SeqSplit) else None,
+            "beams": self.beams if generates else None,
             "classes": list(self.classes),
             "labels": task.label_names,
             "candidate": task.candidate,
             "metrics": [[name, kinds[name], metric.method] for name, metric in self.metrics.items()],
         }
+        # The key is absent unless an option is set, so that the scores of earlier versions still match.
+        options = replace(self.generation, beams=None).given() if generates else {}
+        return settings | ({"generation": json.loads(json.dumps(options))} if options else {})
 
     def trial(self) -> "Evaluation":
         """Return a quick version of this evaluation, on two rows and with short outputs."""
@@ -119,25 +138,42 @@ class Evaluation(BaseEvaluation):
 
     def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
         task = self.task_settings
+        generated: list[Generated] = []
+        thresholds = None
         if isinstance(runner, EncoderRunner):
             texts = [self.data.split[row].input for row in self.rows.tolist()]
             classifier = runner.model.config.heads.classifier
-            top = _probabilities_to_save(self.classes or (classifier.labels if classifier else ()))
-            predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
-            at_limit = 0
+            labels = self.classes or (classifier.labels if classifier else ())
+            top = self._probabilities_to_save(labels)
+            if task.label_thresholds == "tuned":
+                classified = runner.classify_each(texts, task, self.classes, on_progress, top=1)
+                logits = np.array([row_logits for _, row_logits, _ in classified])
+                thresholds = self._label_thresholds(logits, labels, step, files)
+                decoding = Decoding(labels, top, thresholds=threshold_array(thresholds, labels))
+                predictions = [task.output.decode(row[None], WHOLE_TEXT, decoding) for row in logits]
+            else:
+                predictions, _ = runner.classify(texts, task, self.classes, on_progress, top)
         else:
             assert isinstance(self.data, Seq2SeqSplit)
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
-            labels = task.label_names if task.scoring == "likelihood" else []
-            top = _probabilities_to_save(labels)
-            predictions, at_limit = predict_text(runner, inputs, task, labels, self.beams, on_progress, top)
-        counts: dict[str, float] = {"outputs_at_limit": at_limit}
+            if task.scoring == "likelihood":
+                top = self._probabilities_to_save(task.label_names)
+                predictions = compare_labels(runner, inputs, task, task.label_names, on_progress, top)
+            else:
+                generated = generate_texts(
+                    runner, inputs, task, replace(self.generation, beams=self.beams), on_progress
+                )
+                predictions = [Prediction(output.texts[0]) for output in generated]
+        counts: dict[str, float] = {"outputs_at_limit": sum(output.at_limit for output in generated)}
         if task.output.may_abstain and isinstance(runner, EncoderRunner):
             counts[THRESHOLD] = self._threshold(predictions, step, files)
             predictions = [apply_threshold(prediction, counts[THRESHOLD]) for prediction in predictions]
         if len(predictions) > _MANY_ROWS:
             log.info("%s, %s: saving and scoring %s predictions.", self.task, self.split, f"{len(predictions):,}")
-        files.write_predictions(self.task, self.split, step, self._prediction_lines(predictions))
+        lines = self._prediction_lines(predictions)
+        if generated and self.generation.n_best:
+            lines = (line | {"n_best": output.texts} for line, output in zip(lines, generated, strict=True))
+        files.write_predictions(self.task, self.split, step, lines)
 
         outcomes = parse_outcomes(files.read_predictions(self.task, self.split, step), self.settings)
         estimates = {name: estimate_metric(metric, outcomes) for name, metric in self.metrics.items()}
@@ -148,7 +184,21 @@ class Evaluation(BaseEvaluation):
             counts["outputs_not_numbers"] = sum(parse_number(text) is None for text in outcomes.predictions)
         if task.explanation and outcomes.explanations and task.scoring == "generate":
             counts["outputs_without_explanation"] = outcomes.explanations.predictions.count("")
-        return Measurement(len(predictions), estimates, counts, self.data.split.note)
+        return Measurement(len(predictions), estimates, counts, self.data.split.note, thresholds)
+
+    def _probabilities_to_save(self, labels: Sequence[str]) -> int | None:
+        return _LIKELIEST_SAVED if len(labels) > MAX_CLASSES_SAVED and not self.saves_all_probabilities else None
+
+    def _label_thresholds(
+        self, logits: Logits, labels: Sequence[str], step: int, files: ScoreFiles
+    ) -> dict[str, float] | None:
+        """Return the thresholds that are best on the validation split, if that has been scored."""
+        if self.split == "validation" and self.data.split.labelled:
+            targets = [{*split_labels(self.data.split[row].target)} for row in self.rows.tolist()]
+            is_true = np.array([[label in target for label in labels] for target in targets])
+            return tune_label_thresholds(sigmoid(logits), is_true, labels)
+        validation = files.read_score(self.task, "validation", step)
+        return validation.label_thresholds if validation else None
 
     def _threshold(self, predictions: Sequence[Prediction], step: int, files: ScoreFiles) -> float:
         """Return the task's own no-answer threshold, or else the one that is best on the validation split."""
@@ -191,30 +241,27 @@ class Evaluation(BaseEvaluation):
             yield line
 
 
-def _probabilities_to_save(labels: Sequence[str]) -> int | None:
-    return _LIKELIEST_SAVED if len(labels) > _MAX_CLASSES_SAVED else None
-
-
-def predict_text(
+def compare_labels(
     generator: Seq2SeqRunner,
     inputs: list[Ids],
     prompt: Prompt,
-    labels: list[str],
-    beams: int,
+    labels: Sequence[str],
     on_progress: OnProgress,
     top: int | None = None,
-) -> tuple[list[Prediction], int]:
-    """Pick the most likely of `labels`, or generate if there are none. Also count the outputs that hit the limit.
+) -> list[Prediction]:
+    """Pick the most likely of `labels`. With `top`, keep only that many probabilities of each input."""
+    distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress, top)
+    return [Prediction(most_probable(distribution), distribution) for distribution in distributions]
 
-    With `top`, keep only that many probabilities of each input.
-    """
-    if labels:
-        distributions = generator.probabilities(inputs, labels, prompt.explains, on_progress, top)
-        return [Prediction(most_probable(distribution), distribution) for distribution in distributions], 0
+
+def generate_texts(
+    generator: Seq2SeqRunner, inputs: list[Ids], prompt: Prompt, options: GenerationOptions, on_progress: OnProgress
+) -> list[Generated]:
     assert prompt.target_length is not None
-    outputs = generator.generate(inputs, prompt.target_length, beams, on_progress)
-    at_limit = sum(ids[-1] != generator.tokenizer.end_id for ids in outputs)
-    return [Prediction(text) for text in generator.tokenizer.decode(outputs)], at_limit
+    outputs = generator.search(inputs, prompt.target_length, options, on_progress)
+    texts = iter(generator.tokenizer.decode([ids for n_best in outputs for ids in n_best]))
+    end_id = generator.tokenizer.end_id
+    return [Generated(tuple(islice(texts, len(n_best))), n_best[0][-1] != end_id) for n_best in outputs]
 
 
 def log_score(score: Score) -> None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from spanloom.errors import SettingError
+from spanloom.errors import SettingError, suggest
+from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.no_answer import ALWAYS_ANSWER
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.models.architectures import architecture_of
@@ -12,6 +14,7 @@ from spanloom.models.released import ENGLISH_ENCODER
 from spanloom.planning.data_checks import check_task
 from spanloom.progress import SILENT, Progress
 from spanloom.runs.provenance import TrainedTask
+from spanloom.tasks.class_weights import weigh_classes, weigh_rows
 from spanloom.tasks.encoder_examples import EncoderSplit, encode_encoder_split
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.loading import PriorReading
@@ -55,6 +58,8 @@ class TaskData:
         if settings.long_inputs and settings.long_inputs.method != "cut":
             problem = "this is for encoders. Remove it, and raise `input_length`, which an encoder-decoder allows."
             raise SettingError(f"tasks.{name}.long_inputs", problem)
+        if settings.label_thresholds is not None:
+            raise SettingError(f"tasks.{name}.label_thresholds", "this is for encoders. Remove it.")
         settings = with_tokenizer_lengths(settings, tokenizer)
         encoded = {key: encode_seq2seq_split(rows, settings, tokenizer, progress) for key, rows in splits.items()}
         if settings.target_length is None:
@@ -72,12 +77,31 @@ class TaskData:
         if not isinstance(train, EncoderSplit):
             return self
         classes = self.classes or tuple(sorted(train.examples.names))
+        thresholds = self.settings.label_thresholds
+        if isinstance(thresholds, dict) and (unknown := sorted(thresholds.keys() - {*classes})):
+            problem = f"there is no label {unknown[0]!r}. {suggest(unknown[0], classes)}"
+            raise SettingError(f"tasks.{self.name}.label_thresholds", problem)
         splits = {**self.splits, "train": replace(train, examples=train.examples.for_head(head_labels, {*classes}))}
         return replace(self, splits=splits, classes=classes)
 
-    @property
+    @cached_property
     def examples(self) -> ExampleSource | None:
-        return self.splits["train"].examples if "train" in self.splits else None
+        """The training examples, with any class weights."""
+        train = self.splits.get("train")
+        class_weights = self.settings.class_weights
+        if not train or not class_weights:
+            return train.examples if train else None
+        output = self.settings.output
+        try:
+            if output.fixed_outputs or (self.settings.needs_numbers and not self.settings.labels):
+                raise ValueError("numbers and answer spans have no classes to weight. Remove this key.")
+            if isinstance(train, EncoderSplit):
+                return weigh_classes(train.examples, class_weights)
+            if not output.single_answer or self.settings.candidate:
+                raise ValueError("an encoder-decoder takes this only for a target that is one label.")
+            return weigh_rows(train.examples, train.split, class_weights)
+        except ValueError as error:
+            raise SettingError(f"tasks.{self.name}.class_weights", str(error)) from None
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -87,8 +111,10 @@ class TaskData:
     def check(self, tokenizer: Tokenizer) -> None:
         check_task(self.name, self.settings, self.splits, tokenizer, self.longest_input)
 
-    def evaluation(self, split: str, limit: int | None, beams: int) -> Evaluation:
-        return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes)
+    def evaluation(
+        self, split: str, limit: int | None, beams: int, generation: GenerationOptions = DEFAULT_GENERATION
+    ) -> Evaluation:
+        return Evaluation(self.name, split, self.settings, self.splits[split], limit, beams, self.classes, generation)
 
     def as_trained_task(self, prior: PriorReading | None) -> TrainedTask:
         """Return what a saved model records about this task, so that it can predict without the recipe."""

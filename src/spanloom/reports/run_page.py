@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from spanloom.diagnostics.scored_split import ScoredSplit
+from spanloom.reports import diagnostics
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
+from spanloom.reports.label_errors import audit_tasks
 from spanloom.reports.pages import render_page
 from spanloom.reports.samples import sample_predictions
 from spanloom.reports.tables import Table, score_cells, score_notes
@@ -15,6 +18,8 @@ from spanloom.storage.files import write_lines
 from spanloom.units import format_count, format_duration
 
 _MAX_PREDICTION_ROWS = 4000  # for all tasks together
+_MAX_CLASSES = 1000
+_MAX_NOTEBOOK_CLASSES = 20
 
 
 def write_report(folder: RunFolder, path: Path | None = None) -> None:
@@ -40,10 +45,23 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         training=training_charts(folder.path / "train.jsonl"),
         validation=_validation_charts(scores, selected_step),
         samples=[sample_predictions(score, score_files, _MAX_PREDICTION_ROWS // max(2, len(shown))) for score in shown],
+        baselines=diagnostics.baseline_table(results.get("baselines", []) if results else []),
+        classes=_class_sections(results.get("classes", []) if results else [], shown, score_files),
+        confidence=_confidence_section(results.get("calibration") if results else None),
+        audits=audit_tasks(folder, entries),
         checks=record.checks if record else [],
         recipe=folder.recipe.read_text(encoding="utf-8") if folder.recipe.is_file() else "",
     )
     write_lines(path or folder.report, [html])
+
+
+def results_as_html(results: dict[str, Any]) -> str:
+    """Return the tables of results.json as a piece of a page, for a notebook."""
+    tables = {"Scores": _score_table(results["scores"])}
+    for (task, split), classes in diagnostics.of_last_splits(results.get("classes", [])).items():
+        tables[f"Classes: {task}, {split}"] = diagnostics.class_table(classes, _MAX_NOTEBOOK_CLASSES)
+    tables["Baselines"] = diagnostics.baseline_table(results.get("baselines", []))
+    return render_page("results.html", tables=tables)
 
 
 def _overview(record: RunRecord | None, results: dict[str, Any] | None) -> dict[str, str]:
@@ -74,6 +92,22 @@ def _score_table(entries: list[dict[str, Any]]) -> Table:
         cells = score_cells(entry) | {"step": step, "time": format_duration(entry["seconds"])}
         rows.append([cells[column] for column in header])
     return Table(header, rows, "<<<>>>>>", score_notes(entries))
+
+
+def _class_sections(classes: list[dict[str, Any]], shown: list[Score], files: ScoreFiles) -> list[tuple[Any, ...]]:
+    """Return the arguments of the `classes` macro in templates/diagnostics.html, for each task that has classes."""
+    scores = {(score.task, score.split): ScoredSplit(score, files) for score in shown}
+    return [
+        (*key, diagnostics.class_table(rows, _MAX_CLASSES), diagnostics.confused_pairs(scores[key]))
+        for key, rows in diagnostics.of_last_splits(classes).items()
+        if key in scores
+    ]
+
+
+def _confidence_section(calibration: dict[str, Any] | None) -> list[Any]:
+    """Return the arguments of the `confidence` macro in templates/diagnostics.html."""
+    parts = diagnostics.calibration_summary, diagnostics.calibration_charts, diagnostics.coverage_table
+    return [part(calibration) for part in parts] if calibration else []
 
 
 def _validation_charts(scores: list[Score], selected_step: int | None) -> list[Chart]:

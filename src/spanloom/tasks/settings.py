@@ -37,6 +37,7 @@ from spanloom.settings import (
     invalid_key,
 )
 from spanloom.tasks.benchmarks.catalogue import DATASETS
+from spanloom.tasks.fold_settings import DataFraction, Fold
 from spanloom.tasks.long_inputs import Limits, LongInputs, Windows
 from spanloom.tasks.outputs.base import OutputType, SpanOutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
@@ -52,6 +53,9 @@ _ORIGINAL_PROMPT_FIELDS = {"input", "input_length", "target_length", "truncate",
 Names = NonEmptyList[str]
 NamesByKey = Annotated[dict[str, str], Field(min_length=1)]
 Labels = Annotated[list[str] | dict[str, str], Field(min_length=1)]
+ClassWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
+Threshold = Annotated[float, Field(ge=0, le=1)]
+LabelThresholds = Literal["tuned"] | Threshold | dict[str, Threshold]
 Length = Annotated[Count, Field(ge=2, le=MAX_TOKENS)]
 # A file or a glob, a list of them, or the file of each column for aligned text files.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
@@ -64,6 +68,8 @@ DATA_PATH = Key(resume="free", path="data", affects_records=False)  # The conten
 SHARE_OR_PATH = Key(path="data", affects_records=False)  # Only a share is guarded.
 VALUES_BY_NAME = Key(is_mapping=True, keeps_null=True)
 SPLITS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
+WEIGHTS_KEY = Key(affects_records=False, is_mapping=True)
+THRESHOLDS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
 METRICS_KEY = Key(resume="free", path="metric", affects_records=False, is_mapping=True)
 
 
@@ -86,6 +92,7 @@ class Prompt(Settings):
     predicts: Guarded[OutputName | None] = None  # None: any text, which only a model with a decoder can write
     long_inputs: Annotated[LongInputs | None, Key(affects_records=False, short_for="method")] = None
     no_answer_threshold: Annotated[float | None, FREE_AFTER_READING] = None  # None: tuned on the validation split
+    label_thresholds: Annotated[LabelThresholds | None, THRESHOLDS_KEY] = None  # None: 0.5 for every label
 
     @model_serializer(mode="wrap")
     def _without_unset_new_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -110,6 +117,13 @@ class Prompt(Settings):
             raise ValueError(f'it names no column, so every row would be the same. Did you mean "{{{text}}}"?')
         return value
 
+    @field_validator("label_thresholds", mode="before")
+    @classmethod
+    def _check_label_thresholds(cls, value: Any) -> Any:
+        if not isinstance(value, dict) and value not in (None, "tuned") and parse_fraction(value) is None:
+            raise ValueError("write `tuned`, a probability, or one for some labels, as in {spam: 0.3}.")
+        return value
+
     @model_validator(mode="after")
     def _check_input_fields(self) -> Self:
         fields = Template(self.input).fields
@@ -131,7 +145,16 @@ class Prompt(Settings):
             raise invalid_key("long_inputs", f"`combine` is for classes and numbers, not for {self.predicts}.")
         if self.no_answer_threshold is not None and self.predicts and not self.output.may_abstain:
             raise invalid_key("no_answer_threshold", "this is for `predicts: span`.")
+        if self.label_thresholds is not None and not (self.output.has_probabilities and self.output.target_is_list):
+            raise invalid_key("label_thresholds", "this is for `predicts: labels`.")
         return self
+
+    @property
+    def tuned_key(self) -> str | None:
+        """The key whose value is still to be tuned on the validation split, if there is one."""
+        if self.output.may_abstain and self.no_answer_threshold is None:
+            return "no_answer_threshold"
+        return "label_thresholds" if self.label_thresholds == "tuned" else None
 
     @property
     def output(self) -> OutputType:
@@ -175,6 +198,8 @@ class TaskSettings(Prompt):
     where: Annotated[dict[str, Names] | None, VALUES_BY_NAME] = None
     skip: Annotated[Natural | None, AFTER_READING] = None  # applies to the training rows, like `take`
     take: Annotated[Count | None, AFTER_READING] = None
+    fraction: Annotated[DataFraction | None, AFTER_READING] = None  # of the rows that those leave, less the fold
+    fold: Annotated[Fold | None, AFTER_READING] = None  # It is held out of the training rows, and replaces `test`.
     target: Annotated[str, TEMPLATE]
     default_target: Guarded[Annotated[str, Field(min_length=1)] | None] = None  # for a row whose target is empty
     skip_unlabelled: Guarded[bool | None] = None  # None: only if there are `labels`
@@ -184,6 +209,7 @@ class TaskSettings(Prompt):
     explanation: Annotated[Templates | None, TEMPLATE] = None
     candidate: Annotated[str | None, TEMPLATE] = None  # An output that names this text counts as the second label.
     metrics: Annotated[Names | NamesByKey, METRICS_KEY] = Field(default_factory=lambda: ["accuracy"])
+    class_weights: Annotated[Literal["balanced"] | dict[str, ClassWeight] | None, WEIGHTS_KEY] = None
     allow_unknown: Annotated[bool, FREE_AFTER_READING] = False
 
     @model_validator(mode="before")
@@ -208,6 +234,13 @@ class TaskSettings(Prompt):
         if share is not None and not 0 < share < 1:
             raise ValueError(f"a share of the training rows must be between 0 and 1, such as 0.1; this is {value}.")
         return value if share is None else share
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _check_class_weights(cls, weights: Any) -> Any:
+        if not isinstance(weights, dict) and weights not in (None, "balanced"):
+            raise ValueError("write `balanced`, or a weight for some labels, as in {spam: 5}.")
+        return weights
 
     @model_validator(mode="after")
     def _check_metrics(self) -> Self:
@@ -272,8 +305,13 @@ class TaskSettings(Prompt):
                     raise invalid_key("splits", f"there is no split {name!r}. {suggest(name, known)}")
         if not self.available_splits:
             raise invalid_key("train", "a task needs a file, as `train`, `validation` or `test`.")
+        if self.label_thresholds == "tuned" and "validation" not in self.available_splits:
+            raise invalid_key("label_thresholds", "they are tuned on `validation`, which this task lacks.")
         if self.shares and "train" not in self.available_splits:
             raise invalid_key(next(iter(self.shares)), "a share is taken from `train`, which this task lacks.")
+        for key in ("fraction", "fold"):
+            if getattr(self, key) and "train" not in self.available_splits:
+                raise invalid_key(key, "this is taken from `train`, which this task lacks.")
         if sum(self.shares.values()) >= 1:
             raise invalid_key("test", "the shares for validation and test leave nothing to train on.")
         return self
@@ -288,7 +326,8 @@ class TaskSettings(Prompt):
 
     @property
     def available_splits(self) -> list[str]:
-        return [split for split in SPLITS if getattr(self, split) is not None or split in self.dataset_splits]
+        supplied = {*self.dataset_splits, *(["test"] if self.fold else [])}
+        return [split for split in SPLITS if getattr(self, split) is not None or split in supplied]
 
     @property
     def named_metrics(self) -> dict[str, str]:

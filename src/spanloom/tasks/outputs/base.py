@@ -50,6 +50,7 @@ class Decoding(NamedTuple):
     labels: Sequence[str]  # the name of each column of the logits
     top: int | None = None  # Keep the probabilities of only this many labels.
     combine: Combine = "mean"
+    thresholds: NDArray[np.float64] | None = None  # [labels], the probability above which each of several is given
 
     def whole_text(self, logits: Logits) -> NDArray[np.float64]:
         """Return a text's logits [classes], from those of its windows."""
@@ -123,6 +124,14 @@ class OutputType:
         if self.target_is_list or self.fixed_outputs:
             return []
         return list(zip(self.labels_in(target), self.labels_in(prediction), strict=False))
+
+    def mistaken_labels(self, target: str, prediction: str) -> list[tuple[str, str]]:
+        """Return each (true, predicted) pair of labels that a row confuses. "-" stands for no label."""
+        if not self.target_is_list:
+            return [pair for pair in self.confusion_pairs(target, prediction) if pair[0] != pair[1]]
+        missed = sorted({*self.labels_in(target)} - {*self.labels_in(prediction)})
+        added = sorted({*self.labels_in(prediction)} - {*self.labels_in(target)})
+        return list(product(missed or ["-"], added or ["-"])) if missed or added else []
 
 
 class SpanColumns(NamedTuple):
