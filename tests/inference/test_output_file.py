@@ -120,7 +120,8 @@ def test_tags_and_entities_can_be_written(tagger, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(TEXTS))
     for suffix, read in READERS.items():
         predictor.predict_to_file(tmp_path / "words.csv", out := tmp_path / f"1{suffix}")
-        assert read(out)["prediction"].tolist() == " ".join(predictor.predict(TEXTS)).split()
+        tags = read(out)["prediction"].fillna("").tolist()  # An empty row ends each sentence but the last.
+        assert tags == "  ".join(predictor.predict(TEXTS)).split(" ")
         predictor.predict_to_file(tmp_path / "a.conll", out := tmp_path / f"2{suffix}")
         assert read(out)["prediction"].tolist() == predictor.predict(TEXTS)
         predictor.predict_to_file(tmp_path / "a.txt", out := tmp_path / f"3{suffix}", entities=True)

@@ -152,7 +152,8 @@ def test_an_export_loads_in_transformers_and_comes_back_unchanged(folder, tmp_pa
 
 
 def fine_tuning_recipe(model, folder, steps):
-    rows = write_csv(folder / "rows.csv", ["text", "kind"], sentences(60))
+    # Whether a model of bytes learns the double letter of "tool" in so few steps depends on the processor's rounding.
+    rows = write_csv(folder / "rows.csv", ["text", "kind"], [row for row in sentences(90) if row[1] != "tool"])
     task = {"train": str(rows), "validation": 0.1, "input": "kind: {text}", "target": "{kind}"}
     train = {"steps": steps, "batch_size": 8, "learning_rate": 2e-2, "optimizer": "adamw"}
     sections = {"checkpoints": {"every": steps}, "evaluate": {"select": "last"}, "hardware": ON_CPU}
@@ -163,13 +164,13 @@ def fine_tuning_recipe(model, folder, steps):
 def test_a_fine_tuned_model_resumes_exactly_and_writes_the_same_text_in_transformers(
     folders, family, tmp_path, monkeypatch
 ):
-    recipe = fine_tuning_recipe(folders[family], tmp_path, 30)
+    recipe = fine_tuning_recipe(folders[family], tmp_path, 60)
     spanloom.run(recipe, out=tmp_path / "run")
     stop_at(monkeypatch, 3)
     with pytest.raises(spanloom.Stopped):
         spanloom.run(recipe, out=tmp_path / "resumed")
     spanloom.run(recipe, out=tmp_path / "resumed")
-    assert weights_bytes(tmp_path / "resumed", 30) == weights_bytes(tmp_path / "run", 30)
+    assert weights_bytes(tmp_path / "resumed", 60) == weights_bytes(tmp_path / "run", 60)
 
     texts = [text for text, _ in sentences(6, seed=1)]
     reference = load_transformers(tmp_path / "run/model")

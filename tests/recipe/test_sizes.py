@@ -8,6 +8,7 @@ import pytest
 import spanloom
 from spanloom.devices.hardware import Hardware
 from spanloom.errors import InputError
+from spanloom.evaluation.generation_options import OPTION_NAMES
 from spanloom.models.architectures import CONFIG_CLASSES, PRESETS
 from spanloom.recipe.loading import load_recipe
 from spanloom.trainer.pipeline import dry_run
@@ -33,6 +34,8 @@ COUNTS_FOR_TABLES = [
     "evaluate.limit",
     "evaluate.test_limit",
     "evaluate.patience",
+    "evaluate.seed",
+    "evaluate.top_k",
     "checkpoints.every",
     "checkpoints.keep.last",
     "checkpoints.keep.best",
@@ -53,6 +56,7 @@ NOT_SIZES = [
     *(f"train.{key}" for key in ("clip_norm", "z_loss", "optimizer.eps", "optimizer.weight_decay", "learning_rate")),
     *(f"train.learning_rate.{key}" for key in ("peak", "start", "end")),
     "model.lora.alpha",
+    "evaluate.temperature",
     "tasks.*.no_answer_threshold",
     "tasks.*.validation",  # A number that is no share is a file's name.
     "tasks.*.test",
@@ -66,8 +70,14 @@ def overrides(keys, value=HUGE):
 
 @pytest.mark.parametrize("key", sorted({*NUMERIC_KEYS, "skips.3"} - UNBOUNDED))
 def test_a_size_has_a_limit_that_the_error_states(recipe, key):
-    task = ["tasks.kinds={corpus: c}"] if key.startswith("tasks.") and "long_inputs" not in key else []
-    with pytest.raises(InputError, match=rf"{key.rpartition('.')[2]}: it should be less than( or equal to)? [\d.]+"):
+    is_of_tables = any(name in key for name in ("long_inputs", "fold", "label_thresholds"))
+    task = ["tasks.kinds={corpus: c}"] if key.startswith("tasks.") and not is_of_tables else []
+    task += ["tasks.kinds.fold={k: 2, number: 1}"] if ".fold." in key else []
+    section, _, name = key.rpartition(".")
+    limit = r"it should be less than( or equal to)? [\d.]+"
+    if section == "evaluate" and name in {*OPTION_NAMES} - {"beams"}:  # These have the messages of their flags.
+        limit = rf"{name} must be .* and (at most )?[\d.]+"
+    with pytest.raises(InputError, match=f"{name}: {limit}"):
         load_recipe(recipe, [*task, "train.optimizer=adam", *overrides([key], "1e12")])
 
 

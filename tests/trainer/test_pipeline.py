@@ -35,6 +35,9 @@ def test_a_run_learns_selects_the_best_checkpoint_and_tests_it_once(recipe, tmp_
         "cost",
         "scores",
         "train",
+        "baselines",
+        "classes",
+        "calibration",
     ]
     assert results["cost"] == pytest.approx(results["wall_seconds"] / 100, abs=1e-4)
     curve = json_lines(run / "eval/validation/kinds-metrics.jsonl")
@@ -73,6 +76,7 @@ def test_an_earlier_checkpoint_that_wins_is_kept_tested_and_exported(recipe, tmp
         return lambda weights: value
 
     monkeypatch.setitem(METRICS, "accuracy", Metric(scripted))
+    monkeypatch.setattr("spanloom.trainer.diagnosis.baseline_entries", lambda *_: [])  # They would use the metric too.
     run = tmp_path / "run"
     results = spanloom.run(recipe, ["train.steps=16", "checkpoints.keep.last=1"], out=run)
     assert (results["best_step"], [score["value"] for score in results["scores"]]) == (8, [80, 77])

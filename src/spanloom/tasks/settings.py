@@ -120,9 +120,13 @@ class Prompt(Settings):
     @field_validator("label_thresholds", mode="before")
     @classmethod
     def _check_label_thresholds(cls, value: Any) -> Any:
-        if not isinstance(value, dict) and value not in (None, "tuned") and parse_fraction(value) is None:
+        if isinstance(value, dict) or value in (None, "tuned"):
+            return value
+        if (probability := parse_fraction(value)) is None:
             raise ValueError("write `tuned`, a probability, or one for some labels, as in {spam: 0.3}.")
-        return value
+        if not 0 <= probability <= 1:
+            raise ValueError("it should be less than or equal to 1, and not negative.")
+        return probability
 
     @model_validator(mode="after")
     def _check_input_fields(self) -> Self:
