@@ -46,9 +46,9 @@ def fine_tune(encoder: str, task: str, out: Path) -> list[str]:
         "model": encoder,
         "tasks": {task: TASKS[task] | {"take": TRAINING_ROWS}},
         "train": {"task": task},
-        "checkpoints": {"every": "epoch", "keep": {"last": 1}},
+        "checkpoints": {"every": 1000},  # only after the last step
     }
-    results = spanloom.run(recipe, out=out / f"{encoder.partition('/')[2]}-{task}")
+    results = spanloom.run(recipe, out=out / f"{Path(encoder).name}-{task}")
     (score,) = results["scores"]
     return [
         f"{results['parameters'] / 1e6:.0f}M",
@@ -61,11 +61,13 @@ def fine_tune(encoder: str, task: str, out: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--encoders", nargs="+", default=ENCODERS, metavar="MODEL")
     options = parser.parse_args()
 
     print_header("Task", "Encoder", "Parameters", "Score", "Minutes of training", "Test rows/s")
-    for task in TASKS:
-        for encoder in ENCODERS:
+    for task in options.tasks:
+        for encoder in options.encoders:
             print_row(task, encoder, *fine_tune(encoder, task, options.out))
 
 

@@ -64,7 +64,8 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.slow
-def test_compiled_training_on_packed_batches_equals_eager_training(graphs):
+def test_compiled_training_on_packed_batches_equals_eager_training(graphs, monkeypatch):
+    monkeypatch.setenv("SPANLOOM_KERNELS", "0")  # Compiled code uses none, and their rounding varies by processor.
     curve, weights = run_training(Hardware(CPU, "fp32", compile=True))
     expected_curve, expected_weights = run_training(PLAIN)
     assert graphs

@@ -138,15 +138,15 @@ def test_a_signal_saves_and_stops(recipe, run, tmp_path, monkeypatch, signal_num
 @pytest.mark.slow
 def test_a_signal_interrupts_validation(recipe, run, tmp_path, monkeypatch):
     spanloom.run(recipe, out=tmp_path / "uninterrupted")
-    generate = Seq2SeqRunner.generate
+    search = Seq2SeqRunner.search
 
     def spy(self, inputs, *arguments):
         if len(inputs) > 2:
             signal.raise_signal(signal.SIGTERM)
-        return generate(self, inputs, *arguments)
+        return search(self, inputs, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="step 4"):
-        patch.setattr(Seq2SeqRunner, "generate", spy)
+        patch.setattr(Seq2SeqRunner, "search", spy)
         spanloom.run(recipe, out=run)
     spanloom.run(run)
     assert outcome(run) == outcome(tmp_path / "uninterrupted")
