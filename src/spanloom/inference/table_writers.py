@@ -53,7 +53,7 @@ class _LongInteger:
     """Stands for the type of an integer that a double can't hold."""
 
 
-class _OwnColumns:
+class _InputColumns:
     """The input's columns. A file without a header is read once more, for the names and types in all its rows."""
 
     def __init__(self, job: FileJob, table: Table) -> None:
@@ -74,7 +74,7 @@ class _OwnColumns:
 
 def _write_delimited(path: Path, job: FileJob, table: Table, records: Records) -> None:
     """The cells of a CSV or TSV come back as they are. Any other text that would become a formula is escaped."""
-    own = _OwnColumns(job, table)
+    columns = _InputColumns(job, table)
     is_unchanged = table.header_line is not None and job.source.format != "xlsx"
     delimiter = "\t" if path.suffix == ".tsv" else ";" if table.delimiter == ";" else ","
     keeps_quoting = is_unchanged and delimiter == table.delimiter
@@ -84,8 +84,8 @@ def _write_delimited(path: Path, job: FileJob, table: Table, records: Records) -
         return format_line(layout, cells if is_unchanged else _safe_texts(cells), _safe_texts(new_cells)) + "\n"
 
     with path.open("w", encoding="utf-8", newline="") as file:
-        file.write(line(own.names, job.new_columns))
-        file.writelines(line(own.cells(row), new_cells) for row, new_cells in records)
+        file.write(line(columns.names, job.new_columns))
+        file.writelines(line(columns.cells(row), new_cells) for row, new_cells in records)
 
 
 def _write_json_lines(path: Path, job: FileJob, table: Table, records: Records) -> None:
@@ -120,8 +120,8 @@ def _write_parquet(path: Path, job: FileJob, table: Table, records: Records) -> 
         for batch in source.iter_batches(_ROW_GROUP, use_threads=False):
             yield batch.columns + arrays([cells for _, cells in islice(records, batch.num_rows)], new_fields)
 
-    def built_columns(own: _OwnColumns) -> Iterator[list[Any]]:
-        while rows := [own.cells(row) + cells for row, cells in islice(records, _ROW_GROUP)]:
+    def built_columns(columns: _InputColumns) -> Iterator[list[Any]]:
+        while rows := [columns.cells(row) + cells for row, cells in islice(records, _ROW_GROUP)]:
             yield arrays(rows, schema)
 
     if job.source.format == "parquet":  # Its columns keep their types.
@@ -129,20 +129,20 @@ def _write_parquet(path: Path, job: FileJob, table: Table, records: Records) -> 
         schema = pa.schema([*source.schema_arrow, *new_fields], source.schema_arrow.metadata)
         row_groups = copied_columns(source)
     else:
-        own = _OwnColumns(job, table)
-        types = [_arrow_type(own.types.get(name, {str})) for name in own.names]
-        schema = pa.schema([*map(pa.field, _distinct(own.names), types), *new_fields])
-        row_groups = built_columns(own)
+        columns = _InputColumns(job, table)
+        types = [_arrow_type(columns.types.get(name, {str})) for name in columns.names]
+        schema = pa.schema([*map(pa.field, _distinct(columns.names), types), *new_fields])
+        row_groups = built_columns(columns)
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-        for columns in row_groups:
-            writer.write_batch(pa.record_batch(columns, schema=schema))
+        for group in row_groups:
+            writer.write_batch(pa.record_batch(group, schema=schema))
 
 
 def _write_xlsx(path: Path, job: FileJob, table: Table, records: Records) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
-    own = _OwnColumns(job, table)
+    columns = _InputColumns(job, table)
     workbook = Workbook(write_only=True)
     sheet = workbook.create_sheet("predictions")
 
@@ -152,9 +152,9 @@ def _write_xlsx(path: Path, job: FileJob, table: Table, records: Records) -> Non
             value.data_type = "s"  # Otherwise openpyxl takes text that starts with = for a formula.
         return value
 
-    sheet.append([cell(name, "The header") for name in own.names + job.new_columns])
+    sheet.append([cell(name, "The header") for name in columns.names + job.new_columns])
     for row, new_cells in records:
-        sheet.append([cell(value, row.location) for value in own.cells(row) + new_cells])
+        sheet.append([cell(value, row.location) for value in columns.cells(row) + new_cells])
     workbook.save(path)
 
 
