@@ -92,3 +92,14 @@ def test_other_families_are_refused(family, tmp_path):
     with pytest.raises(InputError, match=f"is for {known}, and this model is .*Use --format onnx"):
         export(model)
     assert list(tmp_path.iterdir()) == [model]
+
+
+def test_int8_matrices_cannot_overflow_on_a_processor_without_vnni(tmp_path, monkeypatch):
+    saved = {}
+    save = ctranslate2.specs.ModelSpec.save
+    monkeypatch.setattr(
+        ctranslate2.specs.ModelSpec, "save", lambda spec, folder: (saved.update(spec.variables()), save(spec, folder))
+    )
+    export(write_encoder(tmp_path / "model", "bert", "label"), precision="int8", check_rows=4)
+    matrices = [value.numpy() for name, value in saved.items() if name.endswith("/weight")]
+    assert {(matrix.dtype.name, abs(matrix).max()) for matrix in matrices} == {("int8", 64)}

@@ -5,11 +5,14 @@ import pkgutil
 from pathlib import Path
 
 import numpy as np
+import torch
+from ctranslate2.specs.model_spec import LayerSpec, NumpyVariable, Variable, visit_spec
 
 from spanloom.errors import InputError
 from spanloom.exporters.ctranslate2.usage import CLASSIFIER_FILE, usage
 from spanloom.exporters.formats import Export
 from spanloom.exporters.huggingface import write_common_files
+from spanloom.exporters.int8_rows import MATRIX_LEVELS, quantize_rows
 from spanloom.models.architectures import ARCHITECTURES, architecture_of
 from spanloom.models.builder import builder_for
 from spanloom.models.padded import main_head
@@ -48,6 +51,16 @@ def write(folder: Path, export: Export) -> None:
         log.warning("CTranslate2 has no masked-LM head, so this export gives hidden states. ONNX keeps the head.")
 
     spec.validate()
-    spec.optimize(quantization="int8" if export.precision == "int8" else None)  # This overwrites the model's weights.
+    spec.optimize()  # This replaces each repeated matrix with the name of its first use.
+    if export.precision == "int8":
+        visit_spec(spec, _quantize)
     spec.save(str(folder))
     write_common_files(folder, export, usage(export))
+
+
+def _quantize(layer: LayerSpec, path: str, value: object) -> None:
+    """Convert a matrix to int8. CTranslate2's own conversion uses all 127 levels, which overflow without VNNI."""
+    if path.endswith("/weight") and hasattr(layer, "weight_scale") and isinstance(value, Variable):
+        integers, scales = quantize_rows(torch.from_numpy(value.numpy()), MATRIX_LEVELS)
+        layer.weight = NumpyVariable(integers.numpy())
+        layer.weight_scale = NumpyVariable((1 / scales).numpy())

@@ -8,16 +8,13 @@ has a scale of its own, as in CTranslate2.
 import torch
 from torch import Tensor, nn
 
+from spanloom.exporters.int8_rows import LEVELS, MATRIX_LEVELS, MIN_RANGE, quantize_rows
 from spanloom.models.builder import builder_for
 from spanloom.models.heads.base import ClassifierHead, Head
 from spanloom.models.layers import Embedding, Linear, TensorModule
 from spanloom.models.model import Model
 
-_LEVELS = 127  # on each side of zero
-# Without VNNI, an x86 processor adds two uint8 * int8 products in 16 bits, which 2 * 255 * 64 does not overflow.
-_MATRIX_LEVELS = 64
 _ZERO_POINT = 128  # of the activations, since the fast kernels take them as uint8
-_MIN_RANGE = 1e-30  # keeps a row of zeros from being divided by zero
 
 
 def quantize(model: Model) -> None:
@@ -34,12 +31,6 @@ def quantize(model: Model) -> None:
             model.set_submodule(path, _Int8Embedding(module.weight))
 
 
-def _quantize_rows(matrix: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-    """[N, D] -> int8 [N, D], and the scale [N] of each row."""
-    scales = matrix.abs().amax(1).clamp(min=_MIN_RANGE) / levels
-    return (matrix / scales[:, None]).round().to(torch.int8), scales
-
-
 def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.contiguous(), requires_grad=False)
 
@@ -47,14 +38,14 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 class _Int8Linear(TensorModule):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        integers, scales = _quantize_rows(weight, _MATRIX_LEVELS)
+        integers, scales = quantize_rows(weight, MATRIX_LEVELS)
         self.weight = _frozen(integers.T)
         self.scales = _frozen(scales)
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         """[T, inputs] -> [T, outputs]"""
-        scales = x.abs().amax(1, keepdim=True).clamp(min=_MIN_RANGE) / _LEVELS
+        scales = x.abs().amax(1, keepdim=True).clamp(min=MIN_RANGE) / LEVELS
         zero_point = torch.tensor(_ZERO_POINT, dtype=torch.uint8)
         # ONNX Runtime is slow with a scale for each row, so the division is an operation of its own.
         integers = torch.onnx.ops.symbolic(
@@ -71,7 +62,7 @@ class _Int8Linear(TensorModule):
 class _Int8Embedding(TensorModule):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight, self.scales = map(_frozen, _quantize_rows(weight, _LEVELS))
+        self.weight, self.scales = map(_frozen, quantize_rows(weight, LEVELS))
 
     def forward(self, ids: Tensor) -> Tensor:
         """[T] -> [T, D]"""
