@@ -50,6 +50,7 @@ def test_the_recipe_runs_as_it_stands_with_any_model_that_can_do_the_task(
     starter = init("My rows.csv", TASKS[predicts])
     assert starter.task.predicts == predicts
     expected = {None: released.STARTER_MODEL, "tags": released.MULTILINGUAL_ENCODER}
+    expected["label"] = released.ENGLISH_SENTENCE_ENCODER
     assert starter.recipe.model.source == expected.get(predicts, released.ENGLISH_ENCODER)
     models = [tiny_model] * (predicts != "tags") + [tiny_bert] * bool(predicts)
     for index, model in enumerate(models):
@@ -149,17 +150,19 @@ def test_spellings_are_merged_and_likely_mistakes_are_named(init, log_text):
 
 
 @pytest.mark.parametrize(
-    ("words", "target", "model"),
+    ("words", "rows", "target", "model"),
     [
-        ("ذهب الولد إلى المدرسة", "label", released.MULTILINGUAL_ENCODER),
-        ("der Junge ist nicht zur Schule gegangen", "label", released.MULTILINGUAL_ENCODER),
-        ("ልጁ ወደ ትምህርት ቤት ሄደ", "label", released.WIDEST_ENCODER),
-        ("ذهب الولد إلى المدرسة", "summary", released.MULTILINGUAL_MODEL),
+        ("ذهب الولد إلى المدرسة", 1400, "label", released.MULTILINGUAL_ENCODER),
+        ("der Junge ist nicht zur Schule gegangen", 1400, "label", released.MULTILINGUAL_ENCODER),
+        ("the boy went to the school", 1400, "label", released.ENGLISH_ENCODER),
+        ("ذهب الولد إلى المدرسة", 60, "label", released.MULTILINGUAL_SENTENCE_ENCODER),
+        ("ልጁ ወደ ትምህርት ቤት ሄደ", 60, "label", released.WIDEST_ENCODER),
+        ("ذهب الولد إلى المدرسة", 60, "summary", released.MULTILINGUAL_MODEL),
     ],
-    ids=range(4),
+    ids=range(6),
 )
-def test_the_model_suits_the_script_and_the_task(init, words, target, model):
-    inputs = [f"{words} {n}" for n in range(60)]
+def test_the_model_suits_the_script_the_task_and_the_number_of_rows(init, words, rows, target, model):
+    inputs = [f"{words} {n}" for n in range(rows)]
     starter = init("rows.csv", table(text=inputs, **{target: ["نعم", "لا"] if target == "label" else inputs[::-1]}))
     assert (starter.recipe.model.source, starter.task.input) == (model, "{text}")
     assert bool(starter.recipe.tokenizer.add) == (target == "summary")

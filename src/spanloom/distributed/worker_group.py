@@ -156,7 +156,7 @@ def read_manifest(checkpoint: Path) -> ManifestFile:
 def _manifest_if_directly_loadable(model: InitialModel) -> ManifestFile | None:
     """Each rank can read its own shards, provided that the source is a checkpoint with exactly the model's tensors."""
     source = model.source
-    if not source or not source.is_checkpoint or model.before_added_tokens:
+    if not source or not source.is_checkpoint or model.before_added_tokens or model.fitted:
         return None
     dropout_rates = {key: value for key, value in model.config.model_dump().items() if "dropout" in key}
     if source.config.changed(**dropout_rates) != model.config:

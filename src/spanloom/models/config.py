@@ -11,7 +11,7 @@ from spanloom.errors import InputError
 from spanloom.models.tuning_settings import Tuning
 from spanloom.settings import Count, Positive, Settings
 from spanloom.tasks.examples import TEXT
-from spanloom.tasks.outputs.table import OutputName
+from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
 from spanloom.tokenization.tokenizer import UNIGRAM, WORDPIECE, Tokenizer, TokenizerSpec
 
 EXTRA_KEYS = "spanloom"  # the key in config.json of what transformers has no key for
@@ -76,6 +76,11 @@ class Heads(Settings):
     masked_lm: bool = False
     next_sentence: bool = False
     classifier: Classifier | None = None
+
+    @property
+    def classifies_texts(self) -> bool:
+        """Whether there is a classifier of whole texts, as opposed to tokens."""
+        return self.classifier is not None and not OUTPUT_TYPES[self.classifier.kind].per_token
 
 
 class ModelConfig(Settings):

@@ -14,6 +14,8 @@ ENGLISH_ENCODER = "google-bert/bert-base-cased"
 FAST_ENGLISH_ENCODER = "distilbert/distilbert-base-cased"
 MULTILINGUAL_ENCODER = "google-bert/bert-base-multilingual-cased"
 WIDEST_ENCODER = "FacebookAI/xlm-roberta-base"  # Its vocabulary has scripts that the previous one's lacks.
+ENGLISH_SENTENCE_ENCODER = "intfloat/e5-small-v2"
+MULTILINGUAL_SENTENCE_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 RELEASE_BUCKET = "gs://t5-data/"
 _Name = TypeVar("_Name")

@@ -22,6 +22,7 @@ model.lora.targets: ["`all`", "The matrices that get an adapter: `all` of those 
 model.freeze: ["", "[Weights that don't train](lora.md#freezing). A single value is short for `layers`."]
 model.freeze.embeddings: ["`true` with `layers` or `model.lora`", "Whether the embeddings are frozen, with their norms and shared position biases."]
 model.freeze.layers: ["0", "How many of the lowest layers are frozen. A decoder's count after the encoder's. `body` trains the head alone."]
+model.classifier_init: ["`random`; `logistic_regression` with [few rows](few-rows.md)", "How a classifier of single labels starts: from random weights or the model's own, or fitted to the encoder's features."]
 model.dropout_rate: ["0.1; 0 for ModernBERT, and to pre-train T5", "The dropout probability for this run. It overrides the value in the model's config."]
 model.norm: ["the model's; `rms`", "`layer` gives a T5 model LayerNorm with a bias, which `transformers` [can't load](exports.md#hugging-face)."]
 

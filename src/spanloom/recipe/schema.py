@@ -2,7 +2,7 @@
 
 import re
 from itertools import chain, pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import ConfigDict, Field, Tag, field_validator, model_validator
@@ -21,6 +21,7 @@ from spanloom.tasks.fold_settings import FoldSettings
 from spanloom.tasks.settings import MixtureSettings, Names, TaskSettings
 from spanloom.training.settings import TrainSettings, inherit_phase_keys
 
+LOGISTIC_REGRESSION = "logistic_regression"  # a value of `model.classifier_init`
 _TASK_NAME = re.compile(r"\w[\w-]{0,99}")
 _MASKED_LM_ONLY = MaskedLmSettings.model_fields.keys() - SpanCorruptionSettings.model_fields.keys()
 MAX_SKIPPED_BATCHES = 10**6  # after one step. Batches that are sized in tokens are skipped one by one.
@@ -56,6 +57,7 @@ class ModelSettings(Settings):
     config: Annotated[str | None, Key(resume="fixed", path="data", replaces=("from", "preset"))] = None
     lora: Annotated[LoraSettings | None, Key(resume="fixed", short_for="rank")] = None
     freeze: Annotated[FreezeSettings | None, Key(resume="fixed", short_for="layers")] = None
+    classifier_init: Annotated[Literal["random", "logistic_regression"] | None, Key(resume="fixed")] = None
 
     @model_validator(mode="before")
     @classmethod

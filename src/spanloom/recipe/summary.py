@@ -2,7 +2,7 @@
 
 from spanloom.models.tuning_settings import Tuning
 from spanloom.recipe.defaults import model_settings
-from spanloom.recipe.schema import Recipe
+from spanloom.recipe.schema import LOGISTIC_REGRESSION, ModelSettings, Recipe
 from spanloom.training.phases import phase_key
 from spanloom.training.settings import Stage, TrainSettings
 
@@ -11,7 +11,8 @@ def summarize(recipe: Recipe) -> list[str]:
     """Return a line for the model, one for each phase, and one for validation. All defaults must be filled in."""
     model = model_settings(recipe)
     name = model.source or f"{model.preset} with fresh weights"
-    parts = [name, *_describe_tuning(model.tuning), f"dropout {model.config_keys['dropout_rate']:g}"]
+    parts = [name, *_describe_classifier(model), *_describe_tuning(model.tuning)]
+    parts.append(f"dropout {model.config_keys['dropout_rate']:g}")
     lines = [f"model: {', '.join(parts)}, seed {recipe.seed}"]
     for index, phase in enumerate(recipe.train):
         lines.append(f"{phase_key(index, len(recipe.train))}: {_describe_phase(phase)}")
@@ -24,6 +25,11 @@ def summarize(recipe: Recipe) -> list[str]:
         repeats = f", {folds.repeats} times over" if folds.repeats > 1 else ""
         lines.append(f"folds: {folds.k}{repeats}, and then one model on all training rows")
     return lines
+
+
+def _describe_classifier(model: ModelSettings) -> list[str]:
+    parts = ["mean pooling"] if model.config_keys.get("classifier_pooling") == "mean" else []
+    return parts + (["classifier from logistic regression"] if model.classifier_init == LOGISTIC_REGRESSION else [])
 
 
 def _describe_tuning(tuning: Tuning) -> list[str]:

@@ -1,9 +1,11 @@
 """Finds the weights, config and tokenizer that training starts from."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from pydantic import ValidationError
+from torch import Tensor
 
 from spanloom.errors import InputError, SettingError, quote, suggest
 from spanloom.models.architectures import PRESETS, architecture_of
@@ -29,9 +31,13 @@ class InitialModel:
     tokenizer: Tokenizer
     before_added_tokens: "InitialModel | None" = None  # this model before `tokenizer.add`, if that added any
     continues_adapters: bool = False  # The source is this run's checkpoint, whose adapters are not to be merged.
+    fitted: Mapping[str, Tensor] = field(default_factory=dict)  # weights that replace those of the source, by name
 
     def tensors(self, seed: int) -> LazyTensors:
         """Return the weights. Those that the source lacks, such as new adapters, are initialized from `seed`."""
+        return self._source_tensors(seed) | {name: tensor.clone for name, tensor in self.fitted.items()}
+
+    def _source_tensors(self, seed: int) -> LazyTensors:
         if not self.source:
             return initial_tensors(self.config, seed)
         if original := self.before_added_tokens:

@@ -75,7 +75,9 @@ def is_english(texts: Iterable[str]) -> bool:
     return english > max(0.04 * len(words), 5 * foreign) or (has_few_words and not foreign)
 
 
-def suggest_model(generates: bool, texts: list[str], targets: list[str]) -> tuple[str, str]:
+def suggest_model(
+    generates: bool, texts: list[str], targets: list[str], wants_sentence_encoder: bool
+) -> tuple[str, str]:
     """Return a model's name, and a comment on the choice. `targets` matter only if the model `generates` them."""
     if generates and is_english(texts) and is_english(texts[:20] + targets):
         return released.STARTER_MODEL, f"It writes English text. Stronger: {released.STRONGER_MODEL}."
@@ -84,9 +86,13 @@ def suggest_model(generates: bool, texts: list[str], targets: list[str]) -> tupl
             released.MULTILINGUAL_MODEL,
             "It writes text in 101 languages, and needs thousands of rows to learn a task.",
         )
+    if is_english(texts) and wants_sentence_encoder:
+        return released.ENGLISH_SENTENCE_ENCODER, "A sentence encoder for English. It suits few rows."
     if is_english(texts):
         return released.ENGLISH_ENCODER, f"An encoder for English. Twice as fast: {released.FAST_ENGLISH_ENCODER}."
     text = " ".join(texts)
     if len(_SCRIPTS_ONLY_IN_WIDEST.findall(text)) > len(text) / 20:
         return released.WIDEST_ENCODER, "An encoder whose vocabulary has the script of this text."
+    if wants_sentence_encoder:
+        return released.MULTILINGUAL_SENTENCE_ENCODER, "A sentence encoder for 50 languages. It suits few rows."
     return released.MULTILINGUAL_ENCODER, f"An encoder for 104 languages. For English: {released.ENGLISH_ENCODER}."

@@ -16,6 +16,7 @@ from spanloom.starter.task_choice import TEXT, Choice, Task, choose_task
 from spanloom.starter.task_keys import Keys, task_keys
 from spanloom.storage.files import expand_user
 from spanloom.tasks.columns import Column
+from spanloom.tasks.few_rows import are_few
 from spanloom.tasks.fold_settings import DEFAULT_FOLDS
 from spanloom.tasks.folds import count_clusters
 from spanloom.tasks.loading import load_splits
@@ -52,7 +53,10 @@ def starter_recipe(
         keys["train"] = os.path.relpath(survey.pattern, folder), ""
 
     columns = [_describe(column, task) for column in survey.columns]
-    model, why_model = suggest_model(task.predicts == TEXT, inputs, _sample_texts(task.target[0]))
+    has_few_rows = task.predicts == "label" and are_few(len(splits["train"]), len(task.target[0].counts))
+    wants_sentence_encoder = has_few_rows and len(task.inputs) == 1
+    targets = _sample_texts(task.target[0])
+    model, why_model = suggest_model(task.predicts == TEXT, inputs, targets, wants_sentence_encoder)
     lines = ["# A first recipe. Check how the columns were read, then: spanloom run THIS_FILE --out runs/first"]
     lines += _column_comments(columns, survey)
     lines.append(f"model: {model}  # {why_model}")
@@ -63,9 +67,12 @@ def starter_recipe(
         lines += _key_lines(key, value, comment)
     if "group_by" not in keys:
         lines.append("    # group_by: COLUMN  # Rows that share its value, such as one author's, stay in one split.")
-    lines.append(
-        "train: {epochs: 3, batch_size: 32}" if survey.num_rows > 2000 else "train: {epochs: 10, batch_size: 16}"
-    )
+    if has_few_rows:
+        lines.append("train: {}  # Without `epochs` or `steps`, an encoder gets the defaults that suit few rows.")
+    elif survey.num_rows > 2000:
+        lines.append("train: {epochs: 3, batch_size: 32}")
+    else:
+        lines.append("train: {epochs: 10, batch_size: 16}")
     if "validation" in splits:
         lines.append("# evaluate: {patience: 3}  # Ends training once three validations bring no better score.")
     else:

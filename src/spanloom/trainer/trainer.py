@@ -14,12 +14,15 @@ from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.planning.plan import Plan
+from spanloom.recipe.defaults import model_settings
+from spanloom.recipe.schema import LOGISTIC_REGRESSION
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints, CheckpointState
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.scores import ScoreFiles
 from spanloom.signals import StopRequest
 from spanloom.sources.initial_model import InitialModel
 from spanloom.sources.model_source import ModelSource
+from spanloom.trainer.classifier_init import with_fitted_classifier
 from spanloom.training.loop import NonFiniteError, StepResult
 
 log = logging.getLogger(__name__)
@@ -44,7 +47,10 @@ class Trainer:
         self.detector = resume_from.state.detector if resume_from else DivergenceDetector()
 
         self._tuning_record = plan.tuning_record  # The base is hashed now, since it may change while the run trains.
-        workers.load_model(TRAINED, plan.initial_model, memory.shard, plan.recipe.seed)
+        model = plan.initial_model
+        if not resume_from and model_settings(plan.recipe).classifier_init == LOGISTIC_REGRESSION:
+            model = with_fitted_classifier(plan, workers.hardware, memory.micro_batch_tokens)
+        workers.load_model(TRAINED, model, memory.shard, plan.recipe.seed)
         task_probabilities = [plan.task_probabilities(phase) for phase in plan.recipe.train]
         fingerprints = {name: plan.tasks[name].fingerprints["train"] for name in plan.sizes}
         job = TrainingJob(plan.recipe, task_probabilities, fingerprints, plan.prior_readings, self.position, memory)

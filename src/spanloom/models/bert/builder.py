@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 import torch
 
 from spanloom.models.bert.config import BertConfig, BertLikeConfig
+from spanloom.models.bert.mean_pooling import MeanPooledBert, with_averaging_layer
 from spanloom.models.bert.model import BertEncoder
 from spanloom.models.encoder import EncoderModel, Pooler
 from spanloom.models.encoder_builder import POOLED_OUTPUT, EncoderBuilder
 from spanloom.models.heads.base import HeadSettings
 from spanloom.models.layers import ACTIVATIONS
+from spanloom.models.tensor_files import LazyTensors
 
 ConfigT = TypeVar("ConfigT", bound=BertLikeConfig)
 
@@ -68,7 +70,18 @@ class BertBuilder(BertLikeBuilder[BertConfig]):
         pooler = Pooler(config.hidden_size, torch.tanh, rate if config.is_roberta else 0.0)
         activation = ACTIVATIONS["gelu" if config.is_roberta else config.hidden_act]
         settings = HeadSettings(config.hidden_size, config.layer_norm_eps, activation, rate, rate)
-        return EncoderModel(config, BertEncoder(config), pooler, settings)
+        model_class = MeanPooledBert if config.shape.mean_pooling else EncoderModel
+        return model_class(config, BertEncoder(config), pooler, settings)
+
+    def hf_config(self) -> dict[str, Any]:
+        return {key: value for key, value in super().hf_config().items() if key != "classifier_pooling"}
+
+    def extra_keys(self) -> dict[str, Any]:
+        return super().extra_keys() | self.config.model_dump(include={"classifier_pooling"}, exclude_defaults=True)
+
+    def for_export(self, tensors: LazyTensors) -> tuple[BertConfig, LazyTensors]:
+        config, tensors = super().for_export(tensors)
+        return with_averaging_layer(config, tensors) if config.shape.mean_pooling else (config, tensors)
 
     @property
     def hf_class(self) -> str:

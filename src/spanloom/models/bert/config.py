@@ -110,10 +110,11 @@ class BertLikeConfig(ModelConfig):
 class BertConfig(BertLikeConfig):
     model_type: Literal["bert", "roberta", "xlm-roberta", "camembert"] = "bert"
     classifier_dropout: Probability | None = None  # None: hidden_dropout_prob
+    classifier_pooling: Literal["cls", "mean"] = "cls"  # transformers' BERT has no such key: see mean_pooling.py.
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
-        keys = dict(raw)
+        keys = dict(raw) | {"classifier_pooling": raw.get(EXTRA_KEYS, {}).get("classifier_pooling")}
         if keys.get("pad_token_id") is None:
             keys["pad_token_id"] = 0 if raw.get("model_type", "bert") == "bert" else 1
         if "model_type" not in raw and "architectures" not in raw and raw.get("hidden_act") in (None, "gelu"):
@@ -128,6 +129,10 @@ class BertConfig(BertLikeConfig):
     def first_position(self) -> int:
         """RoBERTa's positions start after its padding id."""
         return self.pad_token_id + 1 if self.is_roberta else 0
+
+    @property
+    def shape(self) -> Shape:
+        return super().shape._replace(mean_pooling=self.classifier_pooling == "mean" and self.heads.classifies_texts)
 
     def dropout_fields(self, rate: float) -> dict[str, Any]:
         return super().dropout_fields(rate) | {"classifier_dropout": None}

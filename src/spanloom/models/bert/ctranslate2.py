@@ -6,15 +6,23 @@ import torch
 import torch.nn.functional as F
 from ctranslate2.specs import Activation, EmbeddingsMerge, TransformerEncoderModelSpec, TransformerEncoderSpec
 
+from spanloom.models.bert.mean_pooling import MeanPooledBert, with_averaging_layer
 from spanloom.models.bert.model import BertEncoder, Layer
 from spanloom.models.ctranslate2_layers import ACTIVATIONS, set_linear, set_norm
 from spanloom.models.encoder import EncoderModel
+from spanloom.models.tensor_files import LazyTensors
+from spanloom.models.weights import model_from_tensors, named_tensors
 
 _POOLER_ACTIVATIONS = {torch.tanh: Activation.Tanh, F.relu: Activation.RELU}
 
 
 def spec(model: EncoderModel) -> Any:
     """Return the spec of the encoder and its pooler. CTranslate2 has no heads."""
+    if isinstance(model, MeanPooledBert):  # CTranslate2's pooler reads the first token too.
+        tensors: LazyTensors = {name: tensor.detach for name, tensor in named_tensors(model).items()}
+        plain = model_from_tensors(*with_averaging_layer(model.config, tensors), torch.device("cpu"))
+        assert isinstance(plain, EncoderModel)
+        return spec(plain.requires_grad_(False))
     encoder = model.encoder
     assert isinstance(encoder, BertEncoder) and encoder.positions is not None
     config = encoder.config

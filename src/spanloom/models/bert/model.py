@@ -62,7 +62,7 @@ class BertEncoder(Encoder):
         self.config = config
         self.dropout_sites = SITES * (config.num_hidden_layers + 1)
 
-    def forward(self, inputs: Tokens, dropout_keys: Tensor | None, positions: Tensor) -> Tensor:
+    def forward(self, inputs: Tokens, dropout_keys: Tensor | None, positions: Tensor | None) -> Tensor:
         x = self.embed(inputs, key_at(dropout_keys, -SITES))
         pattern = self.pattern(inputs.layout)
         layer_keys = None if dropout_keys is None else dropout_keys.view(-1, SITES)

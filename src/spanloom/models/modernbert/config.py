@@ -18,7 +18,7 @@ from spanloom.settings import (
     invalid_key,
 )
 from spanloom.tasks.examples import MASKED_LM
-from spanloom.tasks.outputs.table import ENCODER_OUTPUTS, OUTPUT_TYPES
+from spanloom.tasks.outputs.table import ENCODER_OUTPUTS
 from spanloom.tokenization.tokenizer import BOS_EOS, GEMMA, WORDPIECE, Tokenizer
 
 LayerType = Literal["full_attention", "sliding_attention"]
@@ -117,8 +117,6 @@ class ModernBertConfig(ModelConfig):
 
     @property
     def shape(self) -> Shape:
-        classifier = self.heads.classifier
-        classifies_texts = classifier is not None and not OUTPUT_TYPES[classifier.kind].per_token
         return Shape(
             width=self.hidden_size,
             heads=self.num_attention_heads,
@@ -132,7 +130,7 @@ class ModernBertConfig(ModelConfig):
             local_layers=self.attention_types.count(LOCAL),
             window=self.window,
             fused_attention=not self.attention_dropout,
-            mean_pooling=classifies_texts and self.classifier_pooling == "mean",
+            mean_pooling=self.heads.classifies_texts and self.classifier_pooling == "mean",
         )
 
     def dropout_fields(self, rate: float) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spanloom.batching.batch import Batch, Tokens
-from spanloom.models.attention import AttentionPattern, attend, attention_pattern, example_means
+from spanloom.models.attention import AttentionPattern, attend, attention_pattern
 from spanloom.models.dropout import dropout, key_at, residual
 from spanloom.models.encoder import Encoder, EncoderModel, Pooler
 from spanloom.models.heads.base import Head, HeadSettings
@@ -120,6 +120,9 @@ class SharedTransform(Pooler):
     def forward(self, x: Tensor, key: Tensor | None) -> Tensor:
         return self.norm(self.activation(self.dense(x)))
 
+    def reset_for(self, states: Tensor) -> None:
+        """Keep the pre-trained weights, which other heads read too."""
+
 
 class TiedHead(Head):
     """Predicts masked tokens with the word embeddings, which `embeddings` returns, and no other matrix."""
@@ -150,23 +153,10 @@ class ModernBertModel(EncoderModel):
         if config.heads.masked_lm:
             self.heads[MASKED_LM] = TiedHead(encoder.words.matrix, config.decoder_bias)
         self.pooler = transform if self.heads else None
-        self.pools_mean = config.classifier_pooling == "mean"
 
     def features(self, batch: Batch, dropout_keys: Tensor | None = None) -> dict[str, Tensor]:
         assert self.pooler is not None
         features = {}
-        for name, states in zip(batch.targets, self._states(batch, dropout_keys), strict=True):
+        for name, states in zip(batch.targets, self.states(batch, dropout_keys), strict=True):
             features[name] = self.head(name).transform(self.pooler(states, None), key_at(dropout_keys, _HEAD_KEY))
         return features
-
-    def _states(self, batch: Batch, dropout_keys: Tensor | None) -> list[Tensor]:
-        """Return the states [N, D] that each of the batch's heads reads."""
-        positions = [targets.positions for targets in batch.targets.values()]
-        reads_mean = [self.pools_mean and self.head(name).pooled for name in batch.targets]
-        if not any(reads_mean):
-            states = self.encoder(batch.inputs, dropout_keys, torch.cat(positions))
-            return list(states.split([indices.shape[0] for indices in positions]))
-        states = self.encoder(batch.inputs, dropout_keys, None)
-        means = example_means(states, batch.inputs.layout)
-        pairs = zip(reads_mean, positions, strict=True)
-        return [(means if is_mean else states).index_select(0, indices) for is_mean, indices in pairs]
