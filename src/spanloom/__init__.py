@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from spanloom.api.plan import plan
     from spanloom.api.prepare import build_corpus, train_tokenizer
     from spanloom.api.run import run
+    from spanloom.api.simulate import simulate
     from spanloom.launch.submission import submit
     from spanloom.serving.server import serve
 
@@ -37,6 +38,7 @@ __all__ = [
     "report",
     "run",
     "serve",
+    "simulate",
     "submit",
     "train_tokenizer",
 ]

@@ -21,6 +21,7 @@ from spanloom.cli.options import AsJson, Only, Overrides
 from spanloom.cli.output import print_results
 from spanloom.cli.prediction import predict
 from spanloom.cli.server import serve
+from spanloom.cli.simulations import simulate
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError, SpanloomError, Stopped, SweepFailed
 from spanloom.processes import exit_with_parent
@@ -78,7 +79,7 @@ def run(
 
 
 app.command("eval")(evaluate)
-_FOR_MODELS_AND_RUNS = (predict, serve, export, plan, compare, report, audit)
+_FOR_MODELS_AND_RUNS = (predict, serve, export, plan, compare, report, audit, simulate)
 for command in (*_FOR_MODELS_AND_RUNS, tokenizer, corpus, init, tasks, recipes, schema, jobs.submit):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
