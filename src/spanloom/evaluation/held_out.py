@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spanloom.batching.order import shuffled_rows
@@ -17,12 +18,13 @@ from spanloom.evaluation.scoring import BaseEvaluation, Measurement
 from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.intervals import estimate_metric
 from spanloom.metrics.outcomes import Outcomes
-from spanloom.metrics.pretraining import PRETRAINING_METRICS
+from spanloom.metrics.pretraining import HIDDEN_TOKEN_LOSS, PRETRAINING_METRICS, UNIGRAM_ENTROPY
 from spanloom.runs.scores import ScoreFiles
 from spanloom.tasks.corpus_settings import CorpusSettings
-from spanloom.tasks.examples import NEXT_SENTENCE, Example
+from spanloom.tasks.examples import MASKED_LM, NEXT_SENTENCE, Example
 from spanloom.tasks.masked_lm import MaskedLmExamples
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
+from spanloom.tokenization.tokenizer import Tokenizer
 
 _DEFAULT_LIMIT = 1000  # examples
 _BATCH_TOKENS = 4096
@@ -67,7 +69,11 @@ class CorpusEvaluation(BaseEvaluation):
         outcomes = Outcomes([], [], np.arange(len(lines)))
         names = self.task_settings.named_metrics
         estimates = {name: estimate_metric(_metric_over(lines, name), outcomes) for name in names}
-        return Measurement(len(lines), estimates, counts={})
+        counts = {}
+        if hidden_tokens := sum(line["hidden_tokens"] for line in lines):
+            counts[HIDDEN_TOKEN_LOSS] = sum(line["hidden_loss"] for line in lines) / hidden_tokens
+            counts[UNIGRAM_ENTROPY] = self.data.unigram_entropy
+        return Measurement(len(lines), estimates, counts)
 
 
 def _metric_over(lines: list[dict[str, Any]], name: str) -> Metric:
@@ -88,13 +94,25 @@ def _score_batch(runner: BatchRunner, examples: list[Example]) -> list[dict[str,
         slices = zip(features.split(slice_size), targets.labels.to(features.device).split(slice_size), strict=True)
         per_target = torch.cat([_loss_and_correctness(head(x), labels) for x, labels in slices]).cpu()
         counts = [example.target_counts[name] for example in examples]
-        sums = torch.stack([rows.sum(0) for rows in per_target[targets.weights > 0].double().split(counts)])
+        by_example = per_target[targets.weights > 0].double().split(counts)
+        sums = torch.stack([rows.sum(0) for rows in by_example])
         if not sums.isfinite().all():
             raise SpanloomError("The model's loss is not finite. Its weights are broken.")
         keys = ("pairs", "pair_loss", "pair_right") if name == NEXT_SENTENCE else ("tokens", "loss", "right")
         for line, count, (loss, correct) in zip(lines, counts, sums.tolist(), strict=True):
             line |= zip(keys, (count, loss, int(correct)), strict=True)
+        if name != NEXT_SENTENCE:
+            for line, example, rows in zip(lines, examples, by_example, strict=True):
+                losses = rows[:, 0].numpy()[_is_hidden(example, runner.tokenizer)]
+                line |= {"hidden_tokens": len(losses), "hidden_loss": float(losses.sum())}
     return lines
+
+
+def _is_hidden(example: Example, tokenizer: Tokenizer) -> NDArray[np.bool_]:
+    """Return for each target whether it is under a [MASK], or is text within a span, as opposed to a sentinel."""
+    if targets := example.head_targets.get(MASKED_LM):
+        return np.asarray(example.input[targets.positions] == tokenizer.mask_id)
+    return ~np.isin(example.target, [*tokenizer.span_sentinel_ids, tokenizer.end_id])
 
 
 def _loss_and_correctness(logits: Tensor, labels: Tensor) -> Tensor:

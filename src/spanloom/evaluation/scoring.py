@@ -23,6 +23,7 @@ from spanloom.metrics.catalogue import Metric, find_metric, is_custom_metric
 from spanloom.metrics.intervals import Estimate, estimate_metric
 from spanloom.metrics.label_sets import split_labels
 from spanloom.metrics.outcomes import parse_outcomes
+from spanloom.metrics.pretraining import HIDDEN_TOKEN_LOSS, UNIGRAM_ENTROPY
 from spanloom.metrics.regression import parse_number
 from spanloom.readers.rows import clean_cell
 from spanloom.runs.scores import MAX_CLASSES_SAVED, T5X_FEATURES, Score, ScoreFiles
@@ -272,6 +273,9 @@ def log_score(score: Score) -> None:
     prefix = f"{score.task}, {score.split}{at_step}"
     if not score.metrics:
         log.info("%s: %s predictions and no score, as the split has no labels.", prefix, f"{score.examples:,}")
+    if HIDDEN_TOKEN_LOSS in score.counts:
+        losses = score.counts[HIDDEN_TOKEN_LOSS], score.counts[UNIGRAM_ENTROPY]
+        log.info("%s: the loss on hidden tokens is %.2f, and the unigram entropy %.2f.", prefix, *losses)
     if (threshold := score.counts.get(THRESHOLD, ALWAYS_ANSWER)) != ALWAYS_ANSWER:
         is_tuned = score.split == "validation" and score.metrics and THRESHOLD not in score.settings
         log.info(

@@ -7,6 +7,10 @@ import numpy as np
 
 from spanloom.metrics.outcomes import Statistic
 
+# Keys of a score's `counts`. A hidden token is one that the input does not show, so it can't be copied.
+HIDDEN_TOKEN_LOSS = "hidden_token_loss"
+UNIGRAM_ENTROPY = "unigram_entropy"
+
 
 class _Ratio(NamedTuple):
     """A metric that divides the sums of two columns of the saved per-example results."""

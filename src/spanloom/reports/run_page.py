@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.diagnostics.scored_split import ScoredSplit
+from spanloom.metrics.pretraining import HIDDEN_TOKEN_LOSS, UNIGRAM_ENTROPY
 from spanloom.reports import diagnostics
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curves import training_charts
@@ -110,6 +111,18 @@ def _confidence_section(calibration: dict[str, Any] | None) -> list[Any]:
     return [part(calibration) for part in parts] if calibration else []
 
 
+def _unigram_chart(task: str, scores: list[Score], selected_step: int | None) -> Chart:
+    """Plot a corpus's loss on hidden tokens against the level of a model that ignores the context."""
+    steps = [score.step for score in scores]
+    series = [
+        Series(key.replace("_", " "), steps, [score.counts[key] for score in scores], has_dots=len(scores) <= 50)
+        for key in (HIDDEN_TOKEN_LOSS, UNIGRAM_ENTROPY)
+    ]
+    return make_chart(
+        f"{task}: loss on hidden tokens", "step", series, selected_step if selected_step in steps else None
+    )
+
+
 def _validation_charts(scores: list[Score], selected_step: int | None) -> list[Chart]:
     """Plot each metric by checkpoint. Scores whose settings differ from the newest are not comparable, so omit them."""
     charts = []
@@ -125,4 +138,6 @@ def _validation_charts(scores: list[Score], selected_step: int | None) -> list[C
             low, high = ([e["value"] if e[key] is None else e[key] for e in estimates] for key in ("low", "high"))
             series = Series(metric, steps, values, low, high, has_dots=len(history) <= 50)
             charts.append(make_chart(f"{task}: {metric}", "step", [series], marked_step))
+        if compared := [score for score in history if HIDDEN_TOKEN_LOSS in score.counts]:
+            charts.append(_unigram_chart(task, compared, marked_step))
     return charts

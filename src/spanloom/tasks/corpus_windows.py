@@ -1,6 +1,7 @@
 """Cuts a corpus into numbered windows of tokens, and locates any window without a table of all of them."""
 
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from spanloom.tasks.examples import Ids
 
 _BLOCK_SIZE = 1024  # documents per entry of the index
 _BLOCKS_PER_CHUNK = 256  # how many entries are computed at a time
+_UNIGRAM_SAMPLE_TOKENS = 10**7
 
 
 def _count_windows(num_tokens: Any, length: int) -> Any:
@@ -97,3 +99,15 @@ class CorpusExamples:
 
     def __len__(self) -> int:
         return len(self._windows)
+
+    @cached_property
+    def unigram_entropy(self) -> float:
+        """The loss, in nats, of a model that knows only how common each token of the training text is."""
+        stretches = self._corpus.ranges("train")
+        share = min(1.0, _UNIGRAM_SAMPLE_TOKENS / max(1, sum(len(stretch.tokens) for stretch in stretches)))
+        counts = np.zeros(self._corpus.tokenizer.size)
+        for stretch in stretches:
+            sample = stretch.tokens[: math.ceil(share * len(stretch.tokens))]
+            counts += np.bincount(self._corpus.tokens(stretch.shard)[sample.start : sample.stop], minlength=len(counts))
+        probabilities = counts[counts > 0] / counts.sum()
+        return float(-probabilities @ np.log(probabilities))

@@ -13,6 +13,7 @@ from spanloom.progress import Bar, Progress
 from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.folder import RunFolder
 from spanloom.runs.scores import Score, ScoreFiles
+from spanloom.trainer.plateau import warn_of_plateau
 from spanloom.trainer.trainer import Trainer
 
 
@@ -59,6 +60,7 @@ class Validator:
                 on_progress = partial(self._advance, bar)
                 scores.append(evaluation.run(runner, checkpoint.step, checkpoint.fingerprint, self._files, on_progress))
             log_score(scores[-1])
+            warn_of_plateau(scores[-1], self._plan)
         return scores
 
     def rank(self, checkpoints: list[Checkpoint]) -> list[int]:
