@@ -55,7 +55,7 @@ def baseline_entries(splits: Sequence[ScoredSplit], fits: Sequence[Fit]) -> list
         return []
     fit_keys = [[fit.train.key, combined_hash([str(fit.rows.tolist())])] for fit in fits]
     versions = _VERSION, METRICS_VERSION, version("scikit-learn")
-    key = [versions, baseline.method, fit_keys, [scored.score.settings for scored in splits]]
+    key = [versions, baseline.method, fit_keys, {scored.score.split: scored.score.settings for scored in splits}]
     stored = get_or_build("baselines", key, lambda _: _score(baseline, splits, fits)).metadata
     return [
         entry

@@ -1,13 +1,18 @@
 """Expands a recipe with `folds` into one recipe for each fold, as a sweep over its tasks' `fold` would."""
 
+import math
+from functools import partial
+
 from spanloom.errors import SettingError
 from spanloom.recipe.derived import without_derived_values
+from spanloom.recipe.document import Keys
 from spanloom.recipe.loading import load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.settings import MAX_COUNT
 from spanloom.tasks.fold_settings import Fold
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.settings import TaskSettings
+from spanloom.training.phases import phase_ranges
 
 _CHECKPOINT_INTERVAL = "5m"  # for a fold whose checkpoints serve only to resume it
 
@@ -46,4 +51,13 @@ def fold_recipe(recipe: Recipe, fold: Fold) -> Recipe:
         has_default_interval = " " not in recipe.derived.get("checkpoints.every", " ")
         if has_default_interval:
             values["checkpoints"]["every"] = _CHECKPOINT_INTERVAL
-    return without_derived_values(load_recipe(values)[0], is_kept=lambda _: False)
+    return without_derived_values(load_recipe(values)[0], partial(_is_of_shorter_schedule, recipe))
+
+
+def _is_of_shorter_schedule(recipe: Recipe, keys: Keys) -> bool:
+    """Return whether a key is of a schedule that steps were added to later. A fold must end its schedule as early."""
+    if keys[0] != "train" or keys[2:3] != ("learning_rate",):
+        return False
+    steps = phase_ranges(recipe.train)[int(keys[1])]
+    scheduled = sum(stage.steps or math.inf for stage in recipe.train[int(keys[1])].learning_rate)
+    return scheduled < steps.schedule_last - steps.schedule_first
