@@ -60,6 +60,13 @@ def test_a_tagger_is_exported_without_the_layer(tiny_bert, tmp_path):
     assert read_config(tmp_path / "run/model").num_hidden_layers == read_config(tiny_bert).num_hidden_layers
 
 
+def test_a_tagger_on_top_of_the_averaging_layer_gets_a_warning(tiny_bert, tmp_path, log_text):
+    train_pooled(tiny_bert, "label", tmp_path, steps=1)
+    for kind in ("label", "tags"):
+        train_task(tmp_path / "run/model", write_tasks(tmp_path)[kind], tmp_path / kind, train={"steps": 1})
+        assert ("Start from its run" in log_text()) == (kind == "tags")
+
+
 def test_the_key_in_a_config_json_is_ignored_as_transformers_ignores_it(tiny_bert, tmp_path):
     config = read_config(tiny_bert)
     raw = json.loads((tiny_bert / "config.json").read_text()) | {"classifier_pooling": "mean"}

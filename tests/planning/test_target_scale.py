@@ -78,7 +78,7 @@ def test_training_continues_from_the_predictions_of_an_export_or_a_run(start, pr
 @pytest.mark.parametrize(("first", "step"), [(3e-5, 1e-5), (0, 1)])
 def test_a_head_for_another_scale_is_drawn_afresh(first, step, prices, tmp_path, log_text):
     train_task(prices / "model", number_task(tmp_path, first, step), tmp_path / "run", train=SHORT)
-    assert "starts from fresh weights" in log_text()
+    assert "is new." in log_text()
     assert predictions(tmp_path / "run") == pytest.approx([first + step] * 3, abs=4 * step)
 
 

@@ -8,7 +8,10 @@ from sklearn.linear_model import LogisticRegression
 
 import spanloom
 from spanloom.errors import InputError, Stopped
+from spanloom.recipe.folds import fold_recipe
+from spanloom.recipe.loading import load_recipe
 from spanloom.tasks.few_rows import are_few
+from spanloom.trainer import pipeline
 from spanloom.trainer.classifier_init import fit_logistic_regression
 from tests.helpers import json_lines, sentences, stop_at, weights_bytes, write_csv, write_tiny_bert
 
@@ -55,9 +58,32 @@ def test_the_defaults_learn_from_few_rows_where_the_usual_ones_do_not(few, tmp_p
 
 def test_a_length_in_the_recipe_keeps_the_usual_defaults_with_a_warning_if_it_is_short(few, log_text):
     assert "classifier_init" not in few("long", train={"steps": 30})[1]["model"]
-    assert "learns little" not in log_text()
+    assert "starts from random weights. For the defaults" in log_text() and "learns little" not in log_text()
     assert "classifier_init" not in few("short", train={"epochs": 2})[1]["model"]
-    assert "learns little in 3 steps" in log_text()
+    assert "learns little in 3 steps. For the defaults" in log_text()
+    _, stored = few("advised", FITTED, train={"epochs": 2})
+    assert (stored["model"]["classifier_pooling"], stored["train"]["steps"]) == ("mean", 6)
+
+
+def test_another_kind_of_head_is_warned_of_few_steps(few, log_text):
+    few(task_keys={"predicts": "labels"})
+    assert "learns little in 5 steps. Raise train.epochs" in log_text()
+
+
+def test_class_weights_and_keys_beside_the_rate_keep_the_defaults(few, tmp_path):
+    train = {"optimizer": "adamw", "learning_rate": {"schedule": "linear"}}
+    _, stored = few(task_keys={"class_weights": "balanced"}, train=train)
+    assert (stored["train"]["steps"], stored["train"]["learning_rate"]["peak"]) == (30, 1e-4)
+
+    spanloom.run(tmp_path / "run/recipe.yaml", {"model.lora": 2}, out=tmp_path / "lora")
+    stored = yaml.safe_load((tmp_path / "lora/recipe.yaml").read_text())
+    assert stored["train"]["learning_rate"]["peak"] == 3e-4 and "classifier_pooling" not in stored["model"]
+
+
+def test_a_fraction_of_many_rows_keeps_the_usual_defaults(few, monkeypatch):
+    monkeypatch.setattr("spanloom.tasks.few_rows._MAX_ROWS", 40)
+    monkeypatch.setattr("spanloom.tasks.few_rows._MAX_ROWS_PER_CLASS", 1)
+    assert "classifier_init" not in few(task_keys={"fraction": "1/2"})[1]["model"]
 
 
 def test_keys_in_the_recipe_win(few):
@@ -75,7 +101,9 @@ def test_few_means_up_to_1000_rows_or_64_for_each_class():
 
 def test_a_model_with_a_classifier_keeps_it(few, tmp_path):
     few("first", train={"steps": 1})
-    assert "classifier_init" not in few(model={"from": str(tmp_path / "first")})[1]["model"]
+    first = {"from": str(tmp_path / "first")}
+    assert "classifier_init" not in few(model=first)[1]["model"]
+    assert few("relabelled", first, {"target": "a {kind}"})[1]["model"]["classifier_init"]
 
 
 @pytest.mark.parametrize("by_folder", [False, True])
@@ -97,17 +125,20 @@ def test_a_run_that_began_with_the_usual_defaults_keeps_them(few, tmp_path, monk
 
 
 def test_each_fold_trains_as_the_final_model_does(few, monkeypatch):
-    from spanloom.sweeps import folds
-
     recipes = []
-    run_fold = folds.run_fold
-    monkeypatch.setattr(folds, "run_fold", lambda recipe, *rest: recipes.append(recipe) or run_fold(recipe, *rest))
+    predict_fold = pipeline.predict_fold
+
+    def record(session, *arguments):
+        recipes.append(session.plan.recipe)
+        return predict_fold(session, *arguments)
+
+    monkeypatch.setattr(pipeline, "predict_fold", record)
     _, stored = few(folds=2)
     assert len(recipes) == 2
     for recipe in recipes:
         assert recipe.model.classifier_init == "logistic_regression"
-        assert recipe.model.config_keys["classifier_pooling"] == "mean"
-        assert (recipe.train[0].epochs, recipe.train[0].batch_size) == (10, 16)
+        assert recipe.model.config_keys["classifier_pooling"] == "mean" and recipe.model.freeze.embeddings
+        assert (recipe.train[0].steps, recipe.train[0].batch_size) == (15, 16)
         assert recipe.train[0].learning_rate[0].peak == stored["train"]["learning_rate"]["peak"] == 1e-4
 
 
@@ -154,7 +185,20 @@ def test_equal_features_or_a_single_label_give_a_finite_classifier():
         assert not weight.any() and bias[1] == bias.max() == 0
 
 
-def test_other_outputs_refuse_the_key(few, tiny_model):
-    for model, keys in [({}, {"predicts": "labels"}), ({"from": str(tiny_model)}, {})]:
-        with pytest.raises(InputError, match=r"model\.classifier_init.*one label for each text"):
-            few(model=model | FITTED, task_keys=keys)
+def test_other_outputs_refuse_the_key_and_an_encoder_decoder_does_without_it(few, tiny_model):
+    with pytest.raises(InputError, match=r"model\.classifier_init.*one label for each text"):
+        few(model=FITTED, task_keys={"predicts": "labels"})
+    assert few(model={"from": str(tiny_model)} | FITTED)[0]["best_step"] == 5
+
+
+def test_steps_added_after_the_schedule_leave_the_folds_on_that_schedule_too(few, tmp_path):
+    few(folds=2)
+    spanloom.run(tmp_path / "run", {"train.epochs": 40})
+    recipe = fold_recipe(load_recipe(tmp_path / "run")[0], load_recipe(tmp_path / "run")[0].folds.all()[0])
+    assert (recipe.train[0].epochs, recipe.train[0].learning_rate[0].steps) == (40, 30)
+
+
+def test_the_same_rows_get_baselines_as_a_validation_and_as_a_test_split(few, tmp_path):
+    as_validation = {"test": None, "validation": str(tmp_path / "test.csv")}
+    results = [few(name, task_keys=keys, train={"steps": 1})[0] for name, keys in [("a", as_validation), ("b", {})]]
+    assert [{row["split"] for row in result["baselines"]} for result in results] == [{"validation"}, {"test"}]

@@ -141,6 +141,11 @@ class ModelConfig(Settings):
             )
 
     @property
+    def heads_warning(self) -> str:
+        """Why this model is a poor base for its heads, or "" if it is not."""
+        return ""
+
+    @property
     def export_warning(self) -> str:
         """Why transformers can't load this model's export, or "" if it can."""
         return ""

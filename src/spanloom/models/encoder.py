@@ -25,7 +25,7 @@ _RESET_DEVIATION = 0.25  # of a reset pooler's outputs. tanh is close to linear 
 class Encoder(TensorModule):
     """A family's stack: `forward(inputs, dropout_keys, positions)` returns the states [N, D] at `positions` [N].
 
-    If the family has mean pooling, `positions` may be None for all tokens.
+    With None for `positions`, it returns those of all tokens.
     """
 
     words: Embedding

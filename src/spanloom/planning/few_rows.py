@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from spanloom.errors import SettingError
+from spanloom.models.architectures import architecture_of
 from spanloom.models.tuning_settings import FreezeSettings
 from spanloom.planning.corpus_data import CorpusData
 from spanloom.planning.task_data import TaskData
@@ -15,106 +16,122 @@ from spanloom.recipe.schema import LOGISTIC_REGRESSION, ModelSettings, Recipe
 from spanloom.sources.initial_model import InitialModel
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.few_rows import are_few
+from spanloom.tasks.splits import MIN_HELD_OUT_ROWS
+from spanloom.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 _BATCH_SIZE = 16
 _EPOCHS = 10.0
 _NARROW_WIDTH = 512  # Models up to this width learn more at a higher rate.
 _NARROW_RATE = 1e-4
-_RATE_KEYS = {"learning_rate", "optimizer"}
 _CHECKPOINT_INTERVAL = "5m"
 _MIN_USEFUL_STEPS = 30  # for a classifier that starts from random weights
 Tasks = Mapping[str, TaskData | CorpusData]
 
 
-def needs_few_rows_defaults(recipe: Recipe, model: InitialModel, tasks: Tasks, recorded: Mapping[str, Any]) -> bool:
-    """Return whether the recipe leaves the length of training open for a new classifier with few rows.
-
-    The model has no new head yet. A run that has begun has `recorded` settings, and keeps the defaults it began with.
-    """
-    rows = _label_rows_of_only_phase(recipe, tasks)
-    if not rows or model_settings(recipe).classifier_init:
-        return False
-    if recorded:
-        return recorded.get("model.classifier_init") == LOGISTIC_REGRESSION
-    is_new_classifier = model.source is not None and model.config.heads.classifier is None
-    return is_new_classifier and not (recipe.train[0].steps or recipe.train[0].epochs) and _are_few(rows)
-
-
 def with_few_rows_defaults(
-    recipe: Recipe, given: Recipe, model: InitialModel, tasks: Tasks
-) -> tuple[Recipe, Recipe, InitialModel]:
-    """Fill in the keys that `given`, the user's recipe, leaves open. `recipe` also has its family's defaults.
+    recipe: Recipe, given: Recipe, model: InitialModel, tasks: Tasks, recorded: Mapping[str, Any]
+) -> tuple[Recipe, InitialModel]:
+    """If the defaults for few rows apply, fill in the keys that `given`, the user's recipe, leaves open.
 
-    Both get them, so that they are stored like the user's own keys, and each fold trains as the final model does.
+    `recipe` has its family's defaults, and `model` its heads. A run that has begun has `recorded` settings.
     """
-    settings = _model_settings(recipe, model)
+    task = _only_task(recipe, tasks)
+    if not (task and _predicts_one_label(task) and _applies(recipe, model, task, recorded)):
+        return recipe, model
+    settings = _with_model_defaults(recipe, model)
     if pooling := settings.config_keys.get("classifier_pooling"):
         model = replace(model, config=model.config.changed(classifier_pooling=pooling))
-    (phase,) = recipe.train
-    phase_keys: dict[str, Any] = {}
-    if not (given.train[0].batch_size or phase.batch_tokens):
-        phase_keys["batch_size"] = _BATCH_SIZE
-    if not (phase.steps or phase.epochs):
-        phase_keys["epochs"] = _EPOCHS
-    has_usual_rate = not (settings.lora or settings.tuning.freeze.body or given.train[0].model_fields_set & _RATE_KEYS)
-    if has_usual_rate and model.config.shape.width <= _NARROW_WIDTH:
-        phase_keys["learning_rate"] = [phase.learning_rate[0].model_copy(update={"peak": _NARROW_RATE})]
-    phase = phase.model_copy(update=phase_keys)
+    is_narrow = model.config.shape.width <= _NARROW_WIDTH and not (settings.lora or settings.tuning.freeze.body)
+    phase = _with_phase_defaults(recipe.train[0], given.train[0], is_narrow)
     sections: dict[str, Any] = {"model": settings, "train": [phase]}
-    if phase.batch_size and not (recipe.checkpoints.every or recipe.evaluate.every or recipe.evaluate.patience):
-        # Checkpoints would take longer to save than to train, and a validation split this small can't rank them.
-        examples = tasks[phase.task or ""].examples or ()
-        steps = phase.steps or math.ceil((phase.epochs or 0) * len(examples) / phase.batch_size)
+    validation = task.splits.get("validation")
+    can_select = validation is not None and len(validation.split) >= MIN_HELD_OUT_ROWS
+    has_intervals = recipe.checkpoints.every or recipe.evaluate.every or recipe.evaluate.patience
+    if phase.batch_size and not (can_select or has_intervals):  # Ten checkpoints take longer to save than to train.
+        steps = phase.steps or math.ceil((phase.epochs or 0) * len(task.examples or ()) / phase.batch_size)
         sections["checkpoints"] = recipe.checkpoints.model_copy(update={"every": _CHECKPOINT_INTERVAL})
         sections["evaluate"] = recipe.evaluate.model_copy(update={"every": steps})
-    given = given.model_copy(update={"train": [given.train[0].model_copy(update=phase_keys)]})
-    return recipe.model_copy(update=sections), given, model
+    return recipe.model_copy(update=sections), model
 
 
-def check_classifier_init(recipe: Recipe, tasks: Tasks) -> None:
-    """Raise SettingError if `model.classifier_init` has no classifier of single labels to fit."""
-    if model_settings(recipe).classifier_init == LOGISTIC_REGRESSION and not any(map(_label_rows, tasks.values())):
-        raise SettingError("model.classifier_init", "this needs an encoder that learns one label for each text.")
+def fits_classifier(recipe: Recipe, model: InitialModel) -> bool:
+    """Return whether the classifier starts from a logistic regression. An encoder-decoder has none to fit."""
+    is_asked = model_settings(recipe).classifier_init == LOGISTIC_REGRESSION
+    return is_asked and not architecture_of(model.config).generates
 
 
-def warn_of_few_steps(recipe: Recipe, model: InitialModel, tasks: Tasks) -> None:
-    """Warn if the recipe sets a length that is too short for its few rows."""
-    settings = model_settings(recipe)
-    rows = _label_rows_of_only_phase(recipe, tasks)
-    if not rows or not _are_few(rows) or settings.classifier_init or not model.source:
+def check_few_rows(recipe: Recipe, model: InitialModel, tasks: Tasks) -> None:
+    """Refuse a `classifier_init` with nothing to fit, and say so if a new head with few rows has the usual defaults."""
+    if fits_classifier(recipe, model) and not any(map(_predicts_one_label, tasks.values())):
+        raise SettingError("model.classifier_init", "this needs a task that learns one label for each text.")
+    task = _only_task(recipe, tasks)
+    if not task or model_settings(recipe).classifier_init or not (_has_new_classifier(model) and _has_few_rows(task)):
         return
     steps = recipe.train[0].steps or 0
-    if steps < _MIN_USEFUL_STEPS and not model.source.config.heads.classifier:
-        log.warning(
-            "A new classifier learns little in %d steps. For the defaults that suit few rows, leave out `epochs` and "
-            "`steps`.",
-            steps,
-        )
+    advice = f"For the defaults that suit few rows, set model.classifier_init={LOGISTIC_REGRESSION}."
+    if steps < _MIN_USEFUL_STEPS:
+        advice = advice if _predicts_one_label(task) else "Raise train.epochs, or lower train.batch_size."
+        log.warning("A new classifier learns little in %d steps. %s", steps, advice)
+    elif _predicts_one_label(task):
+        log.info("The classifier starts from random weights. %s", advice)
 
 
-def _label_rows_of_only_phase(recipe: Recipe, tasks: Tasks) -> EncoderSplit | None:
-    return _label_rows(tasks.get(recipe.train[0].task or "")) if len(recipe.train) == 1 else None
+def _applies(recipe: Recipe, model: InitialModel, task: TaskData, recorded: Mapping[str, Any]) -> bool:
+    """A recipe that only gives a length trains as it did in 0.1.0, and a run keeps the defaults that it began with."""
+    if choice := model_settings(recipe).classifier_init:
+        return choice == LOGISTIC_REGRESSION and _has_few_rows(task)
+    if recorded:
+        return recorded.get("model.classifier_init") == LOGISTIC_REGRESSION
+    has_length = recipe.train[0].steps or recipe.train[0].epochs
+    return not has_length and _has_new_classifier(model) and _has_few_rows(task)
 
 
-def _label_rows(task: TaskData | CorpusData | None) -> EncoderSplit | None:
-    """Return the training split of a task for which an encoder predicts one label."""
-    if not isinstance(task, TaskData) or task.settings.predicts != "label":
-        return None
-    train = task.splits.get("train")
-    return train if isinstance(train, EncoderSplit) else None
+def _only_task(recipe: Recipe, tasks: Tasks) -> TaskData | None:
+    """Return the task, if the run trains an encoder on one table in one phase."""
+    task = tasks.get(recipe.train[0].task or "") if len(recipe.train) == 1 else None
+    return task if isinstance(task, TaskData) and isinstance(task.splits.get("train"), EncoderSplit) else None
 
 
-def _are_few(rows: EncoderSplit) -> bool:
-    return are_few(len(rows.split), len(rows.examples.names))
+def _predicts_one_label(task: TaskData | CorpusData) -> bool:
+    return isinstance(task, TaskData) and task.settings.predicts == "label" and "train" in task.splits
 
 
-def _model_settings(recipe: Recipe, model: InitialModel) -> ModelSettings:
+def _has_new_classifier(model: InitialModel) -> bool:
+    """Return whether a pre-trained model gets a classifier that it did not have."""
+    if model.source is None:
+        return False
+    stored = model.source.config.heads.classifier
+    return (stored and stored.unfolded()) != model.config.heads.classifier
+
+
+def _has_few_rows(task: TaskData) -> bool:
+    """Count the rows before a fold or a `fraction` is taken, so that all runs of a comparison train alike."""
+    train = task.splits["train"].split
+    rows = len(train.population.trained) if train.population else len(train)
+    return are_few(rows, len(task.classes))
+
+
+def _with_model_defaults(recipe: Recipe, model: InitialModel) -> ModelSettings:
     settings = model_settings(recipe)
     keys: dict[str, Any] = {"classifier_init": LOGISTIC_REGRESSION}
     if "classifier_pooling" in model.config.recipe_keys() and not settings.lora:  # An adapter can't change the pooling.
         keys["classifier_pooling"] = "mean"
-    if not (settings.lora or recipe.tokenizer.add):  # Embeddings are most of a small model, and few rows touch few.
-        keys["freeze"] = FreezeSettings(embeddings=True)
+    if settings.source and not (settings.lora or recipe.tokenizer.add):
+        keys["freeze"] = FreezeSettings(embeddings=True)  # They are most of a small model, and few rows touch few.
     given = settings.model_dump(by_alias=True, exclude_none=True)
     return ModelSettings(**given, **{key: value for key, value in keys.items() if key not in given})
+
+
+def _with_phase_defaults(phase: TrainSettings, given: TrainSettings, is_narrow: bool) -> TrainSettings:
+    keys: dict[str, Any] = {}
+    if not (given.batch_size or given.batch_tokens):
+        keys["batch_size"] = _BATCH_SIZE
+    if not (given.steps or given.epochs):
+        keys["epochs"] = _EPOCHS
+    if is_narrow and not phase.optimizer.scale_parameter:
+        keys["learning_rate"] = [
+            stage.model_copy(update={"peak": _NARROW_RATE}) if written.peak is None else stage
+            for stage, written in zip(phase.learning_rate, given.learning_rate, strict=True)
+        ]
+    return phase.model_copy(update=keys)

@@ -39,10 +39,13 @@ def add_heads(model: InitialModel, tasks: Tasks, is_resumed: bool) -> tuple[Init
     )
     if head := heads.classifier:
         outputs = f"a {head.kind}" if OUTPUT_TYPES[head.kind].fixed_outputs else f"{len(head.labels):,} labels"
-        origin = "is the model's own" if head == stored_classifier else "starts from fresh weights"
+        origin = "is the model's own" if head == stored_classifier else "is new"
         log.info("The classifier, for %s, %s.", outputs, origin)
         tasks = tasks | {name: task.for_head(head.labels) for name, task in labelled_tasks.items()}
-    return replace(model, config=model.config.changed(heads=heads)), tasks
+    config = model.config.changed(heads=heads)
+    if config.heads_warning:
+        log.warning("%s", config.heads_warning)
+    return replace(model, config=config), tasks
 
 
 def _shared_classifier(tasks: dict[str, TaskData], stored: Classifier | None) -> Classifier:

@@ -16,12 +16,7 @@ from spanloom.models.architectures import architecture_of
 from spanloom.models.weights import meta_tensors, parameter_count
 from spanloom.planning.corpus_data import CorpusData, open_corpus
 from spanloom.planning.data_checks import check_overlap
-from spanloom.planning.few_rows import (
-    check_classifier_init,
-    needs_few_rows_defaults,
-    warn_of_few_steps,
-    with_few_rows_defaults,
-)
+from spanloom.planning.few_rows import check_few_rows, with_few_rows_defaults
 from spanloom.planning.heads import add_heads
 from spanloom.planning.phase_keys import renumber_phase_keys, started_phase_keys
 from spanloom.planning.run_checks import check_corpus_use, check_schedule, required_disk_bytes
@@ -231,7 +226,7 @@ class Plan:
         check_overlap({name: task.splits for name, task in self._tables.items()})
         for table in self._tables.values():
             check_split_sizes(table, self.recipe)
-        warn_of_few_steps(self.recipe, self.initial_model, self.tasks)
+        check_few_rows(self.recipe, self.initial_model, self.tasks)
         family = architecture_of(self.initial_model.config)
         family = family._replace(defaults=for_tuning(family.defaults, self.initial_model.config.tuning))
         epochs_by_task: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
@@ -313,11 +308,9 @@ def make_plan(
         settings = task.model_copy(update={"target_length": target_length})
         tasks[name] = TaskData.encode(name, settings, rows[name], model.config, model.tokenizer, progress)
     recipe = recipe.model_copy(update={"tasks": recipe.tasks | {name: task.settings for name, task in tasks.items()}})
-    if needs_few_rows_defaults(recipe, model, tasks, recorded):
-        recipe, given, model = with_few_rows_defaults(recipe, given, model, tasks)
-    check_classifier_init(recipe, tasks)
     if not architecture_of(model.config).generates:
         model, tasks = add_heads(model, tasks, is_resumed=bool(resumed))
+        recipe, model = with_few_rows_defaults(recipe, given, model, tasks, recorded)
     model = with_tuning(model, model_settings(recipe), is_resumed=bool(resumed))
 
     plan = Plan(recipe, model, tasks, prior_readings, is_resumed=bool(resumed))

@@ -26,6 +26,8 @@ _TRAINING = "training"  # the entry with the hash of all the sections that affec
 _DEFAULTED = (
     "model.dropout_rate",
     "model.tokenizer",
+    "model.classifier_pooling",
+    "model.freeze",
     "tasks.*.input_length",
     "tasks.*.target_length",
     "tasks.*.mean_span_length",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from spanloom.errors import InputError
 from spanloom.progress import SILENT, Progress
 from spanloom.readers.rows import TableFormat
+from spanloom.recipe.schema import LOGISTIC_REGRESSION
 from spanloom.starter.model_choice import is_english, suggest_model
 from spanloom.starter.survey import Survey, survey_table
 from spanloom.starter.task_choice import TEXT, Choice, Task, choose_task
@@ -59,7 +60,11 @@ def starter_recipe(
     model, why_model = suggest_model(task.predicts == TEXT, inputs, targets, wants_sentence_encoder)
     lines = ["# A first recipe. Check how the columns were read, then: spanloom run THIS_FILE --out runs/first"]
     lines += _column_comments(columns, survey)
-    lines.append(f"model: {model}  # {why_model}")
+    if has_few_rows:
+        lines += ["model:", f"  from: {model}  # {why_model}"]
+        lines.append(f"  classifier_init: {LOGISTIC_REGRESSION}  # This also gives the defaults that suit few rows.")
+    else:
+        lines.append(f"model: {model}  # {why_model}")
     if task.predicts == TEXT:
         lines.append("tokenizer: {add: missing}  # Characters that the vocabulary lacks are added to it.")
     lines += ["tasks:", f"  {_to_yaml(name)}:"]
@@ -67,9 +72,7 @@ def starter_recipe(
         lines += _key_lines(key, value, comment)
     if "group_by" not in keys:
         lines.append("    # group_by: COLUMN  # Rows that share its value, such as one author's, stay in one split.")
-    if has_few_rows:
-        lines.append("train: {}  # Without `epochs` or `steps`, an encoder gets the defaults that suit few rows.")
-    elif survey.num_rows > 2000:
+    if survey.num_rows > 2000 and not has_few_rows:
         lines.append("train: {epochs: 3, batch_size: 32}")
     else:
         lines.append("train: {epochs: 10, batch_size: 16}")

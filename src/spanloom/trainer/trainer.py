@@ -13,9 +13,8 @@ from spanloom.distributed.worker_group import WorkerGroup, read_manifest
 from spanloom.errors import InputError, SpanloomError, Stopped
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.metrics.custom import UndefinedScore
+from spanloom.planning.few_rows import fits_classifier
 from spanloom.planning.plan import Plan
-from spanloom.recipe.defaults import model_settings
-from spanloom.recipe.schema import LOGISTIC_REGRESSION
 from spanloom.runs.checkpoints import Checkpoint, Checkpoints, CheckpointState
 from spanloom.runs.divergence_detector import DivergenceDetector
 from spanloom.runs.scores import ScoreFiles
@@ -48,7 +47,7 @@ class Trainer:
 
         self._tuning_record = plan.tuning_record  # The base is hashed now, since it may change while the run trains.
         model = plan.initial_model
-        if not resume_from and model_settings(plan.recipe).classifier_init == LOGISTIC_REGRESSION:
+        if not resume_from and fits_classifier(plan.recipe, model):
             model = with_fitted_classifier(plan, workers.hardware, memory.micro_batch_tokens)
         workers.load_model(TRAINED, model, memory.shard, plan.recipe.seed)
         task_probabilities = [plan.task_probabilities(phase) for phase in plan.recipe.train]

@@ -77,7 +77,8 @@ class BertBuilder(BertLikeBuilder[BertConfig]):
         return {key: value for key, value in super().hf_config().items() if key != "classifier_pooling"}
 
     def extra_keys(self) -> dict[str, Any]:
-        return super().extra_keys() | self.config.model_dump(include={"classifier_pooling"}, exclude_defaults=True)
+        keys = super().extra_keys() | self.config.model_dump(include={"classifier_pooling"}, exclude_defaults=True)
+        return keys | ({"has_averaging_layer": True} if self.config.has_averaging_layer else {})
 
     def for_export(self, tensors: LazyTensors) -> tuple[BertConfig, LazyTensors]:
         config, tensors = super().for_export(tensors)

@@ -111,15 +111,23 @@ class BertConfig(BertLikeConfig):
     model_type: Literal["bert", "roberta", "xlm-roberta", "camembert"] = "bert"
     classifier_dropout: Probability | None = None  # None: hidden_dropout_prob
     classifier_pooling: Literal["cls", "mean"] = "cls"  # transformers' BERT has no such key: see mean_pooling.py.
+    has_averaging_layer: bool = Field(False, exclude=True)  # as the export of a model with mean pooling has
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
-        keys = dict(raw) | {"classifier_pooling": raw.get(EXTRA_KEYS, {}).get("classifier_pooling")}
+        extra_keys = raw.get(EXTRA_KEYS, {})
+        keys = dict(raw) | {"classifier_pooling": extra_keys.get("classifier_pooling")}
         if keys.get("pad_token_id") is None:
             keys["pad_token_id"] = 0 if raw.get("model_type", "bert") == "bert" else 1
         if "model_type" not in raw and "architectures" not in raw and raw.get("hidden_act") in (None, "gelu"):
             keys["hidden_act"] = "gelu_new"  # In Google's original code, "gelu" is the tanh approximation.
-        return super().from_json(keys)
+        return super().from_json(keys).changed(has_averaging_layer=extra_keys.get("has_averaging_layer", False))
+
+    @property
+    def heads_warning(self) -> str:
+        if not self.has_averaging_layer or (self.heads.classifies_texts and not self.heads.masked_lm):
+            return ""
+        return "This export's last layer averages a text's tokens, which suits no head for tokens. Start from its run."
 
     @property
     def is_roberta(self) -> bool:

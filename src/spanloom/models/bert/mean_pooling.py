@@ -31,6 +31,7 @@ def with_averaging_layer(config: BertConfig, tensors: LazyTensors) -> tuple[Bert
     """Return the plain BERT that has the same classifier's logits. Other heads can't read its last layer."""
     plain = config.changed(
         classifier_pooling="cls",
+        has_averaging_layer=True,
         num_hidden_layers=config.num_hidden_layers + 1,
         heads=Heads(classifier=config.heads.classifier),
     )

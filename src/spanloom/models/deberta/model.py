@@ -93,7 +93,7 @@ class DebertaEncoder(BertEncoder):
         self.convolution = Convolution(config) if config.conv_kernel_size else None
         self.dropout_sites += SITES  # The convolution has the keys of one more layer.
 
-    def forward(self, inputs: Tokens, dropout_keys: Tensor | None, positions: Tensor) -> Tensor:
+    def forward(self, inputs: Tokens, dropout_keys: Tensor | None, positions: Tensor | None) -> Tensor:
         embeddings = self.embed(inputs, key_at(dropout_keys, -SITES))
         pattern = self.pattern(inputs.layout)
         table = self.distances.weight if self.distance_norm is None else self.distance_norm(self.distances.weight)
@@ -105,7 +105,7 @@ class DebertaEncoder(BertEncoder):
             if index == 0 and self.convolution is not None:
                 x = layer(x, pattern, key_at(layer_keys, index), None, table, rows)
                 x = self.convolution(x, embeddings, inputs.position_ids, key_at(dropout_keys, -2 * SITES))
-                x = x.index_select(0, positions) if is_last else x
+                x = x.index_select(0, positions) if is_last and positions is not None else x
             else:
                 x = layer(x, pattern, key_at(layer_keys, index), positions if is_last else None, table, rows)
         return x
