@@ -46,8 +46,8 @@ def accuracy(results):
 def test_the_defaults_learn_from_few_rows_where_the_usual_ones_do_not(few, tmp_path, log_text):
     results, stored = few()
     assert "mean pooling, classifier from logistic regression, frozen embeddings" in log_text()
-    assert (stored["train"]["steps"], stored["train"]["batch_size"]) == (30, 16)
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["30"]
+    assert (stored["train"]["steps"], stored["train"]["batch_size"]) == (75, 16)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["75"]
     assert "learns little" not in log_text()
     assert spanloom.run(tmp_path / "run") == few()[0] == results
 
@@ -73,7 +73,7 @@ def test_another_kind_of_head_is_warned_of_few_steps(few, log_text):
 def test_class_weights_and_keys_beside_the_rate_keep_the_defaults(few, tmp_path):
     train = {"optimizer": "adamw", "learning_rate": {"schedule": "linear"}}
     _, stored = few(task_keys={"class_weights": "balanced"}, train=train)
-    assert (stored["train"]["steps"], stored["train"]["learning_rate"]["peak"]) == (30, 1e-4)
+    assert (stored["train"]["steps"], stored["train"]["learning_rate"]["peak"]) == (75, 3e-5)
 
     spanloom.run(tmp_path / "run/recipe.yaml", {"model.lora": 2}, out=tmp_path / "lora")
     stored = yaml.safe_load((tmp_path / "lora/recipe.yaml").read_text())
@@ -90,7 +90,7 @@ def test_keys_in_the_recipe_win(few):
     model = {"classifier_pooling": "cls", "freeze": {"embeddings": False}}
     _, stored = few(model=model, train={"batch_size": 24, "learning_rate": 2e-4}, checkpoints={"every": 10})
     assert stored["model"].items() >= (FITTED | model).items()
-    assert (stored["train"]["steps"], stored["train"]["learning_rate"]["peak"]) == (20, 2e-4)
+    assert (stored["train"]["steps"], stored["train"]["learning_rate"]["peak"]) == (50, 2e-4)
     assert stored["checkpoints"]["every"] == stored["evaluate"]["every"] == 10
 
 
@@ -113,7 +113,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(by_folder, few, tmp_path, mon
         stop_at(patch, 7)
         few()
     spanloom.run(tmp_path / "run") if by_folder else few()
-    assert weights_bytes(tmp_path / "run", 30) == weights_bytes(tmp_path / "whole", 30)
+    assert weights_bytes(tmp_path / "run", 75) == weights_bytes(tmp_path / "whole", 75)
 
 
 def test_a_run_that_began_with_the_usual_defaults_keeps_them(few, tmp_path, monkeypatch):
@@ -138,8 +138,8 @@ def test_each_fold_trains_as_the_final_model_does(few, monkeypatch):
     for recipe in recipes:
         assert recipe.model.classifier_init == "logistic_regression"
         assert recipe.model.config_keys["classifier_pooling"] == "mean" and recipe.model.freeze.embeddings
-        assert (recipe.train[0].steps, recipe.train[0].batch_size) == (15, 16)
-        assert recipe.train[0].learning_rate[0].peak == stored["train"]["learning_rate"]["peak"] == 1e-4
+        assert (recipe.train[0].steps, recipe.train[0].batch_size) == (38, 16)
+        assert recipe.train[0].learning_rate[0].peak == stored["train"]["learning_rate"]["peak"] == 3e-5
 
 
 @pytest.mark.parametrize("family", ["roberta", "distilbert", "mpnet", "deberta-v2", "modernbert"])
@@ -153,7 +153,7 @@ def test_lora_keeps_the_pooling_so_that_its_adapter_can_be_exported(few, tmp_pat
     _, stored = few(model={"lora": 2})
     assert "classifier_pooling" not in stored["model"] and stored["model"]["classifier_init"]
     folder = spanloom.export(tmp_path / "run", out=tmp_path / "adapter", format="adapter")
-    lines = json_lines(tmp_path / "run/eval/test/kinds-000030.jsonl")
+    lines = json_lines(tmp_path / "run/eval/test/kinds-000075.jsonl")
     assert spanloom.load(folder).predict([line["input"] for line in lines]) == [line["output"] for line in lines]
 
 
@@ -195,7 +195,7 @@ def test_steps_added_after_the_schedule_leave_the_folds_on_that_schedule_too(few
     few(folds=2)
     spanloom.run(tmp_path / "run", {"train.epochs": 40})
     recipe = fold_recipe(load_recipe(tmp_path / "run")[0], load_recipe(tmp_path / "run")[0].folds.all()[0])
-    assert (recipe.train[0].epochs, recipe.train[0].learning_rate[0].steps) == (40, 30)
+    assert (recipe.train[0].epochs, recipe.train[0].learning_rate[0].steps) == (40, 75)
 
 
 def test_the_same_rows_get_baselines_as_a_validation_and_as_a_test_split(few, tmp_path):

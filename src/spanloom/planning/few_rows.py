@@ -21,9 +21,9 @@ from spanloom.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 _BATCH_SIZE = 16
-_EPOCHS = 10.0
-_NARROW_WIDTH = 512  # Models up to this width learn more at a higher rate.
-_NARROW_RATE = 1e-4
+_EXAMPLES_TO_SEE = 4000
+_MIN_EPOCHS = 10
+_MAX_EPOCHS = 25
 _CHECKPOINT_INTERVAL = "5m"
 _MIN_USEFUL_STEPS = 30  # for a classifier that starts from random weights
 Tasks = Mapping[str, TaskData | CorpusData]
@@ -42,8 +42,7 @@ def with_few_rows_defaults(
     settings = _with_model_defaults(recipe, model)
     if pooling := settings.config_keys.get("classifier_pooling"):
         model = replace(model, config=model.config.changed(classifier_pooling=pooling))
-    is_narrow = model.config.shape.width <= _NARROW_WIDTH and not (settings.lora or settings.tuning.freeze.body)
-    phase = _with_phase_defaults(recipe.train[0], given.train[0], is_narrow)
+    phase = _with_phase_defaults(recipe.train[0], given.train[0], _count_rows(task))
     sections: dict[str, Any] = {"model": settings, "train": [phase]}
     validation = task.splits.get("validation")
     can_select = validation is not None and len(validation.split) >= MIN_HELD_OUT_ROWS
@@ -106,10 +105,13 @@ def _has_new_classifier(model: InitialModel) -> bool:
 
 
 def _has_few_rows(task: TaskData) -> bool:
+    return are_few(_count_rows(task), len(task.classes))
+
+
+def _count_rows(task: TaskData) -> int:
     """Count the rows before a fold or a `fraction` is taken, so that all runs of a comparison train alike."""
     train = task.splits["train"].split
-    rows = len(train.population.trained) if train.population else len(train)
-    return are_few(rows, len(task.classes))
+    return len(train.population.trained) if train.population else len(train)
 
 
 def _with_model_defaults(recipe: Recipe, model: InitialModel) -> ModelSettings:
@@ -123,15 +125,10 @@ def _with_model_defaults(recipe: Recipe, model: InitialModel) -> ModelSettings:
     return ModelSettings(**given, **{key: value for key, value in keys.items() if key not in given})
 
 
-def _with_phase_defaults(phase: TrainSettings, given: TrainSettings, is_narrow: bool) -> TrainSettings:
+def _with_phase_defaults(phase: TrainSettings, given: TrainSettings, rows: int) -> TrainSettings:
     keys: dict[str, Any] = {}
     if not (given.batch_size or given.batch_tokens):
         keys["batch_size"] = _BATCH_SIZE
     if not (given.steps or given.epochs):
-        keys["epochs"] = _EPOCHS
-    if is_narrow and not phase.optimizer.scale_parameter:
-        keys["learning_rate"] = [
-            stage.model_copy(update={"peak": _NARROW_RATE}) if written.peak is None else stage
-            for stage, written in zip(phase.learning_rate, given.learning_rate, strict=True)
-        ]
+        keys["epochs"] = float(min(_MAX_EPOCHS, max(_MIN_EPOCHS, _EXAMPLES_TO_SEE // rows)))
     return phase.model_copy(update=keys)

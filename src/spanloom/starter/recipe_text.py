@@ -72,7 +72,9 @@ def starter_recipe(
         lines += _key_lines(key, value, comment)
     if "group_by" not in keys:
         lines.append("    # group_by: COLUMN  # Rows that share its value, such as one author's, stay in one split.")
-    if survey.num_rows > 2000 and not has_few_rows:
+    if has_few_rows:
+        lines.append("train: {}  # Up to 25 epochs, in batches of 16.")
+    elif survey.num_rows > 2000:
         lines.append("train: {epochs: 3, batch_size: 32}")
     else:
         lines.append("train: {epochs: 10, batch_size: 16}")
