@@ -7,7 +7,6 @@ Run the same command again to resume.
 """
 
 import argparse
-import csv
 import json
 import random
 import tempfile
@@ -20,7 +19,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 import spanloom
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import print_header, print_row, read_rows
 from spanloom.diagnostics.linear_models import BASELINES, tfidf_features
 from spanloom.models.released import ENGLISH_SENTENCE_ENCODER, MULTILINGUAL_SENTENCE_ENCODER
 from spanloom.tasks.benchmarks.fetching import data_folder
@@ -33,9 +32,7 @@ SETFIT_PAIRS = 20  # of each kind for each row, as in its paper
 
 
 def read_table(name: str, text: str, label: str) -> Rows:
-    with (data_folder() / name).open(encoding="utf-8", newline="") as file:
-        options = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if name.endswith(".tsv") else {}
-        return [{"text": row[text], "label": row[label]} for row in csv.DictReader(file, **options)]
+    return [{"text": row[text], "label": row[label]} for row in read_rows(data_folder() / name)]
 
 
 def sst2() -> tuple[Rows, Rows]:

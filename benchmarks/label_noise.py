@@ -15,7 +15,7 @@ import numpy as np
 from cleanlab.filter import find_label_issues
 
 import spanloom
-from benchmarks.tables import format_score, print_header, print_row
+from benchmarks.tables import format_score, print_header, print_row, read_rows
 from spanloom.cli.terminal import terminal
 from spanloom.runs.scores import ScoreFiles
 from spanloom.tasks.benchmarks.fetching import data_folder
@@ -28,8 +28,7 @@ LABELS = ["0", "1"]
 
 def write_noisy_rows(path: Path, seed: int) -> set[int]:
     """Write a sample of SST-2's training rows, and return the numbers, from 1, of those whose label was flipped."""
-    with (data_folder() / "glue/SST-2/train.tsv").open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    rows = read_rows(data_folder() / "glue/SST-2/train.tsv")
     generator = random.Random(seed)
     sample = generator.sample(rows, ROWS)
     flipped = set(generator.sample(range(1, ROWS + 1), FLIPPED))

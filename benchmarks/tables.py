@@ -1,8 +1,16 @@
-"""Prints results as rows of Markdown tables."""
+"""Reads the rows of a data set, and prints results as rows of Markdown tables."""
 
+import csv
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        options = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if path.suffix == ".tsv" else {}
+        return list(csv.DictReader(file, **options))
 
 
 def print_row(*cells: object) -> None:
