@@ -151,8 +151,9 @@ def main() -> None:
         for method, draws in results.items():
             scores = [result["accuracy"] for result in draws]
             spread = f"{fmean(scores):.1f} ± {stdev(scores):.1f}" if len(scores) > 1 else f"{scores[0]:.1f}"
-            seconds = fmean(result["seconds"] for result in draws)
-            table.append((name, method, spread, ", ".join(f"{score:.1f}" for score in scores), f"{seconds:.1f}"))
+            mean_seconds = fmean(result["seconds"] for result in draws)
+            seconds = "" if method == "tfidf" else f"{mean_seconds:.1f}"  # It is fitted only as it predicts.
+            table.append((name, method, spread, ", ".join(f"{score:.1f}" for score in scores), seconds))
 
     print_header("Task", "Method", "Accuracy", "Each draw", "Seconds")
     for cells in table:
