@@ -59,7 +59,8 @@ def test_which_keys_may_change_on_resume():
     assert all(key.resume == "guarded" for name, key in KEYS.items() if name.startswith("train."))
     assert keys_where(lambda key: key.resume != "fixed", "model.") == set(DROPOUT_KEYS)
     assert keys_where(lambda key: key.resume != "fixed", "tokenizer.") == set()
-    assert keys_where(bool, "model.") == {"from", "preset", "tokenizer", "config", "lora", "freeze", *CONFIG_KEYS}
+    model_keys = {"from", "preset", "tokenizer", "config", "lora", "freeze", "classifier_init"}
+    assert keys_where(bool, "model.") == {*model_keys, *CONFIG_KEYS}
 
 
 def test_which_keys_do_not_affect_records():

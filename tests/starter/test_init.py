@@ -18,9 +18,9 @@ TEXTS = texts()
 OTHER_TEXTS = texts(seed=1)
 
 
-def table(**columns):
-    """Return a CSV of 60 rows. A column's values repeat as often as needed."""
-    return delimited(list(columns), [[values[n % len(values)] for values in columns.values()] for n in range(60)])
+def table(count=60, /, **columns):
+    """Return a CSV of `count` rows. A column's values repeat as often as needed."""
+    return delimited(list(columns), [[values[n % len(values)] for values in columns.values()] for n in range(count)])
 
 
 def squad(impossible=False):
@@ -163,7 +163,9 @@ def test_spellings_are_merged_and_likely_mistakes_are_named(init, log_text):
 )
 def test_the_model_suits_the_script_the_task_and_the_number_of_rows(init, words, rows, target, model):
     inputs = [f"{words} {n}" for n in range(rows)]
-    starter = init("rows.csv", table(text=inputs, **{target: ["نعم", "لا"] if target == "label" else inputs[::-1]}))
+    starter = init(
+        "rows.csv", table(rows, text=inputs, **{target: ["نعم", "لا"] if target == "label" else inputs[::-1]})
+    )
     assert (starter.recipe.model.source, starter.task.input) == (model, "{text}")
     assert bool(starter.recipe.tokenizer.add) == (target == "summary")
 

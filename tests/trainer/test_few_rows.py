@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-import yaml
+from ruamel.yaml import YAML
 from sklearn.linear_model import LogisticRegression
 
 import spanloom
@@ -34,7 +34,7 @@ def few(tmp_path, tiny_bert):
         recipe = {"model": {"from": str(tiny_bert)} | (model or {}), "tasks": {"kinds": task | (task_keys or {})}}
         recipe |= {"train": {}, "hardware": {"precision": "fp32"}} | sections
         results = spanloom.run(recipe, out=tmp_path / name)
-        return results, yaml.safe_load((tmp_path / name / "recipe.yaml").read_text())
+        return results, YAML(typ="safe").load((tmp_path / name / "recipe.yaml").read_text())
 
     return run
 
@@ -76,7 +76,7 @@ def test_class_weights_and_keys_beside_the_rate_keep_the_defaults(few, tmp_path)
     assert (stored["train"]["steps"], stored["train"]["learning_rate"]["peak"]) == (75, 3e-5)
 
     spanloom.run(tmp_path / "run/recipe.yaml", {"model.lora": 2}, out=tmp_path / "lora")
-    stored = yaml.safe_load((tmp_path / "lora/recipe.yaml").read_text())
+    stored = YAML(typ="safe").load((tmp_path / "lora/recipe.yaml").read_text())
     assert stored["train"]["learning_rate"]["peak"] == 3e-4 and "classifier_pooling" not in stored["model"]
 
 
