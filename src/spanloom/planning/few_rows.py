@@ -65,7 +65,7 @@ def check_few_rows(recipe: Recipe, model: InitialModel, tasks: Tasks) -> None:
     if fits_classifier(recipe, model) and not any(map(_predicts_one_label, tasks.values())):
         raise SettingError("model.classifier_init", "this needs a task that learns one label for each text.")
     task = _only_task(recipe, tasks)
-    if not task or model_settings(recipe).classifier_init or not (_has_new_classifier(model) and _has_few_rows(task)):
+    if not task or model_settings(recipe).classifier_init or not (_has_few_rows(task) and _has_new_classifier(model)):
         return
     steps = recipe.train[0].steps or 0
     advice = f"For the defaults that suit few rows, set model.classifier_init={LOGISTIC_REGRESSION}."
@@ -83,7 +83,7 @@ def _applies(recipe: Recipe, model: InitialModel, task: TaskData, recorded: Mapp
     if recorded:
         return recorded.get("model.classifier_init") == LOGISTIC_REGRESSION
     has_length = recipe.train[0].steps or recipe.train[0].epochs
-    return not has_length and _has_new_classifier(model) and _has_few_rows(task)
+    return not has_length and _has_few_rows(task) and _has_new_classifier(model)
 
 
 def _only_task(recipe: Recipe, tasks: Tasks) -> TaskData | None:

@@ -48,10 +48,9 @@ def simulator_rows(lines: Iterable[dict[str, Any]], labels: Sequence[str], split
         explained,
     )
     if shuffle:
-        for row, other in zip(
-            valid, random.Random(0).sample([row["explanation"] for row in valid], len(valid)), strict=True
-        ):
-            row["explanation"] = other
+        shuffled = random.Random(0).sample([row["explanation"] for row in valid], len(valid))
+        for row, explanation in zip(valid, shuffled, strict=True):
+            row["explanation"] = explanation
     return valid
 
 
