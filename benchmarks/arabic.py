@@ -1,81 +1,83 @@
-"""A small version of the CAMeLBERT study: pre-trains on five nested fractions of Arabic news, then fine-tunes.
+"""Three studies of pre-training on Arabic, at a size for two cores.
 
-    SPANLOOM_DATA=DIR python -m benchmarks.arabic --out DIR
+    SPANLOOM_DATA=DIR python -m benchmarks.arabic --out DIR [--only STUDY…]
 
-Run the same command again to resume.
+`small` runs `pretrain-small-encoder` on news, and fine-tunes it for parts of speech beside fresh weights. `fractions`
+runs `fractions-small`, and `continued` runs `continue-pretraining` on tweets. Run the same command again to resume.
 """
 
 import argparse
+import csv
 from pathlib import Path
 from typing import Any
 
 import spanloom
-from benchmarks.pretraining import untrained_model_like
-from benchmarks.tables import format_score, print_row
+from benchmarks.pretraining import compare_with_fresh_weights, print_plateau
+from benchmarks.tables import read_rows
+from spanloom.reports.tables import to_markdown
 from spanloom.tasks.benchmarks.fetching import data_folder
 
-FRACTIONS = ("1", "1/2", "1/4", "1/8", "1/16")
-# The task and metric of each column. "short" and "long" are the recipe's phases, of 32 and 128 tokens.
-PRETRAINING_SCORES = (
-    ("short", "masked_lm_loss"),
-    ("long", "masked_lm_loss"),
-    ("long", "masked_lm_accuracy"),
-    ("long", "next_sentence_accuracy"),
-)
-TASKS: dict[str, dict[str, Any]] = {
-    "sentiment": {
-        "train": data_folder() / "arsarcasm/ArSarcasm_train.csv",
-        "validation": 0.1,
-        "test": data_folder() / "arsarcasm/ArSarcasm_test.csv",
-        "input": "{tweet}",
-        "target": "{sentiment}",
-        "metrics": ["f1_macro"],
-    },
-    "pos": {
-        "train": data_folder() / "ud_arabic/ar_pud-ud-test.conllu",
-        "validation": 0.1,
-        "test": 0.2,
-        "input": "{words}",
-        "target": "{upos}",
-    },
-}
-EPOCHS = {"sentiment": 3, "pos": 15}
+TREEBANK = data_folder() / "ud_arabic/ar_pud-ud-test.conllu"
+TWEETS = {split: data_folder() / f"arsarcasm/ArSarcasm_{split}.csv" for split in ("train", "test")}
+TWEET_COLUMNS = {"input": "{tweet}", "target": "{sentiment}"}
+RELEASED_MODEL = "distilbert/distilbert-base-multilingual-cased"
 
 
-def pretrain(out: Path, fraction: str) -> list[str]:
-    """Pre-train `camelbert-tiny` on a fraction of the corpus, and return the cells of its row."""
-    overrides = [f"tasks.short.corpus={out / 'corpus'}", f"tasks.short.fraction={fraction}"]
-    results = spanloom.run("camelbert-tiny", overrides, out=out / fraction.replace("/", "-"))
-    scores = {(score["task"], score["metric"]): score for score in results["scores"]}
-    return [*(format_score(scores[key]) for key in PRETRAINING_SCORES), f"{results['train']['seconds']:.0f} s"]
+def news_corpus(out: Path) -> Path:
+    files = data_folder() / "saudinewsnet/*.json"
+    options: dict[str, Any] = {"field": "content", "normalizer": "arabic"}
+    if not (out / "vocabulary").exists():
+        spanloom.train_tokenizer(files, kind="wordpiece", size=4000, out=out / "vocabulary", **options)
+    spanloom.build_corpus(files, tokenizer=out / "vocabulary", out=out / "corpus", **options)
+    return out / "corpus"
 
 
-def fine_tune(out: Path, task: str, source: str) -> str:
-    """Return the test score after fine-tuning. `source` is the folder name of a pre-training run, or "fresh"."""
-    recipe = {
-        "model": untrained_model_like(out / "1", out / "corpus") if source == "fresh" else out / source,
-        "tasks": {task: TASKS[task]},
-        "train": {"epochs": EPOCHS[task], "learning_rate": {"schedule": "linear", "peak": 5e-4, "warmup": 0.1}},
-    }
-    return format_score(spanloom.run(recipe, out=out / f"{source}-{task}")["scores"][-1])
+def small(out: Path) -> None:
+    corpus = news_corpus(out)
+    print_plateau(spanloom.run("pretrain-small-encoder", {"tasks.text.corpus": corpus}, out=out / "small"))
+    task = {"train": TREEBANK, "take": 100, "test": 0.3, "input": "{words}", "target": "{upos}"}
+    train = {"epochs": 10, "batch_size": 8, "learning_rate": {"schedule": "linear", "peak": 1e-3, "warmup": 0.1}}
+    compare_with_fresh_weights(out / "small", corpus, {"tasks": {"pos": task}, "train": train}, out / "pos")
+
+
+def test_sets_by_source(out: Path) -> dict[str, Path]:
+    """Divide ArSarcasm's test set into the two collections that its tweets come from."""
+    rows = read_rows(TWEETS["test"])
+    files = {source: out / f"{source}.csv" for source in sorted({row["source"] for row in rows})}
+    for source, path in files.items():
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(row for row in rows if row["source"] == source)
+    return files
+
+
+def fractions(out: Path) -> None:
+    overrides = {"tasks.text.corpus": news_corpus(out), "tasks.pos.train": TREEBANK}
+    sentiment = {"train": TWEETS["train"], "test_sets": test_sets_by_source(out)} | TWEET_COLUMNS
+    overrides |= {f"tasks.sentiment.{key}": value for key, value in sentiment.items()}
+    print(to_markdown(spanloom.run("fractions-small", overrides, out=out / "fractions")["comparison"]))
+
+
+def continued(out: Path) -> None:
+    """The corpus is the text of all training tweets, and 400 of them have their labels."""
+    spanloom.build_corpus(TWEETS["train"], tokenizer=RELEASED_MODEL, field="tweet", out=out / "tweets")
+    overrides = {"tasks.text.corpus": out / "tweets", "vars.steps": 130, "evaluate.test_limit": 1000}
+    overrides |= {f"tasks.labelled.{key}": value for key, value in (TWEETS | TWEET_COLUMNS | {"take": 400}).items()}
+    spanloom.run("continue-pretraining", overrides, out=out / "continued")
+    print(to_markdown(spanloom.compare(out / "continued", baseline="direct", metrics="all")))
+
+
+STUDIES = {study.__name__: study for study in (small, fractions, continued)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    out = parser.parse_args().out.absolute()
-
-    files = data_folder() / "saudinewsnet/*.json"
-    text_options: dict[str, Any] = {"field": "content", "normalizer": "arabic"}
-    if not (out / "vocabulary").exists():
-        print(spanloom.train_tokenizer(files, kind="wordpiece", size=4000, out=out / "vocabulary", **text_options))
-    print(spanloom.build_corpus(files, tokenizer=out / "vocabulary", out=out / "corpus", **text_options)["counts"])
-    print_row("Fraction", "Loss at 32", "Loss at 128", "Masked accuracy", "Next-sentence accuracy", "Training")
-    for fraction in FRACTIONS:
-        print_row(fraction, *pretrain(out, fraction))
-    print_row("From", "Sentiment, macro F1", "POS, accuracy")
-    for source in ("1", "1-16", "fresh"):
-        print_row(source, *(fine_tune(out, task, source) for task in TASKS))
+    parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
+    options = parser.parse_args()
+    for name in options.only:
+        STUDIES[name](options.out.absolute())
 
 
 if __name__ == "__main__":

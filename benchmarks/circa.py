@@ -1,8 +1,8 @@
-"""The five shipped Circa experiments, scaled down for two cores: t5-small, 300 steps of 64, and 1,000 rows to score.
+"""The five shipped Circa experiments, scaled down for two cores: t5-small, batches of 32, and 1,000 rows to score.
 
     SPANLOOM_DATA=DIR python -m benchmarks.circa --out DIR
 
-Tasks are mixed at equal rates, and e-SNLI's development set replaces its training set.
+Circa has a larger share of the mixture than in the study, and e-SNLI's development set replaces its training set.
 Run the same command again to resume.
 """
 
@@ -13,36 +13,38 @@ from pathlib import Path
 import spanloom
 from benchmarks.tables import format_score, print_row
 
-EXPERIMENTS = {  # the mixture that each one trains on, if any
-    "baseline": None,
-    "premise-only": None,
-    "hypothesis-only": None,
-    "zero-shot": "esnli_and_cos_e_to_circa_zero_shot",
-    "mixture": "esnli_and_cos_e_to_circa_nli_relaxed_matched13",
+CIRCA = "circa_v100_0_expln_nli_relaxed_matched13"
+ESNLI = [f"tasks.{task}.splits={{train: validation}}" for task in ("esnli_v010", "esnli_v010_0_expln")]
+EXPLAINED = "circa_eval_v100_nli_relaxed_matched13"
+RATES = f"{{esnli_v010: 25, esnli_v010_0_expln: 12, cos_e_v001_like_esnli: 1, {CIRCA}: 62, {EXPLAINED}: 0}}"
+EXPERIMENTS = {
+    "baseline": ["train.steps=500"],
+    "premise-only": ["train.steps=250"],
+    "hypothesis-only": ["train.steps=250"],
+    "zero-shot": ["train.steps=100", *ESNLI],
+    "mixture": ["train.steps=1000", *ESNLI, f"mixtures.esnli_and_cos_e_to_circa_nli_relaxed_matched13.rates={RATES}"],
 }
 SIZE_OVERRIDES = [
     "model=google-t5/t5-small",
-    "train.steps=300",
-    "train.batch_size=64",
-    "checkpoints.every=150",
-    "evaluate.limit=1000",
+    "train.batch_size=32",
+    "train.optimizer={name: adafactor, scale_parameter: false}",
+    "train.learning_rate={schedule: linear, peak: 1.5e-3, warmup: 30}",
+    "checkpoints.every=250",
+    "evaluate.limit=250",
     "evaluate.test_limit=1000",
 ]
-ESNLI_OVERRIDES = [f"tasks.{task}.splits={{train: validation}}" for task in ("esnli_v010", "esnli_v010_0_expln")]
 
 
 def run_experiment(name: str, out: Path) -> None:
     """Run one experiment and print its row."""
-    mixture = EXPERIMENTS[name]
-    overrides = [*SIZE_OVERRIDES, *ESNLI_OVERRIDES, f"mixtures.{mixture}.rates=equal"] if mixture else SIZE_OVERRIDES
-    results = spanloom.run(f"circa-{name}", overrides, out=out)
+    results = spanloom.run(f"circa-{name}", [*SIZE_OVERRIDES, *EXPERIMENTS[name]], out=out)
     test_scores = {score["metric"]: score for score in results["scores"] if score["split"] == "test"}
     print_row(
         f"circa-{name}",
         results["best_step"],
         format_score(test_scores["accuracy"], digits=1),
         f"{test_scores['f1_weighted']['value']:.1f}",
-        f"{test_scores['explanation_share']['value']:.1f}%" if mixture else "",
+        f"{test_scores['explanation_share']['value']:.1f}%" if "explanation_share" in test_scores else "",
         f"{results['wall_seconds'] / 60:.0f}",
     )
 

@@ -9,52 +9,43 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import spanloom
-from benchmarks.tables import format_score, print_row
-from spanloom.corpus.folder import Corpus
-from spanloom.evaluation.held_out import CorpusEvaluation
+from benchmarks.tables import format_score
 from spanloom.recipe.loading import load_recipe
+from spanloom.reports.tables import to_markdown
 from spanloom.tasks.benchmarks.fetching import data_folder
-from spanloom.tasks.corpus_settings import SpanCorruptionSettings
-from spanloom.tasks.span_corruption import SpanCorruptionExamples
 
-FINE_TUNING_TASKS = ("glue/sst2", "circa")
-
-
-def unigram_loss(run: Path) -> float:
-    """Return the loss, on the run's held-out targets, of a baseline that knows only each target token's frequency."""
-    recipe, _ = load_recipe(run)
-    settings = recipe.tasks["text"]
-    assert isinstance(settings, SpanCorruptionSettings)
-    corpus = Corpus(Path(settings.corpus))
-    train = SpanCorruptionExamples(corpus, "train", settings)
-    train_targets = np.concatenate([train.example(row, 0).target for row in range(0, len(train), 2)])
-    counts = np.bincount(train_targets, minlength=corpus.tokenizer.size) + 0.5
-
-    held_out = SpanCorruptionExamples(corpus, "validation", settings)
-    scored_rows = CorpusEvaluation("", "", settings, held_out, "").rows
-    targets = np.concatenate([held_out.example(row, 0).target for row in scored_rows])
-    return float(-np.log(counts / counts.sum())[targets].mean())
+SEEDS = [1, 2, 3]
+TASKS: dict[str, dict[str, Any]] = {
+    "sentiment": {"like": "glue/sst2", "splits": {"train": "train", "test": "validation"}},
+    "explanations": {
+        "dataset": "esnli",
+        "splits": {"train": "validation", "test": "test"},
+        "take": 1000,
+        "input": "{label}: {hypothesis}",
+        "target": "{explanations.0}",
+        "target_length": 48,
+        "metrics": ["rougeL"],
+        "allow_unknown": True,
+    },
+}
 
 
-def untrained_model_like(run: Path, corpus: Path) -> dict[str, Any]:
-    """Return a recipe's `model` for fine-tuning the architecture of a pre-training run from fresh weights."""
-    recipe, _ = load_recipe(run)
-    return {**recipe.as_written()["model"], "tokenizer": corpus, "dropout_rate": 0.1}
+def print_plateau(results: dict[str, Any]) -> None:
+    """Print a pre-training run's scores, and how far it is below the unigram entropy."""
+    print(f"{results['parameters']:,} parameters, {results['train']}, {results['wall_seconds']:.0f} s in all")
+    for score in results["scores"]:
+        print(score["metric"], format_score(score))
+    print({key: results["scores"][0][key] for key in ("hidden_token_loss", "unigram_entropy")}, flush=True)
 
 
-def fine_tune(model: Path | dict[str, Any], task: str, out: Path) -> str:
-    """Return the validation score after fine-tuning."""
-    recipe = {
-        "model": model,
-        "tasks": {task: {"splits": ["train", "validation"]}},
-        "train": {"task": task, "steps": 500, "batch_size": 32},
-        "checkpoints": {"every": 500},
-        "evaluate": {"limit": 2000},
-    }
-    return format_score(spanloom.run(recipe, out=out)["scores"][0])
+def compare_with_fresh_weights(run: Path, corpus: Path, recipe: dict[str, Any], out: Path) -> None:
+    """Fine-tune a run's model, and the same architecture from fresh weights. Print the paired difference."""
+    pretrained, _ = load_recipe(run)
+    fresh = pretrained.as_written()["model"] | {"tokenizer": corpus, "dropout_rate": None}
+    sweep = {"seed": SEEDS, "variants": {"pretrained": {"model": run}, "fresh": {"model": fresh}}}
+    spanloom.run(recipe | {"sweep": sweep, "checkpoints": {"every": 100_000}}, out=out)
+    print(to_markdown(spanloom.compare(out, baseline="fresh")), flush=True)
 
 
 def main() -> None:
@@ -66,19 +57,10 @@ def main() -> None:
     if not (out / "vocabulary").exists():
         print(spanloom.train_tokenizer(files, size=4000, out=out / "vocabulary"))
     print(spanloom.build_corpus(files, tokenizer=out / "vocabulary", out=out / "corpus")["counts"])
-    pretrained = out / "pretrained"
-    results = spanloom.run("pretrain-tiny", {"tasks.text.corpus": out / "corpus"}, out=pretrained)
-    print(f"{results['parameters']:,} parameters, {results['train']}, {results['wall_seconds']:.0f} s in all")
-    for score in results["scores"]:
-        print(score["metric"], format_score(score))
-    print(f"unigram loss {unigram_loss(pretrained):.2f}", flush=True)
-
-    untrained = untrained_model_like(pretrained, out / "corpus")
-    print_row("Task", "Pre-trained", "Fresh")
-    for task in FINE_TUNING_TASKS:
-        name = Path(task).name
-        pretrained_score = fine_tune(pretrained, task, out / f"{name}-tuned")
-        print_row(task, pretrained_score, fine_tune(untrained, task, out / f"{name}-fresh"))
+    print_plateau(spanloom.run("pretrain-tiny", {"tasks.text.corpus": out / "corpus"}, out=out / "pretrained"))
+    for name, task in TASKS.items():
+        recipe = {"tasks": {name: task}, "train": {"steps": 200, "batch_size": 16}, "evaluate": {"test_limit": 500}}
+        compare_with_fresh_weights(out / "pretrained", out / "corpus", recipe, out / name)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     SPANLOOM_DATA=DIR python -m benchmarks.scores --out DIR
 
-The models are not fine-tuned. Run the same command again to resume.
+The models are not fine-tuned, and Flan-T5 gets instructions. Run the same command again to resume.
 """
 
 import argparse
@@ -18,14 +18,12 @@ from benchmarks.tables import print_row
 from spanloom.runs.scores import file_stem
 from spanloom.tasks.benchmarks.fetching import data_folder
 
-MODELS = ["google-t5/t5-small", "google/flan-t5-small"]
+MODELS = ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base"]
 TASKS = [
     *(f"superglue/{name}" for name in ("boolq", "cb", "copa", "multirc", "record", "rte", "wic", "wsc", "axb")),
     *(f"glue/{name}" for name in ("cola", "sst2", "mrpc", "stsb", "rte")),
     *("squad", "xquad_ar", "cnn_dailymail", "wmt_en_de", "esnli", "cos_e", "circa"),
 ]
-# The first model is also scored on the whole split of these.
-FULL_SPLIT_TASKS = ["superglue/rte", "superglue/cb", "superglue/copa", "superglue/wic", "glue/sst2", "wmt_en_de"]
 ROWS_TO_COMPARE = 8  # for each task
 INPUT_LENGTH = 512
 BANNED_IDS = list(range(32_000, 32_128))  # the sentinels and the embedding's spare rows
@@ -33,7 +31,7 @@ BANNED_IDS = list(range(32_000, 32_128))  # the sentinels and the embedding's sp
 JsonObjects = list[dict[str, Any]]
 
 
-def evaluate(model: str, task: str, out: Path, limit: int | None) -> tuple[JsonObjects, JsonObjects]:
+def evaluate(model: str, task: str, out: Path, limit: int) -> tuple[JsonObjects, JsonObjects]:
     """Return the model's scores and predictions on a task."""
     split = "test" if task == "superglue/axb" else "validation"
     xquad = {"like": "squad", "validation": data_folder() / "xquad" / "xquad.ar.json", "metrics": ["qa_em", "qa_f1"]}
@@ -73,27 +71,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--limit", type=int, default=500, help="rows of each task; CNN/DailyMail gets at most 200")
     options = parser.parse_args()
 
-    print_row("Task", "Rows", "Metrics", *(title for model in MODELS for title in (model, "No label", "Equal")))
-    references = {model: ReferenceModel(model) for model in MODELS}
+    titles = (title for model in options.models for title in (model, "No label", "Equal"))
+    print_row("Task", "Rows", "Metrics", *titles)
+    references = {model: ReferenceModel(model) for model in options.models}
     for task in options.tasks:
-        limit = 200 if task == "cnn_dailymail" else 500
+        limit = min(200, options.limit) if task == "cnn_dailymail" else options.limit
         cells = []
         for model, reference in references.items():
             scores, predictions = evaluate(model, task, options.out / Path(model).name, limit)
-            equal, compared = reference.count_matches(predictions, scores[0]["settings"]["target_length"])
+            settings = scores[0]["settings"]
+            generated = predictions if settings["scoring"] == "generate" else []
+            equal, compared = reference.count_matches(generated, settings["target_length"])
             values = " / ".join(f"{score['value']:.1f}" for score in scores)
             cells += [values, scores[0].get("outputs_not_labels", ""), f"{equal}/{compared}"]
         print_row(task, len(predictions), " / ".join(score["metric"] for score in scores), *cells)
-
-    print()
-    print_row("Whole split", "Rows", "Metric", MODELS[0])
-    for task in FULL_SPLIT_TASKS:
-        if task in options.tasks:
-            scores, _ = evaluate(MODELS[0], task, options.out / "whole", None)
-            score = scores[-1]
-            print_row(task, f"{score['examples']:,}", score["metric"], f"{score['value']:.2f}")
 
 
 if __name__ == "__main__":

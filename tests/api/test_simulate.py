@@ -110,6 +110,7 @@ def test_explanations_that_help_score_above_the_shuffled_control(explaining_run,
 
     control = spanloom.simulate(explaining_run, overrides, out=tmp_path / "control", shuffle=True)["scores"][1]
     assert test["low"] > 10 and abs(control["value"]) < 5
+    assert 0 < test["seconds"] < results["wall_seconds"]
 
 
 @pytest.mark.slow

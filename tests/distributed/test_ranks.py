@@ -40,7 +40,7 @@ from tests.services import free_port
 pytestmark = pytest.mark.slow
 
 RUN = [sys.executable, "-m", "spanloom", "run"]
-VARIANTS = ("t5", "t5-few", "bert", "bert-few")
+VARIANTS = ("t5", "t5-few", "t5-muon", "bert", "bert-few")
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +72,7 @@ def sweep(tmp_path_factory, tiny_bert, bert_corpus):
     }
     variants = {"t5": t5 | {"evaluate.beams": 16}, "t5-few": t5 | {"train.batch_size": 2, "train.optimizer": "adamw"}}
     variants["t5-few"] |= {"train.learning_rate": 1e-4}
+    variants["t5-muon"] = t5 | {"train.optimizer": "muon", "train.learning_rate": 1e-4}
     variants |= {
         "bert": bert | {"evaluate.limit": 200},
         "bert-few": bert | {"train.batch_size": 2, "evaluate.limit": 7},

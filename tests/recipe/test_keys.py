@@ -54,7 +54,8 @@ def test_which_keys_may_change_on_resume():
     assert keys_where(lambda key: key.resume == "guarded") == {"seed", "tasks", "mixtures", "train"}
     assert keys_where(lambda key: key.resume == "separate") == {"skips"}
     free_in_a_task = {"metrics", "allow_unknown", "format", "scoring", "explains", "references", "splits", "corpus"}
-    assert keys_where(is_free, "tasks.*.") == free_in_a_task | {"train", "no_answer_threshold", "label_thresholds"}
+    free_in_a_task |= {"train", "no_answer_threshold", "label_thresholds", "test_sets", "template", "label_words"}
+    assert keys_where(is_free, "tasks.*.") == free_in_a_task
     assert keys_where(is_free, "mixtures.*.") == {"average"}
     assert all(key.resume == "guarded" for name, key in KEYS.items() if name.startswith("train."))
     assert keys_where(lambda key: key.resume != "fixed", "model.") == set(DROPOUT_KEYS)
@@ -68,7 +69,7 @@ def test_which_keys_do_not_affect_records():
     expected |= {"scoring", "explains", "input_length", "target_length", "truncate"}
     windows = ("long_inputs.windows", "long_inputs.windows.overlap", "long_inputs.windows.combine")
     expected = {*expected, "no_answer_threshold", "long_inputs", "long_inputs.method", *windows}
-    expected |= {"fraction", "fold", "class_weights", "label_thresholds"}
+    expected |= {"fraction", "fold", "class_weights", "label_thresholds", "test_sets", "template", "label_words"}
     assert set(values_of("affects_records")) == {f"tasks.*.{name}" for name in expected}
 
 
@@ -81,6 +82,7 @@ def test_which_keys_are_paths():
         "tasks.*.train": "data",
         "tasks.*.validation": "data",
         "tasks.*.test": "data",
+        "tasks.*.test_sets": "data",
         "tasks.*.corpus": "data",
         "tasks.*.metrics": "metric",
         "checkpoints.archive.to": "store",
@@ -92,8 +94,9 @@ def test_which_keys_have_special_syntax():
     assert values_of("syntax") == {f"tasks.*.{name}": "template" for name in templates} | {
         "tokenizer.add": "characters"
     }
-    assert set(values_of("keeps_null")) == {"tasks.*.labels", "tasks.*.where"}
+    assert set(values_of("keeps_null")) == {"tasks.*.labels", "tasks.*.where", "tasks.*.label_words"}
     mappings = {"tasks.*.labels", "tasks.*.where", "tasks.*.splits", "tasks.*.metrics", "mixtures.*.rates"}
+    mappings |= {"tasks.*.test_sets", "tasks.*.label_words"}
     assert set(values_of("is_mapping")) == mappings | {"derived", "tasks.*.class_weights", "tasks.*.label_thresholds"}
     assert values_of("short_for") == {
         "model": "from",

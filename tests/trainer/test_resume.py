@@ -62,7 +62,7 @@ def halfway(recipe, run, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])
+@pytest.mark.parametrize("optimizer", ["adafactor", "adamw", "muon"])
 @pytest.mark.slow
 def test_a_killed_and_resumed_run_matches_an_uninterrupted_one(recipe, run, tmp_path, optimizer):
     overrides = [*MIXED, f"train.optimizer={optimizer}"]

@@ -122,3 +122,31 @@ def test_the_fused_adam_equals_the_plain_one(name, monkeypatch):
     monkeypatch.setattr(optimizers, "_should_use_fused_adam", lambda *_: False)
     for key, expected in optimize(settings, gradients, 0.01).items():
         np.testing.assert_allclose(fused[key], expected, atol=2e-6)
+
+
+def test_muon_equals_torch_on_the_matrices_of_layers_and_is_adamw_elsewhere():
+    names = {
+        "factored": "layers.0.wi.weight",
+        "narrow": "layers.1.wo.weight",
+        "small": "block.0.relative_attention_bias.weight",
+        "vector": "layers.0.norm.weight",
+    }
+    gradients = [random_tensors(step + 1) for step in range(3)]
+    parameters = {names[key]: torch.tensor(start, requires_grad=True) for key, start in random_tensors(0).items()}
+    optimizer = new_optimizer(parameters, OptimizerSettings.model_validate({"name": "muon", "weight_decay": 0.1}))
+    for step in gradients:
+        for key, gradient in step.items():
+            parameters[names[key]].grad = torch.tensor(gradient)
+        optimizer.step(torch.tensor(0.01))
+
+    adamw = optimize({"name": "adamw", "weight_decay": 0.1}, gradients, 0.01)
+    for key in ("small", "vector"):
+        np.testing.assert_array_equal(parameters[names[key]].detach().numpy(), adamw[key])
+    for key in ("factored", "narrow"):
+        start = torch.tensor(random_tensors(0)[key])
+        expected = start.clone().requires_grad_()
+        reference = torch.optim.Muon([expected], 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+        for step in gradients:
+            expected.grad = torch.tensor(step[key])
+            reference.step()
+        assert (parameters[names[key]] - expected).norm() < 0.03 * (expected - start).norm()  # torch iterates in bf16.

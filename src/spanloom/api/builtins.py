@@ -14,7 +14,8 @@ from spanloom.tasks.benchmarks.fetching import MissingData, find_on_disk, find_o
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import tasks_in
 from spanloom.tasks.records import Record
-from spanloom.tasks.settings import SPLITS, TaskSettings
+from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.split_names import SPLITS
 
 Document = dict[str, Any]  # what a command prints as JSON
 

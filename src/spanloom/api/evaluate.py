@@ -18,14 +18,14 @@ from spanloom.errors import InputError, suggest
 from spanloom.evaluation.generation_options import GenerationOptions
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
-from spanloom.models.released import has_seen_no_task, hub_name
+from spanloom.models.released import has_seen_no_task, hub_name, is_instruction_tuned
 from spanloom.progress import SILENT, Progress
 from spanloom.recipe.defaults import model_settings
 from spanloom.recipe.keys import is_eval_override
 from spanloom.recipe.loading import RecipeSource, errors_located_in, load_recipe, to_yaml, unknown_task
 from spanloom.recipe.overrides import Overrides
 from spanloom.recipe.schema import Recipe
-from spanloom.recipe.task_adaptation import adapt_tasks
+from spanloom.recipe.task_adaptation import adapt_tasks, with_instructions
 from spanloom.reports.run_page import write_report
 from spanloom.runs.checkpoints import Checkpoints
 from spanloom.runs.folder import RunFolder, require_unused
@@ -43,7 +43,8 @@ from spanloom.storage.stores import is_url
 from spanloom.tasks.benchmarks.fetching import MissingData
 from spanloom.tasks.loading import load_splits
 from spanloom.tasks.mixtures import tasks_in
-from spanloom.tasks.settings import SPLITS, TaskSettings
+from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.split_names import SPLITS, matching_splits, split_role
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def evaluate(
         model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
         tasks: Names of tasks or mixtures, built in or from the recipe. By default, the recipe's tasks.
         overrides: Changes to the recipe, as "KEY=VALUE" strings or a mapping.
-        split: "train", "validation" or "test".
+        split: "train", "validation" or "test", which includes a task's `test_sets`.
         limit: Score only a fixed sample of this many rows.
         beams: The beam search width; 1 is greedy.
         temperature: Sample, with the logits divided by this. 0 turns sampling off.
@@ -140,7 +141,11 @@ def run_request(request: Request, source: RecipeSource | None, overrides: Overri
 
     with errors_located_in(document), ExitStack() as resources:
         config = _model_config(model)
-        adapted, splits = load_tasks(request, recipe, config, progress, _provenance(model))
+        provenance = _provenance(model)
+        if architecture_of(config).generates:
+            is_untuned = not (run or provenance.tasks)
+            recipe = with_instructions(recipe, by_default=is_untuned and is_instruction_tuned(str(request.model)))
+        adapted, splits = load_tasks(request, recipe, config, progress, provenance)
         tasks = list(dict.fromkeys(task for _, task in splits))
         _check_overrides(overrides, tasks)
         if request.likelihood and architecture_of(config).generates:  # An encoder always compares labels.
@@ -219,7 +224,7 @@ def load_tasks(
             prior = provenance.prior_readings.get(task)
             try:
                 loaded = load_splits(task, settings, [split], progress, training=False, prior=prior)
-                splits[split, task] = loaded[split]
+                splits |= {(loaded_split, task): rows for loaded_split, rows in loaded.items()}
             except MissingData as error:
                 missing[task] = error
         if len(missing) == len(tasks):
@@ -232,9 +237,9 @@ def load_tasks(
 def _tasks_with_split(split: str, name: str, recipe: Recipe) -> list[str]:
     """Return the tasks of the task or mixture `name` that have `split`. There must be at least one."""
     available = {task: recipe.tasks[task].available_splits for task in tasks_in(name, recipe.mixtures)}
-    if tasks := [task for task in available if split in available[task]]:
+    if tasks := [task for task in available if matching_splits(available[task], [split])]:
         return tasks
-    others = [other for other in SPLITS if any(other in splits for splits in available.values())]
+    others = [other for other in SPLITS if any(other in map(split_role, splits) for splits in available.values())]
     raise InputError(f"{name} has no {split} split. Choose with --split from: {', '.join(others)}.")
 
 

@@ -22,6 +22,7 @@ from spanloom.sources.model_source import find_config, find_model
 from spanloom.storage.stores import Bucket, is_url
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
+from spanloom.tasks.split_names import split_role
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ def _request_for(recipe: Recipe) -> Request:
     settings = recipe.evaluate
     names = settings.task or list(recipe.mixtures or recipe.tasks)
     tasks = [recipe.tasks[task] for name in names for task in tasks_in(name, recipe.mixtures)]
-    available = [split for split in ("validation", "test") if any(split in task.available_splits for task in tasks)]
+    roles = {split_role(split) for task in tasks for split in task.available_splits}
+    available = [split for split in ("validation", "test") if split in roles]
     if not (splits := settings.split or available[:1]):
         raise SettingError("train", "there is no `train` section, and no validation or test split to score either.")
     limits: dict[str, int | None] = {name: settings.test_limit if name == "test" else settings.limit for name in splits}

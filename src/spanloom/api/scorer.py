@@ -18,7 +18,7 @@ from spanloom.evaluation.averages import score_entries
 from spanloom.evaluation.encoder_runner import Runner, label_classes
 from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.held_out import CorpusEvaluation
-from spanloom.evaluation.scoring import Evaluation, log_score
+from spanloom.evaluation.scoring import Evaluation, log_score, warn_of_invalid_labels
 from spanloom.metrics.tagging import is_entity_tag
 from spanloom.models.architectures import architecture_of
 from spanloom.models.weights import parameter_count
@@ -41,6 +41,7 @@ from spanloom.storage.lock import is_locked, lock_folder
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings
 from spanloom.tasks.encoder_examples import EncoderSplit
 from spanloom.tasks.record_store import Split
+from spanloom.tasks.split_names import split_role
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 2.0
@@ -99,6 +100,8 @@ class Scorer:
                 with self.progress.bar(f"{evaluation.split} {evaluation.task}", len(evaluation.rows)) as bar:
                     score = evaluation.run(runner, step, source.fingerprint, self._files, bar)
             log_score(score)
+            if architecture_of(source.config).generates and evaluation.task not in source.provenance.tasks:
+                warn_of_invalid_labels(score)
             scores.append(score)
         self._scores_by_step[step] = scores
 
@@ -182,7 +185,7 @@ class Scorer:
         if not (architecture_of(source.config).generates or self.request.generation.is_plain):
             log.warning("%s: the options of generation have no effect, since the model is an encoder.", task)
         options = source.generation.resolve(self.request.generation)
-        return data.evaluation(split, self.request.limits[split], options.width, options)
+        return data.evaluation(split, self.request.limits[split_role(split)], options.width, options)
 
 
 def _with_stored_threshold(

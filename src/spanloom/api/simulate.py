@@ -1,7 +1,6 @@
 """`spanloom.simulate`: predict each split with a run, train a simulator on those predictions, and score its guesses."""
 
 import os
-import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -73,21 +72,24 @@ def simulate(
 
     from spanloom.api.run import run as run_recipe
 
-    start_time = time.monotonic()
     with lock_folder(folder):
         splits = ["train", "validation", *(["test"] if "test" in settings.available_splits else [])]
         rows = {}
+        seconds = 0.0
         for split in splits:
-            lines = _predict(run, name, settings, split, limit, folder / _PREDICTIONS / split, progress)
+            predictions = folder / _PREDICTIONS / split
+            predicted = _predict(run, name, settings, split, limit, predictions, progress)
+            seconds += predicted["wall_seconds"]
+            lines = ScoreFiles(predictions).read_predictions(name, split, predicted["best_step"])
             rows[split] = simulator_rows(lines, settings.label_names, split, shuffle)
         files = {split: folder / f"rows-{split}.jsonl" for split in splits}
         for split, path in files.items():
             write_lines(path, map(json_line, rows[split]))
         recipe = simulator_recipe(files, len(rows["train"]), settings.label_names)
         results = run_recipe(recipe, overrides, out=folder / _SIMULATOR, allow_change=allow_change, progress=progress)
-        entries = [_score(folder, name, split, results["best_step"], rows[split]) for split in splits[1:]]
+        entries = [_score(folder, name, split, results, rows[split]) for split in splits[1:]]
         kept = {key: results[key] for key in ("best_step", "parameters", "devices", "cost", "train")}
-        seconds = round(max(time.monotonic() - start_time, results["wall_seconds"]), 3)
+        seconds = round(seconds + results["wall_seconds"], 3)
         document = kept | {"wall_seconds": seconds, "machine_seconds": seconds, "scores": entries, "shuffled": shuffle}
         write_json(folder / "results.json", document)
     return document
@@ -122,18 +124,19 @@ def _predict(
     limit: int | None,
     folder: Path,
     progress: Progress,
-) -> list[Row]:
-    """Return the run's predictions for a split. They are saved in `folder`, and made only once."""
+) -> Results:
+    """Save the run's predictions for a split in `folder`, unless they are there, and return the results."""
     from spanloom.api.evaluate import evaluate
 
     # A built-in task that is only for scoring leaves out the training rows of its data set.
     overrides = [] if split in settings.available_splits or not settings.dataset else [f"tasks.{name}.splits=null"]
-    results = evaluate(run, name, overrides, split=split, limit=limit, out=folder, progress=progress)
-    return list(ScoreFiles(folder).read_predictions(name, split, results["best_step"]))
+    return evaluate(run, name, overrides, split=split, limit=limit, out=folder, progress=progress)
 
 
-def _score(folder: Path, task: str, split: str, step: int, rows: list[Row]) -> Row:
+def _score(folder: Path, task: str, split: str, simulator: Results, rows: list[Row]) -> Row:
     """Save the simulator's guesses for a split as a table that --from reads, and return their LAS."""
+    step = simulator["best_step"]
     guesses = saved_guesses(folder / _SIMULATOR, step, split, rows)
     write_lines(folder / f"guesses-{split}.jsonl", (json_line(row._asdict()) for row in guesses))
-    return las_entry(guesses, task, split, step)
+    seconds_by_view = {score["task"]: score["seconds"] for score in simulator["scores"] if score["split"] == split}
+    return las_entry(guesses, task, split, step) | {"seconds": round(sum(seconds_by_view.values()), 3)}

@@ -6,9 +6,9 @@ from typer import Argument, Option
 
 import spanloom
 from spanloom.cli.options import AsJson
-from spanloom.cli.output import escape_controls, format_table, print_json, print_json_or_text
+from spanloom.cli.output import escape_controls, format_table, print_json, print_json_or_text, print_table
 from spanloom.cli.terminal import terminal
-from spanloom.reports.tables import comparison_table
+from spanloom.reports.tables import comparison_table, model_table
 
 
 def compare(
@@ -79,4 +79,7 @@ def _print_comparison(comparison: dict[str, Any]) -> None:
         ["" if i < 3 and row[: i + 1] == previous[: i + 1] else cell for i, cell in enumerate(row)]
         for previous, row in zip([[], *table.rows], table.rows, strict=False)
     ]
-    print(format_table([table.header, *rows], table.alignments), *map(escape_controls, table.notes), sep="\n")
+    print_table(table._replace(rows=rows))
+    if models := model_table(comparison):
+        print()
+        print_table(models)

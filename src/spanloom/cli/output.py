@@ -63,13 +63,13 @@ def _print_diagnostics(results: dict[str, Any]) -> None:
 
     for (task, split), classes in of_last_splits(results.get("classes", [])).items():
         print(escape_controls(f"\n{task}, {split}, worst class first:"))
-        _print_table(class_table(classes, _MAX_CLASSES))
+        print_table(class_table(classes, _MAX_CLASSES))
     if (baselines := baseline_table(results.get("baselines", []))).rows:
         print()
-        _print_table(baselines)
+        print_table(baselines)
     if calibration := results.get("calibration"):
         print(f"\n{calibration_summary(calibration)}")
 
 
-def _print_table(table: Table) -> None:
+def print_table(table: Table) -> None:
     print(format_table([table.header, *table.rows], table.alignments), *map(escape_controls, table.notes), sep="\n")

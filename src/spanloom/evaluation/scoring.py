@@ -41,6 +41,7 @@ from spanloom.units import format_score
 
 log = logging.getLogger(__name__)
 _LIKELIEST_SAVED = 10
+_MOSTLY_INVALID = 0.9  # a share of the outputs
 _MANY_ROWS = 5000  # Scoring more takes long enough to be announced.
 
 
@@ -129,7 +130,9 @@ class Evaluation(BaseEvaluation):
             "candidate": task.candidate,
             "metrics": [[name, kinds[name], metric.method] for name, metric in self.metrics.items()],
         }
-        # The key is absent unless an option is set, so that the scores of earlier versions still match.
+        # These keys are absent unless they are set, so that the scores of earlier versions still match.
+        settings |= {"template": task.template} if task.template == "instruction" else {}
+        settings |= {"label_words": task.label_words} if task.label_words else {}
         options = replace(self.generation, beams=None).given() if generates else {}
         return settings | ({"generation": json.loads(json.dumps(options))} if options else {})
 
@@ -159,12 +162,15 @@ class Evaluation(BaseEvaluation):
             inputs = [self.data.examples.inputs[row] for row in self.rows.tolist()]
             if task.scoring == "likelihood":
                 top = self._probabilities_to_save(task.label_names)
-                predictions = compare_labels(runner, inputs, task, task.label_names, on_progress, top)
+                predictions = compare_labels(runner, inputs, task, task.words_of_labels, on_progress, top)
             else:
                 generated = generate_texts(
                     runner, inputs, task, replace(self.generation, beams=self.beams), on_progress
                 )
                 predictions = [Prediction(output.texts[0]) for output in generated]
+            if task.label_words:
+                labels_by_word = dict(zip(task.words_of_labels, task.label_names, strict=True))
+                predictions = [_with_labels(prediction, labels_by_word) for prediction in predictions]
         counts: dict[str, float] = {"outputs_at_limit": sum(output.at_limit for output in generated)}
         if task.output.may_abstain and isinstance(runner, EncoderRunner):
             counts[THRESHOLD] = self._threshold(predictions, step, files)
@@ -255,6 +261,13 @@ def compare_labels(
     return [Prediction(most_probable(distribution), distribution) for distribution in distributions]
 
 
+def _with_labels(prediction: Prediction, labels_by_word: dict[str, str]) -> Prediction:
+    """Replace the words that the model writes with the labels that they stand for."""
+    by_word = prediction.probabilities
+    by_label = {labels_by_word[word]: probability for word, probability in by_word.items()} if by_word else None
+    return Prediction(labels_by_word.get(prediction.output, prediction.output), by_label)
+
+
 def generate_texts(
     generator: Seq2SeqRunner, inputs: list[Ids], prompt: Prompt, options: GenerationOptions, on_progress: OnProgress
 ) -> list[Generated]:
@@ -290,6 +303,17 @@ def log_score(score: Score) -> None:
         if count := score.counts.get(key):
             level = logging.WARNING if key == "outputs_not_numbers" else logging.INFO
             log.log(level, "%s: %s of %s outputs %s.", prefix, f"{count:,}", f"{score.examples:,}", problem)
+
+
+def warn_of_invalid_labels(score: Score) -> None:
+    """Warn if a model that has not learned the task almost never writes one of its labels."""
+    if score.counts.get("outputs_not_labels", 0) >= _MOSTLY_INVALID * score.examples:
+        log.warning(
+            "%s: almost no output is a valid label, so the score says little about the model. Pass --likelihood to "
+            "choose among the labels, or fine-tune the model. If it follows instructions, a built-in task takes "
+            "tasks.%s.template=instruction.",
+            *(score.task, score.task),
+        )
 
 
 def _format_ids(ids: Ids) -> list[int] | str:

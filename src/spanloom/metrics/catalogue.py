@@ -15,6 +15,7 @@ from spanloom.metrics import (
     overlap,
     regression,
     tagging,
+    votes,
 )
 from spanloom.metrics.answers import answer_exact_match, answer_f1, multilingual_tokenize, squad_tokenize
 from spanloom.metrics.bounds import Bounds
@@ -73,6 +74,17 @@ def _f1_averages(make_tally: MakeTally) -> dict[str, Metric]:
     return {name: _count_metric(make_tally, *definition) for name, definition in averages.items()}
 
 
+def _by_vote(metric: Metric) -> Metric:
+    """Make the metric score each group of rows once, by a majority vote."""
+    bounds = metric.bounds
+    return Metric(
+        partial(votes.voted_statistic, metric.statistic),
+        f"by group, from the most common output and target of its rows; {metric.method}",
+        (lambda outcomes: bounds(votes.voted(outcomes))) if bounds else None,
+        needs="group_by",
+    )
+
+
 def _number_metric(statistic: Callable[[Outcomes], Statistic], bounds: Callable[[Outcomes], Bounds]) -> Metric:
     return Metric(statistic, "an output that is no number counts as -1", bounds, is_share=False, needs="numbers")
 
@@ -110,6 +122,7 @@ LABEL_METRICS = {
         "outputs that are no label form one more class",
     )._replace(is_share=False),
 }
+LABEL_METRICS |= {f"vote_{name}": _by_vote(LABEL_METRICS[name]) for name in ("accuracy", "f1_macro")}
 METRICS = LABEL_METRICS | {
     "pearson_corrcoef": _correlation(regression.pearson),
     "spearman_corrcoef": _correlation(regression.spearman),

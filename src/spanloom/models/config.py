@@ -187,6 +187,7 @@ class Architecture(NamedTuple):
     tokenizers: tuple[TokenizerSpec, ...]  # the special tokens and framing that it accepts, in order of preference
     outputs: frozenset[str]  # its output types and pre-training heads
     defaults: TrainingDefaults
+    pretraining_by_preset: Mapping[str, PhaseDefaults] = {}  # where a preset's defaults differ from the family's
 
     @property
     def generates(self) -> bool:

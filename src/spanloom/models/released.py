@@ -82,3 +82,8 @@ def reject_unsupported_formats(path: Path) -> None:
 def has_seen_no_task(name: str) -> bool:
     """Return whether a hub model was released with pre-training only, and no supervised task."""
     return re.fullmatch(rf"(google/(t5-v1_1|mt5|umt5|byt5)|Salesforce/codet5)-{_SIZE}", name) is not None
+
+
+def is_instruction_tuned(name: str) -> bool:
+    """Return whether a hub name, a gs:// address or a folder is named as the releases of Flan are."""
+    return re.search(r"(?<![a-z])flan[-_](t5|ul2)", name.lower()) is not None

@@ -26,9 +26,9 @@ from spanloom.planning.tuned_flops import training_flops_of
 from spanloom.planning.tuning import with_tuning
 from spanloom.progress import Progress
 from spanloom.recipe.defaults import (
-    for_tuning,
     is_pretraining,
     model_settings,
+    training_defaults,
     with_data_defaults,
     with_family_defaults,
 )
@@ -52,6 +52,7 @@ from spanloom.tasks.loading import PriorReading, load_splits
 from spanloom.tasks.mixtures import task_probabilities, tasks_in
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.split_names import matching_splits
 from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.training.phases import PhaseRange, phase_ranges
 from spanloom.training.settings import TrainSettings
@@ -163,10 +164,14 @@ class Plan:
         return sum(steps * flops for steps, _, flops in phases) / sum(steps * tokens for steps, tokens, _ in phases)
 
     def evaluations(self, split: str) -> list[Evaluation | CorpusEvaluation]:
+        """Return an evaluation of each task that has the split. "test" stands for the named test sets too."""
         settings = self.recipe.evaluate
         limit = settings.limit if split == "validation" else settings.test_limit
-        tasks = [task for task in self.tasks.values() if split in task.splits]
-        return [task.evaluation(split, limit, settings.beams, settings.generation) for task in tasks]
+        return [
+            task.evaluation(name, limit, settings.beams, settings.generation)
+            for task in self.tasks.values()
+            for name in matching_splits(task.splits, [split])
+        ]
 
     @property
     def all_evaluations(self) -> list[Evaluation | CorpusEvaluation]:
@@ -227,8 +232,8 @@ class Plan:
         for table in self._tables.values():
             check_split_sizes(table, self.recipe)
         check_few_rows(self.recipe, self.initial_model, self.tasks)
-        family = architecture_of(self.initial_model.config)
-        family = family._replace(defaults=for_tuning(family.defaults, self.initial_model.config.tuning))
+        config = self.initial_model.config
+        family = architecture_of(config)._replace(defaults=training_defaults(model_settings(self.recipe), config))
         epochs_by_task: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
         for phase, steps in zip(self.recipe.train, self.phase_ranges, strict=True):
             check_schedule(phase, steps, is_pretraining(phase, self.recipe), family)

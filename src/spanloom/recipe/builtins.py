@@ -5,7 +5,10 @@ from typing import Any
 
 from spanloom.errors import SettingError, suggest
 from spanloom.tasks import builtin
-from spanloom.tasks.settings import SPLITS, parse_fraction
+from spanloom.tasks.settings import parse_fraction
+from spanloom.tasks.split_names import SPLITS
+
+_FILE_KEYS = (*SPLITS, "test_sets")
 
 
 def add_builtins(values: dict[str, Any], also: Iterable[str]) -> None:
@@ -32,7 +35,7 @@ def add_builtins(values: dict[str, Any], also: Iterable[str]) -> None:
 
 def _expand_task(name: str, task: dict[str, Any], tasks: dict[str, Any], visited: tuple[str, ...]) -> dict[str, Any]:
     """Merge `task` over the task that its `like` names, which defaults to the built-in of the same name."""
-    has_files = any(task.get(split) and parse_fraction(task[split]) is None for split in SPLITS)
+    has_files = any(task.get(split) and parse_fraction(task[split]) is None for split in _FILE_KEYS)
     like = task.get("like")
     is_complete = "corpus" in task or ({"input", "target"} <= task.keys() and (has_files or "dataset" in task))
     if like is None and is_complete:
@@ -48,7 +51,7 @@ def _expand_task(name: str, task: dict[str, Any], tasks: dict[str, Any], visited
         suggestion = suggest(str(like), [*tasks, *builtin.all_names()])
         raise SettingError(f"tasks.{name}.like", f"there is no task {like!r}. {suggestion}")
     if like is not None and has_files:  # The other task's splits do not belong with these files.
-        base = {key: value for key, value in base.items() if key not in (*SPLITS, "allow_unknown")}
+        base = {key: value for key, value in base.items() if key not in (*_FILE_KEYS, "allow_unknown")}
         if "dataset" in base:
             base["splits"] = []
     if "input" in task:

@@ -16,6 +16,7 @@ from spanloom.recipe.task_adaptation import adapt_tasks
 from spanloom.settings import MAX_COUNT
 from spanloom.tasks.corpus_settings import CorpusSettings
 from spanloom.tasks.mixtures import tasks_in
+from spanloom.tasks.settings import TaskSettings
 from spanloom.training.phases import PhaseRange, phase_key, phase_ranges
 from spanloom.training.settings import OptimizerSettings, Stage, TrainSettings
 
@@ -36,7 +37,7 @@ def model_settings(recipe: Recipe) -> ModelSettings:
 def with_family_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
     """Fill in the defaults of the model's family, and all others that do not depend on the data."""
     model = model_settings(recipe)
-    defaults = for_tuning(architecture_of(config).defaults, model.tuning)
+    defaults = training_defaults(model, config)
     phases: list[TrainSettings] = []
     for index, phase in enumerate(recipe.train):
         key = phase_key(index, len(recipe.train))
@@ -49,6 +50,7 @@ def with_family_defaults(recipe: Recipe, config: ModelConfig) -> Recipe:
     evaluated = recipe.evaluate.task or list(dict.fromkeys([phases[-1].task or "", *earlier_corpora]))
     scored = [task for name in evaluated for task in tasks_in(name, recipe.mixtures)]
     trained = [task for phase in phases for task in tasks_in(phase.task or "", recipe.mixtures)]
+    _refuse_keys_of_untuned_models(recipe, trained)
     recipe = adapt_tasks(recipe, dict.fromkeys([*trained, *scored]), config)
 
     only_pretrains = all(is_pretraining(phase, recipe) for phase in phases)
@@ -113,7 +115,14 @@ def with_data_defaults(
     return recipe.model_copy(update={"train": phases} | sections)
 
 
-def for_tuning(defaults: TrainingDefaults, tuning: Tuning) -> TrainingDefaults:
+def training_defaults(model: ModelSettings, config: ModelConfig) -> TrainingDefaults:
+    """Return the defaults of the model's family, as its preset, adapters or frozen weights change them."""
+    family = architecture_of(config)
+    pretraining = family.pretraining_by_preset.get(model.preset or "", family.defaults.pretraining)
+    return _for_tuning(family.defaults._replace(pretraining=pretraining), model.tuning)
+
+
+def _for_tuning(defaults: TrainingDefaults, tuning: Tuning) -> TrainingDefaults:
     """Return a family's defaults with the higher rates that adapters, or a head on a frozen body, need."""
     if not tuning.lora and not tuning.freeze.body:
         return defaults
@@ -145,6 +154,15 @@ def usual_rate(phase: TrainSettings, pretraining: bool, defaults: PhaseDefaults)
 def _corpus_tasks(phase: TrainSettings, recipe: Recipe) -> list[str]:
     names = tasks_in(phase.task or "", recipe.mixtures)
     return [name for name in names if isinstance(recipe.tasks[name], CorpusSettings)]
+
+
+def _refuse_keys_of_untuned_models(recipe: Recipe, trained: list[str]) -> None:
+    for name in trained:
+        task = recipe.tasks[name]
+        if isinstance(task, TaskSettings) and (task.template == "instruction" or task.label_words):
+            key = "label_words" if task.label_words else "template"
+            problem = "this is for scoring a model that has not learned the task. To train, set `input` and `labels`."
+            raise SettingError(f"tasks.{name}.{key}", problem)
 
 
 def _with_task(phase: TrainSettings, key: str, recipe: Recipe) -> TrainSettings:

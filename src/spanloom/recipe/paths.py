@@ -71,6 +71,7 @@ def anchor_paths(value: Any, parent: Keys, base: Path) -> Any:
     def anchor(keys: Keys, text: str) -> str:
         if keys[:1] == ("sweep",):  # A sweep holds recipe keys, which may be dotted.
             keys = tuple(".".join(keys[3:] if keys[1:2] == ("variants",) else keys[1:]).split("."))
+            keys = keys[1:] if keys[:1] == ("sweep",) else keys  # a variant's own sweep
         kind = find_key(keys).path
         if not kind or isinstance(text, RelativePath):
             return text

@@ -20,6 +20,7 @@ _MAX_MEMBERS = 1000
 _MAX_VALUE_LENGTH = 40  # in a member's name
 _VAGUE_NAMES = ("from", "preset", "name", "peak", "every")  # A member's name uses the section's name for these keys.
 _VARIANT_NAME = re.compile(r"\w[\w.-]{0,59}")
+Axes = dict[Keys, list[Change]]  # a change for each value of each swept key
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Member:
 class _Variant(NamedTuple):
     changes: list[Change]
     after: str | None  # the variant whose trained model it starts from
+    axes: Axes  # keys that are swept for this variant alone, and for those that start from it
 
     @property
     def tasks(self) -> set[str]:
@@ -53,19 +55,32 @@ def members_of(document: Document, overrides: list[Change]) -> list[Member] | No
     if not isinstance(section, dict) or not section:
         raise document.error(("sweep",), "list values under keys, as in {seed: [1, 2, 3]}, or name `variants`.")
     variants = _parse_variants(section.pop("variants", None), document)
-    axes = _parse_axes(section, document)
-    if not axes and "" in variants:
+    shared_axes = _parse_axes(section, ("sweep",), document)
+    if not shared_axes and "" in variants:
         return None
-    axes |= {change.keys: [change] for change in overrides if change.keys in axes}
-    common = [change for change in overrides if change.keys[0] != "sweep" and change.keys not in axes]
-    count = len(variants) * math.prod(map(len, axes.values()))
+    for name, variant in variants.items():
+        if shared_axes.keys() & variant.axes.keys():
+            raise document.error(("sweep", "variants", name, "sweep"), "one of these keys is swept for all variants.")
+    fixed = {change.keys: [change] for change in overrides}
+    axes = {
+        name: {keys: fixed.get(keys, changes) for keys, changes in (shared_axes | variant.axes).items()}
+        for name, variant in variants.items()
+    }
+    count = sum(math.prod(map(len, variant_axes.values())) for variant_axes in axes.values())
     if count > _MAX_MEMBERS:
         raise document.error(("sweep",), f"that is {count:,} runs, and the limit is {_MAX_MEMBERS:,}.")
 
-    named_axes = [_name_values(keys, axes) for keys in axes]
+    all_keys = {keys for variant_axes in axes.values() for keys in variant_axes}
+    combinations = [
+        (name, choices)
+        for name, variant_axes in axes.items()
+        for choices in product(*(_name_values(keys, changes, all_keys) for keys, changes in variant_axes.items()))
+    ]
     variant_tasks = {task for variant in variants.values() for task in variant.tasks}
     members = []
-    for (variant_name, variant), *choices in product(variants.items(), *named_axes):
+    for variant_name, choices in combinations:
+        variant = variants[variant_name]
+        common = [change for change in overrides if change.keys[0] != "sweep" and change.keys not in axes[variant_name]]
         name_parts = [part for part, _ in choices]
         swept = [change for _, change in choices]
         member = copy.deepcopy(document)
@@ -77,7 +92,8 @@ def members_of(document: Document, overrides: list[Change]) -> list[Member] | No
         values = {VARIANT: variant_name} if variant_name else {}
         values |= {".".join(change.keys): _format_value(change.value) for change in swept}
         name = "_".join(filter(None, [variant_name, *name_parts]))
-        members.append(Member(name, values, member, variant.after and "_".join([variant.after, *name_parts])))
+        shared_parts = [part for part, change in choices if variant.after and change.keys in axes[variant.after]]
+        members.append(Member(name, values, member, variant.after and "_".join([variant.after, *shared_parts])))
     if len({member.name.casefold() for member in members}) < len(members):
         raise document.error(("sweep",), "two members would have one folder. Rename a variant.")
     return members
@@ -86,7 +102,7 @@ def members_of(document: Document, overrides: list[Change]) -> list[Member] | No
 def _parse_variants(section: Any, document: Document) -> dict[str, _Variant]:
     """Return the variants by name. A sweep without any has a single one, named "", that changes nothing."""
     if section is None:
-        return {"": _Variant([], None)}
+        return {"": _Variant([], None, {})}
     if not isinstance(section, dict) or not section:
         raise document.error(("sweep", "variants"), f"name each, as in {{small: {{model: {STARTER_MODEL}}}}}.")
     variants: dict[str, _Variant] = {}
@@ -101,22 +117,29 @@ def _parse_variants(section: Any, document: Document) -> dict[str, _Variant]:
         after = values.pop("after", None)
         if after is not None and str(after) not in variants:
             raise document.error((*keys, "after"), f"name a variant above this one. {suggest(str(after), variants)}")
-        variants[name] = _Variant(list(_flatten(values, (), keys, document)), after)
+        own_section = values.pop("sweep", None) or {}
+        if not isinstance(own_section, dict) or "variants" in own_section:
+            raise document.error((*keys, "sweep"), "list values under keys, as in {seed: [1, 2, 3]}.")
+        axes = _parse_axes(own_section, (*keys, "sweep"), document)
+        inherited = variants[str(after)].axes if after else {}
+        if axes.keys() & inherited.keys():
+            raise document.error((*keys, "sweep"), f"{after} sweeps one of these keys already.")
+        variants[name] = _Variant(list(_flatten(values, (), keys, document)), after, inherited | axes)
     if not variants:
         raise document.error(("sweep", "variants"), "every variant is empty. Write {} for one that changes nothing.")
     return variants
 
 
-def _parse_axes(section: dict[str, Any], document: Document) -> dict[Keys, list[Change]]:
-    """Return a change for each value of each swept key. If a key is written twice, the last one counts."""
+def _parse_axes(section: dict[str, Any], location: Keys, document: Document) -> Axes:
+    """Parse the swept keys that are written at `location`. If a key is written twice, the last one counts."""
     axes = {}
-    changes = {change.keys: change for change in _flatten(section, (), ("sweep",), document)}
+    changes = {change.keys: change for change in _flatten(section, (), location, document)}
     for keys, values, origin in changes.values():
         if values is None:
             continue
         values = values if isinstance(values, list) else [values]
         if not values or len(set(map(_format_value, values))) < len(values):
-            raise document.error(("sweep", ".".join(keys)), "list one value or more, and each of them once.")
+            raise document.error((*location, ".".join(keys)), "list one value or more, and each of them once.")
         axes[keys] = [Change(keys, value, origin) for value in values]
     return axes
 
@@ -131,13 +154,13 @@ def _flatten(section: dict[str, Any], parent: Keys, location: Keys, document: Do
             yield Change(keys, value, document.origin((*location, name)) or "the sweep")
 
 
-def _name_values(keys: Keys, axes: dict[Keys, list[Change]]) -> list[tuple[str, Change]]:
+def _name_values(keys: Keys, changes: list[Change], all_keys: set[Keys]) -> list[tuple[str, Change]]:
     """Pair each value of a swept key with its part of a member's name, such as `seed-13`."""
-    labels = {other: other[-2] if len(other) > 1 and other[-1] in _VAGUE_NAMES else other[-1] for other in axes}
+    labels = {other: other[-2] if len(other) > 1 and other[-1] in _VAGUE_NAMES else other[-1] for other in all_keys}
     is_unique = list(labels.values()).count(labels[keys]) == 1
     label = labels[keys] if is_unique else ".".join(keys)
     named: list[tuple[str, Change]] = []
-    for change in axes[keys]:
+    for change in changes:
         text = _format_value(change.value)
         basename = text if re.fullmatch(r"\d+/\d+", text) else text.rstrip("/").rpartition("/")[2]
         name = re.sub(r"[^\w.+]+", "-", f"{label}-{basename[:_MAX_VALUE_LENGTH]}").strip("-.")

@@ -12,6 +12,7 @@ from spanloom.recipe.schema import Recipe
 from spanloom.settings import first_validation_error
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.examples import NEXT_SENTENCE
+from spanloom.tasks.instructions import has_instruction, with_instruction
 from spanloom.tasks.settings import TaskSettings
 
 
@@ -25,7 +26,7 @@ def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Re
         if isinstance(task, CorpusSettings):
             adapted: TaskSettings | CorpusSettings = _with_objective(key, task, family)
         elif family.generates:
-            adapted = task.model_copy(update={"encoder_input": None})
+            adapted = _with_template(key, task).model_copy(update={"encoder_input": None})
         else:
             adapted = _for_encoder(key, task, family)
         defaults = family.defaults.for_phase(isinstance(task, CorpusSettings)).task_keys
@@ -36,6 +37,25 @@ def adapt_tasks(recipe: Recipe, names: Iterable[str], config: ModelConfig) -> Re
             raise SettingError(f"{key}.input_length", f"this model has positions for {longest} tokens.")
         tasks[name] = adapted.model_copy(update={"input_length": longest} if adapted.input_length > longest else {})
     return recipe.model_copy(update={"tasks": tasks})
+
+
+def with_instructions(recipe: Recipe, by_default: bool) -> Recipe:
+    """Pose the tasks that ask for it as instructions, and `by_default` also the others that have one."""
+    tasks = dict(recipe.tasks)
+    for name, task in recipe.tasks.items():
+        if isinstance(task, TaskSettings):
+            default = with_instruction(task) if by_default and task.template is None else None
+            tasks[name] = default or _with_template(f"tasks.{name}", task)
+    return recipe.model_copy(update={"tasks": tasks})
+
+
+def _with_template(key: str, task: TaskSettings) -> TaskSettings:
+    if task.template != "instruction" or has_instruction(task):
+        return task
+    if not (instructed := with_instruction(task)):
+        problem = "only built-in tasks with their own `input` and `labels` have one. Write the instruction as `input`."
+        raise SettingError(f"{key}.template", problem)
+    return instructed
 
 
 def _with_objective(key: str, task: CorpusSettings, family: Architecture) -> CorpusSettings:
@@ -62,6 +82,9 @@ def _for_encoder(key: str, task: TaskSettings, family: Architecture) -> TaskSett
     if task.explanation:
         problem = f"{family.name} writes no text. Remove this key, or use an encoder-decoder."
         raise SettingError(f"{key}.explanation", problem)
+    if task.template == "instruction" or task.label_words:
+        problem = f"this is for a model that writes text, and {family.name} writes none."
+        raise SettingError(f"{key}.{'label_words' if task.label_words else 'template'}", problem)
     task = task.with_span_defaults()
     metrics = [metric for metric in task.named_metrics.values() if metric in METRICS and not task.has_spans]
     for metric in metrics:

@@ -14,6 +14,7 @@ from spanloom.errors import InputError, suggest
 from spanloom.reports.formats import write_comparison
 from spanloom.reports.groups import SeedGroup, group_by_experiment
 from spanloom.reports.learning_curves import learning_curves
+from spanloom.reports.model_matrix import model_matrix
 from spanloom.reports.stored_runs import ScoreKey, find_runs, is_within
 from spanloom.reports.tables import Comparison
 from spanloom.runs.corrections import corrected_results
@@ -21,6 +22,7 @@ from spanloom.runs.sweeps import VARIANT
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_url
 from spanloom.tasks.fold_settings import FOLDS
+from spanloom.tasks.split_names import matching_splits, split_role
 
 Address = str | os.PathLike[str]  # a folder or a URL
 _SPLITS = ("train", "validation", FOLDS, "test")
@@ -56,8 +58,8 @@ def compare(
     metrics = [metrics] if isinstance(metrics, str) else metrics
     baseline = os.fspath(baseline) if baseline else None
     addresses = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    if split not in (None, *_SPLITS):
-        raise InputError(f"There is no split {split!r}. {suggest(split or '', _SPLITS)}")
+    if split is not None and split_role(split) not in _SPLITS:
+        raise InputError(f"There is no split {split!r}. {suggest(split, _SPLITS)}")
     if baseline and expand_user(baseline).is_dir():  # A baseline's folder need not be listed among the runs too.
         addresses.append(baseline)
     stored_runs = [replace(run, results=corrected_results(run.folder, run.results)) for run in find_runs(addresses)]
@@ -78,8 +80,9 @@ def compare(
         raise InputError(f"No other run has a task and a metric in common with {baseline}, so nothing can be paired.")
     descriptions = [_describe_group(group, price_per_hour) for group in groups]
     baseline_names = [group.name for group in baselines]
-    result = {"runs": descriptions, "scores": rows, "baselines": baseline_names, "choices": choices}
+    result: Comparison = {"runs": descriptions, "scores": rows, "baselines": baseline_names, "choices": choices}
     result["learning_curves"] = learning_curves(groups, rows)
+    result["by_model"] = model_matrix(groups, rows)
     if path:
         write_comparison(result, path)
     return result
@@ -133,9 +136,10 @@ def _select_scores(groups: list[SeedGroup], split: str | None, metrics: Collecti
             raise InputError(f"No run has the metric {metric!r}. {suggest(metric, known_metrics)}")
     selected: list[ScoreKey] = []
     for task in dict.fromkeys(key.task for key in all_keys):
-        splits_by_group = [{key.split for key in group.score_keys if key.task == task} for group in groups]
+        splits_by_group = [{split_role(key.split) for key in group.score_keys if key.task == task} for group in groups]
         common_splits = [name for name in _SPLITS if all(name in splits for splits in splits_by_group if splits)]
-        for shown_split in [split] if split else common_splits[-1:] or _SPLITS:
+        scored_splits = dict.fromkeys(key.split for key in all_keys if key.task == task)
+        for shown_split in matching_splits(scored_splits, [split] if split else common_splits[-1:] or _SPLITS):
             keys = [key for key in all_keys if key.task == task and key.split == shown_split]
             if metrics:
                 selected += [key for key in keys if key.metric in metrics or "all" in metrics]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from spanloom.diagnostics.scored_split import ScoredSplit
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.tables import Table, format_interval
+from spanloom.tasks.split_names import split_role
 from spanloom.units import format_score
 
 Entries = list[dict[str, Any]]
@@ -29,11 +30,11 @@ class ConfusedPair(NamedTuple):
 
 
 def of_last_splits(entries: Entries) -> dict[tuple[str, str], Entries]:
-    """Group the entries by task and split, and keep each task's last split and step."""
-    last = {entry["task"]: (entry["split"], entry["step"]) for entry in entries}
+    """Group the entries by task and split, and keep each task's last split, or all of its test sets, and last step."""
+    last = {entry["task"]: (split_role(entry["split"]), entry["step"]) for entry in entries}
     groups = defaultdict(list)
     for entry in entries:
-        if last[entry["task"]] == (entry["split"], entry["step"]):
+        if last[entry["task"]] == (split_role(entry["split"]), entry["step"]):
             groups[entry["task"], entry["split"]].append(entry)
     return dict(groups)
 

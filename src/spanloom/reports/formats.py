@@ -11,7 +11,7 @@ from spanloom.errors import InputError, suggest
 from spanloom.reports.charts import Chart, Series, make_chart
 from spanloom.reports.curve_notes import curve_charts
 from spanloom.reports.pages import render_page
-from spanloom.reports.tables import Comparison, comparison_table, to_csv, to_latex, to_markdown
+from spanloom.reports.tables import Comparison, comparison_table, model_table, to_csv, to_latex, to_markdown
 from spanloom.storage.files import write_lines
 
 _MAX_CHARTED_METRICS = 12
@@ -21,7 +21,8 @@ def _to_html(comparison: Comparison) -> str:
     table = comparison_table(comparison)
     curves = curve_charts(comparison["learning_curves"])[:_MAX_CHARTED_METRICS]
     charts = _score_charts(comparison)
-    return render_page("comparison.html", title="Comparison", table=table, curves=curves, charts=charts)
+    models = model_table(comparison)
+    return render_page("comparison.html", title="Comparison", table=table, models=models, curves=curves, charts=charts)
 
 
 _FORMATS: dict[str, tuple[str, Callable[[Comparison], str]]] = {  # each format's file suffix and formatter

@@ -46,6 +46,12 @@ class SeedGroup:
     def is_lower_better(self, key: ScoreKey) -> bool:
         return lower_is_better(self._metric_kind(key))
 
+    def is_percentage(self, key: ScoreKey) -> bool:
+        """Return whether the score is a task's, and at its best at 100, so that it can be averaged with others."""
+        kind = self._metric_kind(key)
+        is_corpus = "objective" in self.runs[0].scores[key]["settings"]
+        return value_range(kind)[1] == 100 and kind != "own" and not is_corpus
+
     def summarize(self, key: ScoreKey) -> dict[str, Any]:
         """Return a score with its 95% interval. With several seeds, that is their mean, and includes their variance."""
         entries = [run.scores[key] for run in self.runs]
@@ -69,6 +75,7 @@ class SeedGroup:
             "seconds": fmean(entry["seconds"] for entry in entries),
             "outputs_not_labels": fmean(entry.get("outputs_not_labels", 0) for entry in entries),
             "note": next((entry["note"] for entry in entries if "note" in entry), None),
+            "template": first["settings"].get("template"),
         }
 
     def paired_difference(self, key: ScoreKey, baseline: "SeedGroup", baseline_key: ScoreKey) -> Difference | None:

@@ -42,6 +42,7 @@ class StoredRun:
     swept_values: dict[str, str] = field(default_factory=dict)  # by swept key, except those in `seed_keys`
     seed_keys: list[str] = field(default_factory=list)  # the swept keys that set the seed: `seed`, or a variable
     sweep_recipe: dict[str, str] = field(default_factory=dict)  # from sweep.json, which has no defaults filled in
+    after: str | None = None  # the member of the sweep whose model the run started from
     _predictions: dict[tuple[str, str, int], Predictions] = field(default_factory=dict)
 
     @cached_property
@@ -167,10 +168,12 @@ def _read_run(folder: RunFolder, results: dict[str, Any]) -> StoredRun:
         return StoredRun(folder.name, folder, results)
     seed_keys = [key for key in member["values"] if _is_seed_key(key, members)]
     values = {key: value for key, value in member["values"].items() if key not in seed_keys}
-    return StoredRun(folder.name, folder, results, str(parent), values, seed_keys, dict(_flatten(member["recipe"])))
+    sweep_recipe = dict(_flatten(member["recipe"]))
+    return StoredRun(folder.name, folder, results, str(parent), values, seed_keys, sweep_recipe, member["after"])
 
 
 def _is_seed_key(key: str, members: list[MemberEntry]) -> bool:
+    members = [member for member in members if key in member["values"]]
     always_equals_seed = all(member["values"].get(key) == str(member["recipe"].get("seed")) for member in members)
     return key == "seed" or (key.startswith("vars.") and always_equals_seed)
 

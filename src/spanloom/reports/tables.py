@@ -52,6 +52,8 @@ def _is_undefined(score: dict[str, Any]) -> bool:
 
 def score_notes(scores: list[dict[str, Any]]) -> list[str]:
     notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if score.get("note")]
+    if instructed := dict.fromkeys(score["task"] for score in scores if "template" in score.get("settings", ())):
+        notes.append(f"Scored with instruction templates: {', '.join(instructed)}.")
     if undefined := dict.fromkeys(score["metric"] for score in scores if _is_undefined(score)):
         reason = "the score is 0/0, as for a label that is never predicted, or the rows show no spread"
         notes.append(f"{', '.join(undefined)}: there is no interval where {reason}.")
@@ -88,6 +90,28 @@ def comparison_table(comparison: Comparison) -> Table:
     return Table(header, cells, "<<<<".ljust(len(header), ">"), _footnotes(comparison))
 
 
+def model_table(comparison: Comparison) -> Table | None:
+    """Return the table of models by tasks, if the comparison has one."""
+    if not (matrix := comparison.get("by_model")):
+        return None
+    tasks = [column["task"] for column in matrix["columns"]]
+    header = ["model"]
+    for column in matrix["columns"]:
+        header.append(column["task"] if tasks.count(column["task"]) == 1 else f"{column['task']}, {column['split']}")
+    rows = []
+    for row in matrix["rows"]:
+        values = ["" if value is None else format_score(value) for value in row["values"]]
+        mean = [format_score(row["mean"]["value"]), format_interval(row["mean"])] if row["mean"] else ["", ""]
+        rows.append([row["model"], *values, *mean])
+    header += ["mean", "95% interval"]
+    notes = [] if all(row["mean"] for row in matrix["rows"]) else ["A model that lacks a score has no mean."]
+    return Table(header, rows, "<".ljust(len(header), ">"), notes)
+
+
+def _all_tables(comparison: Comparison) -> list[Table]:
+    return list(filter(None, [comparison_table(comparison), model_table(comparison)]))
+
+
 def _footnotes(comparison: Comparison) -> list[str]:
     notes = score_notes(comparison["scores"])
     sizes_by_split = defaultdict(set)
@@ -103,6 +127,8 @@ def _footnotes(comparison: Comparison) -> list[str]:
     for split, sizes in sizes_by_split.items():
         if len(sizes) > 1:
             notes.append(f"{split}: the runs were scored on different examples, from {min(sizes):,} to {max(sizes):,}.")
+    if instructed := dict.fromkeys(score["run"] for score in comparison["scores"] if score.get("template")):
+        notes.append(f"Scored with instruction templates: {', '.join(instructed)}.")
     for run, tasks in off_label_tasks.items():
         notes.append(f"{run}: most outputs are not valid labels, in {', '.join(dict.fromkeys(tasks))}.")
     for choice in comparison["choices"]:
@@ -115,15 +141,23 @@ def _footnotes(comparison: Comparison) -> list[str]:
 
 
 def to_markdown(comparison: Comparison) -> str:
-    table = _escape_table(comparison_table(comparison), lambda text: _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text))
+    return "\n\n".join(map(_markdown_table, _all_tables(comparison)))
+
+
+def _markdown_table(table: Table) -> str:
+    table = _escape_table(table, lambda text: _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text))
     rule = ["---" if alignment == "<" else "---:" for alignment in table.alignments]
     lines = [f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows)]
     return "\n\n".join(["\n".join(lines), *table.notes])
 
 
 def to_latex(comparison: Comparison) -> str:
-    """Return a `tabular` environment that needs the booktabs package."""
-    table = _escape_table(comparison_table(comparison), lambda text: text.translate(_LATEX_ESCAPES))
+    """Return `tabular` environments that need the booktabs package."""
+    return "\n\n".join(map(_latex_table, _all_tables(comparison)))
+
+
+def _latex_table(table: Table) -> str:
+    table = _escape_table(table, lambda text: text.translate(_LATEX_ESCAPES))
     header, *rows = (" & ".join(row) + r" \\" for row in (table.header, *table.rows))
     begin = rf"\begin{{tabular}}{{{table.alignments.replace('<', 'l').replace('>', 'r')}}}"
     notes = [rf"\par {note}" for note in table.notes]

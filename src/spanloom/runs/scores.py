@@ -17,7 +17,7 @@ from spanloom.storage.files import json_line, read_json, write_json, write_lines
 _REPORTED_SETTINGS: tuple[str, ...] = ("input", "input_length", "target_length", "scoring", "beams", "limit")
 _REPORTED_SETTINGS += ("folds", "objective", "documents", "noise_density", "mean_span_length")
 _REPORTED_SETTINGS += ("next_sentence", "whole_word", "masked_lm_prob", "max_predictions", "short_seq_prob")
-_REPORTED_SETTINGS += ("generation",)
+_REPORTED_SETTINGS += ("generation", "template", "label_words")
 _STEP_FILE = re.compile(r".+-(\d{6,})\.jsonl?")
 MAX_CLASSES_SAVED = 100  # With more, a saved prediction has only the probabilities of the likeliest few.
 # The keys that t5x gives each prediction, besides the columns of its row.

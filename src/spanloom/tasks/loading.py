@@ -30,7 +30,8 @@ from spanloom.tasks.folds import split_at_fold, with_fraction, without_related_r
 from spanloom.tasks.labels import Spelling
 from spanloom.tasks.record_store import LABELLED, SCORED, TRAINED, Population, RecordStore, Split, write_store
 from spanloom.tasks.records import RecordMaker
-from spanloom.tasks.settings import SPLITS, Files, TaskSettings
+from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.split_names import SPLITS, matching_splits, split_role
 from spanloom.tasks.splits import hold_out
 from spanloom.tasks.target_spelling import FileTargets, find_spellings
 
@@ -81,7 +82,7 @@ def load_splits(
     """Load those of `split_names` that the task has. Unless they are for `training`, any may lack its labels."""
     if prior and prior.strips_end_token and settings.format.strip_end_token is None:
         settings = settings.model_copy(update={"format": settings.format.model_copy(update={"strip_end_token": True})})
-    available = [split for split in settings.available_splits if split in split_names]
+    available = matching_splits(settings.available_splits, split_names)
     if settings.fold:
         splits = _load_fold(name, settings, "validation" in available, progress, prior)
     else:
@@ -114,7 +115,8 @@ def _load(
         try:
             with _errors_at_split(name, settings, split):
                 source = _find_source(settings, split, progress)
-                labels_optional = split == "test" or not (training or (split == "train" and settings.shares))
+                is_test = split_role(split) == "test"
+                labels_optional = is_test or not (training or (split == "train" and settings.shares))
                 entry = _read_store(f"{name}, {split}", settings, source, labels_optional, {}, progress)
                 records[split] = _Records(source, labels_optional, entry)
         except MissingData as error:
@@ -148,7 +150,7 @@ def _errors_at_split(name: str, settings: TaskSettings, split: str) -> Iterator[
     except (MissingData, SettingError):
         raise
     except InputError as error:
-        key = "dataset" if split in settings.dataset_splits else split
+        key = "dataset" if split in settings.dataset_splits else settings.files_of(split)[0]
         raise SettingError(f"tasks.{name}.{key}", str(error)) from None
 
 
@@ -231,7 +233,8 @@ def _select_splits(name: str, settings: TaskSettings, split: str, loaded: _Recor
         rows = map_array(folder / f"{part}.i8")
         read, dropped = (summary["read"], selection["dropped"]) if part == split else (None, {})
         if not len(rows):
-            raise SettingError(f"tasks.{name}.{part}", _why_empty(paths[0], summary["read"], dropped, part in shares))
+            problem = _why_empty(paths[0], summary["read"], dropped, part in shares)
+            raise SettingError(f"tasks.{name}.{settings.files_of(part)[0]}", problem)
         key = f"{folder.name}/{part}"
         splits[part] = Split(
             store,
@@ -303,7 +306,7 @@ def _find_source(settings: TaskSettings, split: str, progress: Progress) -> _Sou
         seed = settings.split_seed
         return _Source(files, lambda wanted: dataset.rows(files, wanted, dataset_split, seed), dataset_split, note)
 
-    named: Files = getattr(settings, split)
+    _, named = settings.files_of(split)
     patterns = [named] if isinstance(named, str) else named
     groups = []  # the files of each pattern
     formats: dict[TextFile, TableFormat] = {}

@@ -41,9 +41,9 @@ from spanloom.tasks.fold_settings import DataFraction, Fold
 from spanloom.tasks.long_inputs import Limits, LongInputs, Windows
 from spanloom.tasks.outputs.base import OutputType, SpanOutputType
 from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
+from spanloom.tasks.split_names import SPLITS, TEST_SET_NAME, split_of_test_set
 from spanloom.tasks.template import Template
 
-SPLITS = ("train", "validation", "test")
 SPAN_INPUT_LENGTH = 384  # Published models for SQuAD were trained and scored at this length.
 _CONLL_FILE = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
 _FRACTION = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
@@ -70,6 +70,8 @@ VALUES_BY_NAME = Key(is_mapping=True, keeps_null=True)
 SPLITS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
 WEIGHTS_KEY = Key(affects_records=False, is_mapping=True)
 THRESHOLDS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
+LABEL_WORDS_KEY = Key(resume="free", affects_records=False, is_mapping=True, keeps_null=True)
+TEST_SETS_KEY = Key(resume="free", path="data", affects_records=False, is_mapping=True)
 METRICS_KEY = Key(resume="free", path="metric", affects_records=False, is_mapping=True)
 
 
@@ -191,11 +193,14 @@ class TaskSettings(Prompt):
     """A task whose examples are the rows of the user's files or of a built-in data set."""
 
     encoder_input: Annotated[Templates | None, TEMPLATE] = None  # replaces `input` for an encoder
+    template: Annotated[Literal["t5", "instruction"] | None, FREE_AFTER_READING] = None  # None: as suits the model
+    label_words: Annotated[NamesByKey | None, LABEL_WORDS_KEY] = None  # what an untuned model writes for each label
     dataset: Guarded[str | None] = None  # supplies the splits that have no files, and parses those that do
     splits: Annotated[list[str] | dict[str, str] | None, SPLITS_KEY] = None
     train: Annotated[Files | None, DATA_PATH] = None
     validation: Annotated[float | Files | None, SHARE_OR_PATH] = None
     test: Annotated[float | Files | None, SHARE_OR_PATH] = None
+    test_sets: Annotated[dict[str, Files] | None, TEST_SETS_KEY] = None  # Each is scored on its own.
     format: Free[TableFormat] = TableFormat()
     split_seed: Guarded[Natural] = 0
     group_by: Guarded[str | None] = None
@@ -222,7 +227,7 @@ class TaskSettings(Prompt):
         """Infer `predicts: tags` from CoNLL files or entity metrics, `explains`, and the default metrics."""
         if not isinstance(values, dict):
             return values
-        has_conll_file = _CONLL_FILE.search(str([values.get(split) for split in SPLITS]))
+        has_conll_file = _CONLL_FILE.search(str([values.get(split) for split in (*SPLITS, "test_sets")]))
         has_entity_metric = any(name in str(values.get("metrics")) for name in ENTITY_METRICS)
         if not values.get("predicts") and (has_conll_file or has_entity_metric):
             values = values | {"predicts": "tags"}
@@ -238,6 +243,23 @@ class TaskSettings(Prompt):
         if share is not None and not 0 < share < 1:
             raise ValueError(f"a share of the training rows must be between 0 and 1, such as 0.1; this is {value}.")
         return value if share is None else share
+
+    @field_validator("test_sets", mode="before")
+    @classmethod
+    def _check_test_sets(cls, test_sets: Any) -> Any:
+        if test_sets is None:
+            return None
+        if not isinstance(test_sets, dict):
+            raise ValueError("give each a name, as in {news: news.csv, tweets: tweets.csv}.")
+        test_sets = {name: files for name, files in test_sets.items() if files is not None}
+        for name, files in test_sets.items():
+            if not TEST_SET_NAME.fullmatch(str(name)):
+                raise invalid_key(name, "a name is up to 60 letters, digits, `_` and `-`, since it names a folder.")
+            if parse_fraction(files) is not None:
+                raise invalid_key(name, "name a file. A share of the training rows goes under `test`.")
+        if len({str(name).casefold() for name in test_sets}) < len(test_sets):
+            raise ValueError("two names differ only in case, and would share a folder on some systems.")
+        return test_sets or None
 
     @field_validator("class_weights", mode="before")
     @classmethod
@@ -286,6 +308,18 @@ class TaskSettings(Prompt):
             raise invalid_key("train_on_references", "the task has no `references`.")
         return self
 
+    @model_validator(mode="after")
+    def _check_label_words(self) -> Self:
+        for label in self.label_words or ():
+            if label not in self.label_names:
+                hint = suggest(label, self.label_names)
+                raise invalid_key("label_words", f"{label!r} is not among the task's `labels`. {hint}")
+        if len(set(self.words_of_labels)) < len(self.label_names):
+            raise invalid_key("label_words", "two labels have the same word.")
+        if self.label_words and (self.candidate or not self.output.single_answer):
+            raise invalid_key("label_words", "this is for a task whose output is one label.")
+        return self
+
     def _check_spans(self) -> Self:
         target = Template(self.target)
         if len(target.fields) > 1 or target.has_words:
@@ -331,7 +365,15 @@ class TaskSettings(Prompt):
     @property
     def available_splits(self) -> list[str]:
         supplied = {*self.dataset_splits, *(["test"] if self.fold else [])}
-        return [split for split in SPLITS if getattr(self, split) is not None or split in supplied]
+        splits = [split for split in SPLITS if getattr(self, split) is not None or split in supplied]
+        return [*splits, *map(split_of_test_set, self.test_sets or ())]
+
+    def files_of(self, split: str) -> tuple[str, Files]:
+        """Return the key that names a split's files, and its value."""
+        for name, files in (self.test_sets or {}).items():
+            if split == split_of_test_set(name):
+                return f"test_sets.{name}", files
+        return split, getattr(self, split)
 
     @property
     def named_metrics(self) -> dict[str, str]:
@@ -353,6 +395,11 @@ class TaskSettings(Prompt):
     def label_names(self) -> list[str]:
         names = self.labels.values() if isinstance(self.labels, dict) else self.labels or ()
         return list(dict.fromkeys(map(clean_cell, names)))
+
+    @property
+    def words_of_labels(self) -> list[str]:
+        """What the model writes for each of `label_names`."""
+        return [(self.label_words or {}).get(label, label) for label in self.label_names]
 
     @property
     def needs_numbers(self) -> bool:

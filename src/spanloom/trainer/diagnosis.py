@@ -21,6 +21,7 @@ from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.scores import ScoreFiles
 from spanloom.tasks.fold_settings import FOLDS, FoldSettings
 from spanloom.tasks.folds import fold_splits
+from spanloom.tasks.split_names import split_role
 from spanloom.trainer.session import Session
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def diagnose(session: Session, best: Checkpoint) -> dict[str, Any]:
     """Return the `baselines`, `classes` and `calibration` of the selected checkpoint."""
     baselines = []
     classes = []
-    decisions = defaultdict(list)  # by split
+    decisions = defaultdict(list)  # by the role of the split
     for name, splits in _scored_splits(session, best).items():
         task = session.plan.tasks[name]
         assert isinstance(task, TaskData)
@@ -39,7 +40,7 @@ def diagnose(session: Session, best: Checkpoint) -> dict[str, Any]:
         for scored in splits:
             classes += class_entries(scored)
             if part := _decisions(session, best, scored):
-                decisions[scored.score.split].append(part)
+                decisions[split_role(scored.score.split)].append(part)
     fitted_split = FOLDS if decisions[FOLDS] else "validation"  # The folds have more rows.
     fitted = decisions[fitted_split]
     _warn_of_unpredicted_classes(classes, session)
@@ -87,7 +88,8 @@ def _decisions(session: Session, best: Checkpoint, scored: ScoredSplit) -> Decis
     if decisions or scored.score.split == FOLDS:  # The folds' models are gone.
         return decisions
     score = scored.score
-    evaluation = next(item for item in session.plan.evaluations(score.split) if item.task == score.task)
+    evaluations = session.plan.evaluations(score.split)
+    evaluation = next(item for item in evaluations if (item.task, item.split) == (score.task, score.split))
     assert isinstance(evaluation, Evaluation)
     limit = min(score.examples, MAX_PROBABILITIES // len(scored.labels))
     evaluation = replace(evaluation, limit=limit, saves_all_probabilities=True)

@@ -28,6 +28,7 @@ from spanloom.storage.manifest import combined_hash
 from spanloom.tasks.fold_settings import FOLDS, FoldSettings
 from spanloom.tasks.folds import FoldSplits, fold_splits
 from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
+from spanloom.tasks.split_names import split_role
 from spanloom.trainer.recipe_changes import deciding_settings
 from spanloom.trainer.session import Session
 
@@ -41,7 +42,7 @@ def fold_files(plan: Plan, folder: RunFolder) -> FoldFiles:
     selection = {"beams": recipe.evaluate.beams} | recipe.evaluate.generation.given()
     if recipe.evaluate.select != "last":
         selection = recipe.evaluate.model_dump(exclude={"test_limit"})
-    data = {key: digest for key, digest in plan.fingerprints.items() if not key.endswith(".test")}
+    data = {key: digest for key, digest in plan.fingerprints.items() if split_role(key.rpartition(".")[2]) != "test"}
     tasks = {}
     for task in _folded(plan):
         train = task.splits["train"]
@@ -103,7 +104,7 @@ def with_fold_scores(session: Session, best: Checkpoint, entries: list[dict[str,
         path.unlink()
     scores = [_pool(plan, task, [r["tasks"][task.name] for r in results], best, files) for task in _folded(plan)]
     entries = entries + score_entries(scores, plan.recipe.mixtures)
-    return sorted(entries, key=lambda entry: ["validation", FOLDS, "test"].index(entry["split"]))
+    return sorted(entries, key=lambda entry: ["validation", FOLDS, "test"].index(split_role(entry["split"])))
 
 
 def _folded(plan: Plan) -> list[TaskData]:

@@ -20,7 +20,8 @@ def warn_of_plateau(score: Score, plan: Plan) -> None:
     if is_late and score.counts[HIDDEN_TOKEN_LOSS] > score.counts[UNIGRAM_ENTROPY] - _MIN_GAIN:
         log.warning(
             "%s is still on the plateau at step %d: the model knows little more than how common each token is. "
-            "Train for longer, or continue from a released model with model.from.",
+            "Train for longer, or continue from a released model with model.from. For a small encoder, start from the "
+            "recipe pretrain-small-encoder.",
             score.task,
             score.step,
         )

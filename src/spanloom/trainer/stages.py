@@ -74,7 +74,7 @@ def test(session: Session, best: Checkpoint) -> list[dict[str, Any]]:
     """Score `best` on the test splits. Return its validation and test scores as results.json lists them."""
     session.validator.score(best, "test")
     test_scores = session.validator.saved_scores(best, "test")
-    _log_scores(session.logs, "test", test_scores)
+    _log_scores(session.logs, test_scores)
     return score_entries(session.validator.saved_scores(best, "validation") + test_scores, session.plan.recipe.mixtures)
 
 
@@ -136,7 +136,7 @@ def _validate(session: Session) -> None:
         is_in_memory = checkpoint.step == session.trainer.step
         if session.validator.is_due(checkpoint) and (is_in_memory or _verify(session, checkpoint)):
             session.upload()  # The checkpoint need not wait for its scores.
-            _log_scores(session.logs, "validation", session.validator.score(checkpoint, "validation"))
+            _log_scores(session.logs, session.validator.score(checkpoint, "validation"))
     ranking = session.validator.rank(session.checkpoints.all())
     session.record.best_step = ranking[0] if ranking else None
     session.save_record("running")
@@ -182,7 +182,7 @@ def _log_step(logs: TrainLog, result: StepResult, tokens_per_second: float) -> N
     logs.add_scalars(position.step, {f"train/{name}": value for name, value in values.items()})
 
 
-def _log_scores(logs: TrainLog, split: str, scores: list[Score]) -> None:
+def _log_scores(logs: TrainLog, scores: list[Score]) -> None:
     for score in scores:
-        values = {f"{split}/{score.task}/{name}": metric["value"] for name, metric in score.metrics.items()}
+        values = {f"{score.split}/{score.task}/{name}": metric["value"] for name, metric in score.metrics.items()}
         logs.add_scalars(score.step, values)

@@ -56,7 +56,7 @@ class Validator:
         runner = self._trainer.runner_for(checkpoint)
         scores = []
         for evaluation in missing:
-            with self._progress.bar(f"{split} {evaluation.task}", len(evaluation.rows)) as bar:
+            with self._progress.bar(f"{evaluation.split} {evaluation.task}", len(evaluation.rows)) as bar:
                 on_progress = partial(self._advance, bar)
                 scores.append(evaluation.run(runner, checkpoint.step, checkpoint.fingerprint, self._files, on_progress))
             log_score(scores[-1])

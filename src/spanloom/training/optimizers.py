@@ -1,5 +1,6 @@
-"""Adafactor and Adam. Their state is keyed by parameter name, and a step never reads a value back to the host."""
+"""Adafactor, Adam and Muon. State is keyed by parameter name, and a step never reads a value back to the host."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -21,6 +22,10 @@ _DECAY_EXPONENT = -0.8
 _EPSILON = 1e-30
 _MIN_PARAMETER_SCALE = 1e-3
 _MIN_DIM_TO_FACTOR = 128
+# The constants of Muon (Jordan et al., 2024). The RMS of an update is about AdamW's, as in Liu et al. (2025).
+_NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.775, 2.0315
+_NEWTON_SCHULZ_STEPS = 5
+_MUON_UPDATE_RMS = 0.2
 
 
 class Sharding(NamedTuple):
@@ -47,12 +52,12 @@ class Optimizer(ABC):
         self.parameters = dict(parameters)
         self.settings = settings
         self._group = group
-        self.state = {name: self._new_state(tensor.detach()) for name, tensor in parameters.items()}
+        self.state = {name: self._new_state(name, tensor.detach()) for name, tensor in parameters.items()}
         self.steps = local_shard(next(iter(parameters.values()))).new_zeros((), dtype=torch.int64)  # of this optimizer
         self.update: Callable[..., None] = self.eager_update  # The training loop may swap in a compiled version.
 
     @abstractmethod
-    def _new_state(self, parameter: Tensor) -> State: ...
+    def _new_state(self, name: str, parameter: Tensor) -> State: ...
 
     @abstractmethod
     def eager_update(
@@ -83,7 +88,7 @@ class Optimizer(ABC):
 class Adafactor(Optimizer):
     """Adafactor as T5 uses it: no momentum, no weight decay, and each tensor's update clipped to an RMS of 1."""
 
-    def _new_state(self, parameter: Tensor) -> State:
+    def _new_state(self, name: str, parameter: Tensor) -> State:
         """Return the second moment: by row and by column for a large matrix, and otherwise by element."""
         if parameter.ndim == 2 and min(parameter.shape) >= _MIN_DIM_TO_FACTOR:
             return {"rows": zeros_for_rows(parameter), "columns": local_shard(parameter).new_zeros(parameter.shape[1])}
@@ -133,7 +138,7 @@ class _TorchGradientSquares:
 class Adam(Optimizer):
     """Adam, AdamW, or BERT's Adam, which is AdamW without bias correction. Norms and biases are never decayed."""
 
-    def _new_state(self, parameter: Tensor) -> State:
+    def _new_state(self, name: str, parameter: Tensor) -> State:
         """Return the first and the second moment."""
         return {"mean": torch.zeros_like(parameter), "squares": torch.zeros_like(parameter)}
 
@@ -165,10 +170,50 @@ class Adam(Optimizer):
         parameter.addcmul_(torch.div(mean, squares.sqrt().add_(eps * bias_correction)), step_size, value=-1)
 
 
+class Muon(Adam):
+    """Muon for the matrices of the layers, and AdamW for embeddings, heads, norms and biases."""
+
+    def _new_state(self, name: str, parameter: Tensor) -> State:
+        is_in_layer = re.search(r"\.\d+\.", name) is not None
+        if is_in_layer and parameter.ndim == 2 and "bias" not in name:  # Relative positions are a table of biases.
+            return {"momentum": torch.zeros_like(parameter)}
+        return super()._new_state(name, parameter)
+
+    def eager_update(
+        self, parameter: Tensor, grad: Tensor, state: State, lr: Tensor, step: Tensor, sharding: Sharding
+    ) -> None:
+        if "momentum" not in state:
+            return super().eager_update(parameter, grad, state, lr, step, sharding)
+        beta1 = self.settings.beta1
+        assert beta1 is not None
+        lr = self._scale_lr(lr, parameter, sharding)
+        momentum = state["momentum"].lerp_(grad, 1 - beta1)
+        update = _orthogonalize(grad.lerp(momentum, beta1), sharding)  # Nesterov's momentum
+        scale = _MUON_UPDATE_RMS * max(sharding.rows, parameter.shape[1]) ** 0.5
+        parameter.mul_(1 - lr * (self.settings.weight_decay or 0.0)).sub_(update * (lr * scale))
+
+
+def _orthogonalize(shard: Tensor, sharding: Sharding) -> Tensor:
+    """Move all singular values of a matrix to about 1, by the Newton-Schulz iteration.
+
+    The Gram matrix of the columns is a sum over rows, so sharded rows need not be gathered.
+    """
+    is_transposed = sharding.group is None and shard.shape[0] < shard.shape[1]  # The smaller Gram matrix is cheaper.
+    matrix = shard.T if is_transposed else shard
+    matrix = matrix / sharding.all_reduce((matrix * matrix).sum()).sqrt().clamp(min=1e-7)
+    linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = sharding.all_reduce(matrix.T @ matrix)
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrix = torch.addmm(matrix, matrix, polynomial, beta=linear)
+    return matrix.T if is_transposed else matrix
+
+
 def new_optimizer(
     parameters: Mapping[str, Tensor], settings: OptimizerSettings, group: Group = SINGLE_PROCESS
 ) -> Optimizer:
-    return (Adafactor if settings.name == "adafactor" else Adam)(parameters, settings, group)
+    classes: dict[str, type[Optimizer]] = {"adafactor": Adafactor, "muon": Muon}
+    return classes.get(settings.name, Adam)(parameters, settings, group)
 
 
 def _should_use_fused_adam(parameter: Tensor, lr: Tensor) -> bool:

@@ -26,6 +26,7 @@ _ADAM_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0
 _OPTIMIZER_DEFAULTS = {
     "adam": _ADAM_DEFAULTS,
     "adamw": _ADAM_DEFAULTS | {"weight_decay": 0.01},
+    "muon": _ADAM_DEFAULTS | {"weight_decay": 0.01},
     "bert_adam": _ADAM_DEFAULTS | {"eps": 1e-6, "weight_decay": 0.01},
 }
 
@@ -37,7 +38,7 @@ def is_default_constant(optimizer: dict[str, Any], key: str) -> bool:
 
 
 class OptimizerSettings(Settings):
-    name: Guarded[Literal["adafactor", "adam", "adamw", "adamw_scaled", "bert_adam"]] = "adafactor"
+    name: Guarded[Literal["adafactor", "adam", "adamw", "adamw_scaled", "bert_adam", "muon"]] = "adafactor"
     scale_parameter: Guarded[bool] = False  # whether the learning rate is relative to each tensor's RMS
     beta1: Guarded[Probability | None] = None
     beta2: Guarded[Probability | None] = None

@@ -168,12 +168,16 @@ _PRETRAINING = _FINE_TUNING._replace(
     max_warmup=10_000,
     task_keys={"input_length": 1024, "masked_lm_prob": 0.3},
 )
+# A model of this size leaves the masked-LM plateau far sooner if its local layers see only the nearest tokens, its
+# weights start larger, and it trains with Muon. docs/pretraining.md has the trials.
+_TINY = _preset(4, 128, 192).changed(num_attention_heads=4, local_attention=4, initializer_range=0.08)
+_TINY_PRETRAINING = _PRETRAINING._replace(optimizer="muon", adam_rate=3e-3)
 
 MODERNBERT = Architecture(
     name="ModernBERT",
     config=ModernBertConfig,
     presets={  # In each, the first and the last layer are global.
-        "modernbert-tiny": _preset(4, 128, 192),
+        "modernbert-tiny": _TINY,
         "modernbert-mini": _preset(7, 256, 384),
         "modernbert-small": _preset(10, 384, 576),
         "modernbert-medium": _preset(19, 512, 768),
@@ -184,4 +188,5 @@ MODERNBERT = Architecture(
     tokenizers=(WORDPIECE, GEMMA, BOS_EOS),  # Its own byte-level tokenizer has WordPiece's special tokens.
     outputs=ENCODER_OUTPUTS | {MASKED_LM},
     defaults=TrainingDefaults("answerdotai/ModernBERT-base", _FINE_TUNING, _PRETRAINING),
+    pretraining_by_preset={"modernbert-tiny": _TINY_PRETRAINING},
 )

@@ -2,6 +2,8 @@
 # Build the corpus as in the `camelbert` recipe, then pass tasks.short.corpus=corpus. The study's labelled data needs
 # licences, so pass your files, as in tasks.sentiment.train=train.csv and tasks.sentiment.test=test.csv:
 # sentiment, dialect and poetry take the columns `text` and `label`; pos takes CoNLL-U, and ner one word and tag per line.
+# A task can have several test sets, as in tasks.sentiment.test_sets.astd=astd.csv. To score dialects by user, pass
+# tasks.dialect.group_by=user and tasks.dialect.metrics=vote_f1_macro.
 # Skip a fine-tune with sweep.variants.poetry=null.
 seed: 12345
 sweep:
