@@ -211,5 +211,5 @@ def test_bf16_is_close_to_fp32_and_not_the_same(classifier, tiny_model):
         expected = exact.probabilities("old fox", labels=labels)
         assert expected != rounded.probabilities("old fox", labels=labels) == pytest.approx(expected, abs=0.05)
     assert len(rounded.predict(TEXTS, max_tokens=3, beams=2)) == 10
-    with pytest.raises(InputError, match="--precision can be fp32 or bf16"):
+    with pytest.raises(InputError, match="--precision can be one of fp32, bf16, int8"):
         spanloom.load(classifier, precision="fp16")

@@ -12,6 +12,7 @@ from spanloom.batching.ragged import Ragged
 from spanloom.evaluation.search import greedy
 from spanloom.kernels import library, pointwise
 from spanloom.kernels.attention import SequenceOffsets, attention
+from spanloom.kernels.int8 import Int8Matrix
 from spanloom.kernels.matmul import PackedMatrices, matmul
 from spanloom.kernels.signatures import SIGNATURES
 from spanloom.models.t5.native_decoder import NativeDecoder
@@ -39,6 +40,7 @@ def calls(monkeypatch):
         loss_and_gradients(model, Ragged(300)(examples))
         with torch.no_grad():
             greedy(NativeDecoder(model), [example.input for example in examples], 2, torch.tensor([1]))
+        Int8Matrix(torch.ones(5, 3))(torch.ones(2, 3), bias=torch.ones(5))
         squares = pointwise.GradientSquares(torch.ones(70, 5))
         squares.sums()
         squares.apply_update(torch.ones(70, 5), torch.ones(70), torch.ones(5))

@@ -16,6 +16,7 @@ from spanloom.api.scorer import Request, Scorer, TaskSplits
 from spanloom.distributed.job import on_rank_0_only
 from spanloom.errors import InputError, suggest
 from spanloom.evaluation.generation_options import GenerationOptions
+from spanloom.inference.precisions import find_loader
 from spanloom.models.architectures import architecture_of
 from spanloom.models.config import ModelConfig
 from spanloom.models.released import has_seen_no_task, hub_name, is_instruction_tuned
@@ -68,6 +69,7 @@ def evaluate(
     length_penalty: float | None = None,
     n_best: int | None = None,
     likelihood: bool = False,
+    precision: str | None = None,
     checkpoint: str | int | None = None,
     follow: bool = False,
     recipe: RecipeSource | None = None,
@@ -95,6 +97,7 @@ def evaluate(
         length_penalty: Beam search divides an output's log-probability by its length to this power.
         n_best: Save this many outputs for each row. The first is scored.
         likelihood: Pick the most likely of a task's labels instead of generating text.
+        precision: The arithmetic: "fp32", "bf16" or "int8". By default fp32, or bf16 on an accelerator that has it.
         checkpoint: Which of a run's checkpoints to score: "best" (the default), "last", "all" or a step.
         follow: Score every checkpoint of a run, and wait for new ones until it ends.
         recipe: The recipe that declares the tasks. By default, that of the model's run.
@@ -107,6 +110,7 @@ def evaluate(
         raise InputError(f"--limit must be 1 or more, and at most {MAX_COUNT:,}.")
     if follow and checkpoint not in (None, "all"):
         raise InputError("--follow scores every checkpoint, so --checkpoint can only be `all`.")
+    find_loader(precision)  # Refuse an unknown one before any data is read.
     options = GenerationOptions(
         beams=beams,
         temperature=temperature,
@@ -122,7 +126,7 @@ def evaluate(
     if not isinstance(overrides, Mapping):
         overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     names = [tasks] if isinstance(tasks, str) else list(tasks)
-    request = Request(model, names, {split: limit}, out, options, likelihood, checkpoint, follow)
+    request = Request(model, names, {split: limit}, out, options, likelihood, checkpoint, follow, precision)
     with on_rank_0_only(f"{model} {out}"):
         return run_request(request, recipe, overrides, progress)
 
@@ -282,6 +286,7 @@ def _choose_folder(request: Request, model: ModelSource | RunFolder, tasks: list
     # The scores of a run's checkpoints are cached, so that the same command can skip those that it has computed.
     key = [str(Path(request.model).resolve()), request.limits, tasks, request.generation.width, request.likelihood]
     key += sorted(replace(request.generation, beams=None).given().items())
+    key += [request.precision] if request.precision else []
     return cache_path("scores", key)
 
 
@@ -295,7 +300,7 @@ def _recipe_to_repeat(request: Request, recipe: Recipe, model: ModelSource | Run
     sections = {key: written[key] for key in ("seed", "tasks", "mixtures", "hardware") if key in written}
     limits = request.limits
     settings: dict[str, Any] = {"task": request.tasks, "split": list(limits), "test_limit": limits.get("test")}
-    settings |= request.generation.given()
+    settings |= request.generation.given() | {"precision": request.precision}
     settings["limit"] = limits.get("validation") or limits.get("train")
     settings = {key: value for key, value in settings.items() if value is not None}
     return {"model": str(path.absolute() if path.exists() else name)} | sections | {"evaluate": settings}

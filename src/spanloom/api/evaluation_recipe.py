@@ -73,4 +73,4 @@ def _request_for(recipe: Recipe) -> Request:
     if not (splits := settings.split or available[:1]):
         raise SettingError("train", "there is no `train` section, and no validation or test split to score either.")
     limits: dict[str, int | None] = {name: settings.test_limit if name == "test" else settings.limit for name in splits}
-    return Request(model.source, names, limits)
+    return Request(model.source, names, limits, precision=settings.precision)

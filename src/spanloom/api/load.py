@@ -23,7 +23,7 @@ def load(
         checkpoint: Which of a run's checkpoints to take: "best" (the default), "last" or a step.
         task: The task whose input template and labels to use, for a model that was trained on several.
         long_inputs: How an encoder reads long texts: "cut", "windows" or "head_and_tail". By default, as trained.
-        precision: The arithmetic: "fp32" or "bf16". By default fp32, or bf16 on an accelerator that has it.
+        precision: The arithmetic: "fp32", "bf16" or "int8". By default fp32, or bf16 on an accelerator that has it.
         progress: Draws progress bars. By default there are none, except in a notebook.
     """
     return Predictor(find_model(model, checkpoint), task, choose_progress(progress), long_inputs, precision)

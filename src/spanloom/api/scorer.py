@@ -19,6 +19,7 @@ from spanloom.evaluation.encoder_runner import Runner, label_classes
 from spanloom.evaluation.generation_options import DEFAULT_GENERATION, GenerationOptions
 from spanloom.evaluation.held_out import CorpusEvaluation
 from spanloom.evaluation.scoring import Evaluation, log_score, warn_of_invalid_labels
+from spanloom.inference.precisions import find_loader
 from spanloom.metrics.tagging import is_entity_tag
 from spanloom.models.architectures import architecture_of
 from spanloom.models.weights import parameter_count
@@ -60,6 +61,7 @@ class Request(NamedTuple):
     likelihood: bool = False
     checkpoint: str | int | None = None
     follow: bool = False
+    precision: str | None = None
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Scorer:
     _evaluations: list[Evaluation | CorpusEvaluation] = field(default_factory=list)
     _trained_labels: dict[str, list[str]] = field(default_factory=dict)  # by task
     _parameter_count: int = 0
+    _has_computed: bool = False  # as opposed to reusing every score
     _workers: WorkerGroup | None = None  # started only when a score has to be computed
 
     def score_model(self, source: ModelSource, verify_files: bool = False) -> None:
@@ -92,7 +95,7 @@ class Scorer:
         runner = None
         scores = []
         for evaluation in self._evaluations:
-            evaluation = _with_stored_threshold(evaluation, source)
+            evaluation = replace(_with_stored_threshold(evaluation, source), precision=self.request.precision)
             if score := self._reuse_score(evaluation, source):
                 log.info("%s, %s: these weights have been scored already.", evaluation.task, evaluation.split)
             else:
@@ -123,7 +126,7 @@ class Scorer:
         scores = [score for _, step_scores in sorted(self._scores_by_step.items()) for score in step_scores]
         entries = score_entries(scores, self.recipe.mixtures)
         earlier = RunFolder(self.folder).read_results()
-        if earlier and not self._workers and earlier["scores"] == entries:
+        if earlier and not self._has_computed and earlier["scores"] == entries:
             usage = ResourceUsage(earlier["wall_seconds"], earlier["machine_seconds"])
             devices = earlier["devices"]
         else:
@@ -156,6 +159,11 @@ class Scorer:
 
     def _load(self, source: ModelSource) -> Runner:
         check_vocabulary(source.config, source.tokenizer, str(source.folder))
+        self._has_computed = True
+        if self.request.precision:
+            if self.recipe.hardware.devices > 1:
+                log.warning("With --precision, one process computes all scores.")
+            return find_loader(self.request.precision)(source, self.recipe.hardware)
         self._workers = self._workers or self.resources.enter_context(open_worker_group(self.recipe.hardware))
         hardware = self._workers.hardware
         is_large = 4 * self._parameter_count > _MAX_WEIGHTS_SHARE * hardware.total_memory  # 4 bytes for each weight

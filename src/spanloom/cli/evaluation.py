@@ -6,7 +6,7 @@ from typer import Argument, Context, Option
 
 import spanloom
 from spanloom.cli import generation_flags as flags
-from spanloom.cli.options import AsJson, Model, api_keywords
+from spanloom.cli.options import AsJson, Model, Precision, api_keywords
 from spanloom.cli.output import print_results
 from spanloom.cli.terminal import terminal
 
@@ -28,6 +28,7 @@ def evaluate(
     length_penalty: flags.LengthPenalty = None,
     n_best: flags.NBest = None,
     likelihood: Annotated[bool, Option("--likelihood", help="Pick the most likely label; don't generate.")] = False,
+    precision: Precision = None,
     checkpoint: Annotated[str | None, Option(metavar="best|last|all|STEP", help="A run's checkpoint, or all.")] = None,
     follow: Annotated[bool, Option("--follow", help="Score each new checkpoint until the run ends.")] = False,
     recipe: Annotated[str | None, Option(metavar="FILE", help="A recipe that declares the tasks.")] = None,

@@ -4,6 +4,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+Precision = Annotated[
+    str | None, Option(metavar="fp32|bf16|int8", help="The arithmetic. Default: fp32, or bf16 on a GPU that has it.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Checkpoint = Annotated[str | None, Option(metavar="best|last|STEP", help="A run's checkpoint. Default: best.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the job file without submitting it.")]

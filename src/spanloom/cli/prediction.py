@@ -13,7 +13,7 @@ from typer import Argument, Context, Option
 
 import spanloom
 from spanloom.cli import generation_flags as flags
-from spanloom.cli.options import AsJson, Checkpoint, Encoding, Model, api_keywords
+from spanloom.cli.options import AsJson, Checkpoint, Encoding, Model, Precision, api_keywords
 from spanloom.cli.output import escape_controls, print_json_or_text
 from spanloom.cli.terminal import terminal
 from spanloom.errors import InputError
@@ -53,9 +53,7 @@ def predict(
     long_inputs: Annotated[
         str | None, Option(metavar="cut|windows|head_and_tail", help="What an encoder reads of a long text.")
     ] = None,
-    precision: Annotated[
-        str | None, Option(metavar="fp32|bf16", help="The arithmetic. Default: fp32, or bf16 on a GPU that has it.")
-    ] = None,
+    precision: Precision = None,
     checkpoint: Checkpoint = None,
     encoding: Encoding = None,
     as_json: AsJson = False,

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Context, Option
 
 import spanloom
-from spanloom.cli.options import Checkpoint, Model, api_keywords
+from spanloom.cli.options import Checkpoint, Model, Precision, api_keywords
 from spanloom.serving.limits import MAX_BODY_BYTES, MAX_INPUTS, MAX_OUTPUT_TOKENS, MAX_QUEUE
 
 
@@ -14,7 +14,7 @@ def serve(
     model: Model,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", help="The port; 0 takes a free one.")] = 8080,
-    precision: Annotated[str | None, Option(metavar="fp32|bf16", help="The arithmetic of inference.")] = None,
+    precision: Precision = None,
     api_key_env: Annotated[
         str | None, Option(metavar="NAME", help="Require the bearer key that is in this environment variable.")
     ] = None,

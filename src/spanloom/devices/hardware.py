@@ -32,7 +32,7 @@ class Hardware:
     compile: bool
     group: Group = SINGLE_PROCESS
     is_static: bool = False  # whether shapes must be static, in evaluation too, because each new one is compiled
-    cpu_decodes_in_fp32: bool = True  # whatever the precision, so that scores are the same on all CPUs
+    cpu_inference_precision: str = "fp32"  # not that of training, so that scores are the same on all CPUs
 
     @classmethod
     def choose(cls, settings: HardwareSettings, group: Group = SINGLE_PROCESS) -> "Hardware":
@@ -54,8 +54,12 @@ class Hardware:
             _tune_cpu_memory()
         return cls(device, precision, should_compile, group, is_static=kind == "tpu")
 
+    @property
+    def inference_precision(self) -> str:
+        return self.cpu_inference_precision if self.device.type == "cpu" else self.precision
+
     def autocast(self, decoding: bool = False) -> AbstractContextManager[Any]:
-        if self.precision != "bf16" or (decoding and self.device.type == "cpu" and self.cpu_decodes_in_fp32):
+        if (self.inference_precision if decoding else self.precision) != "bf16":
             return torch.autocast("cpu", enabled=False)  # This also overrides a caller's autocast.
         # Training does not cache casts: it uses each weight once, and a CUDA graph must not hold on to a cast weight.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=decoding)

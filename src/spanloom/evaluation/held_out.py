@@ -44,8 +44,7 @@ class CorpusEvaluation(BaseEvaluation):
         count = min(len(self.data), self.limit or _DEFAULT_LIMIT)
         return sorted(shuffled_rows(np.arange(count), len(self.data), 0).tolist())
 
-    @cached_property
-    def settings(self) -> dict[str, Any]:
+    def _task_settings(self) -> dict[str, Any]:
         return self.task_settings.model_dump(exclude={"corpus", "fraction", "split_seed"}) | {
             "data": self.fingerprint,
             "limit": len(self.rows) if len(self.rows) < len(self.data) else None,

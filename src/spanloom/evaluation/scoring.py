@@ -5,7 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -66,11 +66,16 @@ class BaseEvaluation(ABC):
 
     task: str
     split: str
+    precision: str | None = field(default=None, kw_only=True)  # if one was asked for
 
     @cached_property
-    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What a score depends on besides the weights. It is stored, and only scores with equal settings compare."""
+        return self._task_settings() | ({"precision": self.precision} if self.precision else {})
+
+    @abstractmethod
+    def _task_settings(self) -> dict[str, Any]:
+        """Return the part of `settings` that describes the task and its data."""
 
     @abstractmethod
     def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
@@ -87,7 +92,7 @@ class BaseEvaluation(ABC):
         score = Score(
             self.task, self.split, step, weights_hash, self.settings, examples, seconds, counts, metrics, note
         )
-        score = replace(score, label_thresholds=thresholds)
+        score = replace(score, label_thresholds=thresholds, precision=runner.hardware.inference_precision)
         files.write_score(score)
         files.write_summary(self.task, self.split, self.settings)
         return score
@@ -115,8 +120,7 @@ class Evaluation(BaseEvaluation):
         names = task.named_metrics if self.data.split.labelled else {}
         return {name: find_metric(metric, task.label_names, task.predicts) for name, metric in names.items()}
 
-    @cached_property
-    def settings(self) -> dict[str, Any]:
+    def _task_settings(self) -> dict[str, Any]:
         task = self.task_settings
         # A user's metric is stored as "own", so that it is identified by its source code and not by its file's path.
         kinds = {name: "own" if is_custom_metric(metric) else metric for name, metric in task.named_metrics.items()}

@@ -22,6 +22,7 @@ class EvaluateSettings(Settings):
     test_limit: Free[Count | None] = None
     select: Free[str | None] = None  # TASK/METRIC, MIXTURE/average, mean or last
     patience: Free[Count | None] = None  # Training ends after this many validations in a row without a better score.
+    precision: Free[Literal["fp32", "bf16", "int8"] | None] = None  # only without a `train` section
     beams: Annotated[Count, Field(le=MAX_BEAMS), Key(resume="free", eval_override=True)] = 1
     temperature: _Option[float] = None
     top_p: _Option[float] = None

@@ -7,28 +7,38 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner
+from spanloom.models.int8 import quantize
 from spanloom.sources.model_source import ModelSource
 
-Loader = Callable[[ModelSource], Runner]
+Loader = Callable[[ModelSource, HardwareSettings], Runner]
 
 
-def _load_default(source: ModelSource) -> Runner:
+def _load_default(source: ModelSource, settings: HardwareSettings) -> Runner:
     """Compute as scoring does: in fp32, except on an accelerator that has bf16."""
-    return source.runner(Hardware.choose(HardwareSettings()))
+    return source.runner(Hardware.choose(settings))
 
 
-def _load_fp32(source: ModelSource) -> Runner:
-    return source.runner(Hardware.choose(HardwareSettings(precision="fp32")))
+def _load_fp32(source: ModelSource, settings: HardwareSettings) -> Runner:
+    return source.runner(Hardware.choose(settings.model_copy(update={"precision": "fp32"})))
 
 
-def _load_bf16(source: ModelSource) -> Runner:
-    return source.runner(replace(Hardware.choose(HardwareSettings(precision="bf16")), cpu_decodes_in_fp32=False))
+def _load_bf16(source: ModelSource, settings: HardwareSettings) -> Runner:
+    hardware = Hardware.choose(settings.model_copy(update={"precision": "bf16"}))
+    return source.runner(replace(hardware, cpu_inference_precision="bf16"))
 
 
-PRECISIONS: dict[str, Loader] = {"fp32": _load_fp32, "bf16": _load_bf16}
+def _load_int8(source: ModelSource, settings: HardwareSettings) -> Runner:
+    """int8 runs on the CPU, even where there is an accelerator."""
+    hardware = Hardware.choose(settings.model_copy(update={"device": "cpu", "precision": "fp32"}))
+    runner = source.runner(replace(hardware, cpu_inference_precision="int8"))
+    quantize(runner.model)
+    return runner
+
+
+PRECISIONS: dict[str, Loader] = {"fp32": _load_fp32, "bf16": _load_bf16, "int8": _load_int8}
 
 
 def find_loader(precision: str | None) -> Loader:
     if precision is not None and precision not in PRECISIONS:
-        raise InputError(f"--precision can be {' or '.join(PRECISIONS)}, and is {precision!r}.")
+        raise InputError(f"--precision can be one of {', '.join(PRECISIONS)}, and is {precision!r}.")
     return PRECISIONS[precision] if precision else _load_default

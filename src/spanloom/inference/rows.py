@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError
 from spanloom.evaluation.batch_runner import OnProgress
 from spanloom.evaluation.encoder_runner import EncoderRunner, Runner
@@ -87,7 +88,7 @@ class RowPredictor:
 
     @cached_property
     def runner(self) -> Runner:
-        return self._load(self.source)
+        return self._load(self.source, HardwareSettings())
 
     def request(
         self,

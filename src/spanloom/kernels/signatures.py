@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _MAX_PANEL = 64  # the largest value of PANEL in tiles.h
+_INT8_GROUP = 16  # must equal GROUP in int8.c
 _PARTIAL_ROWS = 64  # must equal PARTIAL_ROWS in pointwise.c
 SIGNATURES: dict[str, Callable[..., None]] = {}
 _FP32_OR_BF16 = torch.float32, torch.bfloat16
@@ -52,6 +53,11 @@ def panels_shape(count: int, depth: int, columns: int) -> tuple[int, int, int]:
     return count, depth, -(-columns // _MAX_PANEL) * _MAX_PANEL
 
 
+def int8_weights_shape(columns: int, depth: int) -> tuple[int, int, int, int]:
+    """Return the shape of a packed int8 matrix: groups of columns, pairs of rows, a group's columns, a pair."""
+    return -(-columns // _MAX_PANEL) * _MAX_PANEL // _INT8_GROUP, -(-depth // 2), _INT8_GROUP, 2
+
+
 # fmt: off
 @_kernel
 def matmul(
@@ -80,6 +86,18 @@ def packed_matmul(
     _contiguous((rows, count * depth), a=a)
     _contiguous(panels_shape(count, depth, columns), panels=panels)
     _contiguous((rows, count * columns), c=c)
+
+
+@_kernel
+def int8_matmul(
+    rows: int, columns: int, depth: int, a: Tensor, weights: Tensor, scales: Tensor, bias: Tensor | None, c: Tensor,
+    accumulate: int,
+) -> None:
+    _require(columns > 0 and depth > 0, "the weights must not be empty")
+    _contiguous((rows, depth), a=a)
+    _contiguous(int8_weights_shape(columns, depth), torch.int8, weights=weights)
+    _contiguous((columns,), scales=scales, bias=bias)
+    _contiguous((rows, columns), c=c)
 
 
 @_kernel

@@ -188,6 +188,8 @@ def _check_references(recipe: Recipe) -> None:
         expand_mixture(name, recipe.mixtures)
     if recipe.trains and recipe.evaluate.split:
         raise SettingError("evaluate.split", "this is for a recipe with no `train`. A run validates, and tests once.")
+    if recipe.trains and recipe.evaluate.precision:
+        raise SettingError("evaluate.precision", "this is for a recipe with no `train`. Use `eval --precision`.")
 
 
 def _explain_first_error(errors: list[ErrorDetails], values: dict[str, Any]) -> tuple[Keys, str]:

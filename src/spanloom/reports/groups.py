@@ -75,7 +75,7 @@ class SeedGroup:
             "seconds": fmean(entry["seconds"] for entry in entries),
             "outputs_not_labels": fmean(entry.get("outputs_not_labels", 0) for entry in entries),
             "note": next((entry["note"] for entry in entries if "note" in entry), None),
-            "template": first["settings"].get("template"),
+            **{name: first["settings"].get(name) for name in ("template", "precision")},
         }
 
     def paired_difference(self, key: ScoreKey, baseline: "SeedGroup", baseline_key: ScoreKey) -> Difference | None:

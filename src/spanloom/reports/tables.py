@@ -54,6 +54,8 @@ def score_notes(scores: list[dict[str, Any]]) -> list[str]:
     notes = [f"* {score['task']}, {score['split']}: {score['note']}." for score in scores if score.get("note")]
     if instructed := dict.fromkeys(score["task"] for score in scores if "template" in score.get("settings", ())):
         notes.append(f"Scored with instruction templates: {', '.join(instructed)}.")
+    if any(score.get("settings", {}).get("precision") == "int8" for score in scores):
+        notes.append("Computed in int8.")
     if undefined := dict.fromkeys(score["metric"] for score in scores if _is_undefined(score)):
         reason = "the score is 0/0, as for a label that is never predicted, or the rows show no spread"
         notes.append(f"{', '.join(undefined)}: there is no interval where {reason}.")
@@ -127,6 +129,8 @@ def _footnotes(comparison: Comparison) -> list[str]:
     for split, sizes in sizes_by_split.items():
         if len(sizes) > 1:
             notes.append(f"{split}: the runs were scored on different examples, from {min(sizes):,} to {max(sizes):,}.")
+    if quantized := dict.fromkeys(score["run"] for score in comparison["scores"] if score.get("precision") == "int8"):
+        notes.append(f"Computed in int8: {', '.join(quantized)}.")
     if instructed := dict.fromkeys(score["run"] for score in comparison["scores"] if score.get("template")):
         notes.append(f"Scored with instruction templates: {', '.join(instructed)}.")
     for run, tasks in off_label_tasks.items():

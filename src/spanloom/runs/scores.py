@@ -40,13 +40,14 @@ class Score:
     note: str  # a reason to doubt the score, or empty
     version: int = METRICS_VERSION  # A score of an earlier version is computed again when it is read.
     label_thresholds: dict[str, float] | None = None  # those that were tuned, for a multi-label task
+    precision: str | None = None  # of the arithmetic. Version 0.1.0 did not record it.
 
     def entries(self) -> list[dict[str, Any]]:
         """Return the score's entries for results.json, one for each metric."""
         ids = {"task": self.task, "split": self.split, "step": self.step}
         size = {"examples": self.examples, "seconds": self.seconds} | self.counts
         settings = {key: self.settings[key] for key in _REPORTED_SETTINGS if key in self.settings}
-        settings["version"] = self.version
+        settings |= {"version": self.version} | ({"precision": self.precision} if self.precision else {})
         optional = {"note": self.note, "label_thresholds": self.label_thresholds}
         extras = {key: value for key, value in optional.items() if value}
         return [

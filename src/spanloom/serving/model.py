@@ -152,9 +152,7 @@ class ServedModel:
 
     @property
     def precision(self) -> str:
-        """The arithmetic that was asked for, or else the one that the device computes in."""
-        hardware = self.predictor.runner.hardware
-        return self.predictor.precision or ("fp32" if hardware.device.type == "cpu" else hardware.precision)
+        return self.predictor.runner.hardware.inference_precision
 
     def warm_up(self) -> None:
         """Load the weights and answer once, so that a model that can't fails now, and the first client waits less."""

@@ -12,7 +12,7 @@ from spanloom.errors import InputError
 from spanloom.exporters.ctranslate2.usage import CLASSIFIER_FILE, usage
 from spanloom.exporters.formats import Export
 from spanloom.exporters.huggingface import write_common_files
-from spanloom.exporters.int8_rows import MATRIX_LEVELS, quantize_rows
+from spanloom.kernels.int8 import EXPORT_LEVELS, quantize_rows
 from spanloom.models.architectures import ARCHITECTURES, architecture_of
 from spanloom.models.builder import builder_for
 from spanloom.models.padded import main_head
@@ -61,6 +61,6 @@ def write(folder: Path, export: Export) -> None:
 def _quantize(layer: LayerSpec, path: str, value: object) -> None:
     """Convert a matrix to int8. CTranslate2's own conversion uses all 127 levels, which overflow without VNNI."""
     if path.endswith("/weight") and hasattr(layer, "weight_scale") and isinstance(value, Variable):
-        integers, scales = quantize_rows(torch.from_numpy(value.numpy()), MATRIX_LEVELS)
+        integers, scales = quantize_rows(torch.from_numpy(value.numpy()), EXPORT_LEVELS)
         layer.weight = NumpyVariable(integers.numpy())
         layer.weight_scale = NumpyVariable((1 / scales).numpy())

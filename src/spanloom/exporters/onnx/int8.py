@@ -8,7 +8,7 @@ has a scale of its own, as in CTranslate2.
 import torch
 from torch import Tensor, nn
 
-from spanloom.exporters.int8_rows import LEVELS, MATRIX_LEVELS, MIN_RANGE, quantize_rows
+from spanloom.kernels.int8 import EXPORT_LEVELS, LEVELS, MIN_RANGE, quantize_rows
 from spanloom.models.builder import builder_for
 from spanloom.models.heads.base import ClassifierHead, Head
 from spanloom.models.layers import Embedding, Linear, TensorModule
@@ -38,7 +38,7 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 class _Int8Linear(TensorModule):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        integers, scales = quantize_rows(weight, MATRIX_LEVELS)
+        integers, scales = quantize_rows(weight, EXPORT_LEVELS)
         self.weight = _frozen(integers.T)
         self.scales = _frozen(scales)
         self.bias = bias

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from spanloom.batching.batch import concatenate
 from spanloom.batching.ragged import ragged_layout
+from spanloom.kernels.int8 import Int8Matrix
 from spanloom.kernels.library import call_kernel, kernels_support
 from spanloom.kernels.matmul import PackedMatrices
+from spanloom.models.int8 import Int8Linear
 from spanloom.models.layers import Linear
 from spanloom.models.model import DecodeState
 from spanloom.models.t5.decoder import TorchDecoder
@@ -49,7 +51,7 @@ class NativeDecoder(TorchDecoder):
     def __init__(self, model: T5) -> None:
         super().__init__(model)
         self.blocks = [_PackedBlock(block) for block in model.decoder.blocks]
-        self.output = PackedMatrices(model.head(TEXT).output_layer()[0].T[None])
+        self.output = _pack_like(model.decoder.blocks[0].feed_forward.wo, model.head(TEXT).output_layer()[0])
 
     @staticmethod
     def supports(model: T5) -> bool:
@@ -148,5 +150,10 @@ def _encode(model: T5, inputs: Sequence[Ids]) -> Tensor:
     return torch.cat(parts)
 
 
-def _pack(*linears: Linear) -> PackedMatrices:
-    return PackedMatrices(torch.cat([linear.merged_weight() for linear in linears]).T[None])
+def _pack(*linears: Linear) -> PackedMatrices | Int8Matrix:
+    return _pack_like(linears[0], torch.cat([linear.merged_weight() for linear in linears]))
+
+
+def _pack_like(linear: Linear, weight: Tensor) -> PackedMatrices | Int8Matrix:
+    """Pack `weight` [outputs, inputs] in the precision of `linear`."""
+    return Int8Matrix(weight) if isinstance(linear, Int8Linear) else PackedMatrices(weight.T[None])
