@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 
 DEBIAN := chromium fonts-dejavu-core iproute2 munge openssl slurm-client slurmctld slurmd
 
-.PHONY: demo test services debian lint docs benchmark
+.PHONY: demo test services debian lint docs benchmark gpu-check
 
 demo: $(INSTALLED)
 	@echo "== Before fine-tuning"
@@ -45,6 +45,12 @@ docs: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing and downloads nothing, so it takes whichever Python has this package, torch for CUDA and the dev extra.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU.')"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --numprocesses 4 -k "gpu or cuda" tests/devices/test_engines.py tests/devices/test_gpu_families.py
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(INSTALLED): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -36,8 +36,8 @@ def small(out: Path) -> None:
     corpus = news_corpus(out)
     print_plateau(spanloom.run("pretrain-small-encoder", {"tasks.text.corpus": corpus}, out=out / "small"))
     task = {"train": TREEBANK, "take": 100, "test": 0.3, "input": "{words}", "target": "{upos}"}
-    train = {"epochs": 10, "batch_size": 8, "learning_rate": {"schedule": "linear", "peak": 1e-3, "warmup": 0.1}}
-    compare_with_fresh_weights(out / "small", corpus, {"tasks": {"pos": task}, "train": train}, out / "pos")
+    recipe = {"tasks": {"pos": task | {"validation": 0.1}}, "train": {"epochs": 10, "batch_size": 8}}
+    compare_with_fresh_weights(out / "small", corpus, recipe, [1e-3, 3e-3], out / "pos")
 
 
 def test_sets_by_source(out: Path) -> dict[str, Path]:

@@ -8,6 +8,7 @@ Run the same command again to resume.
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 
 import spanloom
@@ -23,6 +24,14 @@ EXPERIMENTS = {
     "hypothesis-only": ["train.steps=250"],
     "zero-shot": ["train.steps=100", *ESNLI],
     "mixture": ["train.steps=1000", *ESNLI, f"mixtures.esnli_and_cos_e_to_circa_nli_relaxed_matched13.rates={RATES}"],
+}
+UNTUNED_MODELS = ("google-t5/t5-small", "google-t5/t5-base")
+SIMULATOR = {
+    "model": "sentence-transformers/all-MiniLM-L6-v2",
+    "train.batch_size": 32,
+    "train.steps": 180,
+    "train.learning_rate": {"schedule": "linear", "peak": 2e-4, "warmup": 0.1},
+    "evaluate.every": 180,
 }
 SIZE_OVERRIDES = [
     "model=google-t5/t5-small",
@@ -49,6 +58,24 @@ def run_experiment(name: str, out: Path) -> None:
     )
 
 
+def print_causes(out: Path) -> None:
+    """Score what may account for the distance from the study: the request for an explanation, and the model's size."""
+    models = {name: out / name for name in ("mixture", "zero-shot")}
+    for name, model in (models | {name: name for name in UNTUNED_MODELS}).items():
+        results = spanloom.evaluate(model, "circa", split="test", limit=1000, out=out / "labels" / Path(name).name)
+        print_row(f"{name}, asked for the label alone", format_score(results["scores"][0], digits=1))
+
+
+def simulate(out: Path) -> None:
+    """Measure the mixture's explanations, and the same ones shuffled."""
+    for name, shuffle in (("las", False), ("las-shuffled", True)):
+        if shuffle and not (out / name).exists():  # Both have the same predictions.
+            shutil.copytree(out / "las/predictions", out / name / "predictions")
+        results = spanloom.simulate(out / "mixture", SIMULATOR, out=out / name, limit=1500, shuffle=shuffle)
+        for score in results["scores"]:
+            print_row(name, score["split"], format_score(score, digits=1), score["leaking"], score["not_leaking"])
+
+
 def print_explanations(run: Path) -> None:
     """Print the first five test predictions that come with an explanation."""
     file = next((run / "eval/test").glob("*-0*.jsonl"))
@@ -60,17 +87,22 @@ def print_explanations(run: Path) -> None:
 
 
 def main() -> None:
+    steps = [*EXPERIMENTS, "causes", "simulate"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
+    parser.add_argument("--only", nargs="+", choices=steps, default=steps)
     options = parser.parse_args()
 
     print_row("Recipe", "Step", "Accuracy (95% interval)", "Weighted F1", "With an explanation", "Minutes")
-    for name in options.only:
+    for name in filter(EXPERIMENTS.get, options.only):
         run_experiment(name, options.out / name)
     if "mixture" in options.only:
         print("\nThe mixture's first explanations:")
         print_explanations(options.out / "mixture")
+    if "causes" in options.only:
+        print_causes(options.out)
+    if "simulate" in options.only:
+        simulate(options.out)
 
 
 if __name__ == "__main__":

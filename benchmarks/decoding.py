@@ -12,11 +12,10 @@ import torch
 
 import spanloom
 from benchmarks.training import pad
-from benchmarks.workloads import T5, load_examples
-from spanloom.devices.hardware import Hardware
+from benchmarks.workloads import load_examples
 from spanloom.devices.settings import HardwareSettings
 from spanloom.evaluation.generation import Seq2SeqRunner, banned_ids
-from spanloom.models.huggingface import load_model
+from spanloom.inference.precisions import find_loader
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.examples import Ids
@@ -50,6 +49,8 @@ CTRANSLATE2_SETTINGS = {
 class DecodingWorkload:
     """The inputs and settings that all contenders get."""
 
+    model: str
+    arithmetic: str  # "fp32" or "int8"
     inputs: list[Ids]
     max_tokens: int
     beams: int
@@ -63,25 +64,24 @@ class DecodingWorkload:
         return chain([self.inputs[:2]], repeat(self.inputs))
 
 
-def make_workload(dataset: str, beams: int, folder: Path) -> DecodingWorkload:
+def make_workload(model: str, arithmetic: str, dataset: str, beams: int, folder: Path) -> DecodingWorkload:
     """Draw a seeded sample of the validation split, and convert Spanloom's export of the model for CTranslate2."""
     from ctranslate2.converters import TransformersConverter
 
-    converted = folder / "converted"
+    converted = folder / f"{Path(model).name}-ctranslate2"
     if not converted.exists():
-        TransformersConverter(str(spanloom.export(T5, out=folder / "export"))).convert(str(converted))
+        TransformersConverter(str(spanloom.export(model, out=folder / Path(model).name))).convert(str(converted))
     sample = SAMPLES[dataset]
-    examples = load_examples(sample.task, find_tokenizer(T5), "validation")
+    examples = load_examples(sample.task, find_tokenizer(model), "validation")
     count = sample.rows // 2 if beams > 1 else sample.rows
     rows = np.random.default_rng(0).permutation(len(examples))[:count]
     inputs = [np.array(examples.example(row, 0).input) for row in rows]
-    return DecodingWorkload(inputs, sample.max_tokens, beams, converted)
+    return DecodingWorkload(model, arithmetic, inputs, sample.max_tokens, beams, converted)
 
 
 def decode_spanloom(workload: DecodingWorkload) -> Iterator[Outputs]:
-    hardware = Hardware.choose(HardwareSettings(device="cpu", precision="fp32"))
-    source = find_model(T5)
-    generator = Seq2SeqRunner(load_model(source.folder, source.config, hardware.device), find_tokenizer(T5), hardware)
+    generator = find_loader(workload.arithmetic)(find_model(workload.model), HardwareSettings(device="cpu"))
+    assert isinstance(generator, Seq2SeqRunner)
     for inputs in workload.passes():
         outputs = generator.generate(inputs, workload.max_tokens, workload.beams)
         yield [[token for token in ids if token != END_ID] for ids in outputs]
@@ -92,10 +92,10 @@ def decode_ctranslate2(workload: DecodingWorkload, batch_size: int, workers: int
     from ctranslate2 import Translator
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(T5)
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
     translator = Translator(
         str(workload.ctranslate2_model),
-        compute_type="float32",
+        compute_type="int8" if workload.arithmetic == "int8" else "float32",
         inter_threads=workers,
         intra_threads=max(1, torch.get_num_threads() // workers),
     )
@@ -115,8 +115,9 @@ def decode_transformers(workload: DecodingWorkload) -> Iterator[Outputs]:
     """Call `generate` on batches of up to 32 inputs of similar length."""
     from transformers import T5ForConditionalGeneration
 
-    model = T5ForConditionalGeneration.from_pretrained(T5).eval()
-    banned = banned_ids(find_tokenizer(T5), find_model(T5).config.vocab_size, allow_sentinels=False)
+    model = T5ForConditionalGeneration.from_pretrained(workload.model).eval()
+    source = find_model(workload.model)
+    banned = banned_ids(source.tokenizer, source.config.vocab_size, allow_sentinels=False)
     options = {"max_new_tokens": workload.max_tokens, "num_beams": workload.beams, "suppress_tokens": banned}
     for inputs in workload.passes():
         outputs: dict[int, list[int]] = {}

@@ -16,18 +16,16 @@ from spanloom.reports.tables import to_markdown
 from spanloom.tasks.benchmarks.fetching import data_folder
 
 SEEDS = [1, 2, 3]
-TASKS: dict[str, dict[str, Any]] = {
-    "sentiment": {"like": "glue/sst2", "splits": {"train": "train", "test": "validation"}},
-    "explanations": {
-        "dataset": "esnli",
-        "splits": {"train": "validation", "test": "test"},
-        "take": 1000,
-        "input": "{label}: {hypothesis}",
-        "target": "{explanations.0}",
-        "target_length": 48,
-        "metrics": ["rougeL"],
-        "allow_unknown": True,
-    },
+EXPLANATIONS = {
+    "dataset": "esnli",
+    "splits": {"train": "validation", "test": "test"},
+    "validation": 0.03,
+    "take": 1000,
+    "input": "{label}: {hypothesis}",
+    "target": "{explanations.0}",
+    "target_length": 48,
+    "metrics": ["rougeL"],
+    "allow_unknown": True,
 }
 
 
@@ -39,13 +37,18 @@ def print_plateau(results: dict[str, Any]) -> None:
     print({key: results["scores"][0][key] for key in ("hidden_token_loss", "unigram_entropy")}, flush=True)
 
 
-def compare_with_fresh_weights(run: Path, corpus: Path, recipe: dict[str, Any], out: Path) -> None:
-    """Fine-tune a run's model, and the same architecture from fresh weights. Print the paired difference."""
+def compare_with_fresh_weights(run: Path, corpus: Path, recipe: dict[str, Any], rates: list[float], out: Path) -> None:
+    """Fine-tune a run's model, and the same architecture from fresh weights. Print the paired difference.
+
+    Each side takes whichever of the `rates` is best for it on validation.
+    """
     pretrained, _ = load_recipe(run)
     fresh = pretrained.as_written()["model"] | {"tokenizer": corpus, "dropout_rate": None}
-    sweep = {"seed": SEEDS, "variants": {"pretrained": {"model": run}, "fresh": {"model": fresh}}}
+    variants = {"pretrained": {"model": run}, "fresh": {"model": fresh}}
+    sweep = {"seed": SEEDS, "train.learning_rate.peak": rates, "variants": variants}
+    recipe = recipe | {"train": recipe["train"] | {"learning_rate": {"schedule": "linear", "warmup": 0.1}}}
     spanloom.run(recipe | {"sweep": sweep, "checkpoints": {"every": 100_000}}, out=out)
-    print(to_markdown(spanloom.compare(out, baseline="fresh")), flush=True)
+    print(to_markdown(spanloom.compare(out, baseline="fresh", best_of="train.learning_rate.peak")), flush=True)
 
 
 def main() -> None:
@@ -58,9 +61,9 @@ def main() -> None:
         print(spanloom.train_tokenizer(files, size=4000, out=out / "vocabulary"))
     print(spanloom.build_corpus(files, tokenizer=out / "vocabulary", out=out / "corpus")["counts"])
     print_plateau(spanloom.run("pretrain-tiny", {"tasks.text.corpus": out / "corpus"}, out=out / "pretrained"))
-    for name, task in TASKS.items():
-        recipe = {"tasks": {name: task}, "train": {"steps": 200, "batch_size": 16}, "evaluate": {"test_limit": 500}}
-        compare_with_fresh_weights(out / "pretrained", out / "corpus", recipe, out / name)
+    recipe = {"tasks": {"explanations": EXPLANATIONS}, "train": {"steps": 200, "batch_size": 16}}
+    recipe["evaluate"] = {"test_limit": 1000}
+    compare_with_fresh_weights(out / "pretrained", out / "corpus", recipe, [2e-3, 1e-2], out / "explanations")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ Each runs in a separate process. They take turns, so that a drift in the machine
 
 import multiprocessing
 import os
-import statistics
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -16,6 +14,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.limits import matmul_rates, time_call
 from benchmarks.processes import memory_kib
 from benchmarks.tables import format_median
 from spanloom.devices.hardware import Hardware
@@ -57,7 +56,7 @@ def choose_hardware(precision: str) -> Hardware:
 
 
 def race(workload: Workload, contenders: Mapping[str, Contender], rounds: int) -> tuple[dict[str, Result], float]:
-    """Time `rounds` passes of each contender. Return their results, and the machine's matmul FLOP/s meanwhile."""
+    """Time `rounds` passes of each contender. Return their results, and the best matmul FLOP/s meanwhile."""
     context = multiprocessing.get_context("spawn")
     pipes = {}
     processes = []
@@ -74,10 +73,10 @@ def race(workload: Workload, contenders: Mapping[str, Contender], rounds: int) -
     steps_per_turn = workload.steps if workload.device == "cuda" else 1  # A GPU's step is too short to time alone.
     pass_seconds = {name: [0.0] * rounds for name in pipes}
     results = {}
-    matmul_rates = []
+    best_rate = 0.0
     for index in range(rounds):
+        best_rate = max(best_rate, *matmul_rates(workload.device, workload.precision).values())
         for _ in range(workload.steps // steps_per_turn):
-            matmul_rates.append(_matmul_flops_per_second(workload.device, workload.precision))
             for name, pipe in pipes.items():
                 pipe.send(steps_per_turn)
                 seconds, peak_bytes, last_output = pipe.recv()
@@ -86,7 +85,7 @@ def race(workload: Workload, contenders: Mapping[str, Contender], rounds: int) -
     for pipe, process in zip(pipes.values(), processes, strict=True):
         pipe.send(0)
         process.join()
-    return results, statistics.median(matmul_rates)
+    return results, best_rate
 
 
 def _warmup_steps(workload: Workload, is_compiled: bool) -> int:
@@ -104,25 +103,8 @@ def _serve_steps(contender: Contender, workload: Workload, pipe: Connection) -> 
     steps = contender(workload)
     last_output: deque[Any] = deque(maxlen=1)
     while count := pipe.recv():
-        seconds = _time_call(lambda: last_output.extend(islice(steps, count)), workload.device)
+        seconds = time_call(lambda: last_output.extend(islice(steps, count)), workload.device)
         pipe.send((seconds, _peak_bytes(workload.device), last_output[0]))
-
-
-def _time_call(function: Callable[[], object], device: str) -> float:
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - start
-
-
-def _matmul_flops_per_second(device: str, precision: str) -> float:
-    """Measure a large `torch.mm`, which stands for the machine's limit."""
-    size = 8192 if device == "cuda" else 2048
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
-    return 2 * size**3 / min(_time_call(lambda: torch.mm(a, b, out=out), device) for _ in range(3))
 
 
 def _peak_bytes(device: str) -> int:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, cycle
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.limits import onednn_linear
 from benchmarks.workloads import ExampleList
 from spanloom.batching.order import DataOrder
 from spanloom.devices.engines import engine_for
@@ -40,10 +41,10 @@ class TrainingWorkload:
     model: str  # a released model, or a preset, which has fresh weights
     optimizer: str
     device: str
-    precision: str
+    precision: str  # that of the limit: what Spanloom chooses here
     grouped_batches: list[list[Example]]  # one pass over the examples, grouped by length
     heads: Heads | None = None  # for an encoder
-    dropout: float = 0.1
+    dropout: float = 0.1  # For an encoder it must be that of the config, which the peer keeps.
     lora: LoraSettings | None = None  # on every matrix of every layer
 
     @property
@@ -66,20 +67,49 @@ class TrainingWorkload:
         """Return an order that reshuffles the examples on each pass."""
         return DataOrder({"all": ExampleList(self.examples)}, {"all": 1.0}, seed=0)
 
-    def batches(self, is_grouped: bool) -> Iterator[list[Example]]:
-        """Return an endless stream of batches, grouped by length or shuffled."""
-        if is_grouped:
-            return cycle(self.grouped_batches)
-        order = self.shuffled_order()
-        return (order.examples(start, self.batch_size) for start in count(0, self.batch_size))
+
+class PeerSettings(NamedTuple):
+    """One way to run transformers."""
+
+    precision: str
+    compile: bool = False
+    onednn: bool = False  # for the linear layers in fp32, in place of MKL
+
+    @property
+    def name(self) -> str:
+        options = [self.precision, "compiled" if self.compile else "", "oneDNN" if self.onednn else ""]
+        return ", ".join(filter(None, ["transformers", *options]))
+
+    def prepare(self, model: torch.nn.Module) -> torch.nn.Module:
+        if self.onednn:
+            for module in model.modules():
+                if isinstance(module, torch.nn.Linear):
+                    module.forward = lambda x, layer=module: _OneDnnLinear.apply(x, layer.weight, layer.bias)
+        return torch.compile(model, dynamic=True) if self.compile else model
 
 
-def train_spanloom(workload: TrainingWorkload) -> Iterator[None]:
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        weight_gradient = onednn_linear(rows.T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None
+        return onednn_linear(gradient, weight.T), weight_gradient, rows.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def train_spanloom(workload: TrainingWorkload, precision: str = "auto") -> Iterator[None]:
     """Train with the loop of `spanloom run`, which chooses the layout, compilation and micro-batch size itself."""
-    hardware = Hardware.choose(HardwareSettings(device=workload.device, precision=workload.precision))
+    hardware = Hardware.choose(HardwareSettings(device=workload.device, precision=precision))
     keys = {"dropout_rate": workload.dropout, "tuning": Tuning(lora=workload.lora)}
     if workload.model in PRESETS:
-        model = fresh_model(PRESETS[workload.model].changed(**keys), 0, hardware.device)
+        model = fresh_model(
+            PRESETS[workload.model].changed(**keys, heads=workload.heads or Heads()), 0, hardware.device
+        )
     else:
         source = find_model(workload.model)
         config = source.config.changed(**keys, heads=workload.heads or source.config.heads)
@@ -101,7 +131,7 @@ def train_spanloom(workload: TrainingWorkload) -> Iterator[None]:
         yield
 
 
-def train_transformers_t5(workload: TrainingWorkload, is_grouped: bool, compile: bool = False) -> Iterator[None]:
+def train_transformers_t5(workload: TrainingWorkload, settings: PeerSettings) -> Iterator[None]:
     """Train T5 in a plain loop, without the overhead of `Trainer`. Each batch is padded to its longest example."""
     from transformers import Adafactor, T5Config, T5ForConditionalGeneration
 
@@ -122,12 +152,12 @@ def train_transformers_t5(workload: TrainingWorkload, is_grouped: bool, compile:
         optimizer = Adafactor(parameters, lr=workload.learning_rate, scale_parameter=False, relative_step=False)
     else:
         optimizer = torch.optim.AdamW(parameters, lr=workload.learning_rate, fused=True)
-    forward = torch.compile(model, dynamic=True) if compile else model
+    forward = settings.prepare(model)
 
-    for batch in workload.batches(is_grouped):
+    for batch in cycle(workload.grouped_batches):
         ids = pad([example.input for example in batch]).to(workload.device, non_blocking=True)
         labels = pad([example.target for example in batch], IGNORE_INDEX).to(workload.device, non_blocking=True)
-        with torch.autocast(workload.device, torch.bfloat16, enabled=workload.precision == "bf16"):
+        with torch.autocast(workload.device, torch.bfloat16, enabled=settings.precision == "bf16"):
             loss = forward(input_ids=ids, attention_mask=ids != 0, labels=labels, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -135,29 +165,35 @@ def train_transformers_t5(workload: TrainingWorkload, is_grouped: bool, compile:
         yield
 
 
-def train_transformers_bert(workload: TrainingWorkload, is_grouped: bool, compile: bool = False) -> Iterator[None]:
-    """Train BERT in a plain loop with SDPA and fused AdamW. Each batch is padded to its longest example."""
-    from transformers import BertForPreTraining, BertForSequenceClassification
+def train_transformers_bert(workload: TrainingWorkload, settings: PeerSettings) -> Iterator[None]:
+    """Train an encoder in a plain loop with SDPA and fused AdamW. Each batch is padded to its longest example."""
+    from transformers import AutoConfig, AutoModelForPreTraining, AutoModelForSequenceClassification
 
     assert workload.heads
     device = workload.device
     is_pretraining = workload.heads.masked_lm
-    model_class = BertForPreTraining if is_pretraining else BertForSequenceClassification
-    model = model_class.from_pretrained(workload.model).to(device).train()
+    model_class = AutoModelForPreTraining if is_pretraining else AutoModelForSequenceClassification
+    if workload.model in PRESETS:
+        model = model_class.from_config(AutoConfig.for_model(**PRESETS[workload.model].model_dump(exclude_none=True)))
+    else:
+        model = model_class.from_pretrained(workload.model)
+    model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), workload.learning_rate, fused=True)
-    forward = torch.compile(model, dynamic=True) if compile else model
+    forward = settings.prepare(model)
 
-    for batch in workload.batches(is_grouped):
+    for batch in cycle(workload.grouped_batches):
         ids = pad([example.input for example in batch]).to(device)
+        mask = pad([np.ones(len(example.input), bool) for example in batch]).to(device)
         # The last `second_length` tokens of a pair have type 1.
         types = pad([np.arange(len(example.input))[::-1] < example.second_length for example in batch]).to(device)
         if is_pretraining:
             targets = {"labels": masked_lm_labels(batch, ids), "next_sentence_label": head_labels(batch, NEXT_SENTENCE)}
         else:
             targets = {"labels": head_labels(batch, CLASSIFIER)}
+        targets |= {"token_type_ids": types.long()} if model.config.model_type == "bert" else {}
         targets = {name: labels.to(device) for name, labels in targets.items()}
-        with torch.autocast(device, torch.bfloat16, enabled=workload.precision == "bf16"):
-            loss = forward(ids, attention_mask=ids != 0, token_type_ids=types.long(), **targets).loss
+        with torch.autocast(device, torch.bfloat16, enabled=settings.precision == "bf16"):
+            loss = forward(ids, attention_mask=mask, **targets).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

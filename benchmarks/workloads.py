@@ -26,6 +26,10 @@ from spanloom.tokenization.tokenizer import Tokenizer
 T5 = "google-t5/t5-small"
 T5_BASE = "google-t5/t5-base"
 BERT = "google-bert/bert-base-uncased"
+MODERNBERT = "answerdotai/ModernBERT-base"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+FLAN_T5_BASE = "google/flan-t5-base"
+TARGET_LENGTH_BANDS = 5
 BATCHES_PER_POOL = 50  # transformers' LengthGroupedSampler sorts this many batches at a time.
 
 
@@ -76,19 +80,19 @@ def wikipedia_batches(model: str, batch_size: int, steps: int, folder: Path) -> 
     return length_grouped_batches({"text": examples}, batch_size, steps, batches_per_pool=steps)
 
 
-def sst2_batches(batch_size: int, steps: int) -> list[list[Example]]:
-    task = "glue/sst2"
-    recipe, _ = load_recipe({}, also=[task])
+def encoder_examples(task: str, model: str, split: str) -> ExampleSource:
+    """Tokenize a split of a built-in task as training examples for an encoder."""
+    recipe, _ = load_recipe({"tasks": {task: {"splits": {"train": split}, "input_length": 512}}})
     settings = adapt_tasks(recipe, [task], PRESETS["bert-base"]).tasks[task]
     assert isinstance(settings, TaskSettings)
-    encoded = encode_encoder_split(load_splits("sst2", settings, ["train"])["train"], settings, find_tokenizer(BERT))
-    return length_grouped_batches({"sst2": encoded.examples.for_head(settings.label_names)}, batch_size, steps)
+    encoded = encode_encoder_split(load_splits(task, settings, ["train"])["train"], settings, find_tokenizer(model))
+    return encoded.examples.for_head(settings.label_names)
 
 
 def length_grouped_batches(
     tasks: Mapping[str, ExampleSource], batch_size: int, steps: int, batches_per_pool: int = BATCHES_PER_POOL
 ) -> list[list[Example]]:
-    """Return `steps` batches grouped by input length, drawn from `tasks` at equal rates.
+    """Return `steps` batches grouped by the lengths of both inputs and targets, drawn from `tasks` at equal rates.
 
     Sorting only a few batches would group them worse than a real run does. So whole pools of batches are sorted, and
     the batches that are kept are spread evenly from short to long.
@@ -97,6 +101,10 @@ def length_grouped_batches(
     pool_size = batches_per_pool * batch_size
     batches = []
     for start in range(0, steps * batch_size, pool_size):
-        pool = sorted(order.examples(start, pool_size), key=lambda example: len(example.input))
-        batches += [pool[first : first + batch_size] for first in range(0, pool_size, batch_size)]
+        pool = sorted(order.examples(start, pool_size), key=lambda example: (len(example.target), len(example.input)))
+        band_size = max(1, batches_per_pool // TARGET_LENGTH_BANDS) * batch_size
+        for band_start in range(0, pool_size, band_size):
+            band = sorted(pool[band_start : band_start + band_size], key=lambda example: len(example.input))
+            batches += [band[first : first + batch_size] for first in range(0, len(band), batch_size)]
+    batches.sort(key=lambda batch: sum(len(example.input) + len(example.target) for example in batch))
     return [batches[int(index)] for index in (np.arange(steps) + 0.5) * len(batches) / steps]

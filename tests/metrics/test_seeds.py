@@ -53,3 +53,12 @@ def test_four_disagreements_to_none_are_not_yet_significant():
         return compare_runs([perfect], [worse], errors, False).p
 
     assert p_value(0) == 1 and p_value(4) > 0.05 > p_value(8) and p_value(EXAMPLES) < 1e-9
+
+
+def test_models_that_always_give_one_label_or_the_other_do_not_differ_significantly():
+    """Two of three seeds on each side give the first label, so the sides' mean answers are nearly the same."""
+    is_first = np.arange(EXAMPLES) < 140
+    slightly_better = is_first | (np.arange(EXAMPLES) >= EXAMPLES - 12)
+    baseline = [resampled_accuracy(answers) for answers in (is_first, is_first, ~is_first)]
+    runs = [resampled_accuracy(answers) for answers in (slightly_better, is_first, ~is_first)]
+    assert compare_runs(runs, baseline, EXAMPLES, False).p > 0.3

@@ -84,7 +84,7 @@ class EncoderRunner(BatchRunner):
             framed = encoded.by_text()
             inputs = [window for windows in framed for window in windows]
             on_inputs = partial(_report_texts, on_progress, done, len(chunk) / len(inputs))
-            logits = iter(self._run(inputs, CLASSIFIER, on_inputs))
+            logits = iter(self.run_head(inputs, CLASSIFIER, on_inputs))
             for windows, encoding in zip(framed, encoded.encodings or repeat(WHOLE_TEXT), strict=False):
                 text_logits = torch.cat(list(islice(logits, len(windows)))).index_select(1, columns).double().numpy()
                 yield (
@@ -107,7 +107,7 @@ class EncoderRunner(BatchRunner):
             for (row,) in encode_for_encoder(masked_texts, prompt, tokenizer)
         ]
         masked = [row for row in inputs if row.positions]
-        results = iter(self._run(masked, MASKED_LM, on_progress))
+        results = iter(self.run_head(masked, MASKED_LM, on_progress))
         predictions = []
         for row in inputs:
             top = next(results).tolist() if row.positions else []
@@ -132,7 +132,9 @@ class EncoderRunner(BatchRunner):
             raise SpanloomError("The model's outputs are not finite. Its weights are broken.")
         return logits
 
-    def _run(self, inputs: Sequence[EncoderInput], head: str, on_progress: OnProgress) -> list[Tensor]:
+    def run_head(
+        self, inputs: Sequence[EncoderInput], head: str, on_progress: OnProgress = lambda _: None
+    ) -> list[Tensor]:
         """Return, for each input, its rows of what `_run_batch` computes."""
         results: dict[int, Tensor] = {}
         batches = list(_batches([len(row.ids) for row in inputs]))

@@ -72,16 +72,19 @@ def _mean(runs: Sequence[RunScore]) -> RunScore:
 def _standard_error(score: RunScore, samples: Sequence[Sequence[RunScore]]) -> tuple[float, float]:
     """Return the standard error of `score`, made from `samples`, and its degrees of freedom by Satterthwaite (1946)."""
     seed_variance = 0.0
+    observed_variance = 0.0
     dof_divisor = 0.0
     for runs in samples:
         if len(runs) > 1:
             between = float(np.var([run.value for run in runs], ddof=1)) / len(runs)
             # Seeds differ on single examples by chance, and resampling the examples has counted that already.
-            by_chance = float(np.var([run.resampled_values - run.value for run in runs], axis=0, ddof=1).mean()) / len(
-                runs
-            )
+            deviations = [run.resampled_values - run.value for run in runs]
+            by_chance = float(np.var(deviations, axis=0, ddof=1).mean()) / len(runs)
+            observed_variance += between
             seed_variance += between - by_chance
             dof_divisor += _DOF_SAFETY_FACTOR * between * max(0.0, between - by_chance) / (len(runs) - 1)
     variance = float(score.resampled_values.var()) + max(0.0, seed_variance)
+    # If whole runs flip, as those that always give one label do, their chance differences can cancel in the mean.
+    variance = max(variance, observed_variance)
     min_dof = sum(len(runs) - 1 for runs in samples)
     return math.sqrt(variance), max(min_dof, variance**2 / dof_divisor) if dof_divisor else 1e9
