@@ -1,5 +1,5 @@
 # A tiny BERT from fresh weights, in CAMeLBERT's two phases, for two cores.
-# It masks more tokens than BERT does, to learn more per step. docs/bert.md has the results of a few minutes' training.
+# It masks more tokens than BERT does, to learn more per step. It only tries the chain: see `pretrain-small-encoder`.
 # Build the corpus as follows, then pass tasks.short.corpus=corpus (and tasks.short.fraction=1/8 to use a part of it):
 #   spanloom tokenizer FILE… --kind wordpiece --size 4000 --normalizer arabic --out vocabulary
 #   spanloom corpus FILE… --tokenizer vocabulary --normalizer arabic --out corpus
