@@ -8,7 +8,8 @@ import pytest
 
 import spanloom
 from spanloom.errors import InputError, Stopped
-from spanloom.simulation.simulator import simulator_rows
+from spanloom.recipe.loading import load_recipe
+from spanloom.simulation.simulator import simulator_recipe, simulator_rows
 from tests.helpers import WORDS, json_lines, sentences, stop_at, write_csv
 from tests.sample_runs import train_task
 
@@ -111,6 +112,13 @@ def test_explanations_that_help_score_above_the_shuffled_control(explaining_run,
     control = spanloom.simulate(explaining_run, overrides, out=tmp_path / "control", shuffle=True)["scores"][1]
     assert test["low"] > 10 and abs(control["value"]) < 5
     assert 0 < test["seconds"] < results["wall_seconds"]
+
+
+def test_named_test_sets_stay_apart_in_the_simulators_recipe(tmp_path):
+    files = {split: tmp_path / f"{split}.jsonl" for split in ("train", "validation", "test-a-b")}
+    recipe, _ = load_recipe(simulator_recipe(files, 100, []))
+    assert recipe.tasks["xe"].available_splits == list(files)
+    assert recipe.model.source == "google-t5/t5-small"
 
 
 @pytest.mark.slow

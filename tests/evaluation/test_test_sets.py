@@ -40,9 +40,22 @@ def test_each_test_set_scores_as_it_would_as_the_only_one(model, task, request, 
     assert values(spanloom.evaluate(run, split="test")) == scored
     assert values(spanloom.compare(run)) == scored
     assert list(values(spanloom.compare(run, split="test-news"))) == ["test-news"]
+    assert list(values(spanloom.evaluate(run, split="test-news", out=tmp_path / "news"))) == ["test-news"]
+    with pytest.raises(InputError, match="Choose with --split from: train, validation, test-news, test-tweets"):
+        spanloom.evaluate(run, split="test-blogs")
 
     added = spanloom.run(run, {"tasks.task.test_sets.again": task["test_sets"]["news"]})
     assert values(added)["test-again"] == scored["test-news"]
+
+
+def test_runs_with_other_test_sets_are_compared_on_validation(tiny_bert, task, tmp_path, log_text):
+    task |= {"validation": 0.2}
+    train_task(tiny_bert, task, tmp_path / "named", train={"steps": 1})
+    assert "20 test-tweets rows are too few" in log_text()
+    plain = task | {"test": task["test_sets"]["news"], "test_sets": None}
+    train_task(tiny_bert, plain, tmp_path / "plain", train={"steps": 2})
+    comparison = spanloom.compare([tmp_path / "named", tmp_path / "plain"], baseline="plain")
+    assert {score["split"] for score in comparison["scores"]} == {"validation"}
 
 
 def test_folds_come_before_the_test_sets(tiny_bert, task, tmp_path):

@@ -49,6 +49,8 @@ def test_flan_gets_the_instruction_and_the_score_names_it(flan, tiny_model, tmp_
     assert "valid label" not in log_text()
     (repeated,) = spanloom.run(tmp_path / "flan/recipe.yaml", out=tmp_path / "again")["scores"]
     assert (repeated["settings"], repeated["value"]) == (score["settings"], score["value"])
+    with pytest.raises(InputError, match="has the instruction as"):
+        spanloom.evaluate(flan, TASK, [f"tasks.{TASK}.template=t5"], recipe=tmp_path / "flan/recipe.yaml")
 
     (chosen,) = spanloom.evaluate(tiny_model, TASK, [f"tasks.{TASK}.template=instruction"])["scores"]
     assert (chosen["settings"], chosen["value"]) == (score["settings"], score["value"])
@@ -90,7 +92,7 @@ def test_label_words_are_scored_in_place_of_the_labels(tiny_model, tiny_bert, tm
     for model, keys, message in [
         (tiny_model, {"label_words": {"c": "x"}}, "'c' is not among"),
         (tiny_model, {"label_words": {"a": "b"}}, "the same word"),
-        (tiny_model, {"template": "instruction"}, "only built-in tasks"),
+        (tiny_model, {"template": "instruction"}, "no built-in instruction"),
         (tiny_bert, {"label_words": words}, "writes none"),
     ]:
         with pytest.raises(InputError, match=message):

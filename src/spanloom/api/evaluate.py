@@ -84,7 +84,7 @@ def evaluate(
         model: The folder of a run, a checkpoint or a model; or a name on the Hugging Face hub.
         tasks: Names of tasks or mixtures, built in or from the recipe. By default, the recipe's tasks.
         overrides: Changes to the recipe, as "KEY=VALUE" strings or a mapping.
-        split: "train", "validation" or "test", which includes a task's `test_sets`.
+        split: "train", "validation" or "test", which includes a task's `test_sets`; or "test-NAME" for one of those.
         limit: Score only a fixed sample of this many rows.
         beams: The beam search width; 1 is greedy.
         temperature: Sample, with the logits divided by this. 0 turns sampling off.
@@ -104,7 +104,7 @@ def evaluate(
         out: A folder or URL for the predictions and results. Without it the predictions are not kept.
         progress: Draws progress bars. By default there are none, except in a notebook.
     """
-    if split not in SPLITS:
+    if split_role(split) not in SPLITS:
         raise InputError(f"There is no split {split!r}. {suggest(split, SPLITS)}")
     if limit is not None and not 1 <= limit <= MAX_COUNT:
         raise InputError(f"--limit must be 1 or more, and at most {MAX_COUNT:,}.")
@@ -243,7 +243,8 @@ def _tasks_with_split(split: str, name: str, recipe: Recipe) -> list[str]:
     available = {task: recipe.tasks[task].available_splits for task in tasks_in(name, recipe.mixtures)}
     if tasks := [task for task in available if matching_splits(available[task], [split])]:
         return tasks
-    others = [other for other in SPLITS if any(other in map(split_role, splits) for splits in available.values())]
+    offered = dict.fromkeys(other for splits in available.values() for other in splits)
+    others = sorted(offered, key=lambda other: SPLITS.index(split_role(other)))
     raise InputError(f"{name} has no {split} split. Choose with --split from: {', '.join(others)}.")
 
 
@@ -298,7 +299,7 @@ def _recipe_to_repeat(request: Request, recipe: Recipe, model: ModelSource | Run
     path = expand_user(name)
     written = recipe.as_written()
     sections = {key: written[key] for key in ("seed", "tasks", "mixtures", "hardware") if key in written}
-    limits = request.limits
+    limits = {split_role(split): limit for split, limit in request.limits.items()}
     settings: dict[str, Any] = {"task": request.tasks, "split": list(limits), "test_limit": limits.get("test")}
     settings |= request.generation.given() | {"precision": request.precision}
     settings["limit"] = limits.get("validation") or limits.get("train")

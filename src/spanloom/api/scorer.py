@@ -193,7 +193,8 @@ class Scorer:
         if not (architecture_of(source.config).generates or self.request.generation.is_plain):
             log.warning("%s: the options of generation have no effect, since the model is an encoder.", task)
         options = source.generation.resolve(self.request.generation)
-        return data.evaluation(split, self.request.limits[split_role(split)], options.width, options)
+        limits = self.request.limits
+        return data.evaluation(split, limits.get(split, limits.get(split_role(split))), options.width, options)
 
 
 def _with_stored_threshold(

@@ -22,6 +22,7 @@ from spanloom.storage.files import expand_user, json_line, write_json, write_lin
 from spanloom.storage.lock import lock_folder
 from spanloom.tasks.mixtures import tasks_in
 from spanloom.tasks.settings import TaskSettings
+from spanloom.tasks.split_names import matching_splits
 
 _PREDICTIONS = "predictions"
 _SIMULATOR = "simulator"
@@ -73,7 +74,7 @@ def simulate(
     from spanloom.api.run import run as run_recipe
 
     with lock_folder(folder):
-        splits = ["train", "validation", *(["test"] if "test" in settings.available_splits else [])]
+        splits = ["train", "validation", *matching_splits(settings.available_splits, ["test"])]
         rows = {}
         seconds = 0.0
         for split in splits:

@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-#ifdef __AVX512F__
+#if defined(__AVX512F__) && defined(__AVX512BW__)
 #define LANES 16
 #define FMA _mm512_fmadd_ps
 #define TILE_VECTORS 4 /* Vectors in a row of a matmul tile. The tile's accumulators must fit in the registers. */

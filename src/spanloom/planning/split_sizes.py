@@ -6,6 +6,7 @@ from spanloom.metrics.bounds import wilson_bounds
 from spanloom.planning.task_data import TaskData
 from spanloom.recipe.schema import Recipe
 from spanloom.tasks.fold_settings import DEFAULT_FOLDS
+from spanloom.tasks.split_names import split_role
 from spanloom.tasks.splits import MIN_HELD_OUT_ROWS
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ def check_split_sizes(task: TaskData, recipe: Recipe) -> None:
     purposes = {} if recipe.evaluate.select == "last" else {"validation": "select a checkpoint"}
     if not recipe.folds:
         purposes = {"validation": "score"} | purposes | {"test": "score"}
+    purposes = {split: purposes[split_role(split)] for split in task.splits if split_role(split) in purposes}
     sizes = {split: len(data.split) for split, data in task.splits.items() if split in purposes and data.split.labelled}
     small = {split: size for split, size in sizes.items() if size < min(MIN_HELD_OUT_ROWS, len(train.split))}
     if not small:

@@ -59,8 +59,9 @@ def members_of(document: Document, overrides: list[Change]) -> list[Member] | No
     if not shared_axes and "" in variants:
         return None
     for name, variant in variants.items():
-        if shared_axes.keys() & variant.axes.keys():
-            raise document.error(("sweep", "variants", name, "sweep"), "one of these keys is swept for all variants.")
+        if repeated := [".".join(keys) for keys in variant.axes if keys in shared_axes]:
+            problem = f"{repeated[0]} is swept for all variants too. Change it in sweep.variants.{name}.sweep alone."
+            raise document.error(("sweep", "variants", name, "sweep"), problem)
     fixed = {change.keys: [change] for change in overrides}
     axes = {
         name: {keys: fixed.get(keys, changes) for keys, changes in (shared_axes | variant.axes).items()}

@@ -50,10 +50,14 @@ def with_instructions(recipe: Recipe, by_default: bool) -> Recipe:
 
 
 def _with_template(key: str, task: TaskSettings) -> TaskSettings:
+    if task.template == "t5" and has_instruction(task):
+        raise SettingError(f"{key}.template", "this recipe has the instruction as the task's `input`. Leave it out.")
     if task.template != "instruction" or has_instruction(task):
         return task
     if not (instructed := with_instruction(task)):
-        problem = "only built-in tasks with their own `input` and `labels` have one. Write the instruction as `input`."
+        problem = (
+            "this task has no built-in instruction, or its `input` or `labels` were changed. Write one as `input`."
+        )
         raise SettingError(f"{key}.template", problem)
     return instructed
 

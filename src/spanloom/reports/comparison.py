@@ -136,8 +136,9 @@ def _select_scores(groups: list[SeedGroup], split: str | None, metrics: Collecti
             raise InputError(f"No run has the metric {metric!r}. {suggest(metric, known_metrics)}")
     selected: list[ScoreKey] = []
     for task in dict.fromkeys(key.task for key in all_keys):
-        splits_by_group = [{split_role(key.split) for key in group.score_keys if key.task == task} for group in groups]
-        common_splits = [name for name in _SPLITS if all(name in splits for splits in splits_by_group if splits)]
+        splits_by_group = [{key.split for key in group.score_keys if key.task == task} for group in groups]
+        shared_roles = {*map(split_role, set.intersection(*filter(None, splits_by_group)))}
+        common_splits = [name for name in _SPLITS if name in shared_roles]
         scored_splits = dict.fromkeys(key.split for key in all_keys if key.task == task)
         for shown_split in matching_splits(scored_splits, [split] if split else common_splits[-1:] or _SPLITS):
             keys = [key for key in all_keys if key.task == task and key.split == shown_split]

@@ -44,6 +44,7 @@ def baseline_table(baselines: Entries) -> Table:
     rows = []
     notes = []
     for (task, split), entries in of_last_splits([entry for entry in baselines if "difference" in entry]).items():
+        scored = task if split == split_role(split) else f"{task}, {split}"  # A task may have several test sets.
         for entry in entries:
             difference = entry["difference"]
             value, low, high = (format_score(difference[key], sign="+") for key in ("value", "low", "high"))
@@ -51,14 +52,16 @@ def baseline_table(baselines: Entries) -> Table:
             rows.append([task, split, entry["metric"], entry["name"], *score, f"{value} ({low} to {high})"])
             name = _BASELINE_NAMES[entry["name"]]
             if difference["verdict"] == "undecided":
-                notes.append(f"{task}: on {entry['examples']:,} rows, a paired test can't tell the model from {name}.")
+                notes.append(
+                    f"{scored}: on {entry['examples']:,} rows, a paired test can't tell the model from {name}."
+                )
             elif difference["verdict"] == "worse":
-                notes.append(f"{task}: the model is worse than {name}.")
+                notes.append(f"{scored}: the model is worse than {name}.")
             used, available = entry["settings"]["train_rows"], entry["settings"]["available_rows"]
             if used < available:
                 notes.append(f"{task}: {entry['name']} learned from a sample of {used:,} of the {available:,} rows.")
     header = ["task", "split", "metric", "baseline", "score", "95% interval", "the model's difference"]
-    return Table(header, rows, "<<<<>>>", notes)
+    return Table(header, rows, "<<<<>>>", list(dict.fromkeys(notes)))
 
 
 def class_table(classes: Entries, max_rows: int) -> Table:

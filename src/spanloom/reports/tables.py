@@ -98,15 +98,17 @@ def model_table(comparison: Comparison) -> Table | None:
         return None
     tasks = [column["task"] for column in matrix["columns"]]
     header = ["model"]
-    for column in matrix["columns"]:
-        header.append(column["task"] if tasks.count(column["task"]) == 1 else f"{column['task']}, {column['split']}")
+    for task, split, _ in map(dict.values, matrix["columns"]):
+        header.append(task if split == "test" and tasks.count(task) == 1 else f"{task}, {split}")
     rows = []
     for row in matrix["rows"]:
         values = ["" if value is None else format_score(value) for value in row["values"]]
         mean = [format_score(row["mean"]["value"]), format_interval(row["mean"])] if row["mean"] else ["", ""]
         rows.append([row["model"], *values, *mean])
     header += ["mean", "95% interval"]
-    notes = [] if all(row["mean"] for row in matrix["rows"]) else ["A model that lacks a score has no mean."]
+    metrics = dict.fromkeys(f"{column['metric']} for {column['task']}" for column in matrix["columns"])
+    notes = [f"The scores are {', '.join(metrics)}. Each column counts once in the mean."]
+    notes += [] if all(row["mean"] for row in matrix["rows"]) else ["A model that lacks a score has no mean."]
     return Table(header, rows, "<".ljust(len(header), ">"), notes)
 
 

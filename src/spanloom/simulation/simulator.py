@@ -11,6 +11,7 @@ from spanloom.errors import InputError
 from spanloom.metrics.simulatability import Guesses
 from spanloom.models.released import FAST_ENGLISH_ENCODER, STARTER_MODEL
 from spanloom.runs.scores import ScoreFiles
+from spanloom.tasks.split_names import SPLITS
 
 log = logging.getLogger(__name__)
 Row = dict[str, Any]
@@ -56,7 +57,9 @@ def simulator_rows(lines: Iterable[dict[str, Any]], labels: Sequence[str], split
 
 def simulator_recipe(files: Mapping[str, Path], training_rows: int, labels: Sequence[str]) -> dict[str, Any]:
     """Return the recipe for the rows in `files`, by split. Without `labels`, the simulator writes its guess as text."""
-    task = {split: str(path.absolute()) for split, path in files.items()} | {"target": "{prediction}"}
+    paths = {split: str(path.absolute()) for split, path in files.items()}
+    test_sets = {split.partition("-")[2]: paths.pop(split) for split in files if split not in SPLITS}
+    task = paths | {"test_sets": test_sets or None, "target": "{prediction}"}
     keys = {"metrics": ["accuracy"]} | ({"labels": list(labels)} if labels else {})
     steps = math.ceil(training_rows / _BATCH_SIZE)
     train = {"task": "views", "steps": _EPOCHS * steps, "batch_size": _BATCH_SIZE}

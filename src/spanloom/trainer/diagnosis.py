@@ -17,6 +17,7 @@ from spanloom.errors import quote
 from spanloom.evaluation.scoring import Evaluation
 from spanloom.metrics.calibration import Decisions
 from spanloom.planning.task_data import TaskData
+from spanloom.reports.diagnostics import of_last_splits
 from spanloom.runs.checkpoints import Checkpoint
 from spanloom.runs.scores import ScoreFiles
 from spanloom.tasks.fold_settings import FOLDS, FoldSettings
@@ -100,9 +101,9 @@ def _decisions(session: Session, best: Checkpoint, scored: ScoredSplit) -> Decis
 
 
 def _warn_of_unpredicted_classes(classes: list[dict[str, Any]], session: Session) -> None:
-    """Warn once for each task that was trained on, of the last split that was scored."""
-    for task, split in {row["task"]: row["split"] for row in classes}.items():
-        rows = [row for row in classes if row["task"] == task and row["split"] == split and not row["predicted"]]
+    """Warn for each task that was trained on, of the last split that was scored, or of each test set."""
+    for (task, split), split_classes in of_last_splits(classes).items():
+        rows = [row for row in split_classes if not row["predicted"]]
         if not rows or task not in session.plan.sizes:
             continue
         rows.sort(key=lambda row: -row["count"])

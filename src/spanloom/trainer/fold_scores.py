@@ -41,7 +41,7 @@ def fold_files(plan: Plan, folder: RunFolder) -> FoldFiles:
     assert recipe.folds is not None
     selection = {"beams": recipe.evaluate.beams} | recipe.evaluate.generation.given()
     if recipe.evaluate.select != "last":
-        selection = recipe.evaluate.model_dump(exclude={"test_limit"})
+        selection = recipe.evaluate.model_dump(exclude={"test_limit", "precision"})
     data = {key: digest for key, digest in plan.fingerprints.items() if split_role(key.rpartition(".")[2]) != "test"}
     tasks = {}
     for task in _folded(plan):

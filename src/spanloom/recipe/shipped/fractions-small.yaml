@@ -2,6 +2,7 @@
 # Build the corpus as in `pretrain-small-encoder`, then pass tasks.text.corpus=corpus and your labelled files:
 # tasks.pos.train takes CoNLL-U; tasks.sentiment.train and tasks.sentiment.test take the columns `text` and `label`.
 # For several test sets, pass tasks.sentiment.test_sets.NAME=FILE. Skip a fine-tune with sweep.variants.pos=null.
+# For other seeds, pass sweep.variants.pos.sweep.seed=[4,5] and the same for sentiment.
 sweep:
   vars.fraction: [1, 1/2, 1/4, 1/8, 1/16]
   variants:
