@@ -22,7 +22,8 @@ class Int8Linear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
-        return self.matrix(x.flatten(0, -2), bias=self.bias).unflatten(0, x.shape[:-1])
+        output = self.matrix(x.flatten(0, -2), bias=self.bias)
+        return output.view(*x.shape[:-1], output.shape[1])
 
     def merged_weight(self) -> Tensor:
         return self.matrix.dequantized()
