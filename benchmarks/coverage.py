@@ -126,6 +126,7 @@ CASES = [
     Case("77 classes", partial(classes, [1] * 77, [0.7] * 77), 300, MANY),
     Case("500 classes, by Zipf's law", partial(classes, 1 / np.arange(1, 501), np.linspace(0.9, 0.3, 500)), 300, MANY),
     Case("Groups of 10", partial(classes, [3, 1], [0.8, 0.8], group_size=10), 20, [*BINARY, "group_exact_match"]),
+    Case("Votes of 5 rows", partial(classes, [1, 1], [0.5, 0.5], group_size=5), 40, ["vote_accuracy", "vote_f1_macro"]),
     Case("Rare labels in sets, mostly found", partial(label_sets, 0.85), 40, SETS, "labels"),
     Case("Rare labels in sets, mostly missed", partial(label_sets, 0.15), 40, SETS, "labels"),
     Case("Tags, mostly right", partial(tags, 0.9), 20, TAGS, "tags"),

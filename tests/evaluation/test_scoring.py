@@ -18,6 +18,8 @@ from tests.helpers import CPU, PLAIN, TINY, TINY_1_1, mixed_examples, write_file
 
 
 class FakeGenerator:
+    hardware = PLAIN
+
     def __init__(self, tokenizer, outputs):
         self.tokenizer = tokenizer
         self.outputs = outputs

@@ -21,6 +21,7 @@ def test_every_metric_is_simulated():
         ("A class of 5%, mostly missed", "f1", 90),
         ("Three classes, one of 2%", "f1_macro", 50),
         ("77 classes", "f1_macro", 22),
+        ("Votes of 5 rows", "vote_f1_macro", 40),
         ("Tags, mostly right", "entity_f1", 35),
         ("Numbers, normal errors", "rmse", 0.6),
         ("Short answers, nearly all wrong", "squad_f1", 30),

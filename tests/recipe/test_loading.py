@@ -202,7 +202,7 @@ def test_a_randomly_edited_recipe_loads_or_raises_an_input_error(load):
 )
 def test_shipped_recipes_load_by_name(path):
     corpora = [f"tasks.{name}.corpus=corpus" for name in re.findall(r"(\w+): \{corpus: null", path.read_text())]
-    config = PRESETS["bert-base" if "bert" in path.stem else "t5-small"]
+    config = PRESETS["bert-base" if "masked_lm" in path.read_text() or "bert" in path.stem else "t5-small"]
     recipe = with_family_defaults(load_recipe(path.stem, corpora)[0], config)
     assert all(corpora or task.dataset or Path(task.train).is_file() for task in recipe.tasks.values())
 

@@ -50,7 +50,7 @@ def test_flan_gets_the_instruction_and_the_score_names_it(flan, tiny_model, tmp_
     (repeated,) = spanloom.run(tmp_path / "flan/recipe.yaml", out=tmp_path / "again")["scores"]
     assert (repeated["settings"], repeated["value"]) == (score["settings"], score["value"])
     with pytest.raises(InputError, match="has the instruction as"):
-        spanloom.evaluate(flan, TASK, [f"tasks.{TASK}.template=t5"], recipe=tmp_path / "flan/recipe.yaml")
+        spanloom.evaluate(flan, TASK, [f"tasks.{TASK}.template=prefix"], recipe=tmp_path / "flan/recipe.yaml")
 
     (chosen,) = spanloom.evaluate(tiny_model, TASK, [f"tasks.{TASK}.template=instruction"])["scores"]
     assert (chosen["settings"], chosen["value"]) == (score["settings"], score["value"])
@@ -61,7 +61,7 @@ def test_flan_gets_the_instruction_and_the_score_names_it(flan, tiny_model, tmp_
     assert "Scored with instruction templates: flan." in comparison_table(comparison).notes
 
 
-@pytest.mark.parametrize("override", ["template=t5", "input=mine: {sentence}"])
+@pytest.mark.parametrize("override", ["template=prefix", "input=mine: {sentence}"])
 def test_a_users_choice_of_template_is_kept(flan, override):
     (score,) = spanloom.evaluate(flan, TASK, [f"tasks.{TASK}.{override}", f"tasks.{TASK}.target_length=2"])["scores"]
     assert "template" not in score["settings"] and score["settings"]["scoring"] == "generate"

@@ -39,7 +39,7 @@ tasks.*.dataset: ["", "A name from `spanloom data list`. The data set supplies t
 tasks.*.splits: ["all", "The data set's splits to use, or a mapping from the task's splits to the data set's, as in `{train: validation}`."]
 tasks.*.input: ["", "The input template: `{column}` is a cell, and `{{` and `}}` are literal braces. A list is joined with spaces for an encoder-decoder, and is a text pair for an encoder."]
 tasks.*.encoder_input: ["`input`", "The input template for an encoder, if it differs."]
-tasks.*.template: ["`instruction` to score Flan-T5; `t5`", "How a built-in task is [posed to an untuned model](benchmarks.md#instructions)."]
+tasks.*.template: ["`instruction` to score Flan-T5; `prefix`", "How a built-in task is [posed to an untuned model](benchmarks.md#instructions)."]
 tasks.*.label_words: ["", "What an untuned model writes for each label, if not the label itself: `{entailment: yes}`."]
 tasks.*.target: ["", "The target template."]
 tasks.*.predicts: ["any text; `label` for an encoder", "The [type of the target](bert.md#fine-tuning)."]

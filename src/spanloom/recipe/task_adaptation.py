@@ -50,7 +50,7 @@ def with_instructions(recipe: Recipe, by_default: bool) -> Recipe:
 
 
 def _with_template(key: str, task: TaskSettings) -> TaskSettings:
-    if task.template == "t5" and has_instruction(task):
+    if task.template == "prefix" and has_instruction(task):
         raise SettingError(f"{key}.template", "this recipe has the instruction as the task's `input`. Leave it out.")
     if task.template != "instruction" or has_instruction(task):
         return task

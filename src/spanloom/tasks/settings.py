@@ -193,7 +193,7 @@ class TaskSettings(Prompt):
     """A task whose examples are the rows of the user's files or of a built-in data set."""
 
     encoder_input: Annotated[Templates | None, TEMPLATE] = None  # replaces `input` for an encoder
-    template: Annotated[Literal["t5", "instruction"] | None, FREE_AFTER_READING] = None  # None: as suits the model
+    template: Annotated[Literal["prefix", "instruction"] | None, FREE_AFTER_READING] = None  # None: as suits the model
     label_words: Annotated[NamesByKey | None, LABEL_WORDS_KEY] = None  # what an untuned model writes for each label
     dataset: Guarded[str | None] = None  # supplies the splits that have no files, and parses those that do
     splits: Annotated[list[str] | dict[str, str] | None, SPLITS_KEY] = None
