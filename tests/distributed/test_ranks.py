@@ -134,7 +134,7 @@ def test_any_number_of_ranks_trains_and_scores_as_one_does(sweep, tmp_path, size
             assert json.loads((run / "results.json").read_text())["devices"] == size
             assert not list(run.rglob(".*.partial"))
     percents = [float(percent) for percent in re.findall(r"Sharded: a rank holds ([\d.]+)%", stderr)]
-    assert len(percents) == 4 and all(100 / size <= percent < 100 / size + 4 for percent in percents)
+    assert len(percents) == len(VARIANTS) and all(100 / size <= percent < 100 / size + 4 for percent in percents)
 
 
 def call_at_step(monkeypatch, step, action):

@@ -61,6 +61,6 @@ glue/wnli:
 
 squad: {input: 'Answer the question from the passage. Passage: {context} Question: {question} Answer:'}
 cnn_dailymail: {input: 'Write highlights for this news article: {article}'}
-wmt_en_de: {input: 'Translate from English to German: {en}'}
-wmt_en_fr: {input: 'Translate from English to French: {en}'}
-wmt_en_ro: {input: 'Translate from English to Romanian: {en}'}
+wmt_en_de: {input: 'Translate to German: {en}'}
+wmt_en_fr: {input: 'Translate to French: {en}'}
+wmt_en_ro: {input: 'Translate to Romanian: {en}'}
