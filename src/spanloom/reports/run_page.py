@@ -16,7 +16,6 @@ from spanloom.runs.corrections import corrected_results
 from spanloom.runs.folder import RunFolder, RunRecord
 from spanloom.runs.scores import Score, ScoreFiles
 from spanloom.storage.files import write_lines
-from spanloom.tasks.split_names import split_role
 from spanloom.units import format_count, format_duration
 
 _MAX_PREDICTION_ROWS = 4000  # for all tasks together
@@ -36,9 +35,9 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         selected_step = record.best_step if record else None
         entries = [entry for score in scores if score.step == selected_step for entry in score.entries()]
     # Show each task's predictions on the last split that was scored. A corpus, which has an objective, has none.
-    last_scored = {entry["task"]: (split_role(entry["split"]), entry["step"]) for entry in entries}
+    last_scored = {(*key, rows[0]["step"]) for key, rows in diagnostics.of_last_splits(entries).items()}
     task_scores = [score for score in scores if "objective" not in score.settings]
-    shown = [score for score in task_scores if last_scored.get(score.task) == (split_role(score.split), score.step)]
+    shown = [score for score in task_scores if (score.task, score.split, score.step) in last_scored]
     html = render_page(
         "run.html",
         title=folder.name,

@@ -98,7 +98,8 @@ def model_table(comparison: Comparison) -> Table | None:
         return None
     tasks = [column["task"] for column in matrix["columns"]]
     header = ["model"]
-    for task, split, _ in map(dict.values, matrix["columns"]):
+    for column in matrix["columns"]:
+        task, split = column["task"], column["split"]
         header.append(task if split == "test" and tasks.count(task) == 1 else f"{task}, {split}")
     rows = []
     for row in matrix["rows"]:
