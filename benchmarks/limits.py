@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from spanloom.kernels.library import call_kernel, kernels_available
+from spanloom.kernels.library import kernels_available
+from spanloom.kernels.matmul import kernel_matmul
+from spanloom.kernels.packed import Fp32Matrix
 
 
 def time_call(function: Callable[[], object], device: str) -> float:
@@ -34,7 +37,9 @@ def matmul_rates(device: str, precision: str) -> dict[str, float]:
         if torch.backends.mkldnn.is_available():
             products["oneDNN"] = lambda: onednn_linear(a, b)
         if kernels_available():
-            products["Spanloom"] = lambda: call_kernel("matmul", size, size, size, a, size, 1, b, size, 1, out, 0)
+            products["Spanloom, packed"] = partial(Fp32Matrix(b), a)
+    if device == "cpu" and kernels_available():
+        products["Spanloom"] = partial(kernel_matmul, a.float(), b.float(), is_bf16=precision == "bf16")
     rates = {}
     for name, product in products.items():
         rates[name] = 2 * size**3 / min(time_call(product, device) for _ in range(2))

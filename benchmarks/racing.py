@@ -50,6 +50,7 @@ class Result(NamedTuple):
 
 def choose_hardware(precision: str) -> Hardware:
     """Return the hardware that Spanloom would use, and silence transformers in the processes started later."""
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages speed up any use of torch, so the peers get them too.
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     with mock.patch.dict(os.environ):  # The variables that Spanloom sets for itself must not reach the peers.
         return Hardware.choose(HardwareSettings(precision=precision))

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from spanloom.devices import hardware
+from spanloom.devices import cpu_precision, hardware
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryEstimator
 from spanloom.devices.settings import HardwareSettings
@@ -11,11 +11,32 @@ from spanloom.models.architectures import PRESETS
 
 
 @pytest.mark.parametrize(
-    ("flags", "expected"), [("avx2 f16c", "fp32"), ("avx512f", "fp32"), ("avx512f avx512_bf16 amx_bf16", "bf16")]
+    ("flags", "gain", "expected"),
+    [
+        ("avx2 f16c", 2, "fp32"),
+        ("avx512f", 2, "fp32"),
+        ("avx512f avx512_bf16 amx_bf16", 2, "bf16"),
+        ("avx512f avx512_bf16", 2, "bf16"),
+        ("avx512f avx512_bf16", 1.05, "fp32"),
+    ],
 )
-def test_bf16_is_chosen_only_where_it_is_native(monkeypatch, flags, expected):
+def test_bf16_is_chosen_only_where_it_is_native_and_faster(monkeypatch, tmp_path, flags, gain, expected):
+    monkeypatch.setenv("SPANLOOM_CACHE", str(tmp_path))
+    monkeypatch.setattr(cpu_precision, "kernels_available", lambda: False)
     monkeypatch.setattr(hardware, "cpu_info", lambda field: flags)
+    monkeypatch.setattr(hardware, "faster_cpu_precision", cpu_precision.faster_cpu_precision.__wrapped__)
+    monkeypatch.setattr(cpu_precision, "time_precisions", lambda: {"fp32": gain, "bf16": 1})
     assert Hardware.choose(HardwareSettings(device="cpu")).precision == expected
+    monkeypatch.setattr(cpu_precision, "time_precisions", None)  # A later process reads the answer from the cache.
+    assert Hardware.choose(HardwareSettings(device="cpu")).precision == expected
+
+
+@torch.inference_mode()
+def test_timing_the_precisions_works_in_inference_and_draws_no_random_numbers(monkeypatch):
+    monkeypatch.setattr(cpu_precision, "_WIDTH", 16)
+    state = torch.get_rng_state()
+    assert cpu_precision.time_precisions().keys() == {"fp32", "bf16"}
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_asking_for_emulated_bf16_warns(monkeypatch, log_text):

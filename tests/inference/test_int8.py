@@ -8,7 +8,7 @@ from spanloom.batching.ragged import ragged_batch
 from spanloom.errors import InputError
 from spanloom.evaluation.search import log_likelihoods
 from spanloom.kernels.library import kernels_available
-from spanloom.models.int8 import quantize
+from spanloom.models.packing import pack_in_int8
 from spanloom.models.weights import fresh_model
 from spanloom.reports.tables import score_notes
 from spanloom.tasks.examples import MASKED_LM, Example, HeadTargets
@@ -38,10 +38,14 @@ def test_an_encoders_states_are_near_fp32s_and_do_not_depend_on_the_batch(family
         return model.states(ragged_batch(examples))[0]
 
     exact = states(examples)
-    quantize(model)
+    pack_in_int8(model)
     rounded = states(examples)
     assert 1e-4 < relative_error(rounded, exact) < 0.02
-    assert relative_error(torch.cat([states([example]) for example in examples]), rounded) < 1e-4
+    alone = torch.cat([states([example]) for example in examples])
+    if model.needs_single_rows:
+        assert "deberta" in family
+    else:
+        assert torch.equal(alone, rounded) if kernels_available() else relative_error(alone, rounded) < 1e-4
 
 
 @pytest.mark.usefixtures("_with_and_without_kernels")
@@ -52,7 +56,7 @@ def test_a_decoders_likelihoods_are_near_fp32s(config, continuations):
     model = fresh_model(config, 0, CPU)
     inputs = [example.input for example in mixed_examples(4)]
     exact = log_likelihoods(model.make_decoder(), inputs, continuations)
-    quantize(model)
+    pack_in_int8(model)
     rounded = log_likelihoods(model.make_decoder(), inputs, continuations)
     assert 1e-6 < relative_error(rounded, exact) < 0.01
     alone = torch.cat([log_likelihoods(model.make_decoder(), [ids], continuations) for ids in inputs])

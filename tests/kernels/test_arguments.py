@@ -13,11 +13,12 @@ from spanloom.evaluation.search import greedy
 from spanloom.kernels import library, pointwise
 from spanloom.kernels.attention import SequenceOffsets, attention
 from spanloom.kernels.int8 import Int8Matrix
-from spanloom.kernels.matmul import PackedMatrices, matmul
+from spanloom.kernels.matmul import matmul
+from spanloom.kernels.packed import Fp32Matrix, PackedMatrices
 from spanloom.kernels.signatures import SIGNATURES
 from spanloom.models.t5.native_decoder import NativeDecoder
 from spanloom.models.weights import fresh_model
-from tests.helpers import CPU, TINY_1_1, loss_and_gradients, mixed_examples
+from tests.helpers import CPU, TINY_1_1, TINY_ENCODERS, loss_and_gradients, mixed_examples
 
 SPOILERS = {
     "another type": lambda x: x.to(torch.int16),
@@ -41,11 +42,18 @@ def calls(monkeypatch):
         with torch.no_grad():
             greedy(NativeDecoder(model), [example.input for example in examples], 2, torch.tensor([1]))
         Int8Matrix(torch.ones(5, 3))(torch.ones(2, 3), bias=torch.ones(5))
+        Fp32Matrix(torch.ones(5, 3))(torch.ones(2, 3), bias=torch.ones(5))
+        config = TINY_ENCODERS["modernbert"]
+        layer = fresh_model(config, 0, CPU).encoder.layers[1].packed(Fp32Matrix)
+        starts = torch.tensor([0, 3])
+        angles = torch.ones(3, 1, config.hidden_size // config.num_attention_heads)
+        offsets = SequenceOffsets(starts, starts, 3, causal=False)
+        layer(torch.ones(3, config.hidden_size), offsets, torch.tensor([0, 2]), torch.ones(1, 5), (angles, angles))
         squares = pointwise.GradientSquares(torch.ones(70, 5))
         squares.sums()
         squares.apply_update(torch.ones(70, 5), torch.ones(70), torch.ones(5))
     recorded.sort(key=lambda call: sum(isinstance(value, Tensor) for value in call[1]))
-    return {name: inspect.signature(SIGNATURES[name]).bind(*args).arguments for name, args in recorded}
+    yield {name: inspect.signature(SIGNATURES[name]).bind(*args).arguments for name, args in recorded}
 
 
 def test_the_declarations_match_the_c_source():
@@ -76,7 +84,8 @@ def test_every_tensor_of_every_kernel_is_checked(calls):
 
 def test_indices_outside_their_tensors_are_refused(calls):
     indices = [(f"attention_{side}", f"{x}_starts") for side in ("forward", "backward") for x in "qk"]
-    for name, parameter in [*indices, ("decode_cross_attention", "spans"), ("decode_self_attention", "cache_slots")]:
+    decoding = [("decode_cross_attention", "spans"), ("decode_self_attention", "cache_slots")]
+    for name, parameter in [*indices, ("encoder_layer", "starts"), *decoding]:
         for shift in (-1, 1):
             arguments = calls[name] | {parameter: calls[name][parameter] + shift}
             with pytest.raises(ValueError, match="points outside"):

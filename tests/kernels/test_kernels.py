@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from spanloom.batching.ragged import group_by_length, ragged_layout
 from spanloom.kernels import library, pointwise
 from spanloom.kernels import matmul as matmul_module
-from spanloom.kernels.matmul import PackedMatrices, linear, matmul
+from spanloom.kernels.matmul import linear, matmul
+from spanloom.kernels.packed import Fp32Matrix, PackedMatrices
 from spanloom.models.attention import attend, attention_pattern
 from spanloom.models.dropout import _hashed_bits
 from spanloom.models.t5.model import _ACTIVATIONS
@@ -39,7 +40,7 @@ def assert_matches(kernel, reference, *inputs, tolerance=2e-6):
 
 
 def test_matmul_for_every_shape_and_memory_layout():
-    for rows, depth, columns in itertools.product((1, 7, 101), (1, 37, 530), (1, 50, 300)):
+    for rows, depth, columns in itertools.product((1, 7, 101), (1, 37, 830), (1, 50, 300)):
         x = torch.randn(rows, depth)
         weight = torch.randn(columns, depth)
         bias = torch.randn(columns)
@@ -48,6 +49,10 @@ def test_matmul_for_every_shape_and_memory_layout():
         torch.testing.assert_close(matmul(x.T.contiguous().T, weight.T), expected, rtol=0, atol=2e-4)
         both = PackedMatrices(torch.stack([weight.T, -weight.T]))(x.repeat(1, 2), add_to=torch.ones(rows, 2 * columns))
         torch.testing.assert_close(both, 1 + torch.cat([expected, -expected], 1), rtol=0, atol=2e-4)
+        torch.testing.assert_close(Fp32Matrix(weight)(x, bias=bias), expected + bias, rtol=0, atol=2e-4)
+        assert torch.equal(Fp32Matrix(weight).unpacked(), weight)
+    tall = torch.randn(1601, 9)
+    torch.testing.assert_close(matmul(tall, tall[:3].T), tall @ tall[:3].T)
 
 
 @pytest.mark.parametrize("frozen", ["x", "weight"])

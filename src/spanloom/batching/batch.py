@@ -68,7 +68,7 @@ class Batch(NamedTuple):
     targets: dict[str, HeadBatch]  # by head
 
     def to(self, device: torch.device) -> "Batch":
-        return to_device(self, device)
+        return self if device.type == "cpu" and self.inputs.ids.is_cpu else to_device(self, device)
 
     def as_padding(self) -> "Batch":
         """Return the same batch with every weight zero."""
@@ -80,7 +80,7 @@ def token_columns(sequences: Sequence[Ids], second_lengths: Sequence[int] | int 
     lengths = np.array([len(ids) for ids in sequences])
     position_ids = token_slots(np.zeros_like(lengths), lengths)
     types = position_ids >= np.repeat(lengths - np.array(second_lengths), lengths)
-    return np.stack([np.concatenate(sequences), position_ids, types], dtype=np.int64)
+    return np.array([np.concatenate(sequences), position_ids, types], np.int64)
 
 
 def decoder_batch(inputs: Tokens, decoder: Tokens, weights: Tensor) -> Batch:

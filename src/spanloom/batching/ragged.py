@@ -88,6 +88,8 @@ def group_by_length(input_lengths: Ids, target_lengths: Ids) -> list[Ids]:
         per_row: Ids = inputs * inputs + targets * (inputs + targets) + _SLOT_COST * (inputs + targets)
         return per_row * np.arange(1, len(members) + 1) + _RECTANGLE_COST
 
+    if len(input_lengths) == 1:
+        return [np.arange(1)]
     groups = []
     pending = [np.arange(len(input_lengths))]
     while pending:

@@ -90,6 +90,7 @@ app.add_typer(importers.app, name="import")
 
 def main() -> None:
     gc.set_threshold(50_000)  # Importing torch creates many objects and no garbage, so collect less often.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # See devices/hardware.py. Here it precedes every tensor.
     terminal.install()
     if parent_pid := os.environ.pop("SPANLOOM_PARENT", None):  # A sweep started this process for one of its members.
         exit_with_parent(int(parent_pid))

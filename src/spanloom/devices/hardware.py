@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from spanloom.devices.cpu_precision import faster_cpu_precision
 from spanloom.devices.group import SINGLE_PROCESS, Group
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import SettingError
@@ -39,9 +40,10 @@ class Hardware:
         """Resolve the automatic settings for this machine, and configure torch and the allocator to match."""
         kind = device_kind(settings)
         device = _select_device(kind, group)
-        best_precision = "bf16" if _has_native_bf16(kind) else "fp32"
-        precision = best_precision if settings.precision == "auto" else settings.precision
-        if precision == "bf16" and best_precision == "fp32" and kind in ("cpu", "cuda"):
+        if kind == "cpu":
+            _tune_cpu_memory()
+        precision = _fastest_precision(kind) if settings.precision == "auto" else settings.precision
+        if precision == "bf16" and kind in ("cpu", "cuda") and not _has_native_bf16(kind):
             log.warning("This processor only emulates bf16, which is several times slower than fp32.")
         if kind == "tpu" and settings.compile is False:
             raise SettingError("hardware.compile", "a TPU needs static shapes, which only the compiled path has.")
@@ -50,8 +52,6 @@ class Hardware:
             should_compile = kind == "tpu" or (kind == "cuda" and _gpu_can_compile())
         if kind == "cuda":
             torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
-        if kind == "cpu":
-            _tune_cpu_memory()
         return cls(device, precision, should_compile, group, is_static=kind == "tpu")
 
     @property
@@ -123,6 +123,12 @@ def _processor_name(device: torch.device) -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
+def _fastest_precision(kind: str) -> str:
+    if not _has_native_bf16(kind):
+        return "fp32"
+    return faster_cpu_precision() if kind == "cpu" else "bf16"
+
+
 def _has_native_bf16(kind: str) -> bool:
     if kind == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
@@ -182,6 +188,8 @@ def _tune_cpu_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-4, 0)  # M_MMAP_MAX in malloc.h
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        # Huge pages mean fewer page faults and TLB misses. torch reads this when it makes its first tensor.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # oneDNN caches a bf16 kernel per shape. Our shapes recur only within a micro-batch, and old kernels cost gigabytes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # torch's cache in front of oneDNN's

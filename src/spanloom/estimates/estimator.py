@@ -162,7 +162,8 @@ def _activation_bytes(plan: Plan, scenario: Scenario, phase_index: int) -> float
     per_token = plan.memory_estimator.bytes_per_token(scenario.capacity, scenario.memory, mean_context, target_fraction)
     device_tokens = scenario.step_tokens[phase_index] / scenario.capacity.devices
     tokens = device_tokens / math.ceil(device_tokens / scenario.memory.micro_batch_tokens)
-    scale = 0.6 if scenario.capacity.precision == "bf16" else 1  # The residual stream and the softmax stay in fp32.
+    # The residual stream and the softmax stay in fp32, and on the CPU's kernels everything does.
+    scale = 0.6 if scenario.capacity.precision == "bf16" and scenario.capacity.kind != "cpu" else 1
     return scale * tokens * per_token
 
 

@@ -22,16 +22,19 @@ from spanloom.evaluation.generation import INPUT_SLOTS, Seq2SeqRunner, input_slo
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.config import Shape
 from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
+from spanloom.planning.flops import training_flops
 from spanloom.planning.plan import Plan
 from spanloom.recipe.folds import folded_tasks
 from spanloom.reports.stored_runs import open_without_weights
 from spanloom.runs.scores import ScoreFiles
+from spanloom.tasks.examples import Example
 
 Utilization = float | str | os.PathLike[str] | None  # a fraction of the peak rate, or a finished run that shows one
 MEASURED = "measured"
 EXTRAPOLATED = "extrapolated"
 _CORE_FLOPS = 4e10  # the FLOP/s that a recent CPU core reaches in training, in fp32
-_MAX_CPU_PARAMETERS = 4e8  # A larger model takes a minute per micro-batch, so only one of its layers is timed.
+_MAX_CPU_PARAMETERS = 2e7  # A larger model takes seconds per micro-batch, so only one of its layers is timed.
+_MAX_CPU_LAYER_FLOPS = 1e11  # of a micro-batch on that layer
 _SECONDS_PER_DECODER_LAYER = 5e-4  # in each decoding step, however many rows it has
 
 
@@ -79,23 +82,26 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
     timing.reset_peak_memory(hardware)
     if is_full_model:
         model = model_from_tensors(config, plan.initial_model.tensors(plan.recipe.seed), hardware.device)
-        with tempfile.TemporaryDirectory() as scratch:  # Like `run`, check that each evaluation works.
-            for evaluation in plan.all_evaluations:
-                runner = make_runner(model, plan.initial_model.tokenizer, hardware)
-                with suppress(UndefinedScore):
-                    evaluation.trial().run(runner, 0, "", ScoreFiles(Path(scratch)))
     else:
         # Without a decoder, the last layer does less work than the others, so such a model gets two.
         layers = 1 if config.shape.decoder_layers else min(2, config.shape.encoder_layers)
         shallow = config.changed(**dict.fromkeys(config.layer_keys, layers), tuning=config.tuning.for_any_depth())
-        memory = memory._replace(micro_batch_tokens=plan.memory_estimator.longest)
+        tokens = 0
+        if device.kind == "cpu" and needed <= 0.8 * device.memory:  # Small micro-batches would seem slower.
+            flops_per_token = training_flops(shallow.shape, Example(np.zeros(64, int), np.zeros(0, int))) / 64
+            tokens = min(memory.micro_batch_tokens, int(_MAX_CPU_LAYER_FLOPS / flops_per_token))
+        memory = memory._replace(micro_batch_tokens=max(tokens, plan.memory_estimator.longest))
         if replace(plan.memory_estimator, config=shallow).minimum_bytes(device, memory) > 0.8 * device.memory:
             return None
         model = fresh_model(shallow, plan.recipe.seed, hardware.device)
 
+    runner = make_runner(model, plan.initial_model.tokenizer, hardware)
+    with tempfile.TemporaryDirectory() as scratch:  # Like `run`, check that each evaluation works.
+        for evaluation in plan.all_evaluations:
+            with suppress(UndefinedScore):
+                evaluation.trial().run(runner, 0, "", ScoreFiles(Path(scratch)))
     step_times = [timing.time_step(plan, phase, model, hardware, memory) for phase in phases]
     model.zero_grad()
-    runner = make_runner(model, plan.initial_model.tokenizer, hardware)
     search = _main_search(plan)
     evaluation_time = timing.time_evaluation(runner, config.shape, plan.typical_input_length, search)
     slots = input_slots(runner.decoder, *search) if isinstance(runner, Seq2SeqRunner) else INPUT_SLOTS

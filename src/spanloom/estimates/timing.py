@@ -34,7 +34,7 @@ from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
 from spanloom.training.settings import Stage, TrainSettings
 
-SECONDS = 12.0  # how long training is timed for, over all phases
+SECONDS = 2.0  # how long training is timed for, over all phases
 _MAX_STEPS = 200
 _MAX_MICRO_BATCHES = 3  # of each batch
 _MAX_DECODED_ROWS = 256  # inputs times beams
@@ -104,7 +104,7 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
     deadline = time.perf_counter() + SECONDS / len(plan.recipe.train)
     with stopwatch.measure("total"):
         for _ in steps:
-            if not is_full_model or time.perf_counter() >= deadline:
+            if time.perf_counter() >= deadline:
                 break
 
     num_steps = len(stopwatch.seconds["update"])

@@ -127,8 +127,10 @@ class EncoderRunner(BatchRunner):
     def logits(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         """Return each head's logits [N, classes] for one batch, on the host."""
         batch, features = self.features(examples)
-        logits = {name: self.model.head(name)(x).cpu()[batch.targets[name].weights > 0] for name, x in features.items()}
-        if not all(values.isfinite().all() for values in logits.values()):
+        logits = {name: self.model.head(name)(x).cpu() for name, x in features.items()}
+        if self.hardware.is_static:  # Only batches of a fixed shape have padding among their targets.
+            logits = {name: values[batch.targets[name].weights > 0] for name, values in logits.items()}
+        if not all(np.isfinite(values.numpy()).all() for values in logits.values()):
             raise SpanloomError("The model's outputs are not finite. Its weights are broken.")
         return logits
 
@@ -137,7 +139,7 @@ class EncoderRunner(BatchRunner):
     ) -> list[Tensor]:
         """Return, for each input, its rows of what `_run_batch` computes."""
         results: dict[int, Tensor] = {}
-        batches = list(_batches([len(row.ids) for row in inputs]))
+        batches = list(_batches([len(row.ids) for row in inputs], 0 if self.model.needs_single_rows else _BATCH_TOKENS))
         outputs = self.map_batches(partial(_run_batch, head=head), ([inputs[i] for i in batch] for batch in batches))
         for batch, output in zip(batches, outputs, strict=True):
             results |= zip(batch, output.split([len(inputs[i].positions) for i in batch]), strict=True)
@@ -200,11 +202,11 @@ def label_classes(classifier: Classifier, labels: Sequence[str]) -> dict[str, in
     return {label: classes.get(label, caseless[label.casefold()]) for label in labels}
 
 
-def _batches(lengths: list[int]) -> Iterator[list[int]]:
+def _batches(lengths: list[int], tokens: int) -> Iterator[list[int]]:
     """Yield the indices of inputs of similar length, longest first."""
     ordered = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
     while start < len(ordered):
-        size = max(1, _BATCH_TOKENS // lengths[ordered[start]])
+        size = max(1, tokens // lengths[ordered[start]])
         yield ordered[start : start + size]
         start += size

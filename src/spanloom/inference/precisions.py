@@ -7,7 +7,7 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner
-from spanloom.models.int8 import quantize
+from spanloom.models.packing import pack_in_fp32, pack_in_int8
 from spanloom.sources.model_source import ModelSource
 
 Loader = Callable[[ModelSource, HardwareSettings], Runner]
@@ -15,11 +15,15 @@ Loader = Callable[[ModelSource, HardwareSettings], Runner]
 
 def _load_default(source: ModelSource, settings: HardwareSettings) -> Runner:
     """Compute as scoring does: in fp32, except on an accelerator that has bf16."""
-    return source.runner(Hardware.choose(settings))
+    hardware = Hardware.choose(settings)
+    runner = source.runner(hardware)
+    if hardware.device.type == "cpu":
+        pack_in_fp32(runner.model)
+    return runner
 
 
 def _load_fp32(source: ModelSource, settings: HardwareSettings) -> Runner:
-    return source.runner(Hardware.choose(settings.model_copy(update={"precision": "fp32"})))
+    return _load_default(source, settings.model_copy(update={"precision": "fp32"}))
 
 
 def _load_bf16(source: ModelSource, settings: HardwareSettings) -> Runner:
@@ -31,7 +35,7 @@ def _load_int8(source: ModelSource, settings: HardwareSettings) -> Runner:
     """int8 runs on the CPU, even where there is an accelerator."""
     hardware = Hardware.choose(settings.model_copy(update={"device": "cpu", "precision": "fp32"}))
     runner = source.runner(replace(hardware, cpu_inference_precision="int8"))
-    quantize(runner.model)
+    pack_in_int8(runner.model)
     return runner
 
 

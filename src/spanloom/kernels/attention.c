@@ -1,6 +1,7 @@
 /* Attention within each example of a ragged batch. Weights are computed for one block of queries at a time and never
    saved: the backward pass recomputes them from each query's softmax statistics. A block reads only the keys that its
    queries see, from `first_key` on, which is rounded down to the start of a panel. */
+#pragma once
 #include "tiles.h"
 
 #define QUERY_BLOCK 96

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from spanloom.kernels.signatures import SIGNATURES
+from spanloom.kernels.structures import LayerWeights
 from spanloom.storage.cache import get_or_build
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def kernels_support(*tensors: Tensor | None, allow_bf16: bool = False) -> bool:
     return all(x is None or (x.is_cpu and x.dtype in dtypes and x.numel()) for x in tensors) and kernels_available()
 
 
-def call_kernel(name: str, *arguments: Tensor | int | float | None) -> None:
+def call_kernel(name: str, *arguments: Tensor | LayerWeights | int | float | None) -> None:
     """Check `arguments` against signatures.py, and call the C function `name` with torch's threads and them."""
     kernels = _load_kernels(TARGET)
     assert kernels is not None, "The caller must ask `kernels_support` first."
@@ -77,6 +78,13 @@ def call_kernel(name: str, *arguments: Tensor | int | float | None) -> None:
         raise ValueError(f"The kernel {name}: an index points outside its tensor.")
 
 
+def panel_columns() -> int:
+    """Return the width of a panel of packed weights, which follows from that of the processor's vectors."""
+    library = _load_library(TARGET)
+    assert library is not None, "The caller must ask `kernels_support` first."
+    return ctypes.c_int64.in_dll(library, "panel_columns").value
+
+
 def _kernels() -> dict[str, _Kernel] | None:
     return None if os.environ.get("SPANLOOM_KERNELS") == "0" else _load_kernels(TARGET)
 
@@ -95,6 +103,7 @@ def _bind(function: Any, check: Callable[..., None]) -> _Kernel:
     return _Kernel(function, check, tensor_positions)
 
 
+@cache
 def _load_library(target: str) -> ctypes.CDLL | None:
     # On Linux, torch has already loaded gcc's OpenMP runtime, so kernels built with gcc share torch's threads.
     compiler = shutil.which("gcc")

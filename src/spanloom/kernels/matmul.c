@@ -1,102 +1,189 @@
-/* Multi-threaded matmul. No bit of a result depends on the number of threads, or on the other rows of the batch. */
+/* Multi-threaded matmul of fp32 matrices. No bit of a result depends on the number of threads, or on the other rows.
+
+   Both matrices are copied, a block at a time, into the order in which they are multiplied. With `is_bf16` the copy
+   rounds them to bf16, two depths to a 32-bit slot, so no tensor is ever cast. Otherwise a slot is one float. */
+#include "tasks.h"
 #include "tiles.h"
 
-/* A block of b, [BLOCK_DEPTH, BLOCK_COLUMNS], stays in the L2 cache. */
-#define BLOCK_DEPTH 512
-#define BLOCK_COLUMNS (LANES * 16)
-#define STRIP_ROWS 48 /* If a is transposed, this many of its rows are copied to a buffer at a time. */
+#define BLOCK_SLOTS 512            /* along the depth */
+#define BLOCK_COLUMNS (LANES * 16) /* A block of b stays in the L2 cache. */
+#define BLOCK_ROWS 1536            /* A block of a stays in the L3 cache. */
+#define TASK_ROWS 48               /* a multiple of LANES and of TILE_ROWS */
+#define PITCH (BLOCK_SLOTS + 16)   /* between the copied rows of a */
 
-/* Like `matmul_tile` on a packed panel, but always with fused multiply-adds. When it tunes for AMD Zen, gcc does not
-   fuse in a loop with one accumulator, so a tile of one row and one vector would round differently from the rest. */
-INLINE void fused_tile(i64 rows, i64 columns, i64 depth, Matrix a, const float *panel, float *c, i64 c_stride,
-                       int accumulate, const float *prefetch) {
-  if (rows > 1 || columns > LANES)
-    return matmul_tile(rows, columns, depth, a, panel, PANEL, c, c_stride, accumulate, prefetch);
-  vec sum = {0};
-  for (i64 k = 0; k < depth; k++) sum = FMA(full(a.data[k * a.column_stride]), *(const vec *)(panel + k * PANEL), sum);
-  store(c, columns, accumulate ? sum + load(c, columns) : sum);
+/* Return sums + a * b. A processor without bf16 gets the same products by other means, which only tests use. */
+INLINE vec multiply_slots(vec sums, vec a, vec b, int is_bf16) {
+  if (!is_bf16) return FMA(a, b, sums);
+#if defined(__AVX512BF16__) && LANES == 16
+  return (vec)_mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b);
+#else
+  sums = FMA((vec)((uvec)a & 0xFFFF0000), (vec)((uvec)b & 0xFFFF0000), sums);
+  return FMA((vec)((uvec)a << 16), (vec)((uvec)b << 16), sums);
+#endif
 }
 
-/* Like `matmul_panels` on full panels, with `fused_tile`. Attention does without, to keep the bits of saved runs. */
-static void fused_panels(i64 rows, i64 columns, i64 depth, Matrix a, const float *panels, float *c, i64 c_stride,
-                         int accumulate) {
-  for (i64 i = 0; i < rows; i += TILE_ROWS, a.data += TILE_ROWS * a.row_stride)
-    for (i64 j = 0; j < columns; j += PANEL)
-      fused_tile(rows - i, columns - j, depth, a, panels + j * depth, c + i * c_stride + j, c_stride, accumulate,
-                 panels + j * depth);
+INLINE vec bf16_pairs(vec even, vec odd) { return (vec)(round_to_bf16(even) | round_to_bf16(odd) << 16); }
+
+/* Load LANES slots, from `slot` on, of a contiguous line of `depth` floats. */
+INLINE vec load_along(const float *line, i64 slot, i64 depth, int is_bf16) {
+  if (!is_bf16) return load(line + slot, depth - slot);
+  i64 k = 2 * slot;
+  vec first = load(line + k, depth - k);
+  vec second = k + LANES < depth ? load(line + k + LANES, depth - k - LANES) : full(0);
+  return bf16_pairs(__builtin_shuffle(first, second, LANE * 2), __builtin_shuffle(first, second, LANE * 2 + 1));
 }
 
-/* One thread's part of `matmul`: c [rows, columns] from a [rows, depth] and at most BLOCK_COLUMNS columns of b. */
-static int matmul_block(i64 rows, i64 columns, i64 depth, Matrix a, Matrix b, float *c, i64 c_stride, int accumulate) {
-  float *panels = scratch(BLOCK_DEPTH * (BLOCK_COLUMNS + STRIP_ROWS));
+/* Load one slot of `count` neighbouring lines of `depth` floats, whose floats are `stride` apart. */
+INLINE vec load_across(const float *lines, i64 stride, i64 slot, i64 depth, i64 count, int is_bf16) {
+  i64 k = slot << is_bf16;
+  if (k >= depth) return full(0);
+  vec even = load(lines + k * stride, count);
+  if (!is_bf16) return even;
+  return bf16_pairs(even, k + 1 < depth ? load(lines + (k + 1) * stride, count) : full(0));
+}
+
+/* Copy a [rows, depth] to `out` [TASK_ROWS, PITCH]. The rows that are missing become zeros. */
+INLINE void copy_rows(i64 rows, i64 depth, Matrix a, float *out, int is_bf16) {
+  i64 slots = ceil_div(depth, 1 << is_bf16);
+  if (a.column_stride == 1) {
+    for (i64 i = 0; i < TASK_ROWS; i++)
+      for (i64 k = 0; k < slots; k += LANES) {
+        __builtin_prefetch(a.data + (i + 2) * a.row_stride + (k << is_bf16), 0, 2);
+        *(vec *)(out + i * PITCH + k) = i < rows ? load_along(a.data + i * a.row_stride, k, depth, is_bf16) : full(0);
+      }
+    return;
+  }
+  for (i64 k = 0; k < slots; k += LANES)
+    for (i64 i = 0; i < TASK_ROWS; i += LANES) {
+      vec x[LANES];
+      UNROLLED for (int n = 0; n < LANES; n++) {
+        __builtin_prefetch(a.data + ((k + n + 2 * LANES) << is_bf16) * a.column_stride + i, 0, 2);
+        x[n] = i < rows ? load_across(a.data + i, a.column_stride, k + n, depth, rows - i, is_bf16) : full(0);
+      }
+      transpose(x);
+      UNROLLED for (int n = 0; n < LANES; n++) *(vec *)(out + (i + n) * PITCH + k) = x[n];
+    }
+}
+
+/* Copy b [depth, columns] to `out` [columns / PANEL][BLOCK_SLOTS][PANEL]. The last panel is filled with zeros. */
+INLINE void copy_columns(i64 depth, i64 columns, Matrix b, float *out, int is_bf16) {
+  i64 slots = ceil_div(depth, 1 << is_bf16), padded_columns = ceil_div(columns, PANEL) * PANEL;
+#define SLOT(k, j) (*(vec *)(out + ((j) - (j) % PANEL) * BLOCK_SLOTS + (k) * PANEL + (j) % PANEL))
+  if (b.column_stride == 1) {
+    for (i64 k = 0; k < ceil_div(slots, 4) * 4; k++)
+      for (i64 j = 0; j < padded_columns; j += LANES) {
+        __builtin_prefetch(b.data + ((k + 6) << is_bf16) * b.row_stride + j, 0, 2);
+        SLOT(k, j) = j < columns ? load_across(b.data + j, b.row_stride, k, depth, columns - j, is_bf16) : full(0);
+      }
+    return;
+  }
+  for (i64 j = 0; j < padded_columns; j += LANES)
+    for (i64 k = 0; k < slots; k += LANES) {
+      vec x[LANES];
+      UNROLLED for (int n = 0; n < LANES; n++) {
+        __builtin_prefetch(b.data + (j + n + LANES) * b.column_stride + (k << is_bf16), 0, 2);
+        x[n] = j + n < columns ? load_along(b.data + (j + n) * b.column_stride, k, depth, is_bf16) : full(0);
+      }
+      transpose(x);
+      UNROLLED for (int n = 0; n < LANES; n++) SLOT(k + n, j) = x[n];
+    }
+}
+
+/* Multiply TILE_ROWS copied rows by a panel, and write to c what lies within `rows` and `columns`. `addend`, whose rows
+   are `addend_stride` apart, is added unless null. Meanwhile, `prefetch` [slots] is brought to the L2 cache. */
+INLINE void copied_tile(i64 rows, i64 columns, i64 slots, const float *a, const float *panel, float *c, i64 c_stride,
+                        const float *addend, i64 addend_stride, const float *prefetch, int is_bf16) {
+  vec sums[TILE_ROWS][TILE_VECTORS] = {0};
+  UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+    for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(c + i * c_stride + j, 1, 2);
+  }
+  /* The copies end in zeros up to a multiple of 4 slots, so this may pass `slots`. */
+  for (const float *end = a + slots; a < end; a += 4, panel += 4 * PANEL, prefetch += 4) {
+    __builtin_prefetch(prefetch, 0, 2);
+    UNROLLED for (int k = 0; k < 4; k++) {
+      UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+        vec slot = BROADCAST(a[i * PITCH + k]);
+        UNROLLED for (int j = 0; j < TILE_VECTORS; j++)
+          sums[i][j] = multiply_slots(sums[i][j], slot, ((const vec *)(panel + k * PANEL))[j], is_bf16);
+      }
+    }
+  }
+  UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+    UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+      i64 count = columns - j * LANES;
+      if (i >= rows || count <= 0) continue;
+      vec sum = addend ? sums[i][j] + load(addend + i * addend_stride + j * LANES, count) : sums[i][j];
+      store(c + i * c_stride + j * LANES, count, sum);
+    }
+  }
+}
+
+typedef struct {
+  i64 threads, rows, columns, depth;
+  Matrix a, b;
+  float *c, *copied_rows;
+  const float *addend;
+  i64 addend_stride;
+  TaskCounter *counters;
+} MatmulBlock;
+
+/* One thread's part of a product of at most BLOCK_ROWS rows and BLOCK_SLOTS slots. */
+INLINE int multiply_block(MatmulBlock p, int is_bf16) {
+#pragma omp for schedule(dynamic)
+  for (i64 i = 0; i < p.rows; i += TASK_ROWS) {
+    Matrix rows = {p.a.data + i * p.a.row_stride, p.a.row_stride, p.a.column_stride};
+    copy_rows(p.rows - i, p.depth, rows, p.copied_rows + i * PITCH, is_bf16);
+  }
+  float *panels = scratch(BLOCK_SLOTS * BLOCK_COLUMNS);
   if (!panels) return NO_MEMORY;
-  float *strip = panels + BLOCK_DEPTH * BLOCK_COLUMNS;
-  for (i64 k = 0, step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH)); k < depth; k += step) {
-    i64 block_depth = min(step, depth - k);
-    pack_panels(block_depth, columns, (Matrix){b.data + k * b.row_stride, b.row_stride, b.column_stride}, panels);
-    if (a.column_stride == 1) {
-      fused_panels(rows, columns, block_depth, (Matrix){a.data + k, a.row_stride, 1}, panels, c, c_stride,
-                   accumulate || k);
-      continue;
+  i64 slots = ceil_div(p.depth, 1 << is_bf16), down = ceil_div(p.rows, TASK_ROWS), copied_column = -1;
+  for (i64 task; (task = next_task(p.counters, p.threads, down * ceil_div(p.columns, BLOCK_COLUMNS))) >= 0;) {
+    i64 column = task / down * BLOCK_COLUMNS, columns = min(BLOCK_COLUMNS, p.columns - column);
+    i64 row = task % down * TASK_ROWS;
+    if (column != copied_column) {
+      Matrix b = {p.b.data + column * p.b.column_stride, p.b.row_stride, p.b.column_stride};
+      copy_columns(p.depth, columns, b, panels, is_bf16);
+      copied_column = column;
     }
-    for (i64 i = 0; i < rows; i += STRIP_ROWS) {
-      i64 strip_rows = min(STRIP_ROWS, rows - i);
-      for (i64 d = 0; d < block_depth; d++)
-        for (i64 j = 0; j < strip_rows; j += LANES) {
-          __builtin_prefetch(a.data + (k + d + 16) * a.column_stride + i + j);
-          *(vec *)(strip + d * STRIP_ROWS + j) = load(a.data + (k + d) * a.column_stride + i + j, strip_rows - j);
-        }
-      fused_panels(strip_rows, columns, block_depth, (Matrix){strip, 1, STRIP_ROWS}, panels, c + i * c_stride, c_stride,
-                   accumulate || k);
-    }
+    for (i64 i = row; i < min(row + TASK_ROWS, p.rows); i += TILE_ROWS)
+      for (i64 j = 0; j < columns; j += PANEL) {
+        const float *a = p.copied_rows + i * PITCH;
+        const float *addend = p.addend ? p.addend + i * p.addend_stride + column + j : NULL;
+        copied_tile(p.rows - i, columns - j, slots, a, panels + j * BLOCK_SLOTS, p.c + i * p.columns + column + j,
+                    p.columns, addend, p.addend_stride, a + (TILE_ROWS + j / PANEL % TILE_ROWS) * PITCH, is_bf16);
+      }
   }
   return OK;
 }
 
-/* Write a [rows, depth] @ b [depth, columns] to c, or add it if `accumulate`. One stride each of a and b must be 1. */
+/* Write a [rows, depth] @ b [depth, columns] to c. It is added to c if `accumulate`, or else to `bias` [columns] unless
+   that is null. One stride each of a and b must be 1. */
 int matmul(i64 threads, i64 rows, i64 columns, i64 depth, const float *a, i64 a_row_stride, i64 a_column_stride,
-           const float *b, i64 b_row_stride, i64 b_column_stride, float *c, i64 accumulate) {
-  /* Divide c into a grid of blocks, `across` by `down`, that the threads can share evenly. */
-  i64 across = ceil_div(columns, BLOCK_COLUMNS), down = 1;
-  while (across * down % threads && across * down < 8 * threads && rows > down * STRIP_ROWS) down++;
-  i64 block_rows = ceil_div(ceil_div(rows, down), STRIP_ROWS) * STRIP_ROWS;
-  i64 block_columns = ceil_div(ceil_div(columns, across), PANEL) * PANEL;
-  int status = OK;
-#pragma omp parallel for num_threads(threads) reduction(| : status) collapse(2) schedule(dynamic) \
-    if (rows * columns * depth > 64 * MIN_PARALLEL_SIZE)
+           const float *b, i64 b_row_stride, i64 b_column_stride, const float *bias, float *c, i64 accumulate,
+           i64 is_bf16) {
+  i64 block_rows = ceil_div(ceil_div(rows, ceil_div(rows, BLOCK_ROWS)), TASK_ROWS) * TASK_ROWS;
+  i64 block_depth = ceil_div(depth, ceil_div(depth, is_bf16 ? 2 * BLOCK_SLOTS : BLOCK_SLOTS));
+  float *copied_rows = aligned_alloc(64, block_rows * PITCH * sizeof(float));
+  int status = copied_rows ? OK : NO_MEMORY;
   for (i64 i = 0; i < rows; i += block_rows)
-    for (i64 j = 0; j < columns; j += block_columns)
-      status |= matmul_block(min(block_rows, rows - i), min(block_columns, columns - j), depth,
-                             (Matrix){a + i * a_row_stride, a_row_stride, a_column_stride},
-                             (Matrix){b + j * b_column_stride, b_row_stride, b_column_stride}, c + i * columns + j,
-                             columns, accumulate);
-  return status;
-}
-
-/* Pack each matrix of b [count, depth, columns] into `panels`, for `packed_matmul`. */
-int pack_matrices(i64 threads, i64 count, i64 depth, i64 columns, const float *b, i64 matrix_stride, i64 row_stride,
-                  i64 column_stride, float *panels) {
-#pragma omp parallel for num_threads(threads) collapse(2)
-  for (i64 n = 0; n < count; n++)
-    for (i64 j = 0; j < columns; j += PANEL)
-      pack_panels(depth, min(PANEL, columns - j),
-                  (Matrix){b + n * matrix_stride + j * column_stride, row_stride, column_stride},
-                  panels + n * packed_size(depth, columns) + j * depth);
-  return OK;
-}
-
-/* Multiply a [rows, count, depth] by `count` packed matrices into c [rows, count, columns], adding if `accumulate`.
-   This suits few rows: each panel is read from memory once, prefetched while the previous one is in use. */
-int packed_matmul(i64 threads, i64 rows, i64 count, i64 columns, i64 depth, const float *a, const float *panels,
-                  float *c, i64 accumulate) {
-#pragma omp parallel for num_threads(threads) collapse(2) if (count * columns * depth > MIN_PARALLEL_SIZE)
-  for (i64 n = 0; n < count; n++)
-    for (i64 j = 0; j < columns; j += PANEL) {
-      const float *panel = panels + n * packed_size(depth, columns) + j * depth;
-      for (i64 i = 0; i < rows; i += TILE_ROWS)
-        fused_tile(rows - i, columns - j, depth, (Matrix){a + (i * count + n) * depth, count * depth, 1}, panel,
-                   c + (i * count + n) * columns + j, count * columns, accumulate,
-                   panel + depth * (PANEL + min(i / TILE_ROWS, PANEL / 16 - 1) * 16));
+    for (i64 k = 0; k < depth && status == OK; k += block_depth) {
+      NEW_TASK_COUNTERS(counters);
+      MatmulBlock block = {
+          .threads = threads,
+          .rows = min(block_rows, rows - i),
+          .columns = columns,
+          .depth = min(block_depth, depth - k),
+          .a = {a + i * a_row_stride + k * a_column_stride, a_row_stride, a_column_stride},
+          .b = {b + k * b_row_stride, b_row_stride, b_column_stride},
+          .c = c + i * columns,
+          .copied_rows = copied_rows,
+          .addend = accumulate || k ? c + i * columns : bias,
+          .addend_stride = accumulate || k ? columns : 0,
+          .counters = counters,
+      };
+#pragma omp parallel num_threads(threads) reduction(| : status) if (rows * columns * depth > 64 * MIN_PARALLEL_SIZE)
+      status |= is_bf16 ? multiply_block(block, 1) : multiply_block(block, 0);
     }
-  return OK;
+  free(copied_rows);
+  return status;
 }

@@ -1,10 +1,11 @@
 /* Elementwise and row-wise operations, each fused into one pass over memory. */
+#pragma once
 #include "vectors.h"
 
 /* Sums down a column are returned as one partial sum per this many rows, for the caller to add. That way the result
    does not depend on the number of threads. */
 #define PARTIAL_ROWS 64
-enum { IDENTITY, RELU, GELU_TANH, SILU };
+enum { IDENTITY, RELU, GELU_TANH, SILU, GELU }; /* Only layer.c computes GELU. */
 typedef uint16_t bf16vec __attribute__((vector_size(2 * LANES), aligned(2)));
 
 /* Load the vector at index i of x [size], which holds fp32 or bf16. */
@@ -19,8 +20,7 @@ INLINE vec load_as(const void *x, i64 is_bf16, i64 i, i64 size) {
 /* Store `value` at index i of x [size], as fp32 or as bf16 rounded to nearest even. */
 INLINE void store_as(void *x, i64 is_bf16, i64 i, i64 size, vec value) {
   if (!is_bf16) return store((float *)x + i, size - i, value);
-  uvec bits = (uvec)where(value == value, value, full(NAN));
-  bf16vec rounded = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, bf16vec);
+  bf16vec rounded = __builtin_convertvector(round_to_bf16(value), bf16vec);
   if (size - i >= LANES) *(bf16vec *)((uint16_t *)x + i) = rounded;
   else __builtin_memcpy((uint16_t *)x + i, &rounded, 2 * (size - i));
 }

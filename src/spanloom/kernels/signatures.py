@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from spanloom.kernels.structures import LayerWeights
+
 _MAX_PANEL = 64  # the largest value of PANEL in tiles.h
-_INT8_GROUP = 16  # must equal GROUP in int8.c
+_INT8_COLUMN_GROUP = 16  # must equal COLUMN_GROUP in int8.c
+INT8_DEPTH_GROUP = 128  # must equal DEPTH_GROUP in int8.c
 _PARTIAL_ROWS = 64  # must equal PARTIAL_ROWS in pointwise.c
 SIGNATURES: dict[str, Callable[..., None]] = {}
 _FP32_OR_BF16 = torch.float32, torch.bfloat16
@@ -54,19 +57,21 @@ def panels_shape(count: int, depth: int, columns: int) -> tuple[int, int, int]:
 
 
 def int8_weights_shape(columns: int, depth: int) -> tuple[int, int, int, int]:
-    """Return the shape of a packed int8 matrix: groups of columns, pairs of rows, a group's columns, a pair."""
-    return -(-columns // _MAX_PANEL) * _MAX_PANEL // _INT8_GROUP, -(-depth // 2), _INT8_GROUP, 2
+    """Return the shape of a packed int8 matrix: groups of columns, quads of rows, a group's columns, a quad."""
+    return -(-columns // _MAX_PANEL) * _MAX_PANEL // _INT8_COLUMN_GROUP, -(-depth // 4), _INT8_COLUMN_GROUP, 4
 
 
 # fmt: off
 @_kernel
 def matmul(
     rows: int, columns: int, depth: int, a: Tensor, a_row_stride: int, a_column_stride: int,
-    b: Tensor, b_row_stride: int, b_column_stride: int, c: Tensor, accumulate: int,
+    b: Tensor, b_row_stride: int, b_column_stride: int, bias: Tensor | None, c: Tensor, accumulate: int,
+    is_bf16: int,
 ) -> None:
     _require(rows > 0 and columns > 0 and depth > 0, "the matrices must not be empty")
     _strided("a", a, (rows, depth), (a_row_stride, a_column_stride))
     _strided("b", b, (depth, columns), (b_row_stride, b_column_stride))
+    _contiguous((columns,), bias=bias)
     _contiguous((rows, columns), c=c)
 
 
@@ -81,8 +86,11 @@ def pack_matrices(
 
 @_kernel
 def packed_matmul(
-    rows: int, count: int, columns: int, depth: int, a: Tensor, panels: Tensor, c: Tensor, accumulate: int,
+    rows: int, count: int, columns: int, depth: int, a: Tensor, panels: Tensor, bias: Tensor | None, c: Tensor,
+    accumulate: int,
 ) -> None:
+    _require(columns > 0 and depth > 0, "the weights must not be empty")
+    _contiguous((count * columns,), bias=bias)
     _contiguous((rows, count * depth), a=a)
     _contiguous(panels_shape(count, depth, columns), panels=panels)
     _contiguous((rows, count * columns), c=c)
@@ -90,12 +98,14 @@ def packed_matmul(
 
 @_kernel
 def int8_matmul(
-    rows: int, columns: int, depth: int, a: Tensor, weights: Tensor, scales: Tensor, bias: Tensor | None, c: Tensor,
-    accumulate: int,
+    rows: int, columns: int, depth: int, a: Tensor, weights: Tensor, group_sums: Tensor, scales: Tensor,
+    bias: Tensor | None, c: Tensor, accumulate: int,
 ) -> None:
     _require(columns > 0 and depth > 0, "the weights must not be empty")
     _contiguous((rows, depth), a=a)
-    _contiguous(int8_weights_shape(columns, depth), torch.int8, weights=weights)
+    shape = int8_weights_shape(columns, depth)
+    _contiguous(shape, torch.int8, weights=weights)
+    _contiguous((shape[0], -(-depth // INT8_DEPTH_GROUP), shape[2]), group_sums=group_sums)
     _contiguous((columns,), scales=scales, bias=bias)
     _contiguous((rows, columns), c=c)
 
@@ -154,6 +164,24 @@ def decode_self_attention(
     _contiguous((max_length, slots, 2, heads, dim), kv_cache=kv_cache)
     _contiguous((heads, max_length), bias=bias)
     _contiguous((rows, heads * dim), out=out)
+
+
+@_kernel
+def encoder_layer(
+    examples: int, tokens: int, outputs: int, max_keys: int, window: int, layer: LayerWeights, starts: Tensor,
+    positions: Tensor | None, bias: Tensor | None, cosines: Tensor | None, sines: Tensor | None, x: Tensor, out: Tensor,
+) -> None:
+    _require(isinstance(layer, LayerWeights), "`layer` must be LayerWeights")
+    _require(examples > 0, "there must be an example")
+    _require(positions is not None or outputs == tokens, "without `positions`, every token is an output")
+    _require((cosines is None) == (sines is None), "`cosines` and `sines` must be given together")
+    heads, width = layer.heads, layer.o.outputs
+    _contiguous((examples + 1,), torch.int64, starts=starts)
+    _contiguous((outputs,), torch.int64, positions=positions)
+    _contiguous((heads, 2 * max_keys - 1), bias=bias)
+    _contiguous((tokens, 1, width // heads), cosines=cosines, sines=sines)
+    _contiguous((tokens, width), x=x)
+    _contiguous((outputs, width), out=out)
 
 
 @_kernel

@@ -8,11 +8,15 @@
 #if defined(__AVX512F__) && defined(__AVX512BW__)
 #define LANES 16
 #define FMA _mm512_fmadd_ps
+#define BROADCAST _mm512_set1_ps
+#define MAXIMUM _mm512_max_ps
 #define TILE_VECTORS 4 /* Vectors in a row of a matmul tile. The tile's accumulators must fit in the registers. */
 #define LANE_INDICES {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #elif defined(__AVX2__) && defined(__FMA__)
 #define LANES 8
 #define FMA _mm256_fmadd_ps
+#define BROADCAST _mm256_set1_ps
+#define MAXIMUM _mm256_max_ps
 #define TILE_VECTORS 2
 #define LANE_INDICES {0, 1, 2, 3, 4, 5, 6, 7}
 #else
@@ -39,7 +43,7 @@ INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 /* These three work like torch's full, where and maximum. */
 INLINE vec full(float x) { return x - (vec){0}; }
 INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
-INLINE vec maximum(vec a, vec b) { return where(a > b, a, b); }
+INLINE vec maximum(vec a, vec b) { return MAXIMUM(a, b); }
 /* Return a mask that is true in the first `count` lanes. */
 INLINE ivec first_lanes(i64 count) { return LANE < (int32_t)min(count, LANES); }
 
@@ -70,6 +74,12 @@ INLINE void store(float *address, i64 count, vec x) {
   else _mm256_maskstore_ps(address, (__m256i)first_lanes(count), x);
 }
 #endif
+
+/* Return the 16 bits of each lane as a bf16, rounded to nearest even. */
+INLINE uvec round_to_bf16(vec x) {
+  uvec bits = (uvec)where(x == x, x, full(NAN));
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
 
 /* Return the sum of the lanes. */
 INLINE float reduce_sum(vec x) {

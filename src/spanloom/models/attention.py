@@ -66,8 +66,16 @@ def attention_pattern(
     """
     if keys.token_of_slot is None or not kernels_support(like):
         return AttentionPattern(queries, keys, causal, _masks(queries, keys, causal), fused=fused)
-    query_starts, key_starts = (F.pad(side.segments.bincount()[1:].cumsum(0), (1, 0)) for side in (queries, keys))
+    key_starts = _starts(keys)
+    query_starts = key_starts if queries is keys else _starts(queries)
     return AttentionPattern(queries, keys, causal, [], SequenceOffsets(query_starts, key_starts, keys.longest, causal))
+
+
+def _starts(layout: Layout) -> Tensor:
+    """Return the first token of each example, and then the number of tokens."""
+    lengths = layout.segments.bincount()
+    lengths[0] = 0  # The empty slots were counted there.
+    return lengths.cumsum(0)
 
 
 def _masks(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spanloom.batching.batch import HeadBatch
 from spanloom.kernels.library import kernels_support
-from spanloom.kernels.matmul import matmul
+from spanloom.kernels.matmul import matmul, rounds_to_bf16
 from spanloom.kernels.pointwise import weighted_softmax
 from spanloom.models.layers import TensorModule
 
@@ -34,10 +34,11 @@ class SlicedCrossEntropy(TensorModule):
     ) -> Tensor:
         """Return the weighted sum [] of the losses of `features` [N, D] under `weight` [V, D] and `bias` [V]."""
         device = features.device.type
-        if torch.is_autocast_enabled(device):
+        is_bf16 = rounds_to_bf16(features, weight)
+        if torch.is_autocast_enabled(device) and not is_bf16:
             features = features.to(torch.get_autocast_dtype(device))
         with torch.autocast(device, enabled=False):
-            return _sliced_loss(features, weight, bias, targets.labels, targets.weights, options)
+            return _sliced_loss(features, weight, bias, targets.labels, targets.weights, options, is_bf16)
 
 
 class _SlicedLoss(torch.autograd.Function):
@@ -45,7 +46,14 @@ class _SlicedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, mask: Tensor, options: LossOptions
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        mask: Tensor,
+        options: LossOptions,
+        is_bf16: bool,
     ) -> Tensor:
         budget = _LOGITS_ON_CPU if x.is_cpu else _LOGITS_ON_ACCELERATOR
         slices = math.ceil(len(x) / max(_MIN_ROWS, budget // len(weight)))
@@ -55,7 +63,7 @@ class _SlicedLoss(torch.autograd.Function):
         grad_weight = None
         grad_bias = None if bias is None else torch.zeros_like(bias)
         for rows, ids, row_weights in zip(x.chunk(slices), labels.chunk(slices), mask.chunk(slices), strict=True):
-            logits = matmul(rows, matrix.T).to(weight.dtype)
+            logits = matmul(rows, matrix.T, is_bf16=is_bf16).to(weight.dtype)
             if bias is not None:
                 logits.add_(bias)
             loss, grad_logits = _cross_entropy(logits, ids[:, None], row_weights[:, None], options)
@@ -64,13 +72,13 @@ class _SlicedLoss(torch.autograd.Function):
             grad_logits = grad_logits.to(x.dtype)
             losses.append(loss)
             if ctx.needs_input_grad[0]:
-                grad_x.append(matmul(grad_logits, matrix))
+                grad_x.append(matmul(grad_logits, matrix, is_bf16=is_bf16))
             if not ctx.needs_input_grad[1]:  # The output layer is frozen.
                 continue
             if grad_weight is None:
-                grad_weight = matmul(grad_logits.T, rows).to(weight.dtype)
+                grad_weight = matmul(grad_logits.T, rows, is_bf16=is_bf16).to(weight.dtype)
             elif x.dtype == weight.dtype:
-                matmul(grad_logits.T, rows, add_to=grad_weight)
+                matmul(grad_logits.T, rows, add_to=grad_weight, is_bf16=is_bf16)
             else:
                 grad_weight += grad_logits.T @ rows
         ctx.save_for_backward(torch.cat(grad_x) if grad_x else None, grad_weight, grad_bias)
@@ -82,7 +90,7 @@ class _SlicedLoss(torch.autograd.Function):
         if grad_weight is not None:  # It is as large as the embedding, so it is scaled in place where that is allowed.
             grad_weight = grad_weight * scale if torch.compiler.is_compiling() else grad_weight.mul_(scale)
         grad_x, grad_bias = (None if grad is None else grad * scale for grad in (grad_x, grad_bias))
-        return grad_x, grad_weight, grad_bias, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:

@@ -85,6 +85,8 @@ class EncoderModel(Model):
         """Return the states [N, D] that each of the batch's heads reads, before any pooler."""
         positions = [targets.positions for targets in batch.targets.values()]
         if not (self.pools_mean and CLASSIFIER in batch.targets):
+            if len(positions) == 1:
+                return [self.encoder(batch.inputs, dropout_keys, positions[0])]
             read = self.encoder(batch.inputs, dropout_keys, torch.cat(positions))
             return list(read.split([indices.shape[0] for indices in positions]))
         tokens = self.encoder(batch.inputs, dropout_keys, None)

@@ -38,7 +38,7 @@ class LoraLinear(Linear):
         low_rank = F.linear(dropout(x, self.dropout_rate, key), self.lora_A) * self.scale
         output = super().forward(x)
         # Adding in place saves a pass over the output. Autocast does not cast for in-place operations.
-        return output.addmm_(low_rank, self.lora_B.T.to(output.dtype))
+        return output.addmm_(low_rank.to(output.dtype), self.lora_B.T.to(output.dtype))
 
     def merged_weight(self) -> Tensor:
         return merge(self.weight, self.lora_A, self.lora_B, self.scale)

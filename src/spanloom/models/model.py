@@ -65,6 +65,7 @@ class Model(nn.Module, ABC):
     config: ModelConfig
     heads: nn.ModuleDict  # by the names in `Batch.targets`
     dropout_sites: int  # the number of dropout keys that a forward pass takes
+    needs_single_rows = False  # whether each input must be a batch of its own, or the others would change its result
 
     @abstractmethod
     def features(self, batch: Batch, dropout_keys: Tensor | None = None) -> dict[str, Tensor]:

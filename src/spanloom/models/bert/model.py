@@ -1,15 +1,19 @@
 """BERT's encoder on flat tokens. `batching.batch` explains the letters in shapes."""
 
 from collections.abc import Iterable
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from spanloom.batching.batch import Layout, Tokens
+from spanloom.kernels.layer import Affine, EncoderLayer, LayerTensors, Pack
 from spanloom.models.attention import AttentionPattern, attend, attention_pattern
 from spanloom.models.bert.config import BertLikeConfig
 from spanloom.models.dropout import dropout, key_at, residual
 from spanloom.models.encoder import Encoder
 from spanloom.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, TensorModule
+from spanloom.models.packing import affine
 
 SITES = 4  # Dropout keys per layer. Three are used; four keep each layer's keys aligned for the compiler.
 
@@ -45,6 +49,24 @@ class Layer(TensorModule):
         x = self.attention_norm(residual(x, self.o(attended), self.attention_output_rate, key_at(dropout_keys, 1)))
         hidden = ACTIVATIONS[config.hidden_act](self.wi(x))
         return self.output_norm(residual(x, self.wo(hidden), self.output_rate, key_at(dropout_keys, 2)))
+
+    def packed(self, pack: Pack) -> EncoderLayer | None:
+        if type(self).forward is not Layer.forward:
+            return None
+        weights = [self.q.merged_weight() * self.scale, self.k.merged_weight(), self.v.merged_weight()]
+        biases = [cast(Tensor, self.q.bias) * self.scale, cast(Tensor, self.k.bias), cast(Tensor, self.v.bias)]
+        tensors = LayerTensors(
+            qkv=Affine(torch.cat(weights), torch.cat(biases)),
+            o=affine(self.o),
+            wi=affine(self.wi),
+            gate=None,
+            wo=affine(self.wo),
+            attention_norm=affine(self.attention_norm),
+            feed_forward_norm=affine(self.output_norm),
+        )
+        config = self.config
+        heads = config.num_attention_heads
+        return EncoderLayer(tensors, pack, heads, config.hidden_act, config.layer_norm_eps, is_pre_norm=False)
 
 
 class BertEncoder(Encoder):

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from spanloom.batching.batch import Batch, Tokens
+from spanloom.kernels.layer import Affine, EncoderLayer, LayerTensors, Pack
 from spanloom.models.attention import AttentionPattern, attend, attention_pattern
 from spanloom.models.dropout import dropout, key_at, residual
 from spanloom.models.encoder import Encoder, EncoderModel, Pooler
 from spanloom.models.heads.base import Head, HeadSettings
 from spanloom.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, TensorModule, parameter
 from spanloom.models.modernbert.config import GLOBAL, LOCAL, ModernBertConfig
+from spanloom.models.packing import affine
 from spanloom.tasks.examples import MASKED_LM
 
 _SITES = 4  # Dropout keys per layer. Three are used; four keep each layer's keys aligned for the compiler.
@@ -59,9 +61,9 @@ class Layer(TensorModule):
         self,
         x: Tensor,
         pattern: AttentionPattern,
-        rotation: Rotation,
         dropout_keys: Tensor | None,
         positions: Tensor | None,
+        rotation: Rotation,
     ) -> Tensor:
         """[I, D] -> [I, D], or [N, D] for only the tokens at `positions` [N]. `dropout_keys` is [_SITES]."""
         config = self.config
@@ -78,6 +80,24 @@ class Layer(TensorModule):
         hidden, gate = self.wi(self.feed_forward_norm(x)).chunk(2, 1)
         hidden = ACTIVATIONS[config.hidden_activation](hidden) * gate
         return x + self.wo(dropout(hidden, config.mlp_dropout, key_at(dropout_keys, 2)))
+
+    def packed(self, pack: Pack) -> EncoderLayer:
+        config = self.config
+        heads = config.num_attention_heads
+        scales = torch.tensor([(config.hidden_size // heads) ** -0.5, 1, 1]).repeat_interleave(config.hidden_size)
+        qkv_bias = None if self.qkv.bias is None else self.qkv.bias * scales
+        hidden_weight, gate_weight = self.wi.merged_weight().chunk(2)
+        hidden_bias, gate_bias = (None, None) if self.wi.bias is None else self.wi.bias.chunk(2)
+        tensors = LayerTensors(
+            qkv=Affine(self.qkv.merged_weight() * scales[:, None], qkv_bias),
+            o=affine(self.o),
+            wi=Affine(hidden_weight, hidden_bias),
+            gate=Affine(gate_weight, gate_bias),
+            wo=affine(self.wo),
+            attention_norm=None if self.attention_norm is None else affine(self.attention_norm),
+            feed_forward_norm=affine(self.feed_forward_norm),
+        )
+        return EncoderLayer(tensors, pack, heads, config.hidden_activation, config.norm_eps, is_pre_norm=True)
 
 
 class ModernBertEncoder(Encoder):
@@ -105,7 +125,7 @@ class ModernBertEncoder(Encoder):
         for index, (layer, kind) in enumerate(zip(self.layers, config.attention_types, strict=True)):
             # After the last attention, only the tokens that a head reads affect the result.
             wanted = positions if index == len(self.layers) - 1 else None
-            x = layer(x, patterns[kind], rotations[kind], key_at(layer_keys, index), wanted)
+            x = layer(x, patterns[kind], key_at(layer_keys, index), wanted, rotations[kind])
         return self.final_norm(x)
 
 

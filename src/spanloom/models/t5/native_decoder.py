@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from spanloom.batching.batch import concatenate
 from spanloom.batching.ragged import ragged_layout
-from spanloom.kernels.int8 import Int8Matrix
+from spanloom.kernels.layer import Matrix
 from spanloom.kernels.library import call_kernel, kernels_support
-from spanloom.kernels.matmul import PackedMatrices
-from spanloom.models.int8 import Int8Linear
+from spanloom.kernels.packed import Fp32Matrix, PackedMatrices
 from spanloom.models.layers import Linear
 from spanloom.models.model import DecodeState
+from spanloom.models.packing import PackedLinear
 from spanloom.models.t5.decoder import TorchDecoder
 from spanloom.models.t5.model import T5, Block
 from spanloom.tasks.examples import TEXT, Ids
@@ -150,10 +150,12 @@ def _encode(model: T5, inputs: Sequence[Ids]) -> Tensor:
     return torch.cat(parts)
 
 
-def _pack(*linears: Linear) -> PackedMatrices | Int8Matrix:
+def _pack(*linears: Linear) -> Matrix:
+    if len(linears) == 1 and isinstance(linears[0], PackedLinear):
+        return linears[0].matrix
     return _pack_like(linears[0], torch.cat([linear.merged_weight() for linear in linears]))
 
 
-def _pack_like(linear: Linear, weight: Tensor) -> PackedMatrices | Int8Matrix:
+def _pack_like(linear: Linear, weight: Tensor) -> Matrix:
     """Pack `weight` [outputs, inputs] in the precision of `linear`."""
-    return Int8Matrix(weight) if isinstance(linear, Int8Linear) else PackedMatrices(weight.T[None])
+    return type(linear.matrix)(weight) if isinstance(linear, PackedLinear) else Fp32Matrix(weight)

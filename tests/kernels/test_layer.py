@@ -1,0 +1,85 @@
+"""Packed models against the plain ones that they replace."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from spanloom.batching.ragged import ragged_batch
+from spanloom.evaluation.search import log_likelihoods
+from spanloom.kernels.attention import SequenceOffsets
+from spanloom.kernels.layer import Affine, EncoderLayer, LayerTensors
+from spanloom.kernels.packed import Fp32Matrix
+from spanloom.models import packing
+from spanloom.models.weights import fresh_model
+from spanloom.tasks.examples import MASKED_LM, Example, HeadTargets
+from tests.helpers import CPU, TINY, TINY_1_1, TINY_ENCODERS, mixed_examples
+
+BERT = TINY_ENCODERS["bert"]
+MODERNBERT = TINY_ENCODERS["modernbert"]
+ENCODERS = TINY_ENCODERS | {
+    "long": MODERNBERT.changed(max_position_embeddings=600, attention_bias=True, mlp_bias=True, norm_bias=True),
+    "odd widths": BERT.changed(hidden_size=36, num_attention_heads=3, intermediate_size=801),
+    **{name: BERT.changed(hidden_act=name) for name in ("relu", "silu", "gelu_new")},
+}
+
+
+@pytest.fixture(autouse=True)
+def _pack_narrow_models(monkeypatch):
+    monkeypatch.setattr(packing, "MIN_WIDTH", 0)
+
+
+def perturbed_model(config):
+    """Fresh biases are zeros and fresh norms are ones, which would hide a mix-up."""
+    model = fresh_model(config, 0, CPU)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.add_(0.1 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize(
+    "read", [lambda n: [0], lambda n: [n // 2, 0], lambda n: range(n)], ids=["first", "some", "all"]
+)
+@torch.no_grad()
+def test_a_packed_encoder_gives_the_same_states(name, read):
+    model = perturbed_model(ENCODERS[name].changed(vocab_size=100, heads={"masked_lm": True}))
+    lengths = [1, 530, 9, 130] if name == "long" else [1, 2, 17, 25, 33] + [60] * 8  # more than one chunk of tokens
+    examples = []
+    for length in lengths:
+        positions = np.array(read(length))
+        ids = np.random.default_rng(length).integers(5, 100, length)
+        examples.append(Example(ids, head_targets={MASKED_LM: HeadTargets(positions, positions)}))
+    batch = ragged_batch(examples)
+    (expected,) = model.states(batch)
+    packing.pack_in_fp32(model)
+    assert any(isinstance(module, packing.PackedLayer) for module in model.modules()) != ("deberta" in name)
+    torch.testing.assert_close(model.states(batch)[0], expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("config", [TINY, TINY.changed(d_kv=16), TINY_1_1.changed(d_kv=16)])
+@torch.no_grad()
+def test_a_packed_encoder_decoder_gives_the_same_likelihoods(config):
+    model = perturbed_model(config)
+    arguments = [example.input for example in mixed_examples(4)], [[5, 6, 1], [7]]
+    expected = log_likelihoods(model.make_decoder(), *arguments)
+    packing.pack_in_fp32(model)
+    torch.testing.assert_close(log_likelihoods(model.make_decoder(), *arguments), expected, rtol=1e-5, atol=0)
+
+
+def test_gelu_is_as_exact_as_fp32_everywhere_and_a_wrong_position_is_refused():
+    """In this layer the norm gives its bias, and the feed-forward part only applies the activation to that."""
+    inputs = torch.cat([torch.linspace(-8, 8, 636), torch.tensor([-1e4, -50, 50, 1e4])])
+    width = len(inputs)
+    identity = Affine(torch.eye(width), None)
+    zeros = Affine(torch.zeros(width, width), None)
+    norm = Affine(torch.zeros(width), inputs)
+    tensors = LayerTensors(Affine(torch.zeros(3 * width, width), None), zeros, identity, None, identity, None, norm)
+    layer = EncoderLayer(tensors, Fp32Matrix, 1, "gelu", 1e-5, is_pre_norm=True)
+    offsets = SequenceOffsets(torch.tensor([0, 1]), torch.tensor([0, 1]), 1, causal=False)
+    (actual,) = layer(torch.zeros(1, width), offsets)
+    assert ((actual - F.gelu(inputs.double())).abs() <= 3e-7 * inputs.abs().clamp(max=8)).all()
+    for position in (-1, 1):
+        with pytest.raises(ValueError, match="points outside"):
+            layer(torch.zeros(1, width), offsets, torch.tensor([position]))
