@@ -12,7 +12,7 @@ import torch
 
 import spanloom
 from benchmarks.training import pad
-from benchmarks.workloads import load_examples
+from benchmarks.workloads import T5, load_examples
 from spanloom.devices.settings import HardwareSettings
 from spanloom.evaluation.generation import Seq2SeqRunner, banned_ids
 from spanloom.inference.precisions import find_loader
@@ -27,7 +27,7 @@ Outputs = list[list[int]]  # the ids of each output, without the end token
 
 class Sample(NamedTuple):
     task: str
-    rows: int  # for greedy decoding; beam search gets half as many
+    rows: int  # for greedy decoding with t5-small; beam search gets half as many, and so does a larger model
     max_tokens: int  # of an output
 
 
@@ -73,7 +73,7 @@ def make_workload(model: str, arithmetic: str, dataset: str, beams: int, folder:
         TransformersConverter(str(spanloom.export(model, out=folder / Path(model).name))).convert(str(converted))
     sample = SAMPLES[dataset]
     examples = load_examples(sample.task, find_tokenizer(model), "validation")
-    count = sample.rows // 2 if beams > 1 else sample.rows
+    count = sample.rows // (2 if beams > 1 else 1) // (1 if model == T5 else 2)
     rows = np.random.default_rng(0).permutation(len(examples))[:count]
     inputs = [np.array(examples.example(row, 0).input) for row in rows]
     return DecodingWorkload(model, arithmetic, inputs, sample.max_tokens, beams, converted)

@@ -68,7 +68,7 @@ def mixture_tasks(tokenizer: Tokenizer) -> dict[str, Seq2SeqExamples]:
 
 def wikipedia_batches(model: str, batch_size: int, steps: int, folder: Path) -> list[list[Example]]:
     """Return pre-training batches for T5 or BERT. The articles are long, so most examples have the full length."""
-    corpus = folder / Path(model).name
+    corpus = folder / f"{Path(model).name}-corpus"
     spanloom.build_corpus(data_folder() / "wikipedia_en/wiki_00", tokenizer=model, out=corpus)
     examples: ExampleSource
     if model == BERT:
