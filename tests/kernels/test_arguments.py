@@ -86,7 +86,7 @@ def test_indices_outside_their_tensors_are_refused(calls):
     indices = [(f"attention_{side}", f"{x}_starts") for side in ("forward", "backward") for x in "qk"]
     decoding = [("decode_cross_attention", "spans"), ("decode_self_attention", "cache_slots")]
     for name, parameter in [*indices, ("encoder_layer", "starts"), *decoding]:
-        for shift in (-1, 1):
+        for shift in (-1, 1) if parameter != "cache_slots" else (-1, calls[name]["slots"]):
             arguments = calls[name] | {parameter: calls[name][parameter] + shift}
             with pytest.raises(ValueError, match="points outside"):
                 library.call_kernel(name, *arguments.values())

@@ -71,7 +71,7 @@ int decode_cross_attention(i64 threads, i64 inputs, i64 queries, i64 tokens, i64
 /* Self-attention: add each row's new key and value to the KV cache, then attend to the row's `length` tokens.
      cache_slots  [rows, max_length], the slot that holds each token of a row, so that reordering beams moves no keys
      qkv          [rows, 3, heads, dim], for the new tokens
-     kv_cache     [max_length, slots, 2, heads, dim]
+     kv_cache     [slots, 2, heads, dim]
      bias         [heads, max_length], indexed by key position - query position + max_length - 1
      out          [rows, heads, dim] */
 int decode_self_attention(i64 threads, i64 rows, i64 heads, i64 dim, i64 length, i64 max_length, i64 slots,
@@ -92,7 +92,7 @@ int decode_self_attention(i64 threads, i64 rows, i64 heads, i64 dim, i64 length,
     }
     float *out_row = out + row * stride;
     float max_logit;
-#define CACHED(t) (kv_cache + ((t) * slots + cache_slots[row * max_length + (t)]) * 2 * stride)
+#define CACHED(t) (kv_cache + cache_slots[row * max_length + (t)] * 2 * stride)
     __builtin_memcpy(CACHED(length - 1), q + stride, 2 * stride * sizeof(float));
     for (i64 t = 0; t < length; t++) {
       const float *k = CACHED(t), *next_k = CACHED(min(t + 2, length - 1));

@@ -161,7 +161,7 @@ def decode_self_attention(
     _require(0 < length <= max_length, "`length` must be between 1 and `max_length`")
     _contiguous((rows, max_length), torch.int64, cache_slots=cache_slots)
     _contiguous((rows, 3 * heads * dim), qkv=qkv)
-    _contiguous((max_length, slots, 2, heads, dim), kv_cache=kv_cache)
+    _contiguous((slots, 2, heads, dim), kv_cache=kv_cache)
     _contiguous((heads, max_length), bias=bias)
     _contiguous((rows, heads * dim), out=out)
 

@@ -89,17 +89,21 @@ class NativeState:
         self._memory = [(memory, memory) if self._is_absorbed else (c.k(memory), c.v(memory)) for c in crosses]
         ends = np.cumsum([len(ids) for ids in inputs])
         self._bounds = torch.from_numpy(np.stack([np.r_[0, ends[:-1]], ends], 1))  # [R, 2] of each input's tokens
-        slots = len(inputs) * beams
-        self._cache = memory.new_empty(len(crosses), limit, slots, 2, model.config.num_heads, model.config.d_kv)
+        # Slots are used in order, so the memory of outputs that end early is never touched.
+        slots = len(inputs) * beams * limit
+        self._cache = memory.new_empty(len(crosses), slots, 2, model.config.num_heads, model.config.d_kv)
+        self._used_slots = 0
         self._history = torch.empty(len(inputs), beams, limit, dtype=torch.int64)  # the slot of each earlier token
         self._biases = torch.stack(model.decoder.block_biases(1 - limit, 0)).contiguous()  # [blocks, H, limit]
         self._length = 0
 
     def step(self, tokens: Tensor) -> Tensor:
         model = self._decoder.model
-        self._history[:, :, self._length] = torch.arange(len(tokens)).view(self._history.shape[:2])
+        rows, beams, limit = self._history.shape
+        self._history[:, :, self._length] = self._used_slots + torch.arange(len(tokens)).view(rows, beams)
+        self._used_slots += len(tokens)
         self._length += 1
-        _, limit, slots, _, heads, head_width = self._cache.shape
+        _, slots, _, heads, head_width = self._cache.shape
         sizes = len(tokens), heads, head_width, self._length, limit, slots
         x = model.embedding(tokens)
         attended = x.new_empty(len(x), heads * head_width)
