@@ -13,7 +13,7 @@ from spanloom import InputError
 from spanloom.batching.ragged import Ragged
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import DeviceCapacity, MemoryPlan
-from spanloom.estimates import speeds, timing
+from spanloom.estimates import shallow, speeds, timing
 from spanloom.estimates.accelerators import chips, find_machine
 from spanloom.estimates.workload import Search
 from spanloom.evaluation.encoder_runner import make_runner
@@ -74,15 +74,15 @@ def test_a_plan_makes_the_same_checks_as_a_run(recipe):
         spanloom.plan(recipe, ["tasks.kinds.input={txt}"], measure=False)
 
 
-def test_no_measure_builds_no_model_and_a_model_that_is_too_large_is_timed_on_one_layer(recipe, tiny_bert, monkeypatch):
+def test_no_measure_builds_no_model_and_one_that_is_too_large_is_timed_on_two_layers(recipe, tiny_bert, monkeypatch):
     built_configs = []
 
-    def record_fresh_model(config, *arguments):
+    def record_model(config, *arguments):
         built_configs.append(config)
-        return fresh_model(config, *arguments)
+        return shallow.model_to_time(config, *arguments)
 
     monkeypatch.setattr(speeds, "model_from_tensors", None)
-    monkeypatch.setattr(speeds, "fresh_model", record_fresh_model)
+    monkeypatch.setattr(speeds, "model_to_time", record_model)
     assert spanloom.plan(recipe, measure=False)["basis"]["train.seconds"][0] == "extrapolated"
     assert not built_configs
 
@@ -91,7 +91,7 @@ def test_no_measure_builds_no_model_and_a_model_that_is_too_large_is_timed_on_on
     plan = spanloom.plan(recipe, [*deep_model, "train.optimizer=adafactor"])
     assert [config.num_hidden_layers for config in built_configs] == [2]
     assert plan["train"]["seconds"] > 0
-    assert "on one layer" in plan["basis"]["train.seconds"][1]
+    assert "on a few of the model's layers" in plan["basis"]["train.seconds"][1]
     assert not plan["memory"]["fits"]
     assert "GiB on each device" in plan["memory"]["advice"]
 
@@ -178,3 +178,14 @@ def test_a_tiny_share_of_the_peak_is_not_rounded_to_zero(recipe):
     plan = spanloom.plan(recipe, on="H100")
     percent = float(re.search(r"([\d.]+)% of", plan["basis"]["train.seconds"][1])[1])
     assert 0 < percent < 0.5 and percent == pytest.approx(100 * plan["hardware"]["utilization"], rel=0.05)
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "tiny_bert"])
+def test_a_model_that_is_slow_on_a_cpu_is_timed_without_its_weights(recipe, model, request, monkeypatch):
+    monkeypatch.setattr(speeds, "_MAX_CPU_PARAMETERS", 0)
+    monkeypatch.setattr(speeds, "model_from_tensors", None)
+    for tuning in ([], ["model.lora=2"], ["model.freeze=body"]):
+        if model == "tiny_bert" or "model.freeze=body" not in tuning:
+            plan = spanloom.plan(recipe, [f"model={request.getfixturevalue(model)}", *tuning])
+            assert plan["train"]["seconds"] > 0 and plan["validation"]["seconds"] > 0 and plan["memory"]["fits"]
+            assert "on a few of the model's layers" in plan["basis"]["train.seconds"][1]

@@ -15,26 +15,25 @@ from spanloom.devices.memory import DeviceCapacity, MemoryPlan
 from spanloom.errors import InputError
 from spanloom.estimates import timing
 from spanloom.estimates.accelerators import Chip, find_chip
+from spanloom.estimates.shallow import model_to_time, shallow_config, tokens_to_time
 from spanloom.estimates.timing import EvaluationTime
 from spanloom.estimates.workload import Search, evaluation_workload, search_of
 from spanloom.evaluation.encoder_runner import make_runner
 from spanloom.evaluation.generation import INPUT_SLOTS, Seq2SeqRunner, input_slots
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.models.config import Shape
-from spanloom.models.weights import fresh_model, model_from_tensors, parameter_count
-from spanloom.planning.flops import training_flops
+from spanloom.models.weights import model_from_tensors, parameter_count
 from spanloom.planning.plan import Plan
 from spanloom.recipe.folds import folded_tasks
 from spanloom.reports.stored_runs import open_without_weights
 from spanloom.runs.scores import ScoreFiles
-from spanloom.tasks.examples import Example
 
 Utilization = float | str | os.PathLike[str] | None  # a fraction of the peak rate, or a finished run that shows one
 MEASURED = "measured"
 EXTRAPOLATED = "extrapolated"
 _CORE_FLOPS = 4e10  # the FLOP/s that a recent CPU core reaches in training, in fp32
-_MAX_CPU_PARAMETERS = 2e7  # A larger model takes seconds per micro-batch, so only one of its layers is timed.
-_MAX_CPU_LAYER_FLOPS = 1e11  # of a micro-batch on that layer
+_MAX_CPU_PARAMETERS = 2e7  # A larger model takes seconds per micro-batch, so only a few of its layers are timed.
+_LARGE_MODEL = 1e9  # parameters, from which on even that takes long
 _SECONDS_PER_DECODER_LAYER = 5e-4  # in each decoding step, however many rows it has
 
 
@@ -70,7 +69,7 @@ def parse_utilization(value: Utilization) -> Utilization:
 
 
 def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds | None:
-    """Time the model on one device, or one layer if it is too large. Return None if not even that fits in memory."""
+    """Time the model on one device, or a few layers if it is too large. Return None if not even those fit."""
     config = plan.initial_model.config
     phases = plan.recipe.train
     devices = scenario.capacity.devices
@@ -83,17 +82,14 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
     if is_full_model:
         model = model_from_tensors(config, plan.initial_model.tensors(plan.recipe.seed), hardware.device)
     else:
-        # Without a decoder, the last layer does less work than the others, so such a model gets two.
-        layers = 1 if config.shape.decoder_layers else min(2, config.shape.encoder_layers)
-        shallow = config.changed(**dict.fromkeys(config.layer_keys, layers), tuning=config.tuning.for_any_depth())
-        tokens = 0
-        if device.kind == "cpu" and needed <= 0.8 * device.memory:  # Small micro-batches would seem slower.
-            flops_per_token = training_flops(shallow.shape, Example(np.zeros(64, int), np.zeros(0, int))) / 64
-            tokens = min(memory.micro_batch_tokens, int(_MAX_CPU_LAYER_FLOPS / flops_per_token))
+        is_quick = device.kind == "cpu" and needed <= 0.8 * device.memory and parameter_count(config) <= _LARGE_MODEL
+        shallow = shallow_config(config, encoder_layers=3 if is_quick else 2)
+        # Small micro-batches would seem slower than they are, so they get the real size if there is time.
+        tokens = min(memory.micro_batch_tokens, tokens_to_time(shallow)) if is_quick else 0
         memory = memory._replace(micro_batch_tokens=max(tokens, plan.memory_estimator.longest))
         if replace(plan.memory_estimator, config=shallow).minimum_bytes(device, memory) > 0.8 * device.memory:
             return None
-        model = fresh_model(shallow, plan.recipe.seed, hardware.device)
+        model = model_to_time(shallow, hardware.device)
 
     runner = make_runner(model, plan.initial_model.tokenizer, hardware)
     with tempfile.TemporaryDirectory() as scratch:  # Like `run`, check that each evaluation works.
@@ -115,7 +111,7 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
     training = f"{count} {'micro-batches' if count > 1 else 'micro-batch'} and the optimizer's step"
     method = f"timed here: {training if phases else 'the encoder and the decoder'}"
     if not is_full_model:
-        method += ", on one layer of the model, and scaled by FLOPs"
+        method += ", on a few of the model's layers, and scaled by FLOPs"
     if devices > 1:
         method += f"; on one device, and divided among {devices}"
     basis = MEASURED if is_full_model and devices == 1 else EXTRAPOLATED

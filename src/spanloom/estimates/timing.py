@@ -22,11 +22,12 @@ from spanloom.estimates.workload import Search
 from spanloom.evaluation.encoder_runner import Runner
 from spanloom.evaluation.generation import Seq2SeqRunner
 from spanloom.models.config import Shape
+from spanloom.models.cross_entropy import SlicedCrossEntropy
 from spanloom.models.model import Model
-from spanloom.models.weights import parameter_count, trained_tensors
+from spanloom.models.weights import trained_count, trained_tensors
 from spanloom.planning.flops import decoder_flops, encoder_flops
 from spanloom.planning.plan import Plan
-from spanloom.planning.tuned_flops import training_flops_of
+from spanloom.planning.tuned_flops import output_training_flops_of, training_flops_of
 from spanloom.runs.position import Position
 from spanloom.tasks.examples import Example, HeadTargets, Ids
 from spanloom.training.batches import new_phase
@@ -34,7 +35,7 @@ from spanloom.training.loop import train
 from spanloom.training.optimizers import new_optimizer
 from spanloom.training.settings import Stage, TrainSettings
 
-SECONDS = 2.0  # how long training is timed for, over all phases
+SECONDS = 1.5  # how long training is timed for, over all phases
 _MAX_STEPS = 200
 _MAX_MICRO_BATCHES = 3  # of each batch
 _MAX_DECODED_ROWS = 256  # inputs times beams
@@ -63,14 +64,22 @@ class _Stopwatch:
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self.seconds: dict[str, list[float]] = defaultdict(list)
+        self._start_times: dict[str, float] = {}
 
     @contextmanager
     def measure(self, name: str) -> Iterator[None]:
         """Time a block, or each call of a decorated function, including the work that it queues on the device."""
-        start = time.perf_counter()
+        self.start(name)
         yield
+        self.stop(name)
+
+    def start(self, name: str) -> None:
         self._hardware.synchronize()
-        self.seconds[name].append(time.perf_counter() - start)
+        self._start_times[name] = time.perf_counter()
+
+    def stop(self, name: str) -> None:
+        self._hardware.synchronize()
+        self.seconds[name].append(time.perf_counter() - self._start_times[name])
 
 
 def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardware, memory: MemoryPlan) -> StepTime:
@@ -80,40 +89,53 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
     settings = settings.model_copy(update={"steps": _MAX_STEPS, "learning_rate": [Stage(peak=1e-9)]})
     phase = new_phase(settings, plan.order(settings), hardware, memory.micro_batch_tokens)
     stopwatch = _Stopwatch(hardware)
-    samples: list[tuple[float, int]] = []  # for each step, the FLOPs and the number of the micro-batches that it runs
+    full_config = plan.initial_model.config
+    counters = training_flops_of(full_config), training_flops_of(model.config), output_training_flops_of(model.config)
+    samples: list[list[float]] = []  # for each step, those three counts and its number of micro-batches
 
     def sample_micro_batches(examples: Sequence[Example]) -> Sequence[Batch]:
         batches = phase.micro_batches(examples)
         count = min(len(batches), _MAX_MICRO_BATCHES if is_full_model else 1)
         offset = len(samples) * _GOLDEN_RATIO % 1
         with stopwatch.measure("counting"):  # A real step does not spend this time.
-            flops = sum(map(training_flops_of(model.config), examples))
-        samples.append((flops * count / len(batches), count))
-        return [batches[int((i + offset) * len(batches) / count)] for i in range(count)]
+            chosen = [batches[int((i + offset) * len(batches) / count)] for i in range(count)]
+            share = sum(len(batch.inputs.ids) for batch in chosen) / sum(len(batch.inputs.ids) for batch in batches)
+            samples.append([*(share * sum(map(counter, examples)) for counter in counters), count])
+        return chosen
 
     # Time each function that the loop hands to its engine, under that function's name.
     engine = engine_for(hardware, memory.activation_checkpointing)
     wrap_step = engine.wrap_step
     engine.wrap_step = lambda function: stopwatch.measure(function.__name__)(wrap_step(function))  # type: ignore[method-assign]
+    for module in () if is_full_model or hardware.compile else model.modules():
+        if isinstance(module, SlicedCrossEntropy):  # Its forward pass computes its gradients too.
+            module.register_forward_pre_hook(lambda *_: stopwatch.start("output"))
+            module.register_forward_hook(lambda *_: stopwatch.stop("output"))
     optimizer = new_optimizer(trained_tensors(model), settings.optimizer)
     steps = train(model, optimizer, replace(phase, micro_batches=sample_micro_batches), engine, 0, Position())
     warmup_steps = 2 if hardware.compile else 1  # The first step compiles, and the second records a CUDA graph.
     for _ in range(warmup_steps):
         next(steps)
     stopwatch.seconds.clear()
+    min_steps = 1 if is_full_model else 2
     deadline = time.perf_counter() + SECONDS / len(plan.recipe.train)
     with stopwatch.measure("total"):
-        for _ in steps:
-            if time.perf_counter() >= deadline:
+        for count, _ in enumerate(steps, 1):
+            if count >= min_steps and time.perf_counter() >= deadline:
                 break
 
     num_steps = len(stopwatch.seconds["update"])
     mean = {name: sum(seconds) / num_steps for name, seconds in stopwatch.seconds.items()}
     update = mean["update"] + mean["gradient_norm"]
     overhead = mean["total"] - mean["backward"] - mean["counting"] - update
-    flops, micro_batches = map(sum, zip(*samples[warmup_steps:][:num_steps], strict=True))
-    size_ratio = parameter_count(plan.initial_model.config) / parameter_count(model.config)
-    return StepTime(mean["backward"] * num_steps / flops, update * size_ratio, overhead, micro_batches)
+    full_flops, flops, output_flops, micro_batches = np.mean(samples[warmup_steps:][:num_steps], 0).tolist()
+    # The output layer is timed whole, so only the rest grows with the layers that the model lacks.
+    output_seconds = mean.get("output", 0.0)
+    output_flops = output_flops if output_seconds else 0.0
+    growth = (full_flops - output_flops) / (flops - output_flops)
+    per_flop = (output_seconds + growth * (mean["backward"] - output_seconds)) / full_flops
+    size_ratio = trained_count(full_config) / sum(map(torch.numel, optimizer.parameters.values()))
+    return StepTime(per_flop, update * size_ratio, overhead, round(micro_batches * num_steps))
 
 
 @torch.no_grad()

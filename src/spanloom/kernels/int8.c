@@ -83,8 +83,9 @@ INLINE void int8_tile(int rows, i64 first, const RoundedGroup *a, float *c, cons
     for (i64 k = 0; k < depth; k += 4, weights += 4 * COLUMN_GROUP) {
       ivec parts[TILE_VECTORS];
       UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-        const int8_t *address = weights + (j * LANES / COLUMN_GROUP * quad_count * COLUMN_GROUP + j * LANES % COLUMN_GROUP) * 4;
-        if (j * LANES % COLUMN_GROUP == 0) __builtin_prefetch(address + 4 * PANEL * quad_count, 0, 2);
+        i64 column = j * LANES, in_group = column % COLUMN_GROUP;
+        const int8_t *address = weights + ((column - in_group) * quad_count + in_group) * 4;
+        if (!in_group) __builtin_prefetch(address + 4 * PANEL * quad_count, 0, 2);
         parts[j] = *(const quads *)address;
       }
       UNROLLED for (int i = 0; i < rows; i++) {
@@ -124,7 +125,8 @@ static void int8_block(i64 rows, i64 first, const RoundedGroup *a, float *c, con
   for (i64 j = first; j < min(first + INT8_TASK_COLUMNS, product->columns); j += PANEL)
     for (i64 i = 0; i < rows; i += INT8_TILE_ROWS) {
       for (i64 row = i; row < min(i + INT8_TILE_ROWS, rows); row++)
-        for (i64 column = j; column < j + PANEL; column += 16) __builtin_prefetch(c + row * product->columns + column, 1, 2);
+        for (i64 column = j; column < j + PANEL; column += 16)
+          __builtin_prefetch(c + row * product->columns + column, 1, 2);
 #define INT8_CASE(count)                                                                                     \
   case count:                                                                                                \
     if (count <= INT8_TILE_ROWS) int8_tile(count, j, a + i * product->groups, c + i * product->columns, product); \

@@ -27,7 +27,8 @@ typedef struct {
 } LayerWeights;
 
 static int apply_linear(i64 threads, i64 rows, const LinearWeights *w, const float *x, float *out, i64 accumulate) {
-  if (!w->scales) return packed_matmul(threads, rows, 1, w->outputs, w->inputs, x, w->weights, w->bias, out, accumulate);
+  if (!w->scales)
+    return packed_matmul(threads, rows, 1, w->outputs, w->inputs, x, w->weights, w->bias, out, accumulate);
   return int8_matmul(threads, rows, w->outputs, w->inputs, x, w->weights, w->group_sums, w->scales, w->bias, out,
                      accumulate);
 }

@@ -107,7 +107,10 @@ def _bind(function: Any, check: Callable[..., None]) -> _Kernel:
 def _load_library(target: str) -> ctypes.CDLL | None:
     # On Linux, torch has already loaded gcc's OpenMP runtime, so kernels built with gcc share torch's threads.
     compiler = shutil.which("gcc")
-    if sys.platform != "linux" or platform.machine() != "x86_64" or not compiler:
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return None
+    if not compiler:
+        _report_slower_path("gcc is not installed")
         return None
     sources = {path.name: path.read_text() for path in sorted(_SOURCE_FOLDER.glob("*.[ch]"))}
 
@@ -123,5 +126,10 @@ def _load_library(target: str) -> ctypes.CDLL | None:
     except (OSError, subprocess.CalledProcessError) as error:
         output = str(getattr(error, "stderr", None) or error)
         reason = next((line for line in output.splitlines() if "error" in line), output.strip())
-        log.info("The C kernels can't be built, so the slower torch code is used: %s", reason)
+        _report_slower_path(reason)
         return None
+
+
+def _report_slower_path(reason: str) -> None:
+    cost = "On a CPU, training and prediction are then slower, and int8 is no faster than fp32"
+    log.info("The C kernels can't be built (%s), so plain torch is used. %s.", reason, cost)

@@ -25,7 +25,7 @@ int pack_matrices(i64 threads, i64 count, i64 depth, i64 columns, const float *b
 
 typedef struct {
   i64 depth, columns, a_stride, c_stride, accumulate;
-  int is_first, is_last;  /* whether this part of the depth is */
+  int is_first, is_last;  /* among the parts into which the depth is cut */
   i64 prefetch_stride;    /* how far the prefetching moves on for each depth */
   const float *panel, *bias;
 } PackedPart;
@@ -64,12 +64,14 @@ INLINE void packed_tile(int rows, const float *a, vec *partial_sums, float *c, c
 }
 
 /* Multiply `rows` of a by one panel. Each tile prefetches its share of `next_panel`, so that memory is read evenly. */
-static void packed_panel(i64 rows, const float *a, vec *partial_sums, float *c, const float *next_panel, PackedPart part) {
+static void packed_panel(i64 rows, const float *a, vec *partial_sums, float *c, const float *next_panel,
+                         PackedPart part) {
   part.prefetch_stride = min(16, ceil_div(PANEL, ceil_div(rows, TILE_ROWS)));
   for (i64 i = 0; i < rows; i += TILE_ROWS, next_panel += part.prefetch_stride * part.depth) {
 #define PACKED_CASE(count)                                                                                            \
   case count:                                                                                                         \
-    packed_tile(count, a + i * part.a_stride, partial_sums + i * TILE_VECTORS, c + i * part.c_stride, next_panel, &part); \
+    packed_tile(count, a + i * part.a_stride, partial_sums + i * TILE_VECTORS, c + i * part.c_stride, next_panel,     \
+                &part);                                                                                               \
     break;
     switch (min(rows - i, TILE_ROWS)) {
       PACKED_CASE(1) PACKED_CASE(2) PACKED_CASE(3) PACKED_CASE(4) PACKED_CASE(5) PACKED_CASE(6)

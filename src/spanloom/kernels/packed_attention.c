@@ -7,7 +7,8 @@
 /* Divide each row of `out` [queries, dim] by its entry in `sums`. */
 INLINE void divide_rows(i64 queries, i64 dim, const float *sums, float *out, i64 stride) {
   for (i64 i = 0; i < queries; i++)
-    for (i64 j = 0; j < dim; j += LANES) store(out + i * stride + j, dim - j, load(out + i * stride + j, dim - j) * (1 / sums[i]));
+    for (i64 j = 0; j < dim; j += LANES)
+      store(out + i * stride + j, dim - j, load(out + i * stride + j, dim - j) * (1 / sums[i]));
 }
 
 /* Replace `logits` [vectors] with exp(logits - their maximum), and return the sum. A masked one becomes 2^-100. */
@@ -28,8 +29,8 @@ INLINE float exponentiate(vec *logits, i64 vectors) {
   return reduce_sum(sum);
 }
 
-/* An encoder's self-attention in inference, from `qkv` [tokens, 3, heads, dim] to `out` [tokens, heads, dim]. Both begin
-   at the token `starts[0]`. Only the first `query_counts` [examples] queries of each example are computed. */
+/* An encoder's self-attention in inference, from `qkv` [tokens, 3, heads, dim] to `out` [tokens, heads, dim]. Both
+   begin at the token `starts[0]`. Only the first `query_counts` [examples] queries of each example are computed. */
 static int attend_packed(i64 threads, i64 examples, i64 heads, i64 dim, i64 max_keys, i64 window, const i64 *starts,
                          const i64 *query_counts, const float *qkv, const float *bias, float *out) {
   i64 width = heads * dim;

@@ -155,5 +155,5 @@ def run_program(*command: str) -> str:
 
 def require_program(name: str) -> None:
     if not shutil.which(name):
-        advice = " Install spanloom[cloud], and SkyPilot's extra for your cloud." if name == "sky" else ""
+        advice = " Run pip install 'spanloom[cloud]', with SkyPilot's extra for your cloud." if name == "sky" else ""
         raise InputError(f"The program {name} is not installed here.{advice}")

@@ -36,7 +36,8 @@ class PackedLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
-        return self.matrix(x.flatten(0, -2), bias=self.bias).unflatten(0, x.shape[:-1])
+        output = self.matrix(x.flatten(0, -2), bias=self.bias)
+        return output.view(*x.shape[:-1], output.shape[1])
 
     def merged_weight(self) -> Tensor:
         return self.matrix.unpacked()

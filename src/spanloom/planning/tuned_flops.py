@@ -24,7 +24,7 @@ def training_flops_of(config: ModelConfig) -> Callable[[Example], float]:
     trained = trained_shape(config)
     # A frozen matrix costs no gradient of its own, but its adapter costs all three matmuls.
     weight_cost = 3 * _adapter_share(config) if tuning.lora else 1
-    trains_output = not tuning.freezes_embeddings or (_has_own_output_matrix(config) and not tuning.lora)
+    trains_output = _trains_output(config)
 
     def count(example: Example) -> float:
         output = _output_flops(shape, example)
@@ -33,6 +33,17 @@ def training_flops_of(config: ModelConfig) -> Callable[[Example], float]:
         return forward_flops(shape, example) + backward + weight_cost * matrices
 
     return count
+
+
+def output_training_flops_of(config: ModelConfig) -> Callable[[Example], float]:
+    """Return a function that counts the part of those FLOPs that is in the logits over the vocabulary."""
+    passes = 2 + _trains_output(config)
+    return lambda example: passes * _output_flops(config.shape, example)
+
+
+def _trains_output(config: ModelConfig) -> bool:
+    tuning = config.tuning
+    return not tuning.freezes_embeddings or (_has_own_output_matrix(config) and not tuning.lora)
 
 
 def _output_flops(shape: Shape, example: Example) -> float:

@@ -167,7 +167,7 @@ divergence.rewinds: ["0", "How many times the run may rewind automatically."]
 
 log: ["", ""]
 log.every: ["10; 1 for up to 100 steps", "The number of steps between log entries."]
-log.wandb: ["", "See [Weights & Biases](long-runs.md#weights--biases)."]
+log.wandb: ["", "See [Weights & Biases](long-runs.md#weights-and-biases)."]
 log.wandb.project: ["", "The project's name."]
 log.wandb.entity: ["", "A user or a team."]
 log.wandb.name: ["the name of the run's folder", "The run's name."]

@@ -19,7 +19,7 @@ _FINISH_SECONDS = 60  # How long the end of a run waits for uploads. By default,
 
 def require_wandb(settings: WandbSettings | None) -> None:
     if settings and not find_spec("wandb"):
-        raise SettingError("log.wandb", "install spanloom[wandb] for this.")
+        raise SettingError("log.wandb", "this needs more packages: pip install 'spanloom[wandb]'")
 
 
 class WandbTracker:

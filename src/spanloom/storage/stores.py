@@ -64,7 +64,8 @@ class Bucket:
             self._filesystem, root = fsspec.core.url_to_fs(self.url)
         except (ImportError, ValueError) as error:
             extra = _PIP_EXTRAS.get(url.partition("://")[0])
-            raise InputError(f"{url}: install spanloom[{extra}] for this." if extra else f"{url}: {error}") from None
+            problem = f"this needs more packages: pip install 'spanloom[{extra}]'" if extra else error
+            raise InputError(f"{url}: {problem}") from None
         self._root = root.rstrip("/")
 
     def listing(self) -> dict[str, str]:
