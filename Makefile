@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 
 DEBIAN := chromium fonts-dejavu-core iproute2 munge openssl slurm-client slurmctld slurmd
 
-.PHONY: demo test services debian lint docs benchmark gpu-check
+.PHONY: demo test test-all services debian lint docs site benchmark gpu-check
 
 demo: $(INSTALLED)
 	@echo "== Before fine-tuning"
@@ -15,6 +15,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+test-all: services
+	SPANLOOM_NEEDS_SERVICES=1 $(MAKE) test ARGS='-m "" $(ARGS)'
 
 # The programs that the tests start. Without them, those tests skip.
 services: $(INSTALLED) .venv/servers/.installed .venv/sky/.installed .venv/readers/.installed .venv/programs/.installed debian
@@ -40,7 +43,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/python -m tests.surface
+	$(BIN)/python -m tests.reference
+
+site: $(INSTALLED)
+	$(BIN)/mkdocs build --quiet --strict
 
 benchmark: $(INSTALLED)
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt

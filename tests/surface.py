@@ -1,4 +1,4 @@
-"""Lists the public surface (all that users' scripts can name) and renders docs/keys.md. `make docs` writes both."""
+"""Lists the public surface, which is all that users' scripts can name. `make docs` records it."""
 
 import inspect
 from pathlib import Path
@@ -16,7 +16,7 @@ from spanloom.tasks import builtin
 
 ROOT = Path(__file__).parents[1]
 SURFACE_FILE = ROOT / "tests/surface.txt"
-KEYS_PAGE = ROOT / "docs/keys.md"
+PREDICTOR_METHODS = ("predict", "probabilities", "predict_file", "predict_to_file", "stream")
 
 
 def commands(command=None, name="spanloom"):
@@ -69,7 +69,7 @@ def command_lines():
 
 def python_lines():
     exported = {name: getattr(spanloom, name) for name in spanloom.__all__}
-    exported |= {f"load().{method}": getattr(Predictor, method) for method in ("predict", "probabilities")}
+    exported |= {f"load().{method}": getattr(Predictor, method) for method in PREDICTOR_METHODS}
     for name, value in exported.items():
         yield f"python {name}"
         parameters = inspect.signature(value).parameters.values() if inspect.isfunction(value) else []
@@ -81,31 +81,11 @@ def python_lines():
             yield f"python {name} needs only: {' '.join(required)}"
 
 
-def keys_page():
-    entries = dict(recipe_keys())
-    keys = described_keys()
-    header = ["", "| Key | Default | Meaning |", "|---|---|---|"]
-    introduction = "`make docs` generates this page from the schema. [Recipes](recipes.md) explains the syntax."
-    lines = ["# Recipe keys", "", introduction, *header]
-    for key in keys:
-        meaning, _, default = entries[key]["description"].partition("\n\nDefault: ")
-        if "." not in key and any(other.startswith(f"{key}.") for other in keys):
-            lines += ["", f"## `{key}`"]
-            lines += ["", meaning, *header] if meaning else header
-            continue
-        if key != "model.preset" and choices(entries[key]):
-            meaning = ", ".join(f"`{choice}`" for choice in choices(entries[key])) + f". {meaning}"
-        name = key.partition(".")[2].removeprefix("*.") or key
-        lines.append(f"| `{name}` | {default} | {meaning} |")
-    return "\n".join(lines) + "\n"
-
-
 def described_keys():
     lines = (ROOT / "src/spanloom/recipe/keys.yaml").read_text().splitlines()
     return [line.partition(":")[0] for line in lines if line and not line.startswith("#")]
 
 
-if __name__ == "__main__":
-    KEYS_PAGE.write_text(keys_page())
+def record_surface():
     recorded = SURFACE_FILE.read_text().splitlines() if SURFACE_FILE.exists() else []
     SURFACE_FILE.write_text("".join(f"{line}\n" for line in sorted({*recorded, *surface()})))

@@ -20,7 +20,7 @@ from spanloom.recipe.loading import SHIPPED
 from tests.helpers import prose, write_files
 from tests.surface import ROOT, commands
 
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
 SHORT_RUN = ["train.steps=2", "evaluate.limit=4", "evaluate.test_limit=4"]
 
 

@@ -7,7 +7,8 @@ from ruamel.yaml import YAML
 from spanloom.models.architectures import CONFIG_KEYS
 from spanloom.recipe.json_schema import json_schema
 from spanloom.recipe.loading import shipped_recipes
-from tests.surface import KEYS_PAGE, SURFACE_FILE, described_keys, keys_page, recipe_keys, surface
+from tests.reference import generated_pages
+from tests.surface import SURFACE_FILE, described_keys, recipe_keys, surface
 
 
 def still_holds(line, current):
@@ -26,10 +27,10 @@ def test_the_public_surface_matches_its_record():
     assert not current - recorded, "Run `make docs`, which records these as public from now on."
 
 
-def test_every_key_is_described_and_the_page_is_current():
+def test_every_key_is_described_and_the_generated_pages_are_current():
     config_keys = {f"model.{key}" for key in CONFIG_KEYS}
     assert set(described_keys()) | config_keys == set(dict(recipe_keys()))
-    assert KEYS_PAGE.read_text() == keys_page(), "Run `make docs`."
+    assert not [path for path, text in generated_pages().items() if path.read_text() != text], "Run `make docs`."
 
 
 def test_the_schema_accepts_the_shipped_recipes_and_rejects_mistakes():

@@ -93,8 +93,10 @@ def serving_command(*arguments):
     command = [sys.executable, "-m", "spanloom", "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = process.stderr.readline()
-            assert line.startswith("Serving"), line + process.stderr.read()
+            log = ""
+            while (line := process.stderr.readline()) and not line.startswith("Serving"):
+                log += line
+            assert line, log
             yield process, line.split()[-1]
         finally:
             process.kill()

@@ -1,0 +1,69 @@
+site_name: Spanloom
+strict: true
+hooks: [docs/site.py]
+exclude_docs: "*.py"
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Guides:
+      - guides/classify.md
+      - guides/entities.md
+      - guides/answers.md
+      - guides/summarise.md
+      - guides/pretrain.md
+      - guides/studies.md
+      - guides/cluster.md
+      - guides/ship.md
+      - moving.md
+  - Training:
+      - recipes.md
+      - data.md
+      - runs.md
+      - long-runs.md
+      - lora.md
+      - few-rows.md
+      - pretraining.md
+      - small-models.md
+      - planning.md
+      - clusters.md
+  - Models:
+      - models.md
+      - bert.md
+      - modernbert.md
+      - t5.md
+  - Scores:
+      - evaluation.md
+      - small-data.md
+      - cross-validation.md
+      - explanations.md
+      - benchmarks.md
+  - Production:
+      - predict.md
+      - serving.md
+      - exports.md
+  - Reference:
+      - commands.md
+      - reference/options.md
+      - keys.md
+      - reference/python.md
+      - reference/supported.md
+      - formats.md
+  - Project:
+      - performance.md
+      - tested.md
+      - changelog.md
+      - architecture.md
+      - development.md
