@@ -48,6 +48,16 @@ def test_an_encoders_states_are_near_fp32s_and_do_not_depend_on_the_batch(family
         assert torch.equal(alone, rounded) if kernels_available() else relative_error(alone, rounded) < 1e-4
 
 
+@pytest.mark.skipif(not kernels_available(), reason="needs the C kernels")
+@torch.no_grad()
+def test_the_projection_of_narrow_embeddings_does_not_depend_on_the_batch():
+    model = fresh_model(TINY_ENCODERS["electra"].changed(embedding_size=128, hidden_size=256), 0, CPU)
+    pack_in_int8(model)
+    x = torch.randn(300, 128, generator=torch.Generator().manual_seed(0))
+    for rows in (1, 2, 3, 5):
+        assert torch.equal(model.encoder.projection(x[:rows]), model.encoder.projection(x)[:rows])
+
+
 @pytest.mark.usefixtures("_with_and_without_kernels")
 @pytest.mark.parametrize("config", [TINY, TINY.changed(d_kv=16), TINY_1_1.changed(d_kv=16)])
 @pytest.mark.parametrize("continuations", [[[5, 6, 1]], [[id_] * 12 for id_ in range(40)]], ids=["one", "many"])

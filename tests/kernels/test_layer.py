@@ -11,6 +11,7 @@ from spanloom.kernels.attention import SequenceOffsets
 from spanloom.kernels.layer import Affine, EncoderLayer, LayerTensors
 from spanloom.kernels.packed import Fp32Matrix
 from spanloom.models import packing
+from spanloom.models.t5 import native_decoder
 from spanloom.models.weights import fresh_model
 from spanloom.tasks.examples import MASKED_LM, Example, HeadTargets
 from tests.helpers import CPU, TINY, TINY_1_1, TINY_ENCODERS, mixed_examples
@@ -66,6 +67,15 @@ def test_a_packed_encoder_decoder_gives_the_same_likelihoods(config):
     expected = log_likelihoods(model.make_decoder(), *arguments)
     packing.pack_in_fp32(model)
     torch.testing.assert_close(log_likelihoods(model.make_decoder(), *arguments), expected, rtol=1e-5, atol=0)
+
+
+def test_packing_does_not_hide_the_size_of_a_decoder_that_is_too_large_to_copy(monkeypatch):
+    model = fresh_model(TINY.changed(d_kv=16), 0, CPU)
+    size = sum(parameter.numel() for parameter in model.decoder.parameters())
+    packing.pack_in_fp32(model)
+    for limit, is_supported in [(size, True), (0.9 * size, False)]:
+        monkeypatch.setattr(native_decoder, "_MAX_PARAMETERS", limit)
+        assert native_decoder.NativeDecoder.supports(model) == is_supported
 
 
 def test_gelu_is_as_exact_as_fp32_everywhere_and_a_wrong_position_is_refused():

@@ -52,7 +52,7 @@ def test_a_frozen_output_layer_costs_no_gradient(monkeypatch):
     states, head, targets, weights = random_inputs()
     (expected,) = torch.autograd.grad(sliced_loss(states, head, targets, weights, LossOptions()), states)
     shapes = []
-    monkeypatch.setattr(cross_entropy, "matmul", lambda a, b: shapes.append((len(a), b.shape[1])) or a @ b)
+    monkeypatch.setattr(cross_entropy, "matmul", lambda a, b, **_: shapes.append((len(a), b.shape[1])) or a @ b)
     sliced_loss(states, head.detach(), targets, weights, LossOptions()).backward()
     assert shapes == [(50, 37), (50, 8)]  # the logits, and the gradient of the states
     assert torch.equal(states.grad, expected)

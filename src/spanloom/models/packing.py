@@ -76,7 +76,11 @@ def pack_in_int8(model: Model) -> None:
     """Without the C kernels the weights are rounded, but multiplied in fp32."""
     if kernels_available():
         _pack_layers(model, Int8Matrix)
-        # The last bits of torch's attention depend on the batch, and rounding to 7 bits can magnify them.
+        # The last bits of torch's matmul and attention depend on the batch, and rounding to 7 bits can magnify them.
+        encoder = model.get_submodule("encoder")
+        for name, module in list(encoder.named_children()):
+            if isinstance(module, Linear):  # such as the projection of narrow embeddings
+                encoder.set_submodule(name, PackedLinear(module, Fp32Matrix))
         model.needs_single_rows = any(isinstance(layer, Packable) for layer in model.sharding_units())
         return
     log.warning("int8 is no faster than fp32 here. It needs the C kernels: Linux, gcc, and x86 with AVX2.")

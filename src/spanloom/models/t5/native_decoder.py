@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from spanloom.batching.batch import concatenate
 from spanloom.batching.ragged import ragged_layout
+from spanloom.kernels.int8 import Int8Matrix
 from spanloom.kernels.layer import Matrix
 from spanloom.kernels.library import call_kernel, kernels_support
 from spanloom.kernels.packed import Fp32Matrix, PackedMatrices
@@ -58,7 +59,11 @@ class NativeDecoder(TorchDecoder):
         """It copies the decoder's weights, so they must be few, and neither sharded nor gathered a block at a time."""
         is_unsharded = type(model.decoder.get_submodule("blocks")) is nn.ModuleList
         is_unsharded &= not any(hasattr(tensor, "to_local") for tensor in model.decoder.parameters())
-        is_small = sum(tensor.numel() for tensor in model.decoder.parameters()) <= _MAX_PARAMETERS
+        shape = model.config.shape  # Packed matrices are no parameters, so this counts from the shape.
+        block_size = shape.width * (8 * shape.attention_width + (2 + shape.gated) * shape.feed_forward)
+        packed = [module.matrix for module in model.decoder.modules() if isinstance(module, PackedLinear)]
+        is_int8 = any(isinstance(matrix, Int8Matrix) for matrix in packed)  # Its copies are a quarter of the size.
+        is_small = shape.decoder_layers * block_size <= _MAX_PARAMETERS * (4 if is_int8 else 1)
         is_aligned = model.config.d_kv % 16 == 0 and model.config.d_model % 16 == 0
         is_fp32 = kernels_support(model.embedding.weight) and not torch.is_autocast_enabled("cpu")
         return is_fp32 and is_unsharded and is_small and is_aligned
