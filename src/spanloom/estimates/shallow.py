@@ -41,10 +41,11 @@ def model_to_time(config: ModelConfig, device: torch.device) -> Model:
     has_output_matrix = any(
         len(parameter) == config.vocab_size for parameter in model.heads.parameters() if parameter.ndim == 2
     )
-    if has_output_matrix or not (config.shape.decoder_layers or config.heads.masked_lm):
-        # A lookup has no FLOPs, so the time for its gradient would be charged to the few layers. An embedding
-        # that is also the output layer has to train.
-        for module in model.modules():
-            if isinstance(module, Embedding):
-                module.requires_grad_(False)
+    is_tied = not has_output_matrix and (config.shape.decoder_layers or config.heads.masked_lm)
+    # A lookup has no FLOPs, so the time for its gradient would be charged to the few layers.
+    for embedding in [module for module in model.modules() if isinstance(module, Embedding)]:
+        if is_tied:  # It still trains as the output layer.
+            embedding.register_forward_hook(lambda _, ids, rows: rows.detach().requires_grad_(rows.requires_grad))
+        else:
+            embedding.requires_grad_(False)
     return model
