@@ -8,6 +8,7 @@ from spanloom.models.layers import Embedding
 from spanloom.models.model import Model
 from spanloom.models.weights import allocate_empty
 from spanloom.planning.flops import training_flops
+from spanloom.planning.tuned_flops import has_own_output_matrix
 from spanloom.tasks.examples import Example
 
 _MICRO_BATCH_FLOPS = 6e10  # about half a second on two cores
@@ -38,10 +39,7 @@ def model_to_time(config: ModelConfig, device: torch.device) -> Model:
         rows = 0.02 * torch.randn(_RANDOM_ROWS, *parameter.shape[1:], generator=generator).to(device)
         for part in parameter.split(_RANDOM_ROWS):
             part.copy_(rows[: len(part)])
-    has_output_matrix = any(
-        len(parameter) == config.vocab_size for parameter in model.heads.parameters() if parameter.ndim == 2
-    )
-    is_tied = not has_output_matrix and (config.shape.decoder_layers or config.heads.masked_lm)
+    is_tied = not has_own_output_matrix(config) and (config.shape.decoder_layers or config.heads.masked_lm)
     # A lookup has no FLOPs, so the time for its gradient would be charged to the few layers.
     for embedding in [module for module in model.modules() if isinstance(module, Embedding)]:
         if is_tied:  # It still trains as the output layer.

@@ -77,12 +77,13 @@ def measure_speeds(plan: Plan, scenario: Scenario, hardware: Hardware) -> Speeds
     memory = scenario.memory._replace(shard=False)
     needed = plan.memory_estimator.minimum_bytes(device, memory) if phases else 6 * parameter_count(config)
     is_too_slow = device.kind == "cpu" and parameter_count(config) > _MAX_CPU_PARAMETERS
-    is_full_model = needed <= 0.8 * device.memory and not is_too_slow
+    fits = needed <= 0.8 * device.memory
+    is_full_model = fits and not is_too_slow
     timing.reset_peak_memory(hardware)
     if is_full_model:
         model = model_from_tensors(config, plan.initial_model.tensors(plan.recipe.seed), hardware.device)
     else:
-        is_quick = device.kind == "cpu" and needed <= 0.8 * device.memory and parameter_count(config) <= _LARGE_MODEL
+        is_quick = device.kind == "cpu" and fits and parameter_count(config) <= _LARGE_MODEL
         shallow = shallow_config(config, encoder_layers=3 if is_quick else 2)
         # Small micro-batches would seem slower than they are, so they get the real size if there is time.
         tokens = min(memory.micro_batch_tokens, tokens_to_time(shallow)) if is_quick else 0

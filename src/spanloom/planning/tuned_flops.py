@@ -43,7 +43,7 @@ def output_training_flops_of(config: ModelConfig) -> Callable[[Example], float]:
 
 def _trains_output(config: ModelConfig) -> bool:
     tuning = config.tuning
-    return not tuning.freezes_embeddings or (_has_own_output_matrix(config) and not tuning.lora)
+    return not tuning.freezes_embeddings or (has_own_output_matrix(config) and not tuning.lora)
 
 
 def _output_flops(shape: Shape, example: Example) -> float:
@@ -70,6 +70,6 @@ def _adapter_share(config: ModelConfig) -> float:
     return adapters / sum(linear.weight.numel() for linear in linears)
 
 
-def _has_own_output_matrix(config: ModelConfig) -> bool:
+def has_own_output_matrix(config: ModelConfig) -> bool:
     tensors = build_on_meta(config).heads.parameters()
     return any(tensor.ndim == 2 and len(tensor) == config.vocab_size for tensor in tensors)
