@@ -14,13 +14,13 @@ demo: $(INSTALLED)
 	$(BIN)/spanloom run demo --out runs/demo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m "not slow and not long" $(ARGS)
 
 test-all: services
 	SPANLOOM_NEEDS_SERVICES=1 $(MAKE) test ARGS='-m "" $(ARGS)'
 
 # The programs that the tests start. Without them, those tests skip.
-services: $(INSTALLED) .venv/servers/.installed .venv/sky/.installed .venv/readers/.installed .venv/programs/.installed debian
+services: $(INSTALLED) $(patsubst %,.venv/%/.installed,servers sky readers tokenizers1 programs) debian
 
 .venv/%/.installed: tests/%.txt
 	$(PYTHON) -m venv $(@D)

@@ -1,5 +1,6 @@
 """Fixtures for all tests: tiny models, a recipe, corpora, and local servers that stand in for remote storage."""
 
+import gc
 import logging
 import os
 import uuid
@@ -45,6 +46,21 @@ def _isolate_cache_and_forbid_downloads(tmp_path_factory):
         patch.setenv("SPANLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("SPANLOOM_OFFLINE", "1")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _skip_waiting_for_the_disk():
+    """No test cuts the power, and a killed process loses nothing that it has written."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_loaded_objects():
+    """A run collects garbage after each fold. Going through torch and transformers would take longer than the fold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -145,12 +161,17 @@ def bert_corpus(corpus, tiny_bert):
     return corpus.parent / "bert"
 
 
+def skip_without_service(name):
+    """Skip the test, or fail it under $SPANLOOM_NEEDS_SERVICES."""
+    fail_or_skip = pytest.fail if os.environ.get("SPANLOOM_NEEDS_SERVICES") else pytest.skip
+    fail_or_skip(f"needs {name}: make services")
+
+
 def require_program(name):
-    """Return the path of a program. If it is missing, skip the test, or fail it under $SPANLOOM_NEEDS_SERVICES."""
+    """Return the path of a program that `make services` installs."""
     path = services.find_program(name)
     if not path:
-        fail_or_skip = pytest.fail if os.environ.get("SPANLOOM_NEEDS_SERVICES") else pytest.skip
-        fail_or_skip(f"needs {name}: make services")
+        skip_without_service(name)
     return path
 
 

@@ -247,7 +247,7 @@ def write_tiny_bert(folder, family="bert"):
         trained = tokenizers.ByteLevelBPETokenizer()
         special = ["<s>", "<pad>", "</s>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)]
         trained.train_from_iterator(lines, 320, special_tokens=special, show_progress=False)
-        tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(trained.to_str()))
+        tokenizer = Tokenizer(json.loads(trained.to_str()))
     tokenizer.save(folder)
     overrides = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad_id, "heads": {"masked_lm": True}}
     save_model(fresh_model(TINY_ENCODERS[family].changed(**overrides), 0, CPU), folder)

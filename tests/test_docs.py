@@ -131,8 +131,11 @@ def test_t5_pretraining_example_then_fine_tuning_with_the_readme_recipe(run_comm
 def test_python_api_example(run_commands, tiny_model):
     run_commands("spanloom init tickets.csv")
     recipe = Path("recipe.yaml").read_text()
-    recipe = re.sub(r"(?m)^model: \S+", f"model: {tiny_model}", recipe)
-    Path("recipe.yaml").write_text(recipe.replace("  tickets:", "  triage:\n    test: 0.1"))
+    recipe, replaced = re.subn(r"(?m)^model:.*\n(?: .*\n)*", f"model: {tiny_model}\n", recipe)
+    assert replaced == 1
+    Path("recipe.yaml").write_text(
+        recipe.replace("  tickets:", "  triage:\n    test: 0.1").replace("\nfolds:", "\n# folds:")
+    )
     run_commands("spanloom run recipe.yaml train.steps=2 --out runs/b")
     block = code_blocks("commands", "python")[0].replace("size=8000", "size=310").replace(": 50}", ": 4}")
     variables = {}

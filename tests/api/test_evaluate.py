@@ -100,7 +100,7 @@ def test_all_checkpoints_are_scored_once_and_the_run_is_unchanged(recipe, tmp_pa
     assert "Skipping checkpoint 8: weights/rank-0.safetensors does not match" in log_text()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_follow_waits_for_a_live_run_but_not_for_a_crashed_one(recipe, tmp_path, monkeypatch, log_text):
     monkeypatch.setattr(scorer, "POLL_SECONDS", 0.05)
     run = tmp_path / "run"
@@ -125,7 +125,7 @@ def test_an_unlabelled_split_gives_predictions_and_no_score(recipe, tiny_model, 
     assert results["scores"] == [] and len(json_lines(next(tmp_path.glob("out/eval/validation/kinds-*.jsonl")))) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_benchmark_has_an_average_only_when_every_task_is_score_summaries(public_data, tiny_model, log_text):
     results = spanloom.evaluate(tiny_model, ["superglue", "glue"], limit=3)
     (line,) = [score for score in results["scores"] if score["metric"] == "average"]

@@ -28,7 +28,7 @@ def curve(run):
     return torch.tensor([(line["loss"], line["gradient_norm"]) for line in json_lines(run / "train.jsonl")])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compiled_data_parallel_and_sharded_training_equal_eager_training(tiny_bert, tmp_path):
     t5 = write_tiny_model(tmp_path / "t5", TINY_1_1.changed(num_layers=1, num_decoder_layers=1))
     rows = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(40))

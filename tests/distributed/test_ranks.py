@@ -119,7 +119,7 @@ def assert_same_run(run, reference):
             assert actual.get("loss", 0) == pytest.approx(expected.get("loss", 0), rel=1e-4)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_any_number_of_ranks_trains_and_scores_as_one_does(sweep, tmp_path, size):
     overrides = "sweep.hardware.shard=[false, true]", f"hardware.activation_checkpointing={size == 3}"
     with start_ranks(size, sweep / "recipe.yaml", *overrides, "--out", tmp_path / "sweep") as ranks:
@@ -169,6 +169,7 @@ def test_a_run_moves_between_numbers_of_ranks_and_a_signal_to_any_rank_stops_it(
     assert_same_run(run, sweep / "single/t5")
 
 
+@pytest.mark.long
 def test_a_dead_rank_ends_the_job_and_two_ranks_resume_bit_for_bit(sweep, tmp_path, monkeypatch):
     member = sweep / "single/t5-few/recipe.yaml"
     overrides = ["hardware.devices=2", "model.dropout_rate=0.1"]
@@ -180,6 +181,7 @@ def test_a_dead_rank_ends_the_job_and_two_ranks_resume_bit_for_bit(sweep, tmp_pa
     assert_near(weights(tmp_path / "resumed"), weights(tmp_path / "uninterrupted"), 0)
 
 
+@pytest.mark.long
 def test_a_frozen_rank_does_not_hang_the_job(sweep, tmp_path):
     arguments = sweep / "single/t5-few/recipe.yaml", "train.steps=100000", "--out", tmp_path / "run"
     with start_ranks(2, *arguments, SPANLOOM_SILENCE="3") as (leader, follower):
@@ -188,6 +190,7 @@ def test_a_frozen_rank_does_not_hang_the_job(sweep, tmp_path):
         assert "rank 1 has been silent" in leader.communicate(timeout=60)[1] and leader.returncode == 1
 
 
+@pytest.mark.long
 def test_two_hosts_with_no_common_disk_under_torchrun(sweep, tmp_path):
     """Each host is a network namespace, and the second one sees an empty folder in place of the output."""
     ip = require_program("ip")
@@ -270,6 +273,7 @@ def test_after_running_out_of_memory_the_run_resumes_with_smaller_micro_batches(
     assert "with activation checkpointing" in log_text()
 
 
+@pytest.mark.long
 def test_when_another_rank_runs_out_of_memory_all_exit_to_be_restarted_with_smaller_micro_batches(sweep, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, torch\n"

@@ -177,7 +177,7 @@ def test_a_long_pipe_is_read_to_its_end(classifier, small_chunks, tmp_path, monk
     writer.join()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", sample_files(TEXTS))
 def test_memory_does_not_grow_with_the_file(classifier, tmp_path, monkeypatch, name):
     monkeypatch.setattr(file_job, "ENCODER_CHUNK", ChunkLimits(rows=256, characters=10**6))

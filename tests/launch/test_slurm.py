@@ -46,6 +46,7 @@ def final_states():
     return not any(job["live"] for job in jobs) and [job["state"] for job in jobs]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("restart_mode", [{"processes": 2}, {"chain": 3}], ids=["requeued", "chained"])
 def test_a_job_near_its_time_limit_saves_restarts_and_finishes(recipe, cluster, tmp_path, monkeypatch, restart_mode):
     monkeypatch.chdir(tmp_path)

@@ -22,6 +22,7 @@ def test_the_released_sentiment_model_predicts_as_in_transformers():
         assert probabilities == pytest.approx({score["label"]: score["score"] for score in scores}, abs=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["tiny", pytest.param("distilbert/distilbert-base-cased", marks=pytest.mark.slow)])
 def test_it_plans_trains_resumes_predicts_and_exports(model, tiny_distilbert, tmp_path):
     rows = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(40))

@@ -222,8 +222,8 @@ def test_other_settings_and_long_texts_equal_transformers(family, keys, length, 
     assert_export_matches_reference(config, examples_for("masked_lm", [length, 1, 3]), tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", RELEASED)
-@pytest.mark.slow
 def test_a_released_model_equals_transformers(name):
     source = find_model(name)
     tokenizer = source.tokenizer

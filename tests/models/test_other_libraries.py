@@ -34,6 +34,7 @@ print(json.dumps([*answers, [{item["label"]: item["score"] for item in row} for 
 """
 
 
+@pytest.mark.long
 def test_other_libraries_reproduce_the_outputs_of_an_export(released, tiny_bert, recipe, tmp_path):
     (packages,) = Path(require_program("ct2-transformers-converter")).parents[1].glob("lib/*/site-packages")
     spanloom.run(recipe, [f"model={tiny_bert}"], out=tmp_path / "run")

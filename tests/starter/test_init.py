@@ -54,7 +54,7 @@ def test_the_recipe_runs_as_it_stands_with_any_model_that_can_do_the_task(
     assert starter.recipe.model.source == expected.get(predicts, released.ENGLISH_ENCODER)
     models = [tiny_model] * (predicts != "tags") + [tiny_bert] * bool(predicts)
     for index, model in enumerate(models):
-        overrides = {"model": model, "train.steps": 1, "tasks.my_rows.allow_unknown": True}
+        overrides = {"model": model, "train.steps": 1, "folds": 2, "tasks.my_rows.allow_unknown": True}
         results = spanloom.run(starter.path, overrides, out=tmp_path / f"run{index}")
         assert {score["metric"] for score in results["scores"]} == set(starter.task.metrics)
 

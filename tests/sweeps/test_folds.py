@@ -120,7 +120,7 @@ def test_a_stopped_fold_resumes_from_its_step_by_the_folder_alone(recipe, finish
     assert weights_bytes(tmp_path / "run", 18) == weights_bytes(finished, 18)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_resumes_from_the_folder_as_a_kill_before_a_commit_leaves_it(recipe, tmp_path, monkeypatch):
     run = tmp_path / "run"
     recipe = recipe | {"folds": 2, "train": recipe["train"] | {"batch_size": 45}}

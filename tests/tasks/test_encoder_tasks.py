@@ -23,10 +23,10 @@ def test_a_pair_is_truncated_in_its_longer_field_and_keeps_its_special_tokens(ti
     assert len(framed.ids) == 20 and framed.ids[-framed.second_length - 1 :] == [tokenizer.end_id, *second]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
 )
-@pytest.mark.slow
 def test_released_tokenizers_give_the_ids_of_transformers_before_and_after_saving(name, tmp_path):
     tokenizer = find_tokenizer(name)
     pair = {"a": "Hello, wörld!  سَأل المسؤول", "b": "It's 中文 (3.5)."}

@@ -15,6 +15,7 @@ from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.corpus_settings import SpanCorruptionSettings
 from spanloom.tasks.span_corruption import SpanCorruptionExamples
+from spanloom.tokenization.pipelines import template_processor
 from spanloom.tokenization.tokenizer import BYTES, UNIGRAM, WRAPPED_BPE, Tokenizer
 from tests.encoder_decoders import CODE, SENTINELS, flagged, write_family
 from tests.helpers import write_csv, write_files
@@ -86,10 +87,10 @@ def test_the_models_config_alone_can_say_that_it_reads_bytes(tmp_path):
 
 
 def test_a_stored_pipeline_that_does_not_wrap_its_texts_stays_so(codet5):
-    backend = tokenizers.Tokenizer.from_str(find_tokenizer(codet5)._backend.to_str())
-    assert Tokenizer(backend, T5.tokenizers).spec == WRAPPED_BPE
-    backend.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 2)])
-    assert Tokenizer(backend, T5.tokenizers).spec == UNIGRAM
+    pipeline = find_tokenizer(codet5).pipeline()
+    assert Tokenizer(pipeline, T5.tokenizers).spec == WRAPPED_BPE
+    pipeline["post_processor"] = template_processor("$A </s>", "$A </s> $B </s>", {"</s>": 2})
+    assert Tokenizer(pipeline, T5.tokenizers).spec == UNIGRAM
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_files_that_would_give_other_ids_are_refused(codet5, tmp_path, name, con
 @pytest.mark.slow
 def test_robertas_real_vocabulary_files_give_the_ids_of_its_tokenizer_json(tmp_path):
     released = find_tokenizer("FacebookAI/roberta-base")
-    released._backend.model.save(str(tmp_path))
+    tokenizers.Tokenizer.from_str(json.dumps(released.pipeline())).model.save(str(tmp_path))
     texts = [CODE, "It's naïve,  中文 🙂 </s> #1"]
     assert Tokenizer.load(tmp_path).plain_ids(texts) == released.plain_ids(texts)
 

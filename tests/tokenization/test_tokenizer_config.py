@@ -9,6 +9,7 @@ import transformers
 
 import spanloom
 from spanloom.errors import InputError
+from spanloom.tokenization.pipelines import bert_normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary_files import wordpiece_pipeline
 
@@ -22,8 +23,10 @@ def write_tokenizer(folder, settings, lowercase=False):
     (folder / "config.json").write_text('{"model_type": "bert"}')
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     if lowercase is not None:
-        model = tokenizers.models.WordPiece({piece: id_ for id_, piece in enumerate(PIECES)}, unk_token="[UNK]")
-        wordpiece_pipeline(model, lowercase, lowercase).save(str(folder / "tokenizer.json"))
+        ids = {piece: id_ for id_, piece in enumerate(PIECES)}
+        (folder / "tokenizer.json").write_text(
+            json.dumps(wordpiece_pipeline(ids, bert_normalizer(lowercase, lowercase)))
+        )
 
 
 def reference_ids(folder, text=TEXT):
@@ -122,3 +125,10 @@ def test_a_run_keeps_its_tokenizer_when_the_first_models_config_comes_to_say_oth
     (model / "tokenizer_config.json").write_text('{"do_lower_case": true}')
     spanloom.run(tmp_path / "run", ["train.steps=3"])
     assert Tokenizer.load(model).folds_case and not Tokenizer.load(tmp_path / "run/model").folds_case
+
+
+def test_a_file_in_the_format_of_tokenizers_1_is_refused_by_name(tiny_bert, tmp_path):
+    pipeline = Tokenizer.load(tiny_bert).pipeline()
+    (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline | {"version": "2.0"}))
+    with pytest.raises(InputError, match=r"it is in format 2\.0"):
+        Tokenizer.load(tmp_path)

@@ -1,9 +1,11 @@
 """Training a vocabulary, and sampling the text for it."""
 
+import json
 import random
 
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
 
 import spanloom
@@ -12,7 +14,7 @@ from spanloom.progress import SILENT
 from spanloom.readers.corpus_files import find_corpus_files
 from spanloom.readers.documents import ReadOptions
 from spanloom.tokenization.tokenizer import Tokenizer
-from spanloom.tokenization.vocabulary import sample_passages
+from spanloom.tokenization.vocabulary import sample_passages, train_wordpiece
 from tests.helpers import prose, snapshot, write_files
 
 ARABIC = "سأل سال مسؤول كَتَبَ الولد ذهب إلى المدرسة año ano में Cat cat"
@@ -93,3 +95,23 @@ def test_an_unsuitable_size_is_explained_and_leaves_no_files(text, tmp_path):
             spanloom.train_tokenizer(text, kind=kind, size=50, out=tmp_path / "a")
     assert not list(tmp_path.iterdir())
     spanloom.train_tokenizer(text, size=int(str(error.value).split()[-1][:-1]), out=tmp_path / "a")
+
+
+def test_wordpiece_learns_the_tokens_that_the_trainer_of_tokenizers_learns():
+    passages = [*prose(300), *UNUSUAL * 3, "aaaaaaa abababab aaaa!"] * 2
+    pieces = train_wordpiece(passages, 600, False, False).pieces
+    characters = [piece for piece in pieces[5:] if len(piece.removeprefix("##")) == 1]
+    reference = tokenizers.BertWordPieceTokenizer(lowercase=False, strip_accents=False)
+    reference.train_from_iterator(passages, 600, special_tokens=[*pieces[:5], *characters], show_progress=False)
+    assert len(pieces) > len(characters) + 100
+    assert sorted(reference.get_vocab(), key=reference.token_to_id) == pieces
+
+
+def test_a_corpus_goes_on_if_its_copy_of_the_tokenizer_is_spelled_in_other_bytes(tiny_model, tmp_path, monkeypatch):
+    write_files(tmp_path, {"text.txt": "\n".join(prose(50))})
+    with monkeypatch.context() as patch:
+        patch.setattr("spanloom.tokenization.tokenizer.to_json", lambda pipeline: json.dumps(pipeline, indent=1))
+        first = spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tiny_model, out=tmp_path / "corpus", workers=1)
+    before = snapshot(tmp_path / "corpus")
+    assert spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tiny_model, out=tmp_path / "corpus") == first
+    assert snapshot(tmp_path / "corpus") == before

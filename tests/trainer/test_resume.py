@@ -91,7 +91,7 @@ main()
     assert outcome(run) == outcome(tmp_path / "uninterrupted")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_same_command_recovers_from_a_crash_at_any_commit(recipe, tmp_path, monkeypatch):
     overrides = ["train.steps=4", "checkpoints.every=2", "checkpoints.keep.last=1"]
     commit = files._commit

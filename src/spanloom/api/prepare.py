@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spanloom.corpus.building import CorpusJob, build_shards, plan_shards
+from spanloom.corpus.building import CorpusJob, build_shards, plan_shards, stored_tokenizer_hash
 from spanloom.corpus.folder import PLAN_FILE, Corpus, missing_shards, write_manifest
 from spanloom.corpus.shards import SUMMARY_FILE
 from spanloom.errors import InputError, suggest
@@ -148,7 +148,7 @@ def build_corpus(
         if f"no-{rule}" in (normalizer or "") and rule not in cleanup.steps:
             raise InputError(f"The tokenizer itself has the step {rule}. Train one with this --normalizer.")
     shards = plan_shards(train_files, validation_files, reading, held_out)
-    job = CorpusJob(folder, shards, reading, keep_duplicates, corpus_tokenizer.fingerprint)
+    job = CorpusJob(folder, shards, reading, keep_duplicates, stored_tokenizer_hash(folder, corpus_tokenizer))
     if not shards[assigned_shards]:
         log.info("The input makes only %d shards, so this part has none to build.", len(shards))
     if bucket and (uploaded := bucket.listing()) and bucket.read_json(PLAN_FILE) != job.plan:

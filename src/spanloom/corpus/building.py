@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -30,6 +31,7 @@ from spanloom.storage.formats import FORMAT_HEADER
 from spanloom.storage.lock import LOCK_FILE
 from spanloom.storage.manifest import combined_hash, file_hash
 from spanloom.storage.temporary_names import discard
+from spanloom.tokenization.backends import limit_threads
 from spanloom.tokenization.normalizers import Normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 
@@ -80,6 +82,17 @@ def plan_shards(
             shards[-1].parts.append(part)
             free_bytes -= part.end - part.start
     return shards
+
+
+def stored_tokenizer_hash(folder: Path, tokenizer: Tokenizer) -> str:
+    """Return the hash of the corpus's copy of `tokenizer`. Release 0.1.0 wrote the same pipeline in other bytes."""
+    saved = folder / TOKENIZER_FOLDER / "tokenizer.json"
+    if not saved.is_file() or file_hash(saved) == tokenizer.fingerprint:
+        return tokenizer.fingerprint
+    with suppress(InputError):
+        if Tokenizer.load(saved.parent).is_equivalent_to(tokenizer):
+            return file_hash(saved)
+    return tokenizer.fingerprint
 
 
 def build_shards(job: CorpusJob, tokenizer: Tokenizer, assigned: slice, workers: int, progress: Progress) -> None:
@@ -202,7 +215,7 @@ def _init_child(worker: _Worker, parent_pid: int) -> None:
     global _child_worker
     _child_worker = worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
-    os.environ["RAYON_NUM_THREADS"] = str(worker.threads)
+    limit_threads(worker.threads)
     exit_with_parent(parent_pid)
 
 

@@ -109,6 +109,7 @@ class Evaluation(BaseEvaluation):
     classes: Sequence[str] = ()  # the labels that an encoder chooses among; by default, all of its classifier's
     generation: GenerationOptions = DEFAULT_GENERATION  # Its number of beams is replaced by `beams`.
     saves_all_probabilities: bool = False  # even of very many labels
+    is_trial: bool = False  # Its scores are thrown away, so two resamples do for an interval.
 
     @cached_property
     def rows(self) -> Ids:
@@ -118,7 +119,8 @@ class Evaluation(BaseEvaluation):
     def metrics(self) -> dict[str, Metric]:
         task = self.task_settings
         names = task.named_metrics if self.data.split.labelled else {}
-        return {name: find_metric(metric, task.label_names, task.predicts) for name, metric in names.items()}
+        metrics = {name: find_metric(metric, task.label_names, task.predicts) for name, metric in names.items()}
+        return {name: metric._replace(resamples=2) for name, metric in metrics.items()} if self.is_trial else metrics
 
     def _task_settings(self) -> dict[str, Any]:
         task = self.task_settings
@@ -142,7 +144,8 @@ class Evaluation(BaseEvaluation):
 
     def trial(self) -> "Evaluation":
         """Return a quick version of this evaluation, on two rows and with short outputs."""
-        return replace(self, limit=2, task_settings=self.task_settings.model_copy(update={"target_length": 4}))
+        task_settings = self.task_settings.model_copy(update={"target_length": 4})
+        return replace(self, limit=2, task_settings=task_settings, is_trial=True)
 
     def _measure(self, runner: Runner, step: int, files: ScoreFiles, on_progress: OnProgress) -> Measurement:
         task = self.task_settings

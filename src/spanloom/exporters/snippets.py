@@ -20,6 +20,15 @@ from spanloom.tasks.word_inputs import WORD
 GENERATION_SETTINGS = 'settings = json.loads(Path(folder, "generation_config.json").read_text())'
 _DEFAULT_INPUT_LENGTH = 512
 
+_TRUNCATION = """\
+if tokenizers.__version__.startswith("0."):
+    tokenizer.enable_truncation({length})  # This cuts a longer input at its end.
+else:
+    tokenizer.truncation = tokenizers.Truncation({length})
+    tokenizer = tokenizer.compile()"""
+_TRUNCATION_WITH_OFFSETS = """\
+assert tokenizers.__version__.startswith("0."), "Version 1 gives no offsets. Run: pip install 'tokenizers<1'"
+tokenizer.enable_truncation({length})  # This cuts a longer input at its end."""
 _WORD_TAGS = """\
 words = list({library}.finditer(r"{word}", text))
 ends = [end for _, end in tokens.offsets[:-1]]
@@ -119,13 +128,15 @@ def snippet(export: Export, package: str, setup: list[str], run: list[str], head
         decoding = "return outputs  # the last hidden state of each token"
 
     body = [f"{variable} = {expression}" for variable, expression in texts.items()]
-    body += [f"tokens = tokenizer.encode({', '.join(texts)})", *run, *decoding.splitlines()]
+    text_or_pair = f"({', '.join(texts)})" if len(texts) > 1 else "text"
+    body += [f"(tokens,) = tokenizer.encode_batch([{text_or_pair}])", *run, *decoding.splitlines()]
+    truncation = _TRUNCATION_WITH_OFFSETS if "tokens.offsets" in decoding else _TRUNCATION
     return [
-        *_imports(package, "\n".join([*setup, *run, decoding])),
+        *_imports(package, "\n".join([truncation, *setup, *run, decoding])),
         "",
         'folder = "."  # the folder of this file',
-        'tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")',
-        f"tokenizer.enable_truncation({task.prompt.input_length})  # This cuts a longer input at its end.",
+        'tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")',
+        *truncation.format(length=task.prompt.input_length).splitlines(),
         *setup,
         *constants,
         *["", "", "def predict(row):"],
@@ -134,12 +145,20 @@ def snippet(export: Export, package: str, setup: list[str], run: list[str], head
     ]
 
 
+def install_note(package: str, code: list[str]) -> str:
+    """Return the sentence that says what a snippet's `code` needs."""
+    needs_offsets = any("tokens.offsets" in line for line in code)
+    packages = [package, "'tokenizers<1'" if needs_offsets else "tokenizers", *["regex"] * ("import regex" in code)]
+    return f"This needs only `pip install {' '.join(packages)}`:"
+
+
 def _imports(package: str, code: str) -> list[str]:
     """Return the imports that `code` needs."""
     standard = {"json.": "import json", "re.finditer": "import re", "Path(": "from pathlib import Path"}
     others = {"": f"import {package}", "np.": "import numpy as np", "regex.": "import regex"}
+    others["tokenizer"] = "import tokenizers"
     standard_lines, other_lines = ([line for use, line in uses.items() if use in code] for uses in (standard, others))
-    return [*standard_lines, *[""] * bool(standard_lines), *sorted(other_lines), "from tokenizers import Tokenizer"]
+    return [*standard_lines, *[""] * bool(standard_lines), *sorted(other_lines)]
 
 
 def _text_code(example: Text) -> dict[str, str]:

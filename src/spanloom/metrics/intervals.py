@@ -17,6 +17,8 @@ from spanloom.metrics.catalogue import Metric
 from spanloom.metrics.custom import UndefinedScore
 from spanloom.metrics.outcomes import Outcomes, Weights
 
+_DRAWS_AT_ONCE = 2**16
+
 
 class Estimate(NamedTuple):
     """A score. Its bounds are None if the examples give no interval, as for the precision of no predictions."""
@@ -55,8 +57,12 @@ def bootstrap_weights(groups: NDArray[np.int64], count: int, seed: int) -> Itera
     """Yield the example weights of `count` bootstrap resamples. Examples with one id in `groups` are drawn together."""
     generator = np.random.default_rng(seed)
     size = int(groups.max()) + 1
-    for _ in range(count):
-        yield np.bincount(generator.integers(size, size=size), minlength=size)[groups].astype(float)
+    block_size = max(1, _DRAWS_AT_ONCE // len(groups))
+    for start in range(0, count, block_size):
+        rows = min(block_size, count - start)
+        draws = generator.integers(size, size=(rows, size)) + size * np.arange(rows)[:, None]
+        counts = np.bincount(draws.ravel(), minlength=rows * size).reshape(rows, size)
+        yield from counts.take(groups, axis=1).astype(float)
 
 
 def _percentiles(resampled: list[float], groups: int) -> list[float]:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import tokenizers
 
 from spanloom.storage.sequences import Ids, Sequences
 from spanloom.tasks.encodings import EncoderInput, EncoderInputs, Encoding
 from spanloom.tasks.long_inputs import Limits
 from spanloom.tasks.template import Text
 from spanloom.tasks.truncation import drop_unreachable, indices_to_keep, without_long_texts
+from spanloom.tokenization.backends import EncodedText
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache
 
@@ -77,7 +77,7 @@ def every_token_inputs(texts: Sequence[Text], limits: Limits, tokenizer: Tokeniz
 class _Pair:
     """The tokens of a text and of the second text, if it has one, without special tokens."""
 
-    def __init__(self, text: Text, first: tokenizers.Encoding, second: tokenizers.Encoding) -> None:
+    def __init__(self, text: Text, first: EncodedText, second: EncodedText) -> None:
         self.text = text
         self.first_length = len(first)
         self.ids = np.array(first.ids + second.ids, np.int64)

@@ -7,7 +7,6 @@ from itertools import chain
 
 import numpy as np
 import regex
-import tokenizers
 
 from spanloom.readers.rows import word_spans
 from spanloom.storage.sequences import Ids
@@ -15,6 +14,7 @@ from spanloom.tasks.encodings import EncoderInput, EncoderInputs, Encoding
 from spanloom.tasks.long_inputs import Limits
 from spanloom.tasks.template import Text
 from spanloom.tasks.truncation import MAX_CHARACTERS_PER_TOKEN
+from spanloom.tokenization.backends import EncodedText
 from spanloom.tokenization.tokenizer import Tokenizer
 
 # In these scripts, spaces don't set a name apart from what surrounds it.
@@ -65,7 +65,7 @@ def _cells(texts: Sequence[Text]) -> list[str]:
     return [text.string[start:end] for text in texts for _, start, end in text.spans[:1]]
 
 
-def _ids_by_word(word_ends: list[int], tokens: tokenizers.Encoding, tokenizer: Tokenizer) -> list[list[int]]:
+def _ids_by_word(word_ends: list[int], tokens: EncodedText, tokenizer: Tokenizer) -> list[list[int]]:
     words: list[list[int]] = [[] for _ in word_ends]
     for id_, (_, end) in zip(tokens.ids if words else (), tokens.offsets, strict=False):
         words[min(bisect_left(word_ends, end), len(words) - 1)].append(id_)

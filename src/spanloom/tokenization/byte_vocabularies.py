@@ -3,10 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
-
+from spanloom.storage.files import read_json
+from spanloom.tokenization.pipelines import (
+    BYTE_PIECES,
+    Pipeline,
+    add_special_tokens,
+    add_tokens,
+    added_token,
+    bpe_model,
+    byte_level,
+    new_pipeline,
+    replace,
+    sequence,
+    vocabulary_of,
+)
 from spanloom.tokenization.tokenizer_config import CONFIG_FILE, read_json_beside, read_settings
-from spanloom.tokenization.vocabulary_files import END, PAD, UNKNOWN
+from spanloom.tokenization.vocabulary_files import END, PAD, UNKNOWN, bos_eos_processor
 
 BPE_FILES = ("vocab.json", "merges.txt", "special_tokens_map.json")
 # Span corruption marks its gaps with the last 100 bytes, from 0xFF down (Xue et al., 2022).
@@ -25,46 +37,45 @@ def declares_bytes(folder: Path) -> bool:
     return read_settings(folder / CONFIG_FILE).get("tokenizer_class") == _BYTE_CLASS
 
 
-def load_bytes(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def load_bytes(path: Path, settings: dict[str, Any]) -> Pipeline:
     """Build the tokenizer in which a byte's id is its value plus 3. `path` is the file that `settings` come from."""
-    pieces = [PAD, END, UNKNOWN, *_byte_pieces()[: -len(GAP_TOKENS)], *reversed(GAP_TOKENS)]
-    backend = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    # Bytes that form no character are dropped. The first step has turned them into U+FFFD.
-    backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace("\ufffd", "")])
-    backend.add_special_tokens([AddedToken(token, lstrip=True, rstrip=True) for token in (PAD, END, UNKNOWN)])
-    backend.add_special_tokens(GAP_TOKENS)
+    pieces = [PAD, END, UNKNOWN, *BYTE_PIECES[: -len(GAP_TOKENS)], *reversed(GAP_TOKENS)]
+    pipeline = new_pipeline(
+        bpe_model({piece: id_ for id_, piece in enumerate(pieces)}, []),
+        pre_tokenizer=byte_level(add_prefix_space=False),
+        # Bytes that form no character are dropped. The first step has turned them into U+FFFD.
+        decoder=sequence("decoder", [byte_level(), replace("\ufffd", "")]),
+    )
+    add_special_tokens(pipeline, (PAD, END, UNKNOWN), lstrip=True, rstrip=True)
+    add_special_tokens(pipeline, GAP_TOKENS)
     extra_ids = [f"<extra_id_{number}>" for number in range(settings.get("extra_ids", _BYTE_EXTRA_IDS))]
-    _add_declared_tokens(backend, path, settings, extra_ids)
-    return backend
+    _add_declared_tokens(pipeline, path, settings, extra_ids)
+    return pipeline
 
 
-def load_byte_level_bpe(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def load_byte_level_bpe(path: Path, settings: dict[str, Any]) -> Pipeline:
     """Load the vocab.json at `path` and the merges.txt beside it, as a tokenizer that wraps a text in <s> and </s>."""
     if (name := settings.get("tokenizer_class")) and name not in _BPE_CLASSES:
         raise ValueError(f"it is made for the class {name}, which needs a tokenizer.json")
     merges = path.with_name("merges.txt")
     if not merges.is_file():
         raise ValueError(f"there is no {merges.name} beside it")
-    backend = Tokenizer(models.BPE.from_file(str(path), str(merges)))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
-    backend.decoder = decoders.ByteLevel()
+    ids = read_json(path)
     special = ["<s>", PAD, END, UNKNOWN]
-    if missing := [token for token in special if backend.token_to_id(token) is None]:
+    if missing := [token for token in special if token not in ids]:
         raise ValueError(f"it has no {missing[0]} token")
-    _add_declared_tokens(backend, path, settings, [*special, "<mask>"])
-    backend.post_processor = processors.RobertaProcessing(*((t, backend.token_to_id(t)) for t in (END, "<s>")))
-    return backend
+    lines = merges.read_text(encoding="utf-8").splitlines()
+    pipeline = new_pipeline(
+        bpe_model(ids, [line.split(" ") for line in lines if line and not line.startswith("#version")]),
+        pre_tokenizer=byte_level(add_prefix_space=bool(settings.get("add_prefix_space"))),
+        post_processor=bos_eos_processor(ids),
+        decoder=byte_level(),
+    )
+    _add_declared_tokens(pipeline, path, settings, [*special, "<mask>"])
+    return pipeline
 
 
-def _byte_pieces() -> list[str]:
-    """Return the character that stands for each byte in `ByteLevel`: itself if it is printable, or one from U+0100."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    substitutes = (piece for piece in alphabet if ord(piece) > 0xFF)
-    return [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
-
-
-def _add_declared_tokens(backend: Tokenizer, path: Path, settings: dict[str, Any], defaults: list[str]) -> None:
+def _add_declared_tokens(pipeline: Pipeline, path: Path, settings: dict[str, Any], defaults: list[str]) -> None:
     """Add the tokens that the files beside `path` declare, with their ids and flags, and then the other `defaults`."""
     numbered = {int(id_): entry for id_, entry in settings.get("added_tokens_decoder", {}).items()}
     special = []
@@ -74,16 +85,19 @@ def _add_declared_tokens(backend: Tokenizer, path: Path, settings: dict[str, Any
         roles = settings | read_json_beside(path, "special_tokens_map.json")
         special = [entry for role, entry in roles.items() if role.endswith("_token") and isinstance(entry, str | dict)]
         special += roles.get("additional_special_tokens") or roles.get("extra_special_tokens") or []
+    add_tokens(pipeline, [_added_token(entry, entry.get("special", False)) for _, entry in sorted(numbered.items())])
+    ids = vocabulary_of(pipeline)
     for id_, entry in sorted(numbered.items()):
-        backend.add_tokens([_added_token(entry, entry.get("special", False))])
-        if backend.token_to_id(entry["content"]) != id_:
+        if ids[entry["content"]] != id_:
             raise ValueError(f"the added token {entry['content']} has the id {id_}, which is not the next free one")
+    already_special = {token["content"] for token in pipeline["added_tokens"] if token["special"]}
+    tokens = []
     for entry in [*special, *defaults]:
-        content = entry if isinstance(entry, str) else entry["content"]
-        is_special = any(t.content == content and t.special for t in backend.get_added_tokens_decoder().values())
-        if isinstance(entry, dict) or not is_special:  # A bare name keeps the flags that the token has.
-            backend.add_tokens([_added_token(entry if isinstance(entry, dict) else {"content": entry}, True)])
+        if isinstance(entry, dict) or entry not in already_special:  # A bare name keeps the flags that the token has.
+            tokens.append(_added_token(entry if isinstance(entry, dict) else {"content": entry}, True))
+            already_special.add(tokens[-1]["content"])
+    add_tokens(pipeline, tokens)
 
 
-def _added_token(entry: dict[str, Any], special: bool) -> AddedToken:
-    return AddedToken(entry["content"], special=special, **{key: entry[key] for key in _TOKEN_FLAGS if key in entry})
+def _added_token(entry: dict[str, Any], special: bool) -> dict[str, Any]:
+    return added_token(entry["content"], special, **{key: entry[key] for key in _TOKEN_FLAGS if key in entry})

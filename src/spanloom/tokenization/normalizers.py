@@ -1,32 +1,25 @@
 """The text cleaning steps of `--normalizer`. Character-level steps are saved in the tokenizer, and travel with it."""
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-from tokenizers import Regex, normalizers
 
 from spanloom.errors import InputError, suggest
 from spanloom.tokenization import sentences
+from spanloom.tokenization.backends import NormalizerStep
+from spanloom.tokenization.pipelines import Step, replace_regex, sequence
 
 _BASMALA = "بسم الله الرحمن الرحيم"
 _ARABIC_LETTER = re.compile("[\u0621-\u063a\u0640-\u0652\u0670\u0671\u067e\u0686\u06a4\u06af]")
 
-
-def _replace(pattern: str, content: str = "") -> Any:
-    return normalizers.Replace(Regex(pattern), content)
-
-
 # The character-level steps, in the order of application. The first four are CAMeLBERT's (Inoue et al., 2021).
-CHARACTER_RULES: dict[str, Callable[[], list[Any]]] = {
-    "controls": lambda: [_replace(r"[\t\r\n\p{Zs}]", " "), _replace("[\\p{Cc}\\p{Cf}\ufffd]")],
-    "nfkc": lambda: [_replace("\ufdfc", "ريال"), _replace("\ufdfd", _BASMALA), normalizers.NFKC()],
-    "diacritics": lambda: [_replace("[\u064b-\u0652\u0670]")],
-    "tatweel": lambda: [_replace("\u0640")],
-    "alef": lambda: [_replace("[\u0622\u0623\u0625\u0671]", "\u0627")],
+CHARACTER_RULES: dict[str, list[Step]] = {
+    "controls": [replace_regex(r"[\t\r\n\p{Zs}]", " "), replace_regex("[\\p{Cc}\\p{Cf}\ufffd]")],
+    "nfkc": [replace_regex("\ufdfc", "ريال"), replace_regex("\ufdfd", _BASMALA), {"type": "NFKC"}],
+    "diacritics": [replace_regex("[\u064b-\u0652\u0670]")],
+    "tatweel": [replace_regex("\u0640")],
+    "alef": [replace_regex("[\u0622\u0623\u0625\u0671]", "\u0627")],
 }
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
     "arabic-sentences": sentences.split_arabic,
@@ -40,14 +33,9 @@ _PRESETS = {
 }
 
 
-def build_rules(names: Iterable[str]) -> list[Any]:
-    """Build the `tokenizers` normalizers of these character-level steps."""
-    return [rule for name in names for rule in CHARACTER_RULES[name]()]
-
-
-def rules_as_json(name: str) -> list[dict[str, Any]]:
-    """Return a character-level step's normalizers as they are written in tokenizer.json."""
-    return [json.loads(rule.__getstate__()) for rule in CHARACTER_RULES[name]()]
+def steps_of_rules(names: Iterable[str]) -> list[Step]:
+    """Return the normalizers of these character-level rules, as they are written in tokenizer.json."""
+    return [step for name in names for step in CHARACTER_RULES[name]]
 
 
 @dataclass(frozen=True)
@@ -80,7 +68,7 @@ class Normalizer:
         return any(step in _SPLITTERS for step in self.steps)
 
     def normalize_characters(self, text: str) -> str:
-        return str(self._backend.normalize_str(text)) if self.character_rules else text
+        return self._character_step(text) if self.character_rules else text
 
     def normalize(self, text: str) -> str:
         """Apply all the steps. If one of them splits sentences, the result has one sentence per line."""
@@ -92,5 +80,5 @@ class Normalizer:
         return "\n".join(filter(None, stripped))
 
     @cached_property
-    def _backend(self) -> Any:
-        return normalizers.Sequence(build_rules(self.character_rules))
+    def _character_step(self) -> NormalizerStep:
+        return NormalizerStep(sequence("normalizer", steps_of_rules(self.character_rules)))

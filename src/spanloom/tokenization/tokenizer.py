@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import regex
-import tokenizers
-from tokenizers import decoders, models, normalizers, processors
 
 from spanloom.errors import InputError
 from spanloom.storage.files import read_json, write_json
+from spanloom.tokenization.backends import EncodedText, NormalizerStep, load_backend
 from spanloom.tokenization.byte_vocabularies import (
     BYTE_SENTINEL_IDS,
     GAP_TOKENS,
@@ -23,7 +22,21 @@ from spanloom.tokenization.byte_vocabularies import (
     load_byte_level_bpe,
     load_bytes,
 )
-from spanloom.tokenization.normalizers import CHARACTER_RULES, build_rules, rules_as_json
+from spanloom.tokenization.normalizers import CHARACTER_RULES, steps_of_rules
+from spanloom.tokenization.pipelines import (
+    Pipeline,
+    add_tokens,
+    added_token,
+    pair_template,
+    pieces_of,
+    replace,
+    sequence,
+    splits_at_spaces,
+    steps_of,
+    template_processor,
+    to_json,
+    vocabulary_of,
+)
 from spanloom.tokenization.tokenizer_config import CONFIG_FILE, read_settings
 from spanloom.tokenization.vocabulary_files import (
     END,
@@ -86,19 +99,21 @@ GEMMA = TokenizerSpec("<bos> … <eos>", _GEMMA_TOKENS, "<bos> $A <eos>", "<bos>
 class Tokenizer:
     """A `tokenizers` pipeline with the ids of its special tokens. For an encoder, `end_id` is the separator."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, specs: Sequence[TokenizerSpec] = ()) -> None:
+    def __init__(self, pipeline: Pipeline, specs: Sequence[TokenizerSpec] = ()) -> None:
         """Use the first of the model family's `specs` that fits the vocabulary, or else infer one from the tokens."""
-        vocabulary: dict[str, int] = backend.get_vocab()
+        vocabulary = vocabulary_of(pipeline)
         self.sentinel_ids = sorted(
             id_ for token, id_ in vocabulary.items() if SENTINEL.fullmatch(token) or token in GAP_TOKENS
         )
-        self.is_wordpiece = isinstance(backend.model, models.WordPiece)
+        self.is_wordpiece = pipeline["model"]["type"] == "WordPiece"
+        self.is_byte_level = _is_byte_level(pipeline)
+        first_token = pair_template(pipeline).split()[0]
         # MPNet's vocabulary also holds all of BERT's special tokens, so only its frame tells it apart.
-        by_frame = [BOS_EOS_WORDPIECE] if self.is_wordpiece and _sample_pair(backend).tokens[:1] == ["<s>"] else []
+        by_frame = [BOS_EOS_WORDPIECE] if self.is_wordpiece and first_token == "<s>" else []
         # Gemma's has <s> and </s> too, as HTML tags.
-        by_frame += [GEMMA] if _sample_pair(backend).tokens[:1] == ["<bos>"] else []
+        by_frame += [GEMMA] if first_token == "<bos>" else []
         candidates = specs if self.sentinel_ids else [*specs, *by_frame, WORDPIECE, BOS_EOS, CLS_SEP_UNIGRAM]
-        stated = _stated_spec(backend)
+        stated = _stated_spec(pipeline, vocabulary)
         if stated and (stated in specs or (self.sentinel_ids and not specs)):
             candidates = [stated, *candidates]
         matches = (spec for spec in candidates if set(spec.special_tokens.values()) <= vocabulary.keys())
@@ -118,13 +133,17 @@ class Tokenizer:
         self.special_ids = [*dict.fromkeys(ids.values()), *self.sentinel_ids]
         self.size = max(vocabulary.values()) + 1
         self.padded_size = math.ceil(self.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-        self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         self.sentencepiece: bytes | None = None  # the SentencePiece model file, if `load` found one
-        backend.no_truncation()  # A saved tokenizer remembers the truncation and padding of its last call.
-        backend.no_padding()
-        template_tokens = [(token, vocabulary[token]) for token in self.spec.single.split() if token != "$A"]
-        backend.post_processor = processors.TemplateProcessing(self.spec.single, self.spec.pair, template_tokens)
-        self._backend = backend
+        self.splits_at_spaces = splits_at_spaces(pipeline)
+        # The tokens that are matched in the raw text, such as sentinels.
+        self.added_ids = [token["id"] for token in pipeline["added_tokens"] if token["id"] != self.unknown_id]
+        steps = steps_of(pipeline, "normalizer")
+        # The names of the `--normalizer` rules that this tokenizer applies.
+        self.rules = [name for name, needed in CHARACTER_RULES.items() if all(step in steps for step in needed)]
+        self.normalize = NormalizerStep(pipeline["normalizer"])
+        post_processor = template_processor(self.spec.single, self.spec.pair, vocabulary)
+        self._pipeline_json = to_json(pipeline | {"post_processor": post_processor})
+        self._backend = load_backend(self._pipeline_json)
 
     @classmethod
     def load(cls, path: Path, specs: Sequence[TokenizerSpec] = ()) -> "Tokenizer":
@@ -135,25 +154,24 @@ class Tokenizer:
             raise InputError(f"{path} has no tokenizer: expected {expected}.")
         try:
             settings = read_settings(files[0])
-            backend = _reader(files[0])(files[0], settings)
-            stored_pair = _sample_pair(backend)
-            tokenizer = cls(backend, specs)
-            gives_types = "token_type_ids" in settings.get("model_input_names", ()) and 1 in stored_pair.type_ids
+            pipeline = _reader(files[0])(files[0], settings)
+            stored_pair = pair_template(pipeline)
+            tokenizer = cls(pipeline, specs)
+            gives_types = "token_type_ids" in settings.get("model_input_names", ()) and ":1" in stored_pair
             if gives_types and tokenizer.spec == BOS_EOS:
-                tokenizer = cls(backend, [BOS_EOS.with_token_types()])
+                tokenizer = cls(pipeline, [BOS_EOS.with_token_types()])
             tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in _READERS), None)
         except Exception as error:  # Both `tokenizers` and `sentencepiece` raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {str(error).rstrip('.')}.") from None
-        pair = _sample_pair(backend)
-        if tokenizer.start_id >= 0 and any(stored_pair.special_tokens_mask) and stored_pair.ids != pair.ids:
-            stored, used = (" ".join(encoding.tokens) for encoding in (stored_pair, pair))
+        stored, used = (_sample_pair(template) for template in (stored_pair, tokenizer.spec.pair))
+        if tokenizer.start_id >= 0 and stored not in ("a b", used):
             log.warning("%s joins two texts as `%s`, but Spanloom and its exports use `%s`.", files[0], stored, used)
         return tokenizer
 
     @cached_property
     def pieces(self) -> list[str]:
         """The token of each id."""
-        return [self._backend.id_to_token(id_) or "" for id_ in range(self.size)]
+        return pieces_of(self.pipeline())
 
     @property
     def span_sentinel_ids(self) -> Sequence[int]:
@@ -170,69 +188,56 @@ class Tokenizer:
         """Whether each id starts a word. Punctuation does, and so does every piece of a script without spaces."""
         if self.is_wordpiece:
             return [not piece.startswith("##") for piece in self.pieces]
-        texts = self._backend.decode_batch([[id_] for id_ in range(self.size)], skip_special_tokens=False)
+        texts = self._backend.decode([[id_] for id_ in range(self.size)])
         pairs = zip(self.pieces, texts, strict=True)
         return [piece.startswith(("▁", "Ġ")) or not _WORD_PART.match(text) for piece, text in pairs]
-
-    @cached_property
-    def rules(self) -> list[str]:
-        """The names of the `--normalizer` rules that this tokenizer applies."""
-        normalizer = self._backend.normalizer
-        steps = json.loads(normalizer.__getstate__()).get("normalizers", []) if normalizer else []
-        return [name for name in CHARACTER_RULES if all(step in steps for step in rules_as_json(name))]
-
-    @cached_property
-    def splits_at_spaces(self) -> bool:
-        """Whether words are tokenized one by one, so that no token spans a space."""
-        pre_tokenizer = self._backend.pre_tokenizer
-        has_added_phrase = any(" " in token.content for token in self._backend.get_added_tokens_decoder().values())
-        return bool(pre_tokenizer) and len(pre_tokenizer.pre_tokenize_str("a b 1 2 , ;")) == 6 and not has_added_phrase
-
-    @cached_property
-    def added_ids(self) -> list[int]:
-        """The ids of the tokens that are matched in the raw text, such as sentinels, without the unknown token."""
-        return [id_ for id_ in self._backend.get_added_tokens_decoder() if id_ != self.unknown_id]
 
     @property
     def folds_case(self) -> bool:
         return self.normalize("A") == "a"
 
-    def normalize(self, text: str) -> str:
-        return self._backend.normalizer.normalize_str(text) if self._backend.normalizer else text
+    def pipeline(self) -> Pipeline:
+        """Return a copy of the pipeline, to edit."""
+        pipeline: Pipeline = json.loads(self._pipeline_json)
+        return pipeline
 
     def with_rules(self, names: Sequence[str]) -> "Tokenizer":
         """Return a tokenizer that also applies these rules. A SentencePiece file can't hold them, and is dropped."""
         if set(names) <= set(self.rules):
             return self
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        other_steps = [backend.normalizer] if backend.normalizer else []
-        if self.rules:  # Their steps come first in the sequence.
-            other_steps = [backend.normalizer[i] for i in range(len(build_rules(self.rules)), len(backend.normalizer))]
+        pipeline = self.pipeline()
+        other_steps = steps_of(pipeline, "normalizer")[len(steps_of_rules(self.rules)) :]  # The rules come first.
         rules = [name for name in CHARACTER_RULES if name in names or name in self.rules]
-        backend.normalizer = normalizers.Sequence([*build_rules(rules), *other_steps])
-        return Tokenizer(backend, [self.spec])
+        pipeline["normalizer"] = sequence("normalizer", [*steps_of_rules(rules), *other_steps])
+        return Tokenizer(pipeline, [self.spec])
 
     def is_compatible_with(self, other: "Tokenizer") -> bool:
         """Return whether each id of `other` means the same here. Extending a vocabulary keeps that true."""
         # Equal vocabularies can still normalize differently, as in case folding, so a sample text is compared too.
         sample = "".join(other.pieces[::97]).replace("▁", " ").title()
-        encodings = self.encode([sample]) + other.encode([sample])
-        ids, other_ids = ([id_ for id_ in e.ids if id_ != other.unknown_id and id_ < other.size] for e in encodings)
+        encodings = self.plain_ids([sample]) + other.plain_ids([sample])
+        ids, other_ids = ([id_ for id_ in e if id_ != other.unknown_id and id_ < other.size] for e in encodings)
         return self.pieces[: other.size] == other.pieces and ids == other_ids and self.rules == other.rules
 
-    def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+    def is_equivalent_to(self, other: "Tokenizer") -> bool:
+        return self.size == other.size and self.is_compatible_with(other)
+
+    def encode(self, texts: Sequence[str]) -> Sequence[EncodedText]:
         """Return ids and character offsets, without special tokens. Callers add those after truncation."""
-        return list(self._backend.encode_batch(list(texts), add_special_tokens=False))
+        return self._backend.encode(list(texts))
 
     def plain_ids(self, texts: list[str]) -> list[list[int]]:
         """Return the ids that `encode` gives, but faster, since no offsets are computed."""
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return self._backend.plain_ids(texts)
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Return the text of each sequence. Special tokens are skipped, except for sentinels."""
         skipped = (self.pad_id, self.start_id, self.end_id, self.unknown_id, self.mask_id)
         kept = [[int(id_) for id_ in ids if id_ not in skipped and id_ < self.size] for ids in sequences]
-        return [text.strip() for text in self._backend.decode_batch(kept, skip_special_tokens=False)]
+        texts = self._backend.decode(kept)
+        if self.spec == BYTES:  # `tokenizers` 1.x marks invalid bytes only after the step that drops those marks.
+            texts = [text.replace("\ufffd", "") for text in texts]
+        return [text.strip() for text in texts]
 
     def missing_characters(self, characters: Iterable[str]) -> list[str]:
         """Return the characters, in their normalized form, that the vocabulary has no token for."""
@@ -244,34 +249,31 @@ class Tokenizer:
 
     def extended(self, characters: Sequence[str]) -> "Tokenizer":
         """Return a tokenizer with a new id for each of these missing `characters`. Every other text keeps its ids."""
-        document = json.loads(self._backend.to_str())
-        if document["model"]["type"] != "Unigram" or self.spec.name != UNIGRAM.name:
+        pipeline = self.pipeline()
+        if pipeline["model"]["type"] != "Unigram" or self.spec.name != UNIGRAM.name:
             raise InputError("only an encoder-decoder's SentencePiece vocabulary can be extended, so remove the key.")
         # The characters become pieces. As added tokens they would split the text, and each would bring a new space.
-        pieces = document["model"]["vocab"]
+        pieces = pipeline["model"]["vocab"]
         lowest_score = min(score for _, score in pieces)
-        pieces += [[self._backend.id_to_token(id_), lowest_score] for id_ in range(len(pieces), self.size)]
+        pieces += [[piece, lowest_score] for piece in self.pieces[len(pieces) :]]
         pieces += [[character, lowest_score] for character in characters]
-        backend = tokenizers.Tokenizer.from_str(json.dumps(document))
         # Line breaks and tabs never reach the pieces. They must be added tokens, and decoding removes their new space.
         if layout := [character for character in characters if character in _LAYOUT_CHARACTERS]:
-            backend.add_tokens([tokenizers.AddedToken(character, normalized=False) for character in layout])
-            steps = [backend.decoder, decoders.Fuse(), *(decoders.Replace(f"{c} ", c) for c in layout)]
-            backend.decoder = decoders.Sequence(steps)
-        return Tokenizer(backend, [self.spec])
+            add_tokens(pipeline, [added_token(character, normalized=False) for character in layout])
+            steps = [*steps_of(pipeline, "decoder"), {"type": "Fuse"}, *(replace(f"{c} ", c) for c in layout)]
+            pipeline["decoder"] = sequence("decoder", steps)
+        return Tokenizer(pipeline, [self.spec])
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
+        return hashlib.sha256(self._pipeline_json.encode()).hexdigest()
 
     def save(self, folder: Path, longest_input: int | None = None, token_types: bool | None = None) -> None:
         """Write the files that `transformers` reads. `token_types` says whether the model takes them, if known."""
         token_types = self.spec.token_types if token_types is None else token_types
-        backend = self._backend
-        if token_types and not self.spec.token_types:
-            copy = tokenizers.Tokenizer.from_str(backend.to_str())
-            backend = Tokenizer(copy, [self.spec.with_token_types()])._backend
-        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+        lacks_types = token_types and not self.spec.token_types
+        saved = Tokenizer(self.pipeline(), [self.spec.with_token_types()]) if lacks_types else self
+        (folder / "tokenizer.json").write_text(saved._pipeline_json, encoding="utf-8")
         if self.sentencepiece:  # Some tools read only this file.
             (folder / "spiece.model").write_bytes(self.sentencepiece)
         type_input = ["token_type_ids"] if token_types else []
@@ -295,7 +297,7 @@ def vocabulary_files(path: Path) -> list[Path]:
     return [path / name for name in FILES if (path / name).is_file()]
 
 
-def _reader(file: Path) -> Callable[[Path, dict[str, Any]], tokenizers.Tokenizer]:
+def _reader(file: Path) -> Callable[[Path, dict[str, Any]], Pipeline]:
     if file.name == CONFIG_FILE and declares_bytes(file.parent):
         return load_bytes
     if file.name == "vocab.json" and not isinstance(read_json(file).get("model"), dict):  # Not a renamed pipeline.
@@ -303,16 +305,17 @@ def _reader(file: Path) -> Callable[[Path, dict[str, Any]], tokenizers.Tokenizer
     return _READERS.get(file.suffix, load_sentencepiece)
 
 
-def _stated_spec(backend: tokenizers.Tokenizer) -> TokenizerSpec | None:
+def _stated_spec(pipeline: Pipeline, vocabulary: dict[str, int]) -> TokenizerSpec | None:
     """Return the encoder-decoder's spec that the pipeline itself shows. Its special tokens alone would fit others."""
-    if backend.token_to_id(GAP_TOKENS[0]) == BYTE_SENTINEL_IDS[0]:
+    if vocabulary.get(GAP_TOKENS[0]) == BYTE_SENTINEL_IDS[0]:
         return BYTES
-    is_wrapped = isinstance(backend.decoder, decoders.ByteLevel) and _sample_pair(backend).tokens[:1] == ["<s>"]
-    return WRAPPED_BPE if is_wrapped else None
+    return WRAPPED_BPE if _is_byte_level(pipeline) and pair_template(pipeline).startswith("<s> ") else None
 
 
-def _sample_pair(backend: tokenizers.Tokenizer) -> tokenizers.Encoding:
-    """Return two short texts, joined with the special tokens and token types that the backend adds."""
-    backend.no_truncation()
-    backend.no_padding()
-    return backend.encode("a", "b")
+def _is_byte_level(pipeline: Pipeline) -> bool:
+    return [step["type"] for step in steps_of(pipeline, "decoder")] == ["ByteLevel"]
+
+
+def _sample_pair(template: str) -> str:
+    """Return the texts "a" and "b" with the special tokens that a template puts around them."""
+    return template.replace(":1", "").replace("$A", "a").replace("$B", "b")

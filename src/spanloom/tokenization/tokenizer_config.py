@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-
 from spanloom.errors import InputError
 from spanloom.storage.files import read_json
+from spanloom.tokenization.backends import NormalizerStep
+from spanloom.tokenization.pipelines import Pipeline, bert_normalizer
 from spanloom.tokenization.unigram_pipelines import use_cased_pipeline, use_uncased_pipeline
 
 log = logging.getLogger(__name__)
@@ -78,21 +78,22 @@ def _unsupported_setting(settings: dict[str, Any], is_whole_pipeline: bool) -> s
     return None
 
 
-def apply_settings(backend: Tokenizer, settings: dict[str, Any], path: Path) -> None:
+def apply_settings(pipeline: Pipeline, settings: dict[str, Any], path: Path) -> None:
     """Where the settings conflict with the tokenizer from `path`, let them win, as `transformers` does."""
-    if isinstance(backend.model, models.Unigram) and (use_pipeline := _UNIGRAM_PIPELINES.get(_class_name(settings))):
-        use_pipeline(backend, settings)
-    if isinstance(backend.model, models.WordPiece) and settings.keys() - {"model_input_names"}:
-        _apply_wordpiece_settings(backend, settings, path)
+    kind = pipeline["model"]["type"]
+    if kind == "Unigram" and (use_pipeline := _UNIGRAM_PIPELINES.get(_class_name(settings))):
+        use_pipeline(pipeline, settings)
+    if kind == "WordPiece" and settings.keys() - {"model_input_names"}:
+        _apply_wordpiece_settings(pipeline, settings, path)
     add_space = settings.get("add_prefix_space")
-    splitter = backend.pre_tokenizer
-    if isinstance(splitter, pre_tokenizers.ByteLevel) and add_space not in (None, splitter.add_prefix_space):
-        splitter.add_prefix_space = bool(add_space)
+    splitter = pipeline["pre_tokenizer"] or {}
+    if splitter.get("type") == "ByteLevel" and add_space not in (None, splitter["add_prefix_space"]):
+        splitter["add_prefix_space"] = bool(add_space)
         log.info("%s is overridden by %s: add_prefix_space = %s.", path, CONFIG_FILE, add_space)
 
 
-def _apply_wordpiece_settings(backend: Tokenizer, settings: dict[str, Any], path: Path) -> None:
-    stored = backend.normalizer.normalize_str(_SAMPLE) if backend.normalizer else _SAMPLE
+def _apply_wordpiece_settings(pipeline: Pipeline, settings: dict[str, Any], path: Path) -> None:
+    stored = NormalizerStep(pipeline["normalizer"])(_SAMPLE)
     lowercase = settings.get("do_lower_case", "A" not in stored)
     if not lowercase and "do_lower_case" not in settings:
         log.warning(
@@ -102,9 +103,9 @@ def _apply_wordpiece_settings(backend: Tokenizer, settings: dict[str, Any], path
             CONFIG_FILE,
         )
     split_cjk = settings.get("tokenize_chinese_chars", True)
-    wanted = normalizers.BertNormalizer(True, bool(split_cjk), settings.get("strip_accents"), bool(lowercase))
-    if wanted.normalize_str(_SAMPLE) != stored:
-        backend.normalizer = wanted
+    wanted = bert_normalizer(bool(lowercase), settings.get("strip_accents"), bool(split_cjk))
+    if NormalizerStep(wanted)(_SAMPLE) != stored:
+        pipeline["normalizer"] = wanted
         log.warning(
             "%s and %s disagree on case, accents or Chinese characters. As in transformers, the latter decides: "
             "do_lower_case = %s, strip_accents = %s, tokenize_chinese_chars = %s.",

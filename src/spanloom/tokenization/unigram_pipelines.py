@@ -6,37 +6,35 @@ tokenizer_config.json. So does this module, whether the vocabulary is from a Sen
 
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from spanloom.tokenization.pipelines import Pipeline, Step, metaspace, replace, replace_regex, sequence, steps_of
 
 
-def use_uncased_pipeline(backend: Tokenizer, settings: dict[str, Any]) -> None:
+def use_uncased_pipeline(pipeline: Pipeline, settings: dict[str, Any]) -> None:
     """Apply ALBERT's steps, which by default drop capitals and accents."""
-    steps: list[normalizers.Normalizer] = [normalizers.Replace("``", '"'), normalizers.Replace("''", '"')]
+    steps = [replace("``", '"'), replace("''", '"')]
     if not settings.get("keep_accents"):
-        steps += [normalizers.NFKD(), normalizers.StripAccents()]
+        steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
     if settings.get("do_lower_case", True):
-        steps.append(normalizers.Lowercase())
-    backend.normalizer = normalizers.Sequence(steps + _character_map(backend))
-    metaspace = pre_tokenizers.Metaspace(prepend_scheme="always" if settings.get("add_prefix_space", True) else "never")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), metaspace])
+        steps.append({"type": "Lowercase"})
+    pipeline["normalizer"] = sequence("normalizer", steps + _character_map(pipeline))
+    prepend_scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    pipeline["pre_tokenizer"] = sequence("pre_tokenizer", [{"type": "WhitespaceSplit"}, metaspace(prepend_scheme)])
 
 
-def use_cased_pipeline(backend: Tokenizer, settings: dict[str, Any]) -> None:
+def use_cased_pipeline(pipeline: Pipeline, settings: dict[str, Any]) -> None:
     """Apply the steps of DeBERTa-v2 and v3, which by default keep capitals."""
-    steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if settings.get("do_lower_case") else []
-    strip = normalizers.Strip(left=False, right=True)
-    if character_map := _character_map(backend):
-        steps += [*character_map, strip, normalizers.Replace(Regex(" {2,}"), " ")]
+    steps: list[Step] = [{"type": "Lowercase"}] if settings.get("do_lower_case") else []
+    strip = {"type": "Strip", "strip_left": False, "strip_right": True}
+    if character_map := _character_map(pipeline):
+        steps += [*character_map, strip, replace_regex(" {2,}", " ")]
     else:
-        steps += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
-    backend.normalizer = normalizers.Sequence(steps)
-    punctuation = [pre_tokenizers.Punctuation("isolated")] if settings.get("split_by_punct") else []
-    metaspace = pre_tokenizers.Metaspace(prepend_scheme="always" if settings.get("add_prefix_space", True) else "first")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*punctuation, metaspace])
+        steps += [replace_regex(r"\s{2,}|[\n\r\t]", " "), {"type": "NFC"}, strip]
+    pipeline["normalizer"] = sequence("normalizer", steps)
+    punctuation = [{"type": "Punctuation", "behavior": "Isolated"}] if settings.get("split_by_punct") else []
+    prepend_scheme = "always" if settings.get("add_prefix_space", True) else "first"
+    pipeline["pre_tokenizer"] = sequence("pre_tokenizer", [*punctuation, metaspace(prepend_scheme)])
 
 
-def _character_map(backend: Tokenizer) -> list[normalizers.Normalizer]:
+def _character_map(pipeline: Pipeline) -> list[Step]:
     """Return SentencePiece's own normalization step, if the tokenizer has it."""
-    stored = backend.normalizer
-    steps = [stored[i] for i in range(len(stored))] if isinstance(stored, normalizers.Sequence) else [stored]
-    return [step for step in steps if isinstance(step, normalizers.Precompiled)]
+    return [step for step in steps_of(pipeline, "normalizer") if step["type"] == "Precompiled"]

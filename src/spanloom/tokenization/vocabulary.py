@@ -9,15 +9,17 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenizers import models, trainers
-
 from spanloom.errors import InputError
 from spanloom.progress import Progress
 from spanloom.readers.corpus_files import FilePart
 from spanloom.readers.documents import Documents, ReadOptions
+from spanloom.tokenization.backends import NormalizerStep
 from spanloom.tokenization.normalizers import Normalizer
+from spanloom.tokenization.offsets import BERT_WORD
+from spanloom.tokenization.pipelines import add_special_tokens, bert_normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary_files import WORDPIECE_TOKENS, wordpiece_pipeline
+from spanloom.tokenization.wordpiece_training import SUBWORD_PREFIX, learn_tokens
 
 log = logging.getLogger(__name__)
 KINDS = ("unigram", "wordpiece")
@@ -101,24 +103,27 @@ def train_unigram(passages: Sequence[str], size: int, lowercase: bool, folder: P
 def train_wordpiece(passages: Sequence[str], size: int, lowercase: bool, strip_accents: bool) -> Tokenizer:
     """Train at most `size` tokens, of which BERT's five special tokens come first."""
     special = list(WORDPIECE_TOKENS.values())
-    draft = wordpiece_pipeline(models.WordPiece(unk_token="[UNK]"), lowercase, strip_accents)
-    normalize = draft.normalizer.normalize_str
-    counts = Counter(char for passage in passages for char in normalize(passage) if char != " ")
+    normalizer = bert_normalizer(lowercase, strip_accents)
+    normalize = NormalizerStep(normalizer)
+    word_counts: Counter[str] = Counter()
+    for spaced_word, count in Counter(word for passage in passages for word in passage.split(" ")).items():
+        for word in BERT_WORD.findall(normalize(spaced_word)):
+            word_counts[word] += count
+    counts: Counter[str] = Counter()
+    for word, count in word_counts.items():
+        for char in word:
+            counts[char] += count
     alphabet = sorted(sorted(counts, key=lambda char: (-counts[char], char))[: max(_MIN_ALPHABET_LIMIT, size // 4)])
-    word_internal = [char for char in alphabet if len(draft.pre_tokenizer.pre_tokenize_str(normalize(f"a{char}"))) == 1]
-    # The trainer would number these in hash-table order, and it breaks ties by id. Listing them makes it deterministic.
-    fixed = [*special, *alphabet, *(f"##{char}" for char in word_internal)]
-    if len(fixed) > size:
-        raise InputError(f"This text's characters alone need --size {len(fixed)} or more.")
-    limits = {"vocab_size": size, "limit_alphabet": len(alphabet), "min_frequency": 2}
-    trainer = trainers.WordPieceTrainer(special_tokens=fixed, initial_alphabet=alphabet, show_progress=False, **limits)
-    draft.train_from_iterator(passages, trainer)
-    model = models.WordPiece(draft.get_vocab(), unk_token="[UNK]", max_input_chars_per_word=200)
-    backend = wordpiece_pipeline(model, lowercase, strip_accents)
-    backend.add_special_tokens(special)
-    if backend.get_vocab_size() < size:
-        log.warning("This text has only %s pieces that occur twice.", f"{backend.get_vocab_size():,}")
-    return Tokenizer(backend)
+    word_internal = [char for char in alphabet if len(BERT_WORD.findall(normalize(f"a{char}"))) == 1]
+    first_tokens = [*special, *alphabet, *(SUBWORD_PREFIX + char for char in word_internal)]
+    if len(first_tokens) > size:
+        raise InputError(f"This text's characters alone need --size {len(first_tokens)} or more.")
+    tokens = learn_tokens(word_counts, first_tokens, size)
+    if len(tokens) < size:
+        log.warning("This text has only %s pieces that occur twice.", f"{len(tokens):,}")
+    pipeline = wordpiece_pipeline({token: id_ for id_, token in enumerate(tokens)}, normalizer, longest_word=200)
+    add_special_tokens(pipeline, special)
+    return Tokenizer(pipeline)
 
 
 def measure_quality(tokenizer: Tokenizer, passages: list[str]) -> dict[str, float]:

@@ -1,20 +1,33 @@
-"""Loads each kind of vocabulary file as a `tokenizers.Tokenizer`."""
+"""Loads each kind of vocabulary file as a pipeline."""
 
+import base64
 import logging
 import re
 import unicodedata
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-
 from spanloom.readers.files import TextFile
+from spanloom.tokenization.pipelines import (
+    Pipeline,
+    Step,
+    add_special_tokens,
+    add_tokens,
+    added_token,
+    bert_normalizer,
+    metaspace,
+    new_pipeline,
+    read_pipeline,
+    sequence,
+    vocabulary_of,
+)
 from spanloom.tokenization.tokenizer_config import (
     CONFIG_FILE,
     apply_settings,
     frames_with_bos_and_eos,
     read_json_beside,
 )
+from spanloom.tokenization.wordpiece_training import SUBWORD_PREFIX
 
 log = logging.getLogger(__name__)
 PAD = "<pad>"
@@ -27,13 +40,13 @@ WORDPIECE_TOKENS = {
 }  # In id order.
 
 
-def load_tokenizer_json(path: Path, settings: dict[str, Any]) -> Tokenizer:
-    backend = Tokenizer.from_file(str(path))
-    apply_settings(backend, settings, path)
-    return backend
+def load_tokenizer_json(path: Path, settings: dict[str, Any]) -> Pipeline:
+    pipeline = read_pipeline(path)
+    apply_settings(pipeline, settings, path)
+    return pipeline
 
 
-def load_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def load_sentencepiece(path: Path, settings: dict[str, Any]) -> Pipeline:
     """Convert a SentencePiece unigram model, for releases such as mT5 and DeBERTa-v3 that ship no tokenizer.json."""
     from sentencepiece import sentencepiece_model_pb2 as schema
 
@@ -45,18 +58,19 @@ def load_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
     sentinel_count = 0 if is_for_encoder else settings.get("extra_ids", _SENTINEL_COUNT)
     # DeBERTa-v3 has pieces for bytes, which transformers does not use.
     byte_fallback = proto.trainer_spec.byte_fallback and not is_for_encoder
-    backend = _unigram(pieces, proto.trainer_spec.unk_id, byte_fallback, sentinel_count)
+    pipeline = _unigram(pieces, proto.trainer_spec.unk_id, byte_fallback, sentinel_count)
     if charsmap := proto.normalizer_spec.precompiled_charsmap:
-        backend.normalizer = normalizers.Precompiled(charsmap)
-    _add_tokens(backend, path)
+        pipeline["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()}
+    _add_tokens(pipeline, path)
     if is_for_encoder:
-        special = [token for token in WORDPIECE_TOKENS.values() if backend.token_to_id(token) is not None]
-        backend.add_special_tokens([*special, "[MASK]"])  # If the file lacks it, it gets the next id.
-    apply_settings(backend, settings, path)
-    return backend
+        ids = vocabulary_of(pipeline)
+        special = [token for token in WORDPIECE_TOKENS.values() if token in ids]
+        add_special_tokens(pipeline, [*special, "[MASK]"])  # If the file lacks it, it gets the next id.
+    apply_settings(pipeline, settings, path)
+    return pipeline
 
 
-def load_piece_list(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def load_piece_list(path: Path, settings: dict[str, Any]) -> Pipeline:
     """Load BERT's vocab.txt, or a list of SentencePiece pieces, one per line, such as Cerebras publishes.
 
     SentencePiece pieces get T5's special ids, and equal scores unless a second column gives them.
@@ -68,20 +82,30 @@ def load_piece_list(path: Path, settings: dict[str, Any]) -> Tokenizer:
     scores = {piece: float(rest[0]) if rest else -10.0 for piece, *rest in rows if not SENTINEL.fullmatch(piece)}
     special = dict.fromkeys((PAD, END, UNKNOWN), 0.0)
     pieces = list((special | scores | special).items())  # The special tokens come first, and keep their score.
-    backend = _unigram(pieces, unk_id=2, byte_fallback="<0x00>" in scores, sentinel_count=_SENTINEL_COUNT)
-    backend.normalizer = normalizers.NFKC()
-    return backend
+    pipeline = _unigram(pieces, unk_id=2, byte_fallback="<0x00>" in scores, sentinel_count=_SENTINEL_COUNT)
+    pipeline["normalizer"] = {"type": "NFKC"}
+    return pipeline
 
 
-def wordpiece_pipeline(model: Any, lowercase: bool, strip_accents: bool, split_cjk: bool = True) -> Tokenizer:
-    backend = Tokenizer(model)
-    backend.normalizer = normalizers.BertNormalizer(True, split_cjk, strip_accents, lowercase)
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece(cleanup=False)
-    return backend
+def wordpiece_pipeline(ids: dict[str, int], normalizer: Step, longest_word: int = 100) -> Pipeline:
+    model = {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": SUBWORD_PREFIX,
+        "max_input_chars_per_word": longest_word,
+        "vocab": ids,
+    }
+    decoder = {"type": "WordPiece", "prefix": SUBWORD_PREFIX, "cleanup": False}
+    return new_pipeline(model, normalizer=normalizer, pre_tokenizer={"type": "BertPreTokenizer"}, decoder=decoder)
 
 
-def _from_wordpieces(lines: list[str], path: Path, settings: dict[str, Any]) -> Tokenizer:
+def bos_eos_processor(ids: dict[str, int]) -> Step:
+    """Return the post-processor that wraps a text in <s> and </s>."""
+    options = {"trim_offsets": True, "add_prefix_space": True}
+    return {"type": "RobertaProcessing", "sep": [END, ids[END]], "cls": ["<s>", ids["<s>"]]} | options
+
+
+def _from_wordpieces(lines: list[str], path: Path, settings: dict[str, Any]) -> Pipeline:
     """Use line numbers as ids. Take the casing from the `settings`, or infer it from the tokens."""
     while not lines[-1].strip():
         lines.pop()
@@ -98,32 +122,34 @@ def _from_wordpieces(lines: list[str], path: Path, settings: dict[str, Any]) -> 
             log.info("%s has no %s, so input text loses them. Override do_lower_case in %s.", path, absent, CONFIG_FILE)
     if settings.get("strip_accents") is not None:
         strip_accents = settings["strip_accents"]
-    model = models.WordPiece(ids, unk_token="[UNK]")
     split_cjk = settings.get("tokenize_chinese_chars", True)
-    backend = wordpiece_pipeline(model, bool(lowercase), bool(strip_accents), split_cjk)
+    pipeline = wordpiece_pipeline(ids, bert_normalizer(bool(lowercase), bool(strip_accents), bool(split_cjk)))
     if frames_with_bos_and_eos(settings) and {"<s>", END} <= ids.keys():
-        backend.add_special_tokens(["<s>", PAD, END, "[UNK]", AddedToken("<mask>", lstrip=True, normalized=False)])
-        backend.post_processor = processors.RobertaProcessing((END, ids[END]), ("<s>", ids["<s>"]))
+        add_special_tokens(pipeline, ["<s>", PAD, END, "[UNK]"])
+        add_special_tokens(pipeline, ["<mask>"], lstrip=True)
+        pipeline["post_processor"] = bos_eos_processor(ids)
     else:
-        backend.add_special_tokens([token for token in WORDPIECE_TOKENS.values() if token in ids])
-    _add_tokens(backend, path)
-    return backend
+        add_special_tokens(pipeline, [token for token in WORDPIECE_TOKENS.values() if token in ids])
+    _add_tokens(pipeline, path)
+    return pipeline
 
 
-def _add_tokens(backend: Tokenizer, path: Path) -> None:
+def _add_tokens(pipeline: Pipeline, path: Path) -> None:
     ids = read_json_beside(path, "added_tokens.json")
-    backend.add_tokens([token for token in sorted(ids, key=ids.get) if not SENTINEL.fullmatch(token)])
+    add_tokens(pipeline, [added_token(token) for token in sorted(ids, key=ids.get) if not SENTINEL.fullmatch(token)])
 
 
-def _unigram(pieces: list[tuple[str, float]], unk_id: int, byte_fallback: bool, sentinel_count: int) -> Tokenizer:
+def _unigram(pieces: list[tuple[str, float]], unk_id: int, byte_fallback: bool, sentinel_count: int) -> Pipeline:
     """Build a unigram tokenizer from pieces and their scores, appending sentinels unless the pieces include some."""
     has_sentinels = any(SENTINEL.fullmatch(piece) for piece, _ in pieces)
     sentinels = [] if has_sentinels else [f"<extra_id_{number}>" for number in reversed(range(sentinel_count))]
     vocabulary = pieces + [(sentinel, 0.0) for sentinel in sentinels]
-    backend = Tokenizer(models.Unigram(vocabulary, unk_id, byte_fallback))
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    byte_decoders = [decoders.ByteFallback()] if byte_fallback else []
-    backend.decoder = decoders.Sequence([*byte_decoders, decoders.Metaspace()])
-    special = [token for token in (PAD, END, UNKNOWN) if backend.token_to_id(token) is not None]
-    backend.add_special_tokens(special + sentinels)
-    return backend
+    byte_decoders = [{"type": "ByteFallback"}] if byte_fallback else []
+    pipeline = new_pipeline(
+        {"type": "Unigram", "unk_id": unk_id, "vocab": vocabulary, "byte_fallback": byte_fallback},
+        pre_tokenizer=sequence("pre_tokenizer", [{"type": "WhitespaceSplit"}, metaspace()]),
+        decoder=sequence("decoder", [*byte_decoders, metaspace()]),
+    )
+    ids = vocabulary_of(pipeline)
+    add_special_tokens(pipeline, [*(token for token in (PAD, END, UNKNOWN) if token in ids), *sentinels])
+    return pipeline

@@ -99,7 +99,7 @@ def _find_changes(plan: Plan, record: RunRecord, before: dict[str, Any], after: 
         for key in after | before
         if before.get(key) != after.get(key)
         and _is_comparable(key, before, after)
-        and not _was_moved(key, after, record)
+        and not _was_moved(key, after, record, plan)
     }
     for key, fingerprint in plan.fingerprints.items():
         if record.fingerprints.get(key, fingerprint) != fingerprint:
@@ -187,12 +187,15 @@ def _is_comparable(key: str, before: dict[str, Any], after: dict[str, Any]) -> b
     return all(any(other.startswith(prefix) for other in settings) for settings in (before, after))
 
 
-def _was_moved(key: str, after: dict[str, Any], record: RunRecord) -> bool:
+def _was_moved(key: str, after: dict[str, Any], record: RunRecord, plan: Plan) -> bool:
     """Return whether `key` names the same model or tokenizer as before, at another path."""
     if key not in ("model.from", "model.tokenizer") or key not in after:
         return False
     try:
-        found = find_model(after[key]) if key == "model.from" else find_tokenizer(after[key])
-        return found.fingerprint == record.fingerprints.get(key)
+        if key == "model.from":
+            return find_model(after[key]).fingerprint == record.fingerprints.get(key)
+        found = find_tokenizer(after[key])
+        # Release 0.1.0 wrote the same pipeline in other bytes, and so stored another fingerprint.
+        return found.fingerprint == record.fingerprints.get(key) or found.is_equivalent_to(plan.initial_model.tokenizer)
     except InputError:
         return False

@@ -2,7 +2,7 @@
 
 from spanloom.exporters.formats import Export
 from spanloom.exporters.model_card import Usage
-from spanloom.exporters.snippets import GENERATION_SETTINGS, snippet
+from spanloom.exporters.snippets import GENERATION_SETTINGS, install_note, snippet
 from spanloom.models.architectures import architecture_of
 from spanloom.models.heads.table import CLASSIFIER_HEADS
 from spanloom.tasks.examples import CLASSIFIER
@@ -42,6 +42,5 @@ def usage(export: Export) -> Usage:
             run.append(f'outputs = {states} @ classifier["weight"].T + classifier["bias"]')
         else:
             run.append(f"outputs = {states}")
-    introduction += "This needs only `pip install ctranslate2 tokenizers regex`:"
     code = snippet(export, "ctranslate2", setup, run, CLASSIFIER if classifier else None)
-    return Usage("ctranslate2", introduction, code)
+    return Usage("ctranslate2", introduction + install_note("ctranslate2", code), code)

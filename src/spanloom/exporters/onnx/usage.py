@@ -3,7 +3,7 @@
 from spanloom.exporters.formats import Export
 from spanloom.exporters.model_card import Usage
 from spanloom.exporters.onnx.names import DECODER_FILE, ENCODER_FILE, MODEL_FILE, USE_CACHE, encoder_output_names
-from spanloom.exporters.snippets import GENERATION_SETTINGS, snippet
+from spanloom.exporters.snippets import GENERATION_SETTINGS, install_note, snippet
 from spanloom.models.architectures import architecture_of
 from spanloom.models.padded import main_head
 
@@ -43,11 +43,12 @@ def usage(export: Export) -> Usage:
             run.append("outputs = np.stack(session.run(None, inputs), -1)[0]")
         else:
             run.append("outputs = session.run(None, inputs)[0][0]")
+    code = snippet(export, "onnxruntime", setup, run, main_head(config))
     introduction = (
         f"The graphs in `onnx/` are in {export.precision}, and take any batch size and length. They are laid out for "
-        "optimum and transformers.js. This needs only `pip install onnxruntime tokenizers regex`:"
+        f"optimum and transformers.js. {install_note('onnxruntime', code)}"
     )
-    return Usage("onnx", introduction, snippet(export, "onnxruntime", setup, run, main_head(config)))
+    return Usage("onnx", introduction, code)
 
 
 def _session(variable: str, file: str) -> str:
