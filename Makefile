@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 
 DEBIAN := chromium fonts-dejavu-core iproute2 munge openssl slurm-client slurmctld slurmd
 
-.PHONY: demo test test-all services debian lint docs site benchmark gpu-check
+.PHONY: demo test test-all install-check services debian lint docs site benchmark gpu-check
 
 demo: $(INSTALLED)
 	@echo "== Before fine-tuning"
@@ -18,6 +18,10 @@ test: $(INSTALLED)
 
 test-all: services
 	SPANLOOM_NEEDS_SERVICES=1 $(MAKE) test ARGS='-m "" $(ARGS)'
+	.ci/install-check --all
+
+install-check: $(INSTALLED)
+	.ci/install-check
 
 # The programs that the tests start. Without them, those tests skip.
 services: $(INSTALLED) $(patsubst %,.venv/%/.installed,servers sky readers tokenizers1 programs) debian

@@ -25,13 +25,14 @@ OTHER_NAMES = {
     "training/settings.py": ["bert_adam", "bert"],  # the optimizer and the schedule of Google's BERT code
     "training/optimizers.py": ["bert_adam"],
     "training/schedules.py": ["bert"],
-    "tokenization/vocabulary_files.py": ["BertNormalizer", "BertPreTokenizer", "RobertaProcessing"],  # of `tokenizers`
+    # The steps of a tokenizer.json.
+    "tokenization/pipelines.py": ["BertNormalizer", "BertPreTokenizer", "BertProcessing", "RobertaProcessing"],
+    "tokenization/vocabulary_files.py": ["BertPreTokenizer", "RobertaProcessing"],
     # The tokenizer classes of `transformers`.
     "tokenization/byte_vocabularies.py": [
         "ByT5Tokenizer",
         "RobertaTokenizer",
         "RobertaTokenizerFast",
-        "RobertaProcessing",
     ],
     "tokenization/tokenizer_config.py": [
         "Bert",
@@ -40,7 +41,6 @@ OTHER_NAMES = {
         "SqueezeBert",
         "ConvBert",
         "BertJapanese",
-        "BertNormalizer",
         "Electra",
         *("Albert", "albert", "DebertaV2", "deberta-v2", "MPNet", "mpnet"),  # with the model types that imply them
         "T5",

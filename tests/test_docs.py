@@ -63,8 +63,16 @@ def test_commands_flags_and_benchmark_modules_exist(page):
         assert (ROOT / f"{module.replace('.', '/')}.py").is_file()
 
 
+@pytest.fixture(scope="module")
+def recipe_validator():
+    schema = json_schema()
+    validator = jsonschema.validators.validator_for(schema)
+    validator.check_schema(schema)
+    return validator(schema)
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_yaml_blocks_are_valid_recipes_clusters_or_accelerators(page, tmp_path):
+def test_yaml_blocks_are_valid_recipes_clusters_or_accelerators(page, recipe_validator, tmp_path):
     file = tmp_path / "block.yaml"
     for block in code_blocks(page, "yaml"):
         file.write_text(block)
@@ -77,7 +85,7 @@ def test_yaml_blocks_are_valid_recipes_clusters_or_accelerators(page, tmp_path):
             assert values.keys() <= chips(file).keys()
         else:
             has_only_task_keys = page == "data" and "tokenizer" not in values
-            jsonschema.validate({"tasks": {"example": values}} if has_only_task_keys else values, json_schema())
+            recipe_validator.validate({"tasks": {"example": values}} if has_only_task_keys else values)
 
 
 @pytest.fixture
@@ -107,6 +115,7 @@ def run_commands(tmp_path, tiny_model, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_readme_quick_start(run_commands, tiny_model):
     def use_tiny_model(_):
         return [f"model={tiny_model}", "tokenizer.add=missing", *SHORT_RUN]

@@ -13,7 +13,10 @@ from tests.sample_runs import TRAIN, run_card_example, train_task, write_tasks
 
 
 @pytest.mark.parametrize("kind", ["label", "pair", "labels", "number", "tags"])
-@pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta", "tiny_distilbert"])
+@pytest.mark.parametrize(
+    "family",
+    ["tiny_bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tiny_roberta", "tiny_distilbert"))],
+)
 def test_each_head_learns_and_its_export_predicts_the_same_in_transformers(
     family, kind, request, tmp_path, monkeypatch
 ):
@@ -77,6 +80,7 @@ def test_a_third_party_classifier_is_scored_by_its_label_names(tiny_bert, tmp_pa
             score(names, **keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta", "tiny_distilbert"])
 def test_masked_lm_learns_and_fills_in_masks(family, request, tmp_path, monkeypatch):
     start = request.getfixturevalue(family)

@@ -17,6 +17,7 @@ TASK = {"validation": 0.2, "input": "{text}", "target": "{kind}"}
 SHORT = {"train": {"steps": 4}, "checkpoints": {"every": 2}}
 
 
+@pytest.mark.slow
 def test_a_table_in_memory_trains_like_its_file_and_resumes_without_it(tiny_bert, tmp_path, monkeypatch):
     file = write_csv(tmp_path / "rows.csv", ["text", "kind"], [row.values() for row in ROWS])
     train_task(tiny_bert, TASK | {"train": str(file)}, tmp_path / "file", **SHORT)

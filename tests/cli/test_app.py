@@ -81,6 +81,7 @@ def test_bad_input_exits_2_with_its_location_and_a_suggestion(recipe, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_fetched_exits_2(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     result = spanloom("predict", "google-t5/t5-small", input="x", env=offline)

@@ -48,6 +48,7 @@ def test_the_camelbert_pretraining_command_is_imported(workdir):
         job.execute(SILENT)
 
 
+@pytest.mark.slow
 def test_the_printed_commands_give_the_same_result_as_the_run_flag(workdir):
     def run_cli(*arguments):
         result = CliRunner().invoke(app, list(arguments), catch_exceptions=False)

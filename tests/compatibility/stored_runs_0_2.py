@@ -1,4 +1,4 @@
-"""Wrote tests/fixtures/release-0.2.0, with that release: a run for each thing that it was the first to store.
+"""Wrote tests/fixtures/release-0.2.0: a run for each thing that this release was the first to store.
 
 python -m tests.compatibility.stored_runs_0_2 FOLDER
 """

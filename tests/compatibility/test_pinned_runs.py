@@ -36,6 +36,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_losses_scores_and_predictions_are_those_of_the_release(name, path, inputs, tmp_path):
     spanloom.run(pinned_runs.recipe_for(name, inputs), out=tmp_path)

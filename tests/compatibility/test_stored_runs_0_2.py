@@ -21,6 +21,7 @@ def stored(tmp_path, monkeypatch):
     return shutil.copytree(FIXTURE, tmp_path / "moved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_keeps_its_scores_and_predictions_and_trains_on(stored, name, log_text):
     expected = EXPECTED[name]

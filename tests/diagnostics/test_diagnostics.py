@@ -108,6 +108,7 @@ def test_a_model_with_one_answer_for_everything_is_called_out(tiny_bert, tmp_pat
     assert "the model is worse than TF-IDF" in printed
 
 
+@pytest.mark.slow
 def test_multi_label_tasks_numbers_and_tags_get_what_suits_them(tiny_bert, tmp_path):
     tasks = write_tasks(tmp_path)
     results = {kind: train_task(tiny_bert, tasks[kind], tmp_path / kind) for kind in ("labels", "number", "tags")}

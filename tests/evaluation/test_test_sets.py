@@ -25,6 +25,7 @@ def values(results):
     return {score["split"]: (score["value"], score["examples"]) for score in results["scores"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tiny_bert", "tiny_model"])
 def test_each_test_set_scores_as_it_would_as_the_only_one(model, task, request, tmp_path):
     run = tmp_path / "run"

@@ -23,6 +23,7 @@ def run(tmp_path_factory, tiny_model):
     return train_kinds(tmp_path_factory.mktemp("trained"), tiny_model)
 
 
+@pytest.mark.slow
 def test_an_export_of_a_released_model_has_the_same_ids_and_logits_in_transformers(released, tmp_path):
     folder = spanloom.export(released, out=tmp_path / "export")
     texts = ["cola sentence: Ünder 5 € <extra_id_0>, then", "acceptable"]

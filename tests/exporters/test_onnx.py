@@ -50,6 +50,7 @@ def pairs(lengths):
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": mask * (columns > lengths // 2)}
 
 
+@pytest.mark.slow
 def test_the_command_exports_a_lora_run_and_checks_it_on_its_validation_rows(recipe, tiny_bert, tmp_path):
     overrides = [f"model={{from: {tiny_bert}, lora: 4}}", "train.steps=30", "checkpoints.every=30"]
     results = spanloom.run(recipe, overrides, out=tmp_path / "run")
@@ -105,11 +106,12 @@ def test_every_encoder_gives_the_outputs_of_transformers(family, output, tmp_pat
             np.testing.assert_allclose(left_padded, wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
         pytest.param(TINY.changed(**ONE_LAYER), id="t5"),
-        pytest.param(TINY_1_1.changed(model_type="umt5", num_layers=1, num_decoder_layers=2), marks=pytest.mark.slow),
+        TINY_1_1.changed(model_type="umt5", num_layers=1, num_decoder_layers=2),
     ],
 )
 def test_the_merged_decoder_gives_the_logits_of_transformers(config, tokenizer, tmp_path, monkeypatch):

@@ -73,6 +73,7 @@ def test_a_decoders_likelihoods_are_near_fp32s(config, continuations):
     assert relative_error(alone, rounded) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tiny_model", "tiny_bert"])
 def test_a_score_names_its_precision_and_is_not_reused_for_another(model, request, tmp_path, log_text):
     run = train_kinds(tmp_path, request.getfixturevalue(model))

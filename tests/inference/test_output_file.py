@@ -129,6 +129,7 @@ def test_tags_and_entities_can_be_written(tagger, tmp_path):
         assert any(entities) and entities == predictor.predict(TEXTS, entities=True)
 
 
+@pytest.mark.slow
 def test_what_a_workbook_cannot_hold_is_refused_before_the_model_runs(predictor, table, model_calls, monkeypatch):
     folder = table.parent
     (folder / "a.txt").write_text("a\n" * 2**20)

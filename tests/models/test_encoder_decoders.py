@@ -160,6 +160,7 @@ def fine_tuning_recipe(model, folder, steps):
     return {"model": str(model), "tasks": {"kinds": task}, "train": train} | sections
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NEW_TOKENIZERS_AND_LAYERS)
 def test_a_fine_tuned_model_resumes_exactly_and_writes_the_same_text_in_transformers(
     folders, family, tmp_path, monkeypatch
@@ -184,6 +185,7 @@ def test_a_fine_tuned_model_resumes_exactly_and_writes_the_same_text_in_transfor
     assert outputs[0, 1 : len(target) + 1].tolist() == target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NEW_TOKENIZERS_AND_LAYERS)
 def test_a_fresh_model_pretrains_resumes_and_fills_gaps_as_in_transformers(folders, family, tmp_path, monkeypatch):
     write_files(tmp_path, {"text.jsonl": [{"text": text} for text in prose(100)]})

@@ -337,6 +337,7 @@ def test_shared_layers_add_activations_to_the_planned_memory_but_no_weights():
     assert deep.bytes_per_token(capacity, sharded, 64) == 12 * shallow.bytes_per_token(capacity, sharded, 64)
 
 
+@pytest.mark.slow
 @each_family
 def test_it_plans_trains_resumes_predicts_and_exports(family, tmp_path):
     rows = write_csv(tmp_path / "rows.csv", ["text", "kind"], sentences(20))

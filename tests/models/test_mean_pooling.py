@@ -48,6 +48,7 @@ def test_the_export_is_a_plain_classifier_whose_last_layer_averages(family, kind
         torch.testing.assert_close(output.logits[:, 0], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["onnx", "ctranslate2"])
 def test_other_runtimes_agree(format, tiny_bert, tmp_path):
     train_pooled(tiny_bert, "label", tmp_path, steps=30)

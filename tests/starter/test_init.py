@@ -43,6 +43,7 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predicts", TASKS)
 def test_the_recipe_runs_as_it_stands_with_any_model_that_can_do_the_task(
     init, predicts, tiny_model, tiny_bert, tmp_path

@@ -106,6 +106,7 @@ def test_only_the_final_model_is_kept_and_the_folder_is_an_ordinary_run(finished
     assert snapshot(finished) == before and not trained_folds
 
 
+@pytest.mark.slow
 def test_a_stopped_fold_resumes_from_its_step_by_the_folder_alone(recipe, finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop_at(patch, 7)
@@ -199,6 +200,7 @@ def test_an_encoder_decoder_selects_on_validation_and_gives_label_probabilities(
     assert all(sum(line["probabilities"].values()) == pytest.approx(1) for line in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predicts", ["labels", "number", "tags", "entities", "span", None])
 def test_every_kind_of_task_is_cross_validated_and_audited(predicts, tiny_bert, tiny_model, tmp_path):
     rows = [
@@ -223,6 +225,7 @@ def test_every_kind_of_task_is_cross_validated_and_audited(predicts, tiny_bert, 
     assert spanloom.audit(tmp_path / "run")["columns"][:4] == ["row", "given", "suggested", "score"]
 
 
+@pytest.mark.slow
 def test_a_mixture_folds_each_task_averages_them_and_notes_a_leak(recipe, tmp_path):
     (tmp_path / "metric.py").write_text("def share(targets, predictions):\n    return 1 / targets.count('odd')\n")
     rows = [(text, "odd" if number == 0 else kind) for number, (text, kind) in enumerate(ROWS[:30])]

@@ -51,6 +51,7 @@ def labelled(tmp_path):
     return {name: write_csv(tmp_path / f"{name}.csv", ["text", "label"], part) for name, part in parts.items()}
 
 
+@pytest.mark.slow
 def test_the_fractions_study_gives_models_by_tasks_with_a_mean(bert_corpus, labelled, tmp_path):
     (tmp_path / "rows.conll").write_text(conll_text(sentences(40)))
     overrides = {"tasks.text.corpus": bert_corpus, "sweep.vars.fraction": [1, "1/2"], "train.steps": 2}

@@ -9,7 +9,7 @@ import transformers
 
 import spanloom
 from spanloom.errors import InputError
-from spanloom.tokenization.pipelines import bert_normalizer
+from spanloom.tokenization.pipelines import wordpiece_normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary_files import wordpiece_pipeline
 
@@ -25,7 +25,7 @@ def write_tokenizer(folder, settings, lowercase=False):
     if lowercase is not None:
         ids = {piece: id_ for id_, piece in enumerate(PIECES)}
         (folder / "tokenizer.json").write_text(
-            json.dumps(wordpiece_pipeline(ids, bert_normalizer(lowercase, lowercase)))
+            json.dumps(wordpiece_pipeline(ids, wordpiece_normalizer(lowercase, lowercase)))
         )
 
 

@@ -70,6 +70,7 @@ def test_another_kind_of_head_is_warned_of_few_steps(few, log_text):
     assert "learns little in 5 steps. Raise train.epochs" in log_text()
 
 
+@pytest.mark.slow
 def test_class_weights_and_keys_beside_the_rate_keep_the_defaults(few, tmp_path):
     train = {"optimizer": "adamw", "learning_rate": {"schedule": "linear"}}
     _, stored = few(task_keys={"class_weights": "balanced"}, train=train)
@@ -99,6 +100,7 @@ def test_few_means_up_to_1000_rows_or_64_for_each_class():
     assert not are_few(1001, 2) and not are_few(64 * 77 + 1, 77)
 
 
+@pytest.mark.slow
 def test_a_model_with_a_classifier_keeps_it(few, tmp_path):
     few("first", train={"steps": 1})
     first = {"from": str(tmp_path / "first")}
@@ -106,6 +108,7 @@ def test_a_model_with_a_classifier_keeps_it(few, tmp_path):
     assert few("relabelled", first, {"target": "a {kind}"})[1]["model"]["classifier_init"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_folder", [False, True])
 def test_a_stopped_run_resumes_to_the_same_weights(by_folder, few, tmp_path, monkeypatch):
     few("whole")
@@ -124,6 +127,7 @@ def test_a_run_that_began_with_the_usual_defaults_keeps_them(few, tmp_path, monk
     assert few()[0]["best_step"] == 5
 
 
+@pytest.mark.slow
 def test_each_fold_trains_as_the_final_model_does(few, monkeypatch):
     recipes = []
     predict_fold = pipeline.predict_fold
@@ -191,6 +195,7 @@ def test_other_outputs_refuse_the_key_and_an_encoder_decoder_does_without_it(few
     assert few(model={"from": str(tiny_model)} | FITTED)[0]["best_step"] == 5
 
 
+@pytest.mark.slow
 def test_steps_added_after_the_schedule_leave_the_folds_on_that_schedule_too(few, tmp_path):
     few(folds=2)
     spanloom.run(tmp_path / "run", {"train.epochs": 40})

@@ -42,6 +42,7 @@ def reference_losses(folder, order):
         yield loss.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_200_steps_have_the_losses_of_transformers(family, bert_corpus, tmp_path):
     model = write_tiny_bert(tmp_path / "model", family)

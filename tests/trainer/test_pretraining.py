@@ -96,6 +96,7 @@ def test_pretraining_has_its_own_defaults_which_a_later_fine_tune_does_not_inher
     assert json.loads((tmp_path / "first/model/config.json").read_text())["vocab_size"] == 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("documents", ["joined", "apart"])
 def test_a_resume_is_exact_and_identifies_its_corpus_by_content(pretraining, corpus, tiny_model, tmp_path, documents):
     overrides = [f"tasks.text.documents={documents}", "train.batch_tokens=200"]

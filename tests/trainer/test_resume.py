@@ -62,7 +62,9 @@ def halfway(recipe, run, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("optimizer", ["adafactor", "adamw", "muon"])
+@pytest.mark.parametrize(
+    "optimizer", ["adafactor", *(pytest.param(name, marks=pytest.mark.long) for name in ("adamw", "muon"))]
+)
 @pytest.mark.slow
 def test_a_killed_and_resumed_run_matches_an_uninterrupted_one(recipe, run, tmp_path, optimizer):
     overrides = [*MIXED, f"train.optimizer={optimizer}"]
@@ -195,6 +197,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_no_partial_files(halfway, mo
     assert spanloom.run(halfway)["train"]["steps"] == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "key"),
     [

@@ -22,6 +22,7 @@ def weights(folder):
     return {name: read() for name, read in open_weights(folder).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["tiny_model", "tiny_bert"])
 def test_a_lora_run_saves_only_what_trains_resumes_to_the_bit_and_exports_merged(
     family, recipe, tmp_path, monkeypatch, request

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from spanloom.batching.batch import Batch
-from spanloom.devices.engines import engine_for
+from spanloom.devices.engines import Engine, engine_for
 from spanloom.devices.hardware import Hardware
 from spanloom.devices.memory import MemoryPlan, check_batch_memory
 from spanloom.estimates.workload import Search
@@ -103,14 +103,10 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
             samples.append([*(share * sum(map(counter, examples)) for counter in counters), count])
         return chosen
 
-    # Time each function that the loop hands to its engine, under that function's name.
     engine = engine_for(hardware, memory.activation_checkpointing)
-    wrap_step = engine.wrap_step
-    engine.wrap_step = lambda function: stopwatch.measure(function.__name__)(wrap_step(function))  # type: ignore[method-assign]
-    for module in () if is_full_model or hardware.compile else model.modules():
-        if isinstance(module, SlicedCrossEntropy):  # Its forward pass computes its gradients too.
-            module.register_forward_pre_hook(lambda *_: stopwatch.start("output"))
-            module.register_forward_hook(lambda *_: stopwatch.stop("output"))
+    _time_step_functions(engine, stopwatch)
+    if not (is_full_model or hardware.compile):
+        _time_output_layer(model, stopwatch)
     optimizer = new_optimizer(trained_tensors(model), settings.optimizer)
     steps = train(model, optimizer, replace(phase, micro_batches=sample_micro_batches), engine, 0, Position())
     warmup_steps = 2 if hardware.compile else 1  # The first step compiles, and the second records a CUDA graph.
@@ -124,17 +120,35 @@ def time_step(plan: Plan, settings: TrainSettings, model: Model, hardware: Hardw
             if count >= min_steps and time.perf_counter() >= deadline:
                 break
 
+    size_ratio = trained_count(full_config) / sum(map(torch.numel, optimizer.parameters.values()))
+    return _scale_to_full_model(stopwatch, samples[warmup_steps:], size_ratio)
+
+
+def _time_step_functions(engine: Engine, stopwatch: _Stopwatch) -> None:
+    """Time each function that the loop hands to its engine, under that function's name."""
+    wrap_step = engine.wrap_step
+    engine.wrap_step = lambda function: stopwatch.measure(function.__name__)(wrap_step(function))  # type: ignore[method-assign]
+
+
+def _time_output_layer(model: Model, stopwatch: _Stopwatch) -> None:
+    for module in model.modules():
+        if isinstance(module, SlicedCrossEntropy):  # Its forward pass computes its gradients too.
+            module.register_forward_pre_hook(lambda *_: stopwatch.start("output"))
+            module.register_forward_hook(lambda *_: stopwatch.stop("output"))
+
+
+def _scale_to_full_model(stopwatch: _Stopwatch, samples: list[list[float]], size_ratio: float) -> StepTime:
+    """Turn the timed steps into the times of the full model, which trains `size_ratio` times as many parameters."""
     num_steps = len(stopwatch.seconds["update"])
     mean = {name: sum(seconds) / num_steps for name, seconds in stopwatch.seconds.items()}
     update = mean["update"] + mean["gradient_norm"]
     overhead = mean["total"] - mean["backward"] - mean["counting"] - update
-    full_flops, flops, output_flops, micro_batches = np.mean(samples[warmup_steps:][:num_steps], 0).tolist()
+    full_flops, flops, output_flops, micro_batches = np.mean(samples[:num_steps], 0).tolist()
     # The output layer is timed whole, so only the rest grows with the layers that the model lacks.
     output_seconds = mean.get("output", 0.0)
     output_flops = output_flops if output_seconds else 0.0
     growth = (full_flops - output_flops) / (flops - output_flops)
     per_flop = (output_seconds + growth * (mean["backward"] - output_seconds)) / full_flops
-    size_ratio = trained_count(full_config) / sum(map(torch.numel, optimizer.parameters.values()))
     return StepTime(per_flop, update * size_ratio, overhead, round(micro_batches * num_steps))
 
 

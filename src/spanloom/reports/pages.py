@@ -4,6 +4,7 @@ import base64
 import hashlib
 import unicodedata
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,18 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def render_page(template: str, **variables: Any) -> str:
+    return _environment().get_template(template).render(variables)
+
+
+@cache
+def _environment() -> Environment:
     loader = FileSystemLoader(_TEMPLATES)
     jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     script = (_TEMPLATES / "filter.js").read_text(encoding="utf-8")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()  # for Content-Security-Policy
     jinja.globals |= {"script": script, "script_hash": script_hash, "frame": charts}  # `frame` has the charts' sizes.
     jinja.filters["text_direction"] = _text_direction
-    return jinja.get_template(template).render(variables)
+    return jinja
 
 
 def _text_direction(text: str) -> str:

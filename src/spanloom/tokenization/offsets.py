@@ -15,7 +15,7 @@ from spanloom.tokenization.pipelines import BYTE_PIECES, SPACE_DROPPERS, Pipelin
 Offsets = list[tuple[int, int]]
 
 _PUNCTUATION = r"\p{P}!-/:-@\[-`{-~"
-BERT_WORD = regex.compile(rf"[^\s{_PUNCTUATION}]+|[{_PUNCTUATION}]")  # what BertPreTokenizer splits a text into
+WORDPIECE_WORD = regex.compile(rf"[^\s{_PUNCTUATION}]+|[{_PUNCTUATION}]")  # what BertPreTokenizer splits a text into
 _GRAPHEME = regex.compile(r"\X")
 _WHITESPACE = regex.compile(r"\s")
 _SPACES = re.compile(" *")
@@ -78,7 +78,7 @@ class OffsetFinder:
         if normalized.startswith(visible, start):
             has_space = visible != spelling and start > position and not self._drops_spaces
             return start - has_space, start + len(visible)
-        if self._is_wordpiece and (word := BERT_WORD.match(normalized, start)):
+        if self._is_wordpiece and (word := WORDPIECE_WORD.match(normalized, start)):
             return start, word.end()
         return start, self._end_of_unknown(normalized, start, next_ids) if self._fuses_unknowns else start + 1
 

@@ -91,7 +91,7 @@ def byte_level(add_prefix_space: bool = True) -> Step:
     return {"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": True, "use_regex": True}
 
 
-def bert_normalizer(lowercase: bool, strip_accents: bool | None, split_cjk: bool = True) -> Step:
+def wordpiece_normalizer(lowercase: bool, strip_accents: bool | None, split_cjk: bool = True) -> Step:
     options = {"handle_chinese_chars": split_cjk, "strip_accents": strip_accents, "lowercase": lowercase}
     return {"type": "BertNormalizer", "clean_text": True} | options
 

@@ -8,7 +8,7 @@ from typing import Any
 from spanloom.errors import InputError
 from spanloom.storage.files import read_json
 from spanloom.tokenization.backends import NormalizerStep
-from spanloom.tokenization.pipelines import Pipeline, bert_normalizer
+from spanloom.tokenization.pipelines import Pipeline, wordpiece_normalizer
 from spanloom.tokenization.unigram_pipelines import use_cased_pipeline, use_uncased_pipeline
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ def _apply_wordpiece_settings(pipeline: Pipeline, settings: dict[str, Any], path
             CONFIG_FILE,
         )
     split_cjk = settings.get("tokenize_chinese_chars", True)
-    wanted = bert_normalizer(bool(lowercase), settings.get("strip_accents"), bool(split_cjk))
+    wanted = wordpiece_normalizer(bool(lowercase), settings.get("strip_accents"), bool(split_cjk))
     if NormalizerStep(wanted)(_SAMPLE) != stored:
         pipeline["normalizer"] = wanted
         log.warning(

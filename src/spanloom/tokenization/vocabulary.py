@@ -15,8 +15,8 @@ from spanloom.readers.corpus_files import FilePart
 from spanloom.readers.documents import Documents, ReadOptions
 from spanloom.tokenization.backends import NormalizerStep
 from spanloom.tokenization.normalizers import Normalizer
-from spanloom.tokenization.offsets import BERT_WORD
-from spanloom.tokenization.pipelines import add_special_tokens, bert_normalizer
+from spanloom.tokenization.offsets import WORDPIECE_WORD
+from spanloom.tokenization.pipelines import add_special_tokens, wordpiece_normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary_files import WORDPIECE_TOKENS, wordpiece_pipeline
 from spanloom.tokenization.wordpiece_training import SUBWORD_PREFIX, learn_tokens
@@ -103,18 +103,18 @@ def train_unigram(passages: Sequence[str], size: int, lowercase: bool, folder: P
 def train_wordpiece(passages: Sequence[str], size: int, lowercase: bool, strip_accents: bool) -> Tokenizer:
     """Train at most `size` tokens, of which BERT's five special tokens come first."""
     special = list(WORDPIECE_TOKENS.values())
-    normalizer = bert_normalizer(lowercase, strip_accents)
+    normalizer = wordpiece_normalizer(lowercase, strip_accents)
     normalize = NormalizerStep(normalizer)
     word_counts: Counter[str] = Counter()
     for spaced_word, count in Counter(word for passage in passages for word in passage.split(" ")).items():
-        for word in BERT_WORD.findall(normalize(spaced_word)):
+        for word in WORDPIECE_WORD.findall(normalize(spaced_word)):
             word_counts[word] += count
     counts: Counter[str] = Counter()
     for word, count in word_counts.items():
         for char in word:
             counts[char] += count
     alphabet = sorted(sorted(counts, key=lambda char: (-counts[char], char))[: max(_MIN_ALPHABET_LIMIT, size // 4)])
-    word_internal = [char for char in alphabet if len(BERT_WORD.findall(normalize(f"a{char}"))) == 1]
+    word_internal = [char for char in alphabet if len(WORDPIECE_WORD.findall(normalize(f"a{char}"))) == 1]
     first_tokens = [*special, *alphabet, *(SUBWORD_PREFIX + char for char in word_internal)]
     if len(first_tokens) > size:
         raise InputError(f"This text's characters alone need --size {len(first_tokens)} or more.")

@@ -14,12 +14,12 @@ from spanloom.tokenization.pipelines import (
     add_special_tokens,
     add_tokens,
     added_token,
-    bert_normalizer,
     metaspace,
     new_pipeline,
     read_pipeline,
     sequence,
     vocabulary_of,
+    wordpiece_normalizer,
 )
 from spanloom.tokenization.tokenizer_config import (
     CONFIG_FILE,
@@ -123,7 +123,7 @@ def _from_wordpieces(lines: list[str], path: Path, settings: dict[str, Any]) -> 
     if settings.get("strip_accents") is not None:
         strip_accents = settings["strip_accents"]
     split_cjk = settings.get("tokenize_chinese_chars", True)
-    pipeline = wordpiece_pipeline(ids, bert_normalizer(bool(lowercase), bool(strip_accents), bool(split_cjk)))
+    pipeline = wordpiece_pipeline(ids, wordpiece_normalizer(bool(lowercase), bool(strip_accents), bool(split_cjk)))
     if frames_with_bos_and_eos(settings) and {"<s>", END} <= ids.keys():
         add_special_tokens(pipeline, ["<s>", PAD, END, "[UNK]"])
         add_special_tokens(pipeline, ["<mask>"], lstrip=True)
