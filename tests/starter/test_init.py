@@ -60,6 +60,11 @@ def test_the_recipe_runs_as_it_stands_with_any_model_that_can_do_the_task(
         assert {score["metric"] for score in results["scores"]} == set(starter.task.metrics)
 
 
+def test_few_rows_with_two_texts_get_the_small_encoder_too(init):
+    starter = init("rows.csv", table(subject=TEXTS, body=OTHER_TEXTS, queue=TOPICS))
+    assert starter.recipe.model.source == released.ENGLISH_SENTENCE_ENCODER
+
+
 def test_it_says_what_it_took_each_column_for_and_why(init):
     starter = init("rows.csv", TASKS["label"])
     found = {name: (column["role"], column["kind"]) for name, column in starter.columns.items()}

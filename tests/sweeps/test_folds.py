@@ -1,9 +1,11 @@
 """Runs with `folds`: what they leave, what they resume from, and how they are compared."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +62,13 @@ def predictions(run, task="kinds"):
 
 def results_of(run):
     return json.loads((run / "results.json").read_text())
+
+
+def test_after_a_fold_the_run_says_how_long_all_the_rest_will_take(recipe, tmp_path, monkeypatch, log_text):
+    clock = SimpleNamespace(monotonic=lambda: 600.0 * log_text().count("== Fold"))  # Each fold takes ten minutes.
+    monkeypatch.setattr(folds, "time", clock)
+    spanloom.run(recipe, {"train.steps": 1}, out=tmp_path / "run")
+    assert re.findall("About (.*) left for the whole run", log_text()) == ["30m 00s", "20m 00s"]
 
 
 def test_every_row_is_scored_once_by_the_model_of_its_fold(finished):

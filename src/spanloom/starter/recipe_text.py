@@ -55,9 +55,8 @@ def starter_recipe(
 
     columns = [_describe(column, task) for column in survey.columns]
     has_few_rows = task.predicts == "label" and are_few(len(splits["train"]), len(task.target[0].counts))
-    wants_sentence_encoder = has_few_rows and len(task.inputs) == 1
     targets = _sample_texts(task.target[0])
-    model, why_model = suggest_model(task.predicts == TEXT, inputs, targets, wants_sentence_encoder)
+    model, why_model = suggest_model(task.predicts == TEXT, inputs, targets, wants_sentence_encoder=has_few_rows)
     lines = ["# A first recipe. Check how the columns were read, then: spanloom run THIS_FILE --out runs/first"]
     lines += _column_comments(columns, survey)
     if has_few_rows:
@@ -84,7 +83,8 @@ def starter_recipe(
         folds = min(DEFAULT_FOLDS, count_clusters(splits["train"]))
         if folds < 2:
             raise InputError(f"{survey.files[0].path} has only one distinct input, which is too few to hold any out.")
-        lines.append(f"folds: {folds}  # The rows are too few for a test split, so each is scored by cross-validation.")
+        why_folds = f"The rows are too few for a test split, so all are cross-validated: {folds + 1} trainings."
+        lines.append(f"folds: {folds}  # {why_folds}")
     return StarterRecipe("\n".join(lines) + "\n", columns)
 
 

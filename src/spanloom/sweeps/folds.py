@@ -23,7 +23,7 @@ from spanloom.tasks.fold_settings import Fold
 from spanloom.trainer.fold_scores import fold_files
 from spanloom.trainer.pipeline import run_fold
 from spanloom.trainer.resolving import Attempt, ResolvedRun
-from spanloom.units import format_score
+from spanloom.units import format_duration, format_score
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,13 @@ def _claim_folder(run: ResolvedRun, attempt: Attempt) -> ResolvedRun:
 
 
 def _run_pending(run: ResolvedRun, attempt: Attempt, files: FoldFiles, folds: list[Fold]) -> None:
-    for fold in folds:
+    start_time = time.monotonic()
+    for done, fold in enumerate(folds):
         _save_progress(run, attempt, "running")
+        if done:
+            models_left = len(folds) - done + (not run.has_begun)
+            seconds_left = models_left * (time.monotonic() - start_time) / done
+            log.info("About %s left for the whole run.", format_duration(seconds_left))
         log.info("== %s", str(fold).capitalize())
         try:
             with quiet_logs(logging.WARNING), errors_in_fold(fold):
