@@ -116,22 +116,24 @@ def run_commands(tmp_path, tiny_model, monkeypatch):
 
 
 @pytest.mark.slow
-def test_readme_quick_start(run_commands, tiny_model):
+def test_readme_quick_start(run_commands, tiny_bert):
     def use_tiny_model(_):
-        return [f"model={tiny_model}", "tokenizer.add=missing", *SHORT_RUN]
+        return [f"model.from={tiny_bert}", "folds=2", "train.steps=2"]
 
-    *_, predictions = run_commands(shell_block_with("README", "spanloom init"), plan=use_tiny_model, run=use_tiny_model)
-    assert predictions.splitlines()[0].endswith(",prediction")
-    assert Path("runs/a/report.html").is_file()
+    (session,) = code_blocks("README", "console")
+    *_, predictions = run_commands("\n".join(re.findall(r"(?m)^\$ (.*)", session)), run=use_tiny_model)
+    assert predictions.splitlines()[0] in session.splitlines()
+    assert Path("runs/tickets/report.html").is_file()
+    run_commands(f"spanloom plan recipe.yaml {' '.join(use_tiny_model(None))}")
 
 
 @pytest.mark.slow
-def test_t5_pretraining_example_then_fine_tuning_with_the_readme_recipe(run_commands):
+def test_t5_pretraining_example_then_fine_tuning_with_the_first_recipe(run_commands):
     def shorten(arguments):
         is_fine_tuning = arguments[0] == "recipe.yaml"
         return ["tasks.triage.allow_unknown=true", *SHORT_RUN] if is_fine_tuning else SHORT_RUN
 
-    Path("recipe.yaml").write_text(code_blocks("README", "yaml")[0])
+    Path("recipe.yaml").write_text(code_blocks("recipes", "yaml")[0])
     *_, scores = run_commands(code_blocks("pretraining", "sh")[0], run=shorten)
     assert re.search(r"triage +test +2 +accuracy", scores)
 

@@ -131,5 +131,5 @@ def _load_library(target: str) -> ctypes.CDLL | None:
 
 
 def _report_slower_path(reason: str) -> None:
-    cost = "On a CPU, training and prediction are then slower, and int8 is no faster than fp32"
+    cost = "On a CPU, classifying then takes about 1.5 times as long, training a little longer, and int8 gains nothing"
     log.info("The C kernels can't be built (%s), so plain torch is used. %s.", reason, cost)

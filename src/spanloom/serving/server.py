@@ -3,8 +3,10 @@
 import gc
 import importlib.util
 import ipaddress
+import json
 import logging
 import os
+import shlex
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,7 +82,11 @@ def serve(
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach this machine can use the model. To require a key, pass --api-key-env.")
         with StopRequest() as stop, _frequent_collections():
-            log.info("Serving %s at http://%s:%s", model, f"[{address}]" if ":" in address else address, port)
+            url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+            if api_key is None:
+                body = json.dumps({"inputs": dict.fromkeys(served.fields, "…")}, ensure_ascii=False)
+                log.info("To try it: %s", shlex.join(["curl", url.removeprefix("http://"), "--json", body]))
+            log.info("Serving %s at %s", model, url)
             run_server(served, listener, api_key, stop)
     log.info("Stopped.")
 

@@ -64,7 +64,8 @@ def describe_values(name: str, counts: Counter[str]) -> Reading:
     folded = Counter(map(fold_label, counts.elements()))
     share_unique = unique_share(folded)
     mean_words = count_mean_words(counts)
-    summary = f"{len(folded):,} different values in {counts.total():,} rows"
+    values = "one value" if len(folded) == 1 else f"{len(folded):,} different values"
+    summary = f"{values} in {counts.total():,} rows"
     if share_unique <= 0.2 and (
         mean_words <= 3 or is_named_class or (len(folded) <= 12 and not _are_sentences(folded))
     ):
