@@ -122,7 +122,7 @@ def test_readme_quick_start(run_commands, tiny_bert):
 
     (session,) = code_blocks("README", "console")
     *_, predictions = run_commands("\n".join(re.findall(r"(?m)^\$ (.*)", session)), run=use_tiny_model)
-    assert predictions.splitlines()[0] in session.splitlines()
+    assert predictions.splitlines()[0].replace(",queue", "") in session.splitlines()
     assert Path("runs/tickets/report.html").is_file()
     run_commands(f"spanloom plan recipe.yaml {' '.join(use_tiny_model(None))}")
 

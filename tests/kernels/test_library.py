@@ -5,7 +5,6 @@ from spanloom.kernels import library
 
 def test_without_a_compiler_the_cost_is_said_once(monkeypatch, tmp_path, log_text):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(library.platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(library, "TARGET", "-march=a-target-that-is-not-cached")
+    monkeypatch.setattr(library, "TARGET", f"{library.TARGET} ")  # The result for each target is cached.
     assert not library.kernels_available() and not library.kernels_available()
     assert log_text().count("gcc is not installed") == 1 and "times as long" in log_text()

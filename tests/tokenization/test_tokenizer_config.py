@@ -9,7 +9,8 @@ import transformers
 
 import spanloom
 from spanloom.errors import InputError
-from spanloom.tokenization.pipelines import wordpiece_normalizer
+from spanloom.sources.lookup import find_tokenizer
+from spanloom.tokenization.pipelines import added_token, wordpiece_normalizer
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.vocabulary_files import wordpiece_pipeline
 
@@ -132,3 +133,24 @@ def test_a_file_in_the_format_of_tokenizers_1_is_refused_by_name(tiny_bert, tmp_
     (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline | {"version": "2.0"}))
     with pytest.raises(InputError, match=r"it is in format 2\.0"):
         Tokenizer.load(tmp_path)
+
+
+def test_added_tokens_get_the_ids_that_the_library_gives_them(tiny_bert, tmp_path):
+    original = Tokenizer.load(tiny_bert)
+    pipeline = original.pipeline()
+    pipeline["added_tokens"] += [added_token("[new]") | {"id": 900}, added_token("a") | {"id": 901}]
+    del pipeline["normalizer"]["type"], pipeline["model"]["type"]  # as in early files
+    (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline))
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.pieces == [*original.pieces, "[new]"]
+    assert tokenizer.plain_ids(["[new]"]) == [[original.size]]
+
+
+@pytest.mark.slow
+def test_a_released_tokenizer_is_equivalent_to_the_librarys_copy_of_it(tmp_path):
+    for name in ("google-t5/t5-small", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"):
+        tokenizer = find_tokenizer(name)
+        tokenizer.save(tmp_path)
+        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).save(str(tmp_path / "tokenizer.json"))
+        copy = Tokenizer.load(tmp_path)
+        assert copy.is_equivalent_to(tokenizer) and not copy.is_equivalent_to(tokenizer.with_rules(["alef"]))

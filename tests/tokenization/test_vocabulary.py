@@ -107,11 +107,30 @@ def test_wordpiece_learns_the_tokens_that_the_trainer_of_tokenizers_learns():
     assert sorted(reference.get_vocab(), key=reference.token_to_id) == pieces
 
 
-def test_a_corpus_goes_on_if_its_copy_of_the_tokenizer_is_spelled_in_other_bytes(tiny_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_corpus_goes_on_if_its_tokenizer_is_spelled_in_other_bytes(scheme, tiny_model, tmp_path, monkeypatch):
+    def build():
+        out = f"{scheme}{tmp_path}/corpus"
+        return spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tiny_model, out=out, workers=1)
+
+    def as_the_library_writes(pipeline):
+        return tokenizers.Tokenizer.from_str(json.dumps(pipeline)).to_str(pretty=True)
+
     write_files(tmp_path, {"text.txt": "\n".join(prose(50))})
     with monkeypatch.context() as patch:
-        patch.setattr("spanloom.tokenization.tokenizer.to_json", lambda pipeline: json.dumps(pipeline, indent=1))
-        first = spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tiny_model, out=tmp_path / "corpus", workers=1)
+        patch.setattr("spanloom.tokenization.tokenizer.to_json", as_the_library_writes)
+        patch.setenv("SPANLOOM_CACHE", str(tmp_path / "another machine"))
+        first = build()
     before = snapshot(tmp_path / "corpus")
-    assert spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tiny_model, out=tmp_path / "corpus") == first
+    assert build() == first
     assert snapshot(tmp_path / "corpus") == before
+
+
+def test_a_corpus_refuses_a_tokenizer_that_differs_only_in_its_normalizer(tiny_bert, tmp_path):
+    write_files(tmp_path, {"text.txt": "\n".join(prose(50))})
+    spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tiny_bert, out=tmp_path / "corpus", workers=1)
+    pipeline = Tokenizer.load(tiny_bert).pipeline()
+    pipeline["normalizer"]["strip_accents"] = True
+    (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline))
+    with pytest.raises(InputError, match="differs in tokenizer"):
+        spanloom.build_corpus(tmp_path / "text.txt", tokenizer=tmp_path / "tokenizer.json", out=tmp_path / "corpus")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spanloom.corpus.building import CorpusJob, build_shards, plan_shards, stored_tokenizer_hash
-from spanloom.corpus.folder import PLAN_FILE, Corpus, missing_shards, write_manifest
+from spanloom.corpus.folder import PLAN_FILE, TOKENIZER_FOLDER, Corpus, missing_shards, write_manifest
 from spanloom.corpus.shards import SUMMARY_FILE
 from spanloom.errors import InputError, suggest
 from spanloom.progress import SILENT, Progress
@@ -148,6 +148,8 @@ def build_corpus(
         if f"no-{rule}" in (normalizer or "") and rule not in cleanup.steps:
             raise InputError(f"The tokenizer itself has the step {rule}. Train one with this --normalizer.")
     shards = plan_shards(train_files, validation_files, reading, held_out)
+    if bucket and not (folder / PLAN_FILE).is_file():
+        _download_plan(bucket, folder)
     job = CorpusJob(folder, shards, reading, keep_duplicates, stored_tokenizer_hash(folder, corpus_tokenizer))
     if not shards[assigned_shards]:
         log.info("The input makes only %d shards, so this part has none to build.", len(shards))
@@ -202,6 +204,15 @@ def _parse_shard(shard: str | None) -> slice:
     if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"--shard {shard}: write I/N, with I from 0 to N-1, as in 0/4, 1/4, 2/4 and 3/4.")
     return slice(int(match[1]), None, int(match[2]))
+
+
+def _download_plan(bucket: Bucket, folder: Path) -> None:
+    """Copy the plan and the tokenizer of a corpus that another machine has begun, perhaps with release 0.1.0."""
+    names = bucket.listing()
+    if PLAN_FILE in names:
+        (folder / TOKENIZER_FOLDER).mkdir(parents=True, exist_ok=True)
+        for name in (PLAN_FILE, *(name for name in names if Path(name).parent == Path(TOKENIZER_FOLDER))):
+            bucket.get(name, folder / name)
 
 
 def _upload_shards(folder: Path, bucket: Bucket) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 Pipeline = dict[str, Any]
 Step = dict[str, Any]  # a normalizer, a pre-tokenizer, a post-processor or a decoder
 
@@ -19,6 +21,7 @@ _SEQUENCE_KEYS = {
     "post_processor": "processors",
     "decoder": "decoders",
 }
+_MODEL_TYPES = {"merges": "BPE", "unk_id": "Unigram", "max_input_chars_per_word": "WordPiece"}  # by a key of theirs
 SPACE_DROPPERS = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")  # pre-tokenizers
 _WORD_SPLITTERS = (*SPACE_DROPPERS, "Metaspace", "ByteLevel")
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -41,22 +44,40 @@ def read_pipeline(path: Path) -> Pipeline:
         raise ValueError(f"it is in format {stored['version']}. Use the file in format {_FORMAT} that it was made from")
     model = stored["model"]
     if "type" not in model:  # Early files leave it out.
-        kind = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
-        model = {"type": kind} | model
+        model = {"type": next((kind for key, kind in _MODEL_TYPES.items() if key in model), "WordLevel")} | model
     pipeline = new_pipeline(model, **{stage: stored.get(stage) for stage in _SEQUENCE_KEYS})
-    return pipeline | {"added_tokens": stored.get("added_tokens") or []}
+    # The library numbers the added tokens itself, whatever ids the file gives them.
+    tokens = stored.get("added_tokens") or []
+    add_tokens(pipeline, ({key: value for key, value in token.items() if key != "id"} for token in tokens))
+    return pipeline
 
 
 def to_json(pipeline: Pipeline) -> str:
     return json.dumps(pipeline, ensure_ascii=False, separators=(",", ":"))
 
 
+def tokenizing_parts(pipeline: Pipeline) -> list[Any]:
+    """Return all that decides a text's ids, in a form that is the same however a library has spelled the file."""
+    model = {key: value for key, value in pipeline["model"].items() if value or key == "unk_id"}
+    if model["type"] == "Unigram":  # Reading a score can change its last bit.
+        model["vocab"] = [(piece, float(np.float32(score))) for piece, score in model["vocab"]]
+    model["merges"] = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())]
+    splitters = [_with_current_keys(step) for step in steps_of(pipeline, "pre_tokenizer")]
+    return [model, pipeline["added_tokens"], steps_of(pipeline, "normalizer"), splitters]
+
+
+def _with_current_keys(step: Step) -> Step:
+    if step["type"] == "Metaspace":
+        prepend_scheme = step.get("prepend_scheme", "always" if step.get("add_prefix_space", True) else "never")
+        return metaspace(prepend_scheme) | {"replacement": step["replacement"], "split": step.get("split", True)}
+    return {"use_regex": True} | step if step["type"] == "ByteLevel" else step
+
+
 def steps_of(pipeline: Pipeline, stage: str) -> list[Step]:
     """Return the steps of a stage, such as "normalizer", whether it has none, one or a sequence."""
     step = pipeline[stage]
-    if step and step["type"] == "Sequence":
-        return list(step[_SEQUENCE_KEYS[stage]])
-    return [step] if step else []
+    steps = step.get(_SEQUENCE_KEYS[stage], [step]) if step else []
+    return [{"type": None} | step for step in steps]  # Early files leave some types out.
 
 
 def has_step(pipeline: Pipeline, stage: str, kind: str) -> bool:

@@ -35,6 +35,7 @@ from spanloom.tokenization.pipelines import (
     steps_of,
     template_processor,
     to_json,
+    tokenizing_parts,
     vocabulary_of,
 )
 from spanloom.tokenization.tokenizer_config import CONFIG_FILE, read_settings
@@ -220,7 +221,8 @@ class Tokenizer:
         return self.pieces[: other.size] == other.pieces and ids == other_ids and self.rules == other.rules
 
     def is_equivalent_to(self, other: "Tokenizer") -> bool:
-        return self.size == other.size and self.is_compatible_with(other)
+        """Return whether both give every text the same ids. Their files, and so their fingerprints, may differ."""
+        return self.spec == other.spec and tokenizing_parts(self.pipeline()) == tokenizing_parts(other.pipeline())
 
     def encode(self, texts: Sequence[str]) -> Sequence[EncodedText]:
         """Return ids and character offsets, without special tokens. Callers add those after truncation."""

@@ -169,7 +169,7 @@ _PRETRAINING = _FINE_TUNING._replace(
     task_keys={"input_length": 1024, "masked_lm_prob": 0.3},
 )
 # A model of this size leaves the masked-LM plateau far sooner if its local layers see only the nearest tokens, its
-# weights start larger, and it trains with Muon. docs/small-models.md has the trials.
+# weights start larger, and it trains with Muon. See docs/small-models.md.
 _TINY = _preset(4, 128, 192).changed(num_attention_heads=4, local_attention=4, initializer_range=0.08)
 _TINY_PRETRAINING = _PRETRAINING._replace(optimizer="muon", adam_rate=3e-3)
 

@@ -1,4 +1,4 @@
-# A tiny BERT from fresh weights, with the settings that reached a target loss fastest in docs/performance.md.
+# A tiny BERT from fresh weights, with settings for a run of a minute or two.
 # Build the corpus as follows, then pass tasks.text.corpus=corpus:
 #   spanloom tokenizer FILE… --kind wordpiece --size 4000 --out vocabulary
 #   spanloom corpus FILE… --tokenizer vocabulary --out corpus
