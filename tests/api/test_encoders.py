@@ -12,11 +12,9 @@ from tests.helpers import WORDS, json_lines, prose, write_files
 from tests.sample_runs import TRAIN, run_card_example, train_task, write_tasks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["label", "pair", "labels", "number", "tags"])
-@pytest.mark.parametrize(
-    "family",
-    ["tiny_bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tiny_roberta", "tiny_distilbert"))],
-)
+@pytest.mark.parametrize("family", ["tiny_bert", "tiny_roberta", "tiny_distilbert"])
 def test_each_head_learns_and_its_export_predicts_the_same_in_transformers(
     family, kind, request, tmp_path, monkeypatch
 ):

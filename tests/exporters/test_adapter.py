@@ -92,6 +92,7 @@ def check_export(folder, base, heads, auto_class, **arguments):
     return adapter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_exported_adapter_gives_the_same_logits_in_peft_and_here_and_merged(family, bases, tmp_path):
     config = FAMILIES[family]

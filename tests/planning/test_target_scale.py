@@ -54,6 +54,7 @@ def test_numbers_far_from_one_are_learnt_and_transformers_gives_the_same(family,
     assert outputs == pytest.approx([float(line["output"]) for line in lines], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "step", "is_scaled"), [(0, 2.5, False), (0, 0.5, False), (10, 1, True), (0, 0.01, True)]
 )

@@ -11,6 +11,7 @@ from tests.helpers import write_csv, write_files
 from tests.sample_runs import ROWS, conll_text, tags_of, train_task, write_tasks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content"),
     [

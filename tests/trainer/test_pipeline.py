@@ -20,6 +20,7 @@ def steps_kept(run):
     return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_learns_selects_the_best_checkpoint_and_tests_it_once(recipe, tmp_path):
     run = tmp_path / "run"
     overrides = ["train.steps=200", "checkpoints.every=25", "train.batch_size=16", "hardware.price_per_hour=36"]

@@ -8,6 +8,7 @@ from tests.helpers import json_lines
 from tests.sample_runs import train_task, write_tasks
 
 
+@pytest.mark.slow
 def test_patience_ends_training_at_the_same_step_however_it_is_resumed(recipe, tmp_path, log_text):
     keys = ["train.steps=40", "train.learning_rate=1e-9", "evaluate.patience=2", "checkpoints.keep.last=1"]
     assert spanloom.run(recipe, keys, out=tmp_path / "run")["train"]["steps"] == 12

@@ -63,6 +63,7 @@ def test_an_earlier_checkpoint_is_scored_with_its_own_adapters(recipe, tiny_bert
     assert json_lines(file) == expected
 
 
+@pytest.mark.slow
 def test_a_changed_or_missing_base_is_an_error_and_a_moved_one_can_be_named(recipe, tiny_model, tmp_path):
     base = shutil.copytree(tiny_model, tmp_path / "base")
     run = tmp_path / "run"
