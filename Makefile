@@ -26,12 +26,12 @@ install-check: $(INSTALLED)
 # The programs that the tests start. Without them, those tests skip.
 services: $(INSTALLED) $(patsubst %,.venv/%/.installed,servers sky readers tokenizers1 programs) debian
 
-.venv/%/.installed: tests/%.txt
+.venv/%/.installed: tests/%.txt | .venv
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	touch $@
 
-.venv/programs/.installed:
+.venv/programs/.installed: | .venv
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
 		rclone kubernetes-server kubernetes-client etcd
 	touch $@
@@ -62,7 +62,11 @@ gpu-check:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --numprocesses 4 -k "gpu or cuda" tests/devices/test_engines.py tests/devices/test_gpu_families.py
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu $(ARGS)
 
-$(INSTALLED): requirements.txt pyproject.toml
+$(INSTALLED): requirements.txt pyproject.toml | .venv
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable ".[dev]"
 	touch $@
+
+# Parallel jobs install into it, and `venv` fails if another job makes its folder at the same moment.
+.venv:
+	mkdir $@
