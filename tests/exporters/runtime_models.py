@@ -13,7 +13,7 @@ from spanloom.models.config import Heads
 from spanloom.models.huggingface import read_config
 from spanloom.models.weights import fresh_model
 from spanloom.runs.provenance import Provenance, TrainedTask
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import CPU, prose, save_model, write_tiny_bert
 

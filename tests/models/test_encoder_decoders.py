@@ -20,8 +20,8 @@ from spanloom.models.weights import named_tensors
 from spanloom.recipe.loading import load_recipe
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks.examples import Example
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Text
 from tests.encoder_decoders import CODE, FAMILIES, assert_equals_transformers, write_family
 from tests.helpers import (

@@ -25,7 +25,7 @@ from spanloom.planning.flops import encoder_flops
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.encoder_inputs import encode_for_encoder
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Text
 from tests.helpers import (
     CPU,

@@ -17,7 +17,7 @@ from spanloom.recipe.loading import load_recipe
 from spanloom.recipe.schema import Recipe
 from spanloom.runs.provenance import Provenance
 from spanloom.settings import Guarded, Key
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 
 TABLE_TASK = {"train": "/data/train.tsv", "input": "{text}", "target": "{label}"}
 

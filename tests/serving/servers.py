@@ -22,7 +22,7 @@ from spanloom.serving.runtime import run_server
 from spanloom.serving.server import listen
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tokenization.tokenizer import Tokenizer
 from tests.helpers import CPU, save_model
 

@@ -9,7 +9,8 @@ from spanloom.sources.lookup import find_tokenizer
 from spanloom.sources.model_source import find_model
 from spanloom.tasks.encoder_inputs import encode_for_encoder
 from spanloom.tasks.loading import load_splits
-from spanloom.tasks.settings import Prompt, TaskSettings
+from spanloom.tasks.prompt import Prompt
+from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.template import Template
 from tests.helpers import write_csv, write_files
 from tests.sample_runs import train_task, write_tasks

@@ -14,7 +14,7 @@ from spanloom.tasks.encoder_inputs import encode_for_encoder
 from spanloom.tasks.encodings import WHOLE_TEXT
 from spanloom.tasks.outputs.base import Decoding
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Template
 from tests.helpers import FILLER, write_csv
 from tests.sample_runs import train_task

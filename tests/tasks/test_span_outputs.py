@@ -11,7 +11,7 @@ from spanloom.tasks.answer import Answer
 from spanloom.tasks.encoder_inputs import encode_as_arrays
 from spanloom.tasks.outputs.base import Decoding, Prediction
 from spanloom.tasks.outputs.span import ENDS_ANSWER, STARTS_ANSWER
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Template
 from spanloom.tokenization.word_cache import WordCache
 

@@ -7,12 +7,14 @@ import pytest
 
 from spanloom.errors import InputError
 from spanloom.tasks.loading import load_splits
+from spanloom.tasks.mixture_settings import MixtureSettings
 from spanloom.tasks.mixtures import task_probabilities
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.records import Record
 from spanloom.tasks.seq2seq_examples import encode_seq2seq_split
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
 from spanloom.tasks.seq2seq_lengths import default_target_length
-from spanloom.tasks.settings import MixtureSettings, Prompt, TaskSettings
+from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.template import Template
 from spanloom.tokenization.tokenizer import Tokenizer

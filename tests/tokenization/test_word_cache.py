@@ -7,8 +7,8 @@ import pytest
 from spanloom.sources.lookup import find_tokenizer
 from spanloom.tasks import truncation
 from spanloom.tasks.encoder_inputs import encode_for_encoder
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template
 from spanloom.tokenization.word_cache import WordCache
 from tests.helpers import FILLER

@@ -6,7 +6,7 @@ from typing import Any
 from spanloom.runs.averages import AVERAGE as AVERAGE
 from spanloom.runs.averages import average_entry
 from spanloom.runs.scores import Score
-from spanloom.tasks.settings import MixtureSettings
+from spanloom.tasks.mixture_settings import MixtureSettings
 
 
 def score_entries(scores: Sequence[Score], mixtures: Mapping[str, MixtureSettings]) -> list[dict[str, Any]]:

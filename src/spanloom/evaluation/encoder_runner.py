@@ -22,7 +22,7 @@ from spanloom.tasks.examples import CLASSIFIER, MASKED_LM, Example, HeadTargets
 from spanloom.tasks.outputs.base import Decoding, Logits, Prediction
 from spanloom.tasks.outputs.labels import threshold_array
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Text
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache

@@ -33,8 +33,9 @@ from spanloom.tasks.examples import Ids
 from spanloom.tasks.explanations import matches_referent, split_explanations
 from spanloom.tasks.outputs.base import Decoding, Logits, Prediction, most_probable
 from spanloom.tasks.outputs.labels import sigmoid, threshold_array
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.seq2seq_examples import Seq2SeqSplit
-from spanloom.tasks.settings import Prompt, TaskSettings
+from spanloom.tasks.settings import TaskSettings
 from spanloom.tasks.splits import sample_groups
 from spanloom.tasks.token_cache import TokenizedSplit
 from spanloom.units import format_score

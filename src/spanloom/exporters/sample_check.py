@@ -15,8 +15,8 @@ from spanloom.recipe.loading import SHIPPED
 from spanloom.runs.provenance import TrainedTask
 from spanloom.tasks.encoder_inputs import encode_for_encoder
 from spanloom.tasks.examples import MASKED_LM, Example, HeadTargets
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
 
 _MAX_TEXTS = 64

@@ -13,7 +13,7 @@ from spanloom.tasks.examples import MASKED_LM
 from spanloom.tasks.outputs.labels import threshold_array
 from spanloom.tasks.outputs.span import MAX_ANSWER_TOKENS
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Template, Text
 from spanloom.tasks.word_inputs import WORD
 

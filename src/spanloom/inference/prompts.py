@@ -13,7 +13,8 @@ from spanloom.settings import MAX_TOKENS
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.long_inputs import LongInputs
 from spanloom.tasks.outputs.table import OUTPUT_TYPES
-from spanloom.tasks.settings import SPAN_INPUT_LENGTH, Prompt
+from spanloom.tasks.prompt import Prompt
+from spanloom.tasks.settings import SPAN_INPUT_LENGTH
 
 
 class PromptChooser:

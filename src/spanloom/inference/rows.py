@@ -22,8 +22,8 @@ from spanloom.readers.offsets import CellOffsets
 from spanloom.readers.rows import clean_cell, find_columns, join_words, missing_column_error
 from spanloom.sources.model_source import ModelSource
 from spanloom.tasks.outputs.base import Logits, Prediction, SpanOutputType
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.template import Template, Text
 
 Input = str | Mapping[str, Any]

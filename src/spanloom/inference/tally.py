@@ -8,7 +8,7 @@ from spanloom.errors import InputError
 from spanloom.inference.rows import RowResult
 from spanloom.readers.bad_rows import EMPTY
 from spanloom.readers.rows import Row
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 
 log = logging.getLogger(__name__)
 _FACTS = ("is_truncated", "has_unknown", "at_limit", "lacks_mask")

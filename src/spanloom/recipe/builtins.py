@@ -5,7 +5,7 @@ from typing import Any
 
 from spanloom.errors import SettingError, suggest
 from spanloom.tasks import builtin
-from spanloom.tasks.settings import parse_fraction
+from spanloom.tasks.prompt import parse_fraction
 from spanloom.tasks.split_names import SPLITS
 
 _FILE_KEYS = (*SPLITS, "test_sets")

@@ -12,7 +12,7 @@ from spanloom.recipe.moved_inputs import explain_missing, find_moved
 from spanloom.settings import PathKind
 from spanloom.storage.files import expand_user
 from spanloom.storage.stores import is_rclone, is_url, reject_credentials
-from spanloom.tasks.settings import parse_fraction
+from spanloom.tasks.prompt import parse_fraction
 
 
 class RelativePath(str):

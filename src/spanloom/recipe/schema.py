@@ -18,7 +18,8 @@ from spanloom.settings import INTEGER, Free, Guarded, Key, Natural, Settings, in
 from spanloom.tasks import builtin
 from spanloom.tasks.corpus_settings import CorpusSettings, MaskedLmSettings, SpanCorruptionSettings
 from spanloom.tasks.fold_settings import FoldSettings
-from spanloom.tasks.settings import MixtureSettings, Names, TaskSettings
+from spanloom.tasks.mixture_settings import MixtureSettings
+from spanloom.tasks.settings import Names, TaskSettings
 from spanloom.training.settings import TrainSettings, inherit_phase_keys
 
 LOGISTIC_REGRESSION = "logistic_regression"  # a value of `model.classifier_init`

@@ -9,7 +9,7 @@ from spanloom.settings import Positive, Settings
 from spanloom.storage.files import write_json
 from spanloom.storage.formats import FORMAT_HEADER, read_versioned
 from spanloom.tasks.loading import PriorReading
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 
 PROVENANCE_FILE = "spanloom.json"
 

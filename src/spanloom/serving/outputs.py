@@ -12,7 +12,7 @@ from spanloom.tasks.long_inputs import Limits
 from spanloom.tasks.outputs.base import Decoding, Logits, OutputType, Prediction, ScoredSpan, softmax
 from spanloom.tasks.outputs.entities import Entities
 from spanloom.tasks.outputs.span import AnswerSpan
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Text
 from spanloom.tasks.word_inputs import spaced_word_inputs
 from spanloom.tokenization.tokenizer import Tokenizer

@@ -11,7 +11,8 @@ from spanloom.settings import Count, Guarded, Natural, Positive, Settings, inval
 from spanloom.storage.copies import local_copy
 from spanloom.storage.stores import is_url
 from spanloom.tasks.fold_settings import DataFraction
-from spanloom.tasks.settings import AFTER_READING, DATA_PATH, Length
+from spanloom.tasks.prompt import AFTER_READING, Length
+from spanloom.tasks.settings import DATA_PATH
 from spanloom.tasks.spans import SpanCorruption
 
 Density = Annotated[float, Field(ge=0.001, le=0.9)]

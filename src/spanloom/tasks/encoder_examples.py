@@ -16,9 +16,9 @@ from spanloom.tasks.encoder_inputs import encode_as_arrays
 from spanloom.tasks.encodings import WHOLE_TEXT, EncoderInputs, Encoding
 from spanloom.tasks.examples import CLASSIFIER, Example, Ids
 from spanloom.tasks.outputs.base import OutputType, Targets
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Answer
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.split_statistics import SplitStatistics, Tally, TokenizedInputs
 from spanloom.tasks.template import Text
 from spanloom.tasks.token_cache import TokenizedSplit, answers_as_json, tokenize_cached

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from spanloom.tasks.encodings import EncoderInput, EncoderInputs
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.template import Text
 from spanloom.tokenization.tokenizer import Tokenizer
 from spanloom.tokenization.word_cache import WordCache

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from spanloom.errors import SettingError
-from spanloom.tasks.settings import MixtureSettings
+from spanloom.tasks.mixture_settings import MixtureSettings
 
 Mixtures = Mapping[str, MixtureSettings]
 

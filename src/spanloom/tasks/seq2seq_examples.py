@@ -9,10 +9,10 @@ from spanloom.progress import SILENT, Progress
 from spanloom.storage.manifest import combined_hash
 from spanloom.storage.sequences import Sequences
 from spanloom.tasks.examples import Seq2SeqExamples
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.record_store import Split
 from spanloom.tasks.records import Answer
 from spanloom.tasks.seq2seq_inputs import encode_seq2seq_inputs
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.split_statistics import SplitStatistics
 from spanloom.tasks.template import Text
 from spanloom.tasks.token_cache import TokenizedSplit, answers_as_json, tokenize_cached

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spanloom.storage.sequences import Sequences
-from spanloom.tasks.settings import Prompt
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.split_statistics import TokenizedInputs
 from spanloom.tasks.template import Text
 from spanloom.tasks.truncation import drop_unreachable, indices_to_keep, without_long_texts

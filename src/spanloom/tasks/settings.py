@@ -1,17 +1,9 @@
-"""The `tasks` and `mixtures` sections of a recipe. recipe/keys.yaml describes each key."""
+"""The `tasks` section of a recipe. recipe/keys.yaml describes each key."""
 
 import re
-from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from spanloom.errors import suggest
 from spanloom.metrics.catalogue import (
@@ -24,169 +16,33 @@ from spanloom.metrics.catalogue import (
 )
 from spanloom.readers import conll
 from spanloom.readers.rows import TableFormat, clean_cell
-from spanloom.settings import (
-    MAX_TOKENS,
-    Count,
-    Free,
-    Guarded,
-    Key,
-    Natural,
-    NonEmptyList,
-    NonNegative,
-    Settings,
-    invalid_key,
-)
+from spanloom.settings import Count, Free, Guarded, Key, Natural, NonEmptyList, invalid_key
 from spanloom.tasks.benchmarks.catalogue import DATASETS
 from spanloom.tasks.fold_settings import DataFraction, Fold
-from spanloom.tasks.long_inputs import Limits, LongInputs, Windows
-from spanloom.tasks.outputs.base import OutputType, SpanOutputType
-from spanloom.tasks.outputs.table import OUTPUT_TYPES, OutputName
+from spanloom.tasks.outputs.table import OUTPUT_TYPES
+from spanloom.tasks.prompt import AFTER_READING, FREE_AFTER_READING, TEMPLATE, Prompt, parse_fraction
 from spanloom.tasks.split_names import SPLITS, TEST_SET_NAME, split_of_test_set
 from spanloom.tasks.template import Template
 
 SPAN_INPUT_LENGTH = 384  # Published models for SQuAD were trained and scored at this length.
 _CONLL_FILE = re.compile(rf"({'|'.join(map(re.escape, conll.SUFFIXES))})(\.gz|\.bz2|\.xz)?['\"]", re.IGNORECASE)
-_FRACTION = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(%?)")
-# Version 0.1.0 stored these fields with every score, set or not. Never add to this list.
-_ORIGINAL_PROMPT_FIELDS = {"input", "input_length", "target_length", "truncate", "scoring", "explains", "predicts"}
 
 Names = NonEmptyList[str]
 NamesByKey = Annotated[dict[str, str], Field(min_length=1)]
 Labels = Annotated[list[str] | dict[str, str], Field(min_length=1)]
 ClassWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
-Threshold = Annotated[float, Field(ge=0, le=1)]
-LabelThresholds = Literal["tuned"] | Threshold | dict[str, Threshold]
-Length = Annotated[Count, Field(ge=2, le=MAX_TOKENS)]
 # A file or a glob, a list of them, or the file of each column for aligned text files.
 Files = str | Annotated[list[str] | dict[str, str], Field(min_length=1)]
 Templates = str | Annotated[list[str], Field(min_length=1)]
 
-TEMPLATE = Key(syntax="template")
-AFTER_READING = Key(affects_records=False)  # It is applied to records that have already been read.
-FREE_AFTER_READING = Key(resume="free", affects_records=False)
 DATA_PATH = Key(resume="free", path="data", affects_records=False)  # The content is fingerprinted, not the path.
 SHARE_OR_PATH = Key(path="data", affects_records=False)  # Only a share is guarded.
 VALUES_BY_NAME = Key(is_mapping=True, keeps_null=True)
 SPLITS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
 WEIGHTS_KEY = Key(affects_records=False, is_mapping=True)
-THRESHOLDS_KEY = Key(resume="free", affects_records=False, is_mapping=True)
 LABEL_WORDS_KEY = Key(resume="free", affects_records=False, is_mapping=True, keeps_null=True)
 TEST_SETS_KEY = Key(resume="free", path="data", affects_records=False, is_mapping=True)
 METRICS_KEY = Key(resume="free", path="metric", affects_records=False, is_mapping=True)
-
-
-def parse_fraction(value: Any) -> float | None:
-    """Return the number in a split's value such as `0.1` or `10%`, or None if the value is a file name."""
-    if match := _FRACTION.fullmatch(str(value)):
-        return float(match[1]) / (100 if match[2] else 1)
-    return None
-
-
-class Prompt(Settings):
-    """The task settings that are needed to run a trained model. They are saved with checkpoints and exports."""
-
-    input: Annotated[str | list[str], TEMPLATE]
-    input_length: Annotated[Length, AFTER_READING] = 512
-    target_length: Annotated[Length | None, AFTER_READING] = None  # None: long enough for the data
-    truncate: Annotated[str | None, AFTER_READING] = None  # None: the longest fields
-    scoring: Annotated[Literal["generate", "likelihood"], FREE_AFTER_READING] = "generate"
-    explains: Annotated[bool, FREE_AFTER_READING] = False  # whether " explanation: …" may follow an output's label
-    predicts: Guarded[OutputName | None] = None  # None: any text, which only a model with a decoder can write
-    long_inputs: Annotated[LongInputs | None, Key(affects_records=False, short_for="method")] = None
-    no_answer_threshold: Annotated[float | None, FREE_AFTER_READING] = None  # None: tuned on the validation split
-    label_thresholds: Annotated[LabelThresholds | None, THRESHOLDS_KEY] = None  # None: 0.5 for every label
-
-    @model_serializer(mode="wrap")
-    def _without_unset_new_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A model that uses none of the newer keys is stored as version 0.1.0 stored it."""
-        new_fields = Prompt.model_fields.keys() - _ORIGINAL_PROMPT_FIELDS
-        return {key: value for key, value in serialize(self).items() if value is not None or key not in new_fields}
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _check_template(cls, value: Any, info: ValidationInfo) -> Any:
-        field = cls.model_fields[info.field_name or ""]
-        is_template = any(isinstance(key, Key) and key.syntax == "template" for key in field.metadata)
-        if not is_template or (value is None and not field.is_required()):
-            return value
-        parts = value if isinstance(value, list) else [value]
-        if not all(isinstance(part, str) for part in parts):
-            raise ValueError('a template is text. Put it in quotes if it begins with a brace: "{column}".')
-        if any(part.startswith(("“", "‘", "„")) and part.endswith(("”", "’", "“")) for part in parts):
-            raise ValueError("it is in curly quotes, such as word processors insert. Use straight quotes.")
-        if not Template(value).fields:
-            text = " ".join(parts)
-            raise ValueError(f'it names no column, so every row would be the same. Did you mean "{{{text}}}"?')
-        return value
-
-    @field_validator("label_thresholds", mode="before")
-    @classmethod
-    def _check_label_thresholds(cls, value: Any) -> Any:
-        if isinstance(value, dict) or value in (None, "tuned"):
-            return value
-        if (probability := parse_fraction(value)) is None:
-            raise ValueError("write `tuned`, a probability, or one for some labels, as in {spam: 0.3}.")
-        if not 0 <= probability <= 1:
-            raise ValueError("it should be less than or equal to 1, and not negative.")
-        return probability
-
-    @model_validator(mode="after")
-    def _check_input_fields(self) -> Self:
-        fields = Template(self.input).fields
-        if self.truncate is not None and self.truncate not in fields:
-            hint = suggest(self.truncate, fields)
-            raise invalid_key("truncate", f"{self.truncate!r} is not a field of the input. {hint}")
-        if self.output.single_field and len(fields) > 1:
-            raise invalid_key("input", f'{self.predicts} belong to the words of one column, as in "{{words}}".')
-        return self
-
-    @model_validator(mode="after")
-    def _check_output_keys(self) -> Self:
-        methods = self.output.long_input_methods
-        if self.long_inputs and self.long_inputs.method not in methods:
-            raise invalid_key("long_inputs", f"a task that predicts {self.predicts} takes {' or '.join(methods)}.")
-        if (self.windows.overlap or 0) >= self.input_length:
-            raise invalid_key("long_inputs", f"the overlap must be less than `input_length`, {self.input_length}.")
-        if self.windows.combine and (self.has_spans or self.output.per_word):
-            raise invalid_key("long_inputs", f"`combine` is for classes and numbers, not for {self.predicts}.")
-        if self.no_answer_threshold is not None and self.predicts and not self.output.may_abstain:
-            raise invalid_key("no_answer_threshold", "this is for `predicts: span`.")
-        if self.label_thresholds is not None and not (self.output.has_probabilities and self.output.target_is_list):
-            raise invalid_key("label_thresholds", "this is for `predicts: labels`.")
-        return self
-
-    @property
-    def tuned_key(self) -> str | None:
-        """The key whose value is still to be tuned on the validation split, if there is one."""
-        if self.output.may_abstain and self.no_answer_threshold is None:
-            return "no_answer_threshold"
-        return "label_thresholds" if self.label_thresholds == "tuned" else None
-
-    @property
-    def output(self) -> OutputType:
-        return OUTPUT_TYPES[self.predicts]
-
-    @property
-    def head(self) -> str | None:
-        """The kind of classifier that an encoder needs."""
-        return self.output.head or self.predicts
-
-    @property
-    def has_spans(self) -> bool:
-        return isinstance(self.output, SpanOutputType)
-
-    @property
-    def windows(self) -> Windows:
-        return (self.long_inputs and self.long_inputs.windows) or Windows()
-
-    @property
-    def limits(self) -> Limits:
-        method = self.long_inputs.method if self.long_inputs else self.output.default_long_input_method
-        return Limits(self.input_length, self.truncate, method, self.windows.overlap)
-
-    def score_settings(self) -> dict[str, Any]:
-        """Return the values to store with a score. Newer fields at their defaults are omitted, so old scores match."""
-        return self.model_dump(include=_ORIGINAL_PROMPT_FIELDS) | self.model_dump(exclude_defaults=True)
 
 
 class TaskSettings(Prompt):
@@ -427,40 +283,3 @@ class TaskSettings(Prompt):
     @property
     def prompt(self) -> Prompt:
         return Prompt(**{key: getattr(self, key) for key in Prompt.model_fields})
-
-
-class MixtureSettings(Settings):
-    """Tasks that are trained together, and the rate at which each is sampled."""
-
-    tasks: Guarded[Names]
-    rates: Annotated[Literal["equal", "proportional"] | dict[str, NonNegative], Key(is_mapping=True)] = "proportional"
-    cap: Guarded[Count | None] = None
-    temperature: Guarded[Annotated[float, Field(ge=0.1)] | None] = None
-    average: Free[Annotated[list[Names], Field(min_length=1)] | None] = None  # Tasks in an inner list count as one.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _infer_tasks_from_rates(cls, values: Any) -> Any:
-        has_rates = isinstance(values, dict) and isinstance(values.get("rates"), dict)
-        return {"tasks": list(values["rates"])} | values if has_rates else values
-
-    @field_validator("rates", mode="before")
-    @classmethod
-    def _check_rates(cls, rates: Any) -> Any:
-        if not isinstance(rates, dict) and rates not in ("equal", "proportional"):
-            raise ValueError("write `equal`, `proportional`, or a rate for each task, as in {first: 3, second: 1}.")
-        return rates
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len(set(self.tasks)) < len(self.tasks):
-            raise invalid_key("tasks", "a task is listed twice. Use `rates` to give it more weight.")
-        for key in ("cap", "temperature"):
-            if getattr(self, key) is not None and self.rates != "proportional":
-                raise invalid_key(key, "this applies to `rates: proportional` only.")
-        if isinstance(self.rates, dict) and (set(self.rates) != set(self.tasks) or not any(self.rates.values())):
-            raise invalid_key("rates", f"give one rate for each of {', '.join(self.tasks)}, and not all zero.")
-        for task in chain.from_iterable(self.average or ()):
-            if task not in self.tasks:
-                raise invalid_key("average", f"{task!r} is not among the mixture's tasks. {suggest(task, self.tasks)}")
-        return self

@@ -12,9 +12,9 @@ from spanloom.progress import Progress
 from spanloom.storage.cache import get_or_build
 from spanloom.tasks.examples import ExampleSource
 from spanloom.tasks.loading import code_fingerprint
+from spanloom.tasks.prompt import Prompt
 from spanloom.tasks.record_store import Split, rare_garbage_collection
 from spanloom.tasks.records import Answer
-from spanloom.tasks.settings import Prompt
 from spanloom.tasks.split_statistics import SplitStatistics
 from spanloom.tasks.template import Text
 from spanloom.tokenization.tokenizer import Tokenizer
