@@ -75,10 +75,15 @@ def test_outputs_that_are_no_label_are_left_out_and_none_explained_is_an_error()
 
 @pytest.fixture(scope="module")
 def explaining_run(tmp_path_factory, tiny_model):
-    """A model that explains a kind by a word that fits it. "old" is said of two kinds, and so does not always leak."""
+    """A model that explains a kind by a word that fits it. "old" is said of two kinds, and so does not always leak.
+
+    Animals are the commonest, so that a simulator that can't tell guesses them, whatever the rounding.
+    """
     folder = tmp_path_factory.mktemp("explaining")
     reasons = dict(zip(WORDS, ["old", "old", "new"], strict=True))
-    rows = [(text, kind, reasons[kind]) for text, kind in sentences(600)]
+    rows = []
+    for kind, count in {"animal": 300, "fruit": 150, "tool": 150}.items():
+        rows += [(text, kind, reasons[kind]) for text, other in sentences(1200) if other == kind][:count]
     random.Random(0).shuffle(rows)
     task = {"train": str(write_csv(folder / "rows.csv", ["text", "kind", "why"], rows)), "validation": 0.1, "test": 0.3}
     task |= {
@@ -88,8 +93,8 @@ def explaining_run(tmp_path_factory, tiny_model):
         "labels": list(WORDS),
         "allow_unknown": True,
     }
-    train = {"steps": 200, "batch_size": 16, "optimizer": "adamw", "learning_rate": 5e-3}
-    train_task(tiny_model, task, folder / "run", train=train, checkpoints={"every": 200})
+    train = {"steps": 300, "batch_size": 16, "optimizer": "adamw", "learning_rate": 5e-3}
+    train_task(tiny_model, task, folder / "run", train=train, checkpoints={"every": 300})
     return folder / "run"
 
 

@@ -127,7 +127,8 @@ def test_runs_of_the_release_keep_reading_their_files_as_they_did(released_runs,
     task = {"train": str(write_csv(tmp_path / "rows.csv", ["text", "kind"], rows)), "validation": 0.3}
     task |= {"input": "{text}", "target": "{kind}", "input_length": 32, "allow_unknown": True}
     train = {"steps": 2, "learning_rate": 3e-3}
-    recipes = [{"model": str(model), "tasks": {"t": task}, "train": train} for model in (tiny_model, tiny_bert)]
+    sections = {"tasks": {"t": task}, "train": train, "hardware": {"precision": "fp32"}}
+    recipes = [{"model": str(model), **sections} for model in (tiny_model, tiny_bert)]
     script = f"""import spanloom
 for index, recipe in enumerate({recipes}):
     for steps in (2, 4):
@@ -142,3 +143,18 @@ for index, recipe in enumerate({recipes}):
         (stored,) = json.loads((tmp_path / f"{index}-4/results.json").read_text())["scores"]
         (score,) = spanloom.evaluate(tmp_path / f"{index}-4")["scores"]
         assert (score["value"], score["examples"]) == (stored["value"], stored["examples"]) and not score.get("note")
+
+
+@pytest.mark.slow
+def test_a_bf16_run_of_the_release_resumes_with_nearly_the_same_losses(released_runs, recipe, tmp_path):
+    """The kernel that rounds to bf16 is newer than the release, and keeps its results in fp32."""
+    script = """import spanloom
+for steps in (4, 12):
+    spanloom.run("recipe.yaml", {"train.steps": steps, "hardware.precision": "bf16", "log.every": 1}, out=str(steps))
+"""
+    environment = os.environ | {"PYTHONPATH": str(released_runs[0] / "src")}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, check=True)
+    spanloom.run(tmp_path / "4", {"train.steps": 12})
+    resumed, expected = ([line["loss"] for line in json_lines(tmp_path / run / "train.jsonl")] for run in ("4", "12"))
+    assert len(resumed) == 12
+    assert resumed == pytest.approx(expected, rel=0.03)
