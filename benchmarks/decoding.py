@@ -36,12 +36,13 @@ SAMPLES = {
     "CNN/DailyMail": Sample("cnn_dailymail", 48, 128),
     "RTE": Sample("superglue/rte", 128, 8),
 }
-# CTranslate2's fastest (workers, batch size) for each row. On two cores, one worker and larger batches were slower.
+# The (workers, batch size) that CTranslate2 tries. The best size depends on the model and the processor.
+# On two cores, one worker is slower.
 CTRANSLATE2_SETTINGS = {
-    "wmt": [(2, 16), (2, 32)],
-    "cnn": [(2, 4), (2, 8)],
-    "rte": [(2, 8), (2, 16)],
-    "beam": [(2, 16), (2, 32)],
+    "wmt": [(2, 16), (2, 32), (2, 64)],
+    "cnn": [(2, 2), (2, 4), (2, 8), (2, 12)],
+    "rte": [(2, 4), (2, 8), (2, 16), (2, 32)],
+    "beam": [(2, 8), (2, 16), (2, 32), (2, 64)],
 }
 
 

@@ -1,6 +1,6 @@
 /* Matmul with int8 weights. Activations are rounded to 7 bits, because without VNNI two products are added in 16 bits,
    which 8 would overflow. Each group of 128 in a row has a range of its own, so an outlier coarsens only its group.
-   The sums are exact integers, so no result depends on the other rows, the threads or the kind of processor. */
+   A group's sums are exact integers, and no result depends on the other rows or on the threads. */
 #pragma once
 #include "tasks.h"
 #include "tiles.h"
