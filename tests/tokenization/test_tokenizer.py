@@ -87,3 +87,19 @@ def test_an_extended_vocabulary_round_trips_its_new_characters_without_adding_sp
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert exported(texts).input_ids == ids(tokenizer, texts) and not (tmp_path / "spiece.model").exists()
     assert exported.batch_decode(ids(tokenizer, texts), skip_special_tokens=True) == texts
+
+
+def test_a_suffix_in_capitals_is_read_like_any_other(tiny_bert, tmp_path):
+    original = Tokenizer.load(tiny_bert)
+    (tmp_path / "VOCAB.TXT").write_text("\n".join(original.pieces))
+    (tmp_path / "TOKENIZER.JSON").write_text(json.dumps(original.pipeline()))
+    for file in tmp_path.iterdir():
+        loaded = Tokenizer.load(file)
+        assert (loaded.pieces, loaded.sentencepiece) == (original.pieces, None)
+
+
+@pytest.mark.parametrize("content", ["", "\n \n"])
+def test_an_empty_list_of_pieces_is_refused(content, tmp_path):
+    (tmp_path / "vocab.txt").write_text(content)
+    with pytest.raises(InputError, match=r"vocab\.txt is not a tokenizer that can be read: it is empty"):
+        Tokenizer.load(tmp_path)

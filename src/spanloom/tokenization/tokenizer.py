@@ -161,7 +161,8 @@ class Tokenizer:
             gives_types = "token_type_ids" in settings.get("model_input_names", ()) and ":1" in stored_pair
             if gives_types and tokenizer.spec == BOS_EOS:
                 tokenizer = cls(pipeline, [BOS_EOS.with_token_types()])
-            tokenizer.sentencepiece = next((file.read_bytes() for file in files if file.suffix not in _READERS), None)
+            models = [file for file in files if file.suffix.lower() not in _READERS]
+            tokenizer.sentencepiece = models[0].read_bytes() if models else None
         except Exception as error:  # Both `tokenizers` and `sentencepiece` raise bare exceptions.
             raise InputError(f"{files[0]} is not a tokenizer that can be read: {str(error).rstrip('.')}.") from None
         stored, used = (_sample_pair(template) for template in (stored_pair, tokenizer.spec.pair))
@@ -304,7 +305,7 @@ def _reader(file: Path) -> Callable[[Path, dict[str, Any]], Pipeline]:
         return load_bytes
     if file.name == "vocab.json" and not isinstance(read_json(file).get("model"), dict):  # Not a renamed pipeline.
         return load_byte_level_bpe
-    return _READERS.get(file.suffix, load_sentencepiece)
+    return _READERS.get(file.suffix.lower(), load_sentencepiece)
 
 
 def _stated_spec(pipeline: Pipeline, vocabulary: dict[str, int]) -> TokenizerSpec | None:

@@ -79,6 +79,8 @@ def load_piece_list(path: Path, settings: dict[str, Any]) -> Pipeline:
     if "[CLS]" in map(str.strip, lines):
         return _from_wordpieces(lines, path, settings)
     rows = [line.split("\t") for line in lines if line.strip()]
+    if not rows:
+        raise ValueError("it is empty")
     scores = {piece: float(rest[0]) if rest else -10.0 for piece, *rest in rows if not SENTINEL.fullmatch(piece)}
     special = dict.fromkeys((PAD, END, UNKNOWN), 0.0)
     pieces = list((special | scores | special).items())  # The special tokens come first, and keep their score.
