@@ -69,4 +69,4 @@ $(INSTALLED): requirements.txt pyproject.toml | .venv
 
 # Parallel jobs install into it, and `venv` fails if another job makes its folder at the same moment.
 .venv:
-	mkdir $@
+	mkdir -p $@

@@ -303,8 +303,8 @@ def vocabulary_files(path: Path) -> list[Path]:
 def _reader(file: Path) -> Callable[[Path, dict[str, Any]], Pipeline]:
     if file.name == CONFIG_FILE and declares_bytes(file.parent):
         return load_bytes
-    if file.name == "vocab.json" and not isinstance(read_json(file).get("model"), dict):  # Not a renamed pipeline.
-        return load_byte_level_bpe
+    if file.name.lower() == "vocab.json" and not isinstance(read_json(file).get("model"), dict):
+        return load_byte_level_bpe  # With a model, it would be a renamed pipeline.
     return _READERS.get(file.suffix.lower(), load_sentencepiece)
 
 

@@ -44,11 +44,10 @@ def read_settings(path: Path) -> dict[str, Any]:
         config = {} if settings.get("tokenizer_class") else read_json_beside(path, "config.json")
         if name := config.get("tokenizer_class") or _DEFAULT_CLASSES.get(str(config.get("model_type"))):
             settings["tokenizer_class"] = name
-    if (
-        _class_name(settings) in _USES_FILE_AS_IS and path.suffix.lower() == ".json"
-    ):  # Spanloom saves every tokenizer so.
+    is_whole_pipeline = path.suffix.lower() == ".json"
+    if _class_name(settings) in _USES_FILE_AS_IS and is_whole_pipeline:  # Spanloom saves every tokenizer so.
         return {key: settings[key] for key in ("model_input_names",) if key in settings}
-    if unsupported := _unsupported_setting(settings, is_whole_pipeline=path.suffix.lower() == ".json"):
+    if unsupported := _unsupported_setting(settings, is_whole_pipeline):
         raise ValueError(
             f"it is made for {unsupported}, which Spanloom can't reproduce, so the model would get other tokens than "
             "it was trained on. Choose another model"
