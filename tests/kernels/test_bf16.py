@@ -38,7 +38,7 @@ def test_under_autocast_a_step_runs_on_it_and_stays_close_to_fp32(lora, monkeypa
         return kernel_matmul(*arguments, is_bf16=is_bf16, **options)
 
     monkeypatch.setattr(matmul, "kernel_matmul", record_mode)
-    monkeypatch.setattr(matmul, "_has_bf16_vectors_only", lambda: True)
+    monkeypatch.setattr(matmul, "has_bf16_instructions", lambda: True)
     with torch.autocast("cpu", torch.bfloat16):
         loss = sum(model(batches[0]).values())
     actual = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, parameters)])

@@ -29,7 +29,8 @@ def _threads(request):
 
 @pytest.mark.usefixtures("_threads")
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(0, 3, 3), (1, 1, 1), (5, 17, 33), (7, 64, 32), (50, 200, 131), (601, 70, 19)]
+    ("rows", "outputs", "inputs"),
+    [(0, 3, 3), (1, 1, 1), (5, 17, 33), (7, 64, 32), (50, 200, 131), (601, 70, 19), (257, 33, 577)],
 )
 def test_it_equals_the_product_of_the_rounded_numbers_and_no_row_depends_on_another(rows, outputs, inputs):
     weight = random(outputs, inputs)

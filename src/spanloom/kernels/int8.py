@@ -28,7 +28,7 @@ class Int8Matrix:
         rounded, self._scales = quantize_rows(weight.detach())
         groups, quads, group_size, _ = int8_weights_shape(self._outputs, self._inputs)
         padded = F.pad(rounded, (0, -self._inputs % INT8_DEPTH_GROUP, 0, groups * group_size - self._outputs))
-        self._packed = padded.view(groups, group_size, -1, 4)[:, :, :quads].transpose(1, 2).contiguous()
+        self._packed = padded.view(groups, group_size, quads, 4).transpose(1, 2).contiguous()
         group_sums = padded.view(groups, group_size, -1, INT8_DEPTH_GROUP).sum(3, dtype=torch.float32)
         self._group_sums = group_sums.mT.contiguous()
 

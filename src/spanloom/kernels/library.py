@@ -113,21 +113,28 @@ def _load_library(target: str) -> ctypes.CDLL | None:
         _report_slower_path("gcc is not installed")
         return None
     sources = {path.name: path.read_text() for path in sorted(_SOURCE_FOLDER.glob("*.[ch]"))}
+    options = (*_GCC_OPTIONS, "-DAMX_PERMITTED") if _request_amx() else _GCC_OPTIONS
 
     def build(folder: Path) -> dict[str, Any]:
         includes = "".join(f'#include "{name}"\n' for name in sources)
-        command = [compiler, *_GCC_OPTIONS, target, f"-I{_SOURCE_FOLDER}", "-xc", "-", "-lm", f"-o{folder}/kernels.so"]
+        command = [compiler, *options, target, f"-I{_SOURCE_FOLDER}", "-xc", "-", "-lm", f"-o{folder}/kernels.so"]
         subprocess.run(command, input=includes, text=True, capture_output=True, check=True)
         return {}
 
     try:
-        key = [sources, _GCC_OPTIONS, target, cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
+        key = [sources, options, target, cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
         return ctypes.CDLL(str(get_or_build("kernels", key, build).folder / "kernels.so"))
     except (OSError, subprocess.CalledProcessError) as error:
         output = str(getattr(error, "stderr", None) or error)
         reason = next((line for line in output.splitlines() if "error" in line), output.strip())
         _report_slower_path(reason)
         return None
+
+
+def _request_amx() -> bool:
+    """Ask Linux to let this process use the tile registers of Intel's AMX, and return whether it may."""
+    sys_arch_prctl, arch_req_xcomp_perm, xfeature_xtiledata = 158, 0x1023, 18
+    return bool(ctypes.CDLL(None).syscall(sys_arch_prctl, arch_req_xcomp_perm, xfeature_xtiledata) == 0)
 
 
 def _report_slower_path(reason: str) -> None:

@@ -2,14 +2,15 @@
 
    Both matrices are copied, a block at a time, into the order in which they are multiplied. With `is_bf16` the copy
    rounds them to bf16, two depths to a 32-bit slot, so no tensor is ever cast. Otherwise a slot is one float. */
+#include "amx.h"
 #include "tasks.h"
 #include "tiles.h"
 
-#define BLOCK_SLOTS 512            /* along the depth */
-#define BLOCK_COLUMNS (LANES * 16) /* A block of b stays in the L2 cache. */
-#define BLOCK_ROWS 1536            /* A block of a stays in the L3 cache. */
-#define TASK_ROWS 48               /* a multiple of LANES and of TILE_ROWS */
-#define PITCH (BLOCK_SLOTS + 16)   /* between the copied rows of a */
+#define BLOCK_SLOTS 512               /* along the depth */
+#define BLOCK_COLUMNS (LANES * 16)    /* A block of b stays in the L2 cache. */
+#define BLOCK_ROWS 1536               /* A block of a stays in the L3 cache. */
+#define TASK_ROWS (HAS_AMX ? 96 : 48) /* a multiple of LANES and of every tile's rows */
+#define PITCH (BLOCK_SLOTS + 16)      /* between the copied rows of a */
 
 /* Return sums + a * b. A processor without bf16 gets the same products by other means, which only tests use. */
 INLINE vec multiply_slots(vec sums, vec a, vec b, int is_bf16) {
@@ -22,7 +23,18 @@ INLINE vec multiply_slots(vec sums, vec a, vec b, int is_bf16) {
 #endif
 }
 
+/* `to_bf16` rounds two vectors into one, the first before the second. `bf16_pairs` interleaves them. */
+#if defined(__AVX512BF16__) && LANES == 16
+INLINE vec to_bf16(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+INLINE vec bf16_pairs(vec even, vec odd) {
+  return (vec)_mm512_permutexvar_epi16((__m512i)(LANE | (LANE + LANES) << 16), (__m512i)to_bf16(even, odd));
+}
+#else
 INLINE vec bf16_pairs(vec even, vec odd) { return (vec)(round_to_bf16(even) | round_to_bf16(odd) << 16); }
+INLINE vec to_bf16(vec first, vec second) {
+  return bf16_pairs(__builtin_shuffle(first, second, LANE * 2), __builtin_shuffle(first, second, LANE * 2 + 1));
+}
+#endif
 
 /* Load LANES slots, from `slot` on, of a contiguous line of `depth` floats. */
 INLINE vec load_along(const float *line, i64 slot, i64 depth, int is_bf16) {
@@ -30,7 +42,7 @@ INLINE vec load_along(const float *line, i64 slot, i64 depth, int is_bf16) {
   i64 k = 2 * slot;
   vec first = load(line + k, depth - k);
   vec second = k + LANES < depth ? load(line + k + LANES, depth - k - LANES) : full(0);
-  return bf16_pairs(__builtin_shuffle(first, second, LANE * 2), __builtin_shuffle(first, second, LANE * 2 + 1));
+  return to_bf16(first, second);
 }
 
 /* Load one slot of `count` neighbouring lines of `depth` floats, whose floats are `stride` apart. */
@@ -70,7 +82,7 @@ INLINE void copy_columns(i64 depth, i64 columns, Matrix b, float *out, int is_bf
   i64 slots = ceil_div(depth, 1 << is_bf16), padded_columns = ceil_div(columns, PANEL) * PANEL;
 #define SLOT(k, j) (*(vec *)(out + ((j) - (j) % PANEL) * BLOCK_SLOTS + (k) * PANEL + (j) % PANEL))
   if (b.column_stride == 1) {
-    for (i64 k = 0; k < ceil_div(slots, 4) * 4; k++)
+    for (i64 k = 0; k < ceil_div(slots, LANES) * LANES; k++)
       for (i64 j = 0; j < padded_columns; j += LANES) {
         __builtin_prefetch(b.data + ((k + 6) << is_bf16) * b.row_stride + j, 0, 2);
         SLOT(k, j) = j < columns ? load_across(b.data + j, b.row_stride, k, depth, columns - j, is_bf16) : full(0);
@@ -89,15 +101,13 @@ INLINE void copy_columns(i64 depth, i64 columns, Matrix b, float *out, int is_bf
     }
 }
 
-/* Multiply TILE_ROWS copied rows by a panel, and write to c what lies within `rows` and `columns`. `addend`, whose rows
-   are `addend_stride` apart, is added unless null. Meanwhile, `prefetch` [slots] is brought to the L2 cache. */
-INLINE void copied_tile(i64 rows, i64 columns, i64 slots, const float *a, const float *panel, float *c, i64 c_stride,
-                        const float *addend, i64 addend_stride, const float *prefetch, int is_bf16) {
-  vec sums[TILE_ROWS][TILE_VECTORS] = {0};
+/* Write to `sums` the product of TILE_ROWS copied rows and a panel, and bring `prefetch` [slots] to the L2 cache. The
+   copies end in zeros up to a multiple of LANES slots, so this and `multiply_on_amx` may pass `slots`. */
+INLINE void multiply_on_vectors(i64 slots, const float *a, const float *panel, vec sums[][TILE_VECTORS],
+                                const float *prefetch, int is_bf16) {
   UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-    for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(c + i * c_stride + j, 1, 2);
+    UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = (vec){0};
   }
-  /* The copies end in zeros up to a multiple of 4 slots, so this may pass `slots`. */
   for (const float *end = a + slots; a < end; a += 4, panel += 4 * PANEL, prefetch += 4) {
     __builtin_prefetch(prefetch, 0, 2);
     UNROLLED for (int k = 0; k < 4; k++) {
@@ -108,7 +118,34 @@ INLINE void copied_tile(i64 rows, i64 columns, i64 slots, const float *a, const 
       }
     }
   }
-  UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+}
+
+/* Write to `sums` the product of AMX_SIZE copied rows and a panel, in bf16. */
+INLINE void multiply_on_amx(i64 slots, const float *a, const float *panel, vec sums[][TILE_VECTORS]) {
+#if HAS_AMX
+  for (i64 j = 0; j < PANEL; j += AMX_SIZE) {
+    zero_tile_sums();
+    for (i64 k = 0; k < slots; k += LANES)
+      add_tile_products(a + k, PITCH * sizeof(float), panel + k * PANEL + j, PANEL * sizeof(float), sizeof(vec), 1);
+    store_tile_sums(&sums[0][j / LANES], sizeof sums[0]);
+  }
+#endif
+}
+
+INLINE int copied_tile_rows(int is_bf16) { return HAS_AMX && is_bf16 ? AMX_SIZE : TILE_ROWS; }
+
+/* Multiply a tile's copied rows by a panel, and write to c what lies within `rows` and `columns`. `addend`, whose rows
+   are `addend_stride` apart, is added unless null. */
+INLINE void copied_tile(i64 rows, i64 columns, i64 slots, const float *a, const float *panel, float *c, i64 c_stride,
+                        const float *addend, i64 addend_stride, const float *prefetch, int is_bf16) {
+  _Alignas(64) vec sums[AMX_SIZE][TILE_VECTORS];
+  int tile_rows = copied_tile_rows(is_bf16);
+  UNROLLED for (int i = 0; i < tile_rows; i++) {
+    for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(c + i * c_stride + j, 1, 2);
+  }
+  if (tile_rows == AMX_SIZE) multiply_on_amx(slots, a, panel, sums);
+  else multiply_on_vectors(slots, a, panel, sums, prefetch, is_bf16);
+  UNROLLED for (int i = 0; i < tile_rows; i++) {
     UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
       i64 count = columns - j * LANES;
       if (i >= rows || count <= 0) continue;
@@ -137,6 +174,9 @@ INLINE int multiply_block(MatmulBlock p, int is_bf16) {
   float *panels = scratch(BLOCK_SLOTS * BLOCK_COLUMNS);
   if (!panels) return NO_MEMORY;
   i64 slots = ceil_div(p.depth, 1 << is_bf16), down = ceil_div(p.rows, TASK_ROWS), copied_column = -1;
+#if HAS_AMX
+  if (is_bf16) configure_tiles();
+#endif
   for (i64 task; (task = next_task(p.counters, p.threads, down * ceil_div(p.columns, BLOCK_COLUMNS))) >= 0;) {
     i64 column = task / down * BLOCK_COLUMNS, columns = min(BLOCK_COLUMNS, p.columns - column);
     i64 row = task % down * TASK_ROWS;
@@ -145,7 +185,7 @@ INLINE int multiply_block(MatmulBlock p, int is_bf16) {
       copy_columns(p.depth, columns, b, panels, is_bf16);
       copied_column = column;
     }
-    for (i64 i = row; i < min(row + TASK_ROWS, p.rows); i += TILE_ROWS)
+    for (i64 i = row; i < min(row + TASK_ROWS, p.rows); i += copied_tile_rows(is_bf16))
       for (i64 j = 0; j < columns; j += PANEL) {
         const float *a = p.copied_rows + i * PITCH;
         const float *addend = p.addend ? p.addend + i * p.addend_stride + column + j : NULL;
@@ -153,6 +193,9 @@ INLINE int multiply_block(MatmulBlock p, int is_bf16) {
                     p.columns, addend, p.addend_stride, a + (TILE_ROWS + j / PANEL % TILE_ROWS) * PITCH, is_bf16);
       }
   }
+#if HAS_AMX
+  if (is_bf16) release_tiles();
+#endif
   return OK;
 }
 

@@ -17,15 +17,14 @@ def _is_blas_slow() -> bool:
 
 
 @cache
-def _has_bf16_vectors_only() -> bool:
-    """With AMX, oneDNN is several times faster than any kernel on vectors, and worth the casts that it needs."""
-    flags = cpu_info("flags").split()
-    return "avx512_bf16" in flags and "amx_bf16" not in flags
+def has_bf16_instructions() -> bool:
+    """Every processor with AMX also has AVX-512 BF16."""
+    return "avx512_bf16" in cpu_info("flags").split()
 
 
 def rounds_to_bf16(*tensors: Tensor | None) -> bool:
     """Return whether autocast is on, and the kernel does its work by rounding these fp32 tensors as it reads them."""
-    return kernels_support(*tensors) and torch.is_autocast_enabled("cpu") and _has_bf16_vectors_only()
+    return kernels_support(*tensors) and torch.is_autocast_enabled("cpu") and has_bf16_instructions()
 
 
 def _should_use_kernel(*tensors: Tensor | None) -> bool:

@@ -58,7 +58,9 @@ def panels_shape(count: int, depth: int, columns: int) -> tuple[int, int, int]:
 
 def int8_weights_shape(columns: int, depth: int) -> tuple[int, int, int, int]:
     """Return the shape of a packed int8 matrix: groups of columns, quads of rows, a group's columns, a quad."""
-    return -(-columns // _MAX_PANEL) * _MAX_PANEL // _INT8_COLUMN_GROUP, -(-depth // 4), _INT8_COLUMN_GROUP, 4
+    padded_columns = -(-columns // _MAX_PANEL) * _MAX_PANEL
+    padded_depth = -(-depth // INT8_DEPTH_GROUP) * INT8_DEPTH_GROUP
+    return padded_columns // _INT8_COLUMN_GROUP, padded_depth // 4, _INT8_COLUMN_GROUP, 4
 
 
 # fmt: off
