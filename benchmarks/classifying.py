@@ -114,12 +114,12 @@ def classify_onnxruntime(workload: ClassifyingWorkload, batch_tokens: int) -> It
     return _sorted_batches(workload, batch_tokens, lambda batches: [session.run(None, feed)[0] for feed in batches])
 
 
-def classify_openvino(workload: ClassifyingWorkload, batch_tokens: int) -> Iterator[Any]:
-    """In bulk it runs a stream on each core. It is told to keep fp32, which it would trade for bf16 if it could."""
+def classify_openvino(workload: ClassifyingWorkload, batch_tokens: int, float_type: str = "f32") -> Iterator[Any]:
+    """In bulk it runs a stream on each core. `float_type`, f32 or bf16, is the type of all that is not in int8."""
     import openvino
 
     streams = torch.get_num_threads() if workload.is_bulk else 1
-    options = {"NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": "f32"}
+    options = {"NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": float_type}
     model = openvino.Core().compile_model(workload.folder / f"{workload.arithmetic}.xml", "CPU", options)
     queue = openvino.AsyncInferQueue(model, streams)
     outputs: dict[int, Any] = {}

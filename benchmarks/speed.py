@@ -5,11 +5,11 @@ SPANLOOM_DATA=DIR python -m benchmarks.speed [ROW…]
 
 import argparse
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from benchmarks.startup import time_startups
 from benchmarks.tables import format_median, print_header, print_row
 from benchmarks.training import PeerSettings, TrainingWorkload
 from benchmarks.workloads import BERT, FLAN_T5_BASE, MINILM, MODERNBERT, T5, T5_BASE
+from spanloom.kernels.matmul import has_bf16_instructions
 from spanloom.models.architectures import PRESETS
 from spanloom.models.config import Classifier, Heads
 from spanloom.models.tuning_settings import LoraSettings, Tuning
@@ -109,10 +110,13 @@ def compare_classifying(row: str, arithmetic: str, is_bulk: bool, rounds: int, f
     model = CLASSIFYING_ROWS[row]
     workload = classifying.make_workload(model, arithmetic, is_bulk, folder)
     contenders: dict[str, Contender] = {"Spanloom": classifying.classify_spanloom}
-    for name, peer in {
+    peers: dict[str, Callable[..., Iterator[Any]]] = {
         "ONNX Runtime": classifying.classify_onnxruntime,
         "OpenVINO": classifying.classify_openvino,
-    }.items():
+    }
+    if has_bf16_instructions():  # There, bf16 is OpenVINO's default.
+        peers["OpenVINO with bf16"] = partial(classifying.classify_openvino, float_type="bf16")
+    for name, peer in peers.items():
         for tokens in PEER_BATCH_TOKENS if is_bulk else [0]:
             contenders[f"{name}, {tokens} tokens" if is_bulk else name] = partial(peer, batch_tokens=tokens)
     results, _ = race(workload, contenders, rounds)
