@@ -8,7 +8,7 @@ import pytest
 from spanloom.kernels import library
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_kernel_tests_pass_under_sanitizers_which_catch_an_overrun(tmp_path):
     width = library.TARGET.removeprefix("-march=")
     if width == "haswell" and "avx512f" not in library.cpu_info("flags").split():
@@ -18,7 +18,7 @@ def test_the_kernel_tests_pass_under_sanitizers_which_catch_an_overrun(tmp_path)
     runtimes = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in names]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
     folder = Path(__file__).parent
-    options = ["-q", "-x", "--capture=sys", "-m", "not slow", "-k", width, f"--basetemp={tmp_path}/tests"]
+    options = ["-q", "-x", "--capture=sys", "-m", "not long", "-k", width, f"--basetemp={tmp_path}/tests"]
     command = [sys.executable, "-m", "tests.kernels.sanitized", library.TARGET, *options, folder]
     process = subprocess.run(
         command, cwd=folder.parents[1], env=os.environ | environment, capture_output=True, text=True, timeout=600

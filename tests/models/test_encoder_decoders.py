@@ -231,7 +231,7 @@ def test_a_umt5_with_layer_norm_is_refused_since_its_checkpoints_would_load_as_t
         TINY.changed(model_type="umt5", norm="layer")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_biases_of_umt5_train_and_decode_in_shards_as_on_one_process(folders, tmp_path):
     """The heads are wide enough for the C decoder, which must not try to pack sharded weights."""
     recipe = fine_tuning_recipe(folders["umt5"], tmp_path, 3) | {"model": {"from": str(folders["umt5"])}}

@@ -266,7 +266,7 @@ def test_it_reads_long_texts_whole_resumes_and_exports(folder, tmp_path):
     assert list(spanloom.load(export).probabilities(long_text).values()) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("folder", ["bytes"], indirect=True)
 def test_evidence_after_token_512_is_found_by_the_whole_text_and_by_windows_but_not_by_cutting(folder, tmp_path):
     generator = random.Random(0)

@@ -249,7 +249,7 @@ def test_a_mixture_folds_each_task_averages_them_and_notes_a_leak(recipe, tmp_pa
     assert spanloom.audit(tmp_path / "run")["columns"][-3:] == ["reason", "file", "task"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_train_the_same_folds(recipe, finished, tmp_path):
     overrides = {"model.dropout_rate": 0, "folds": 2, "train.epochs": 1}
     for devices in (1, 2):

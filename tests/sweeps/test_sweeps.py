@@ -77,7 +77,7 @@ def test_a_sweep_resumes_and_each_member_matches_the_standalone_run(recipe, tmp_
     assert spanloom.run(tmp_path / "sweep") == results and snapshot(tmp_path / "sweep") == before
 
 
-@pytest.mark.parametrize("parallel", [1, 2])
+@pytest.mark.parametrize("parallel", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_a_sweep_continues_after_a_failed_member_and_starts_one_from_another(recipe, tmp_path, parallel):
     variants = "bad: {tasks.kinds.train: gone.csv}, good: {}, lost: {after: bad}, next: {after: good}"
     priced = [*SHORT_RUN, "hardware.price_per_hour=3600"]

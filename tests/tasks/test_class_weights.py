@@ -88,7 +88,7 @@ def test_a_heavy_weight_makes_a_model_predict_a_rare_class(skewed, tiny_bert, tm
     assert recall("plain") == 0 and recall("weighted", class_weights={"rare": 200}) == 100
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_only_the_ratio_of_the_weights_matters_on_any_number_of_ranks(devices, skewed, tiny_bert, tmp_path):
     def losses(name, weights, **hardware):
         sections = {"train": TRAIN | {"steps": 4}, "hardware": {"device": "cpu", "precision": "fp32"} | hardware}

@@ -28,7 +28,7 @@ def test_each_kind_of_tokenizer(kind, tiny_tokenizers):
     assert_same_offsets(tiny_tokenizers[kind], ODD_TEXTS)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_released_tokenizers():
     for folder in released_tokenizers().values():
         assert_same_offsets(folder, ODD_TEXTS)

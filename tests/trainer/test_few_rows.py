@@ -161,7 +161,7 @@ def test_lora_keeps_the_pooling_so_that_its_adapter_can_be_exported(few, tmp_pat
     assert spanloom.load(folder).predict([line["input"] for line in lines]) == [line["output"] for line in lines]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_start_from_the_same_classifier_as_one(few):
     one, _ = few("one", FITTED, train=UNTRAINED)
     two, _ = few("two", FITTED, train=UNTRAINED, hardware={"precision": "fp32", "devices": 2, "shard": True})

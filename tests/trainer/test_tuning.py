@@ -159,7 +159,7 @@ def test_the_plan_counts_less_memory_and_the_disk_space_that_the_run_takes(recip
     assert lora["disk"]["bytes"] == pytest.approx(used, abs=8)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_train_adapters_as_one_does_and_resume_to_the_bit(recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     overrides = [*LORA, "model.lora.dropout=0", "model.dropout_rate=0", "model.freeze=1"]
