@@ -31,7 +31,7 @@ Feed = dict[str, Any]  # the padded inputs of one batch
 class ClassifyingWorkload:
     folder: Path  # holds the model in Hugging Face's format, and each peer's conversion of it
     inputs: list[Ids]
-    arithmetic: str  # "fp32" or "int8"
+    arithmetic: str  # "fp32", "bf16" or "int8"
     is_bulk: bool  # or else one text at a time
     device: str = "cpu"
     precision: str = "fp32"
@@ -120,7 +120,8 @@ def classify_openvino(workload: ClassifyingWorkload, batch_tokens: int, float_ty
 
     streams = torch.get_num_threads() if workload.is_bulk else 1
     options = {"NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": float_type}
-    model = openvino.Core().compile_model(workload.folder / f"{workload.arithmetic}.xml", "CPU", options)
+    graph = "int8.xml" if workload.arithmetic == "int8" else "fp32.xml"
+    model = openvino.Core().compile_model(workload.folder / graph, "CPU", options)
     queue = openvino.AsyncInferQueue(model, streams)
     outputs: dict[int, Any] = {}
     queue.set_callback(lambda request, index: outputs.update({index: request.get_output_tensor().data.copy()}))

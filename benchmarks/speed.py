@@ -110,10 +110,9 @@ def compare_classifying(row: str, arithmetic: str, is_bulk: bool, rounds: int, f
     model = CLASSIFYING_ROWS[row]
     workload = classifying.make_workload(model, arithmetic, is_bulk, folder)
     contenders: dict[str, Contender] = {"Spanloom": classifying.classify_spanloom}
-    peers: dict[str, Callable[..., Iterator[Any]]] = {
-        "ONNX Runtime": classifying.classify_onnxruntime,
-        "OpenVINO": classifying.classify_openvino,
-    }
+    peers: dict[str, Callable[..., Iterator[Any]]] = {}
+    if arithmetic != "bf16":  # Of the peers, only OpenVINO is run in bf16.
+        peers = {"ONNX Runtime": classifying.classify_onnxruntime, "OpenVINO": classifying.classify_openvino}
     if has_bf16_instructions():  # There, bf16 is OpenVINO's default.
         peers["OpenVINO with bf16"] = partial(classifying.classify_openvino, float_type="bf16")
     for name, peer in peers.items():
@@ -188,7 +187,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--steps", type=int, help="batches in one pass over the examples")
     parser.add_argument("--rounds", type=int, default=3, help="passes to time")
-    parser.add_argument("--inference", nargs="+", choices=["fp32", "int8"], default=["fp32", "int8"])
+    precisions = ["fp32", "bf16", "int8"] if has_bf16_instructions() else ["fp32", "int8"]
+    parser.add_argument("--inference", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--keep", type=Path, help="a folder in which the peers' converted models are kept")
     options = parser.parse_args()
 
@@ -202,7 +202,7 @@ def main() -> None:
             elif row == "start":
                 compare_startup(options.rounds, Path(scratch))
             for arithmetic in options.inference:
-                if row in DECODING_ROWS:
+                if row in DECODING_ROWS and arithmetic != "bf16":
                     compare_decoding(row, arithmetic, options, folder)
                 for is_bulk in (True, False) if row in CLASSIFYING_ROWS else ():
                     compare_classifying(row, arithmetic, is_bulk, options.rounds, folder)

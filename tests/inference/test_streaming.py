@@ -19,6 +19,7 @@ from spanloom.cli.app import app
 from spanloom.errors import InputError
 from spanloom.inference import file_job
 from spanloom.inference.chunks import ChunkLimits
+from spanloom.kernels.library import kernels_available
 from spanloom.readers import files, pipes
 from spanloom.readers.files import TextFile
 from spanloom.readers.pipes import open_pipe
@@ -205,7 +206,9 @@ def test_the_command_answers_each_line_of_standard_input_at_once(classifier):
     assert process.returncode == 0 and outputs == spanloom.load(classifier).predict([*TEXTS, ""])
 
 
-def test_bf16_is_close_to_fp32_and_not_the_same(classifier, tiny_model):
+@pytest.mark.parametrize("is_packed", [False, True] if kernels_available() else [False])
+def test_bf16_is_close_to_fp32_and_not_the_same(classifier, tiny_model, is_packed, monkeypatch):
+    monkeypatch.setattr("spanloom.inference.precisions.should_pack_in_bf16", lambda: is_packed)
     for model, labels in ((classifier, None), (tiny_model, ["fox", "pear"])):
         exact, rounded = (spanloom.load(model, precision=name) for name in ("fp32", "bf16"))
         expected = exact.probabilities("old fox", labels=labels)

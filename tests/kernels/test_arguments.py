@@ -14,7 +14,7 @@ from spanloom.kernels import library, pointwise
 from spanloom.kernels.attention import SequenceOffsets, attention
 from spanloom.kernels.int8 import Int8Matrix
 from spanloom.kernels.matmul import matmul
-from spanloom.kernels.packed import Fp32Matrix, PackedMatrices
+from spanloom.kernels.packed import Bf16Matrix, Fp32Matrix, PackedMatrices
 from spanloom.kernels.signatures import SIGNATURES
 from spanloom.models.t5.native_decoder import NativeDecoder
 from spanloom.models.weights import fresh_model
@@ -41,8 +41,8 @@ def calls(monkeypatch):
         loss_and_gradients(model, Ragged(300)(examples))
         with torch.no_grad():
             greedy(NativeDecoder(model), [example.input for example in examples], 2, torch.tensor([1]))
-        Int8Matrix(torch.ones(5, 3))(torch.ones(2, 3), bias=torch.ones(5))
-        Fp32Matrix(torch.ones(5, 3))(torch.ones(2, 3), bias=torch.ones(5))
+        for pack in (Int8Matrix, Fp32Matrix, Bf16Matrix):
+            pack(torch.ones(5, 3))(torch.ones(2, 3), bias=torch.ones(5))
         config = TINY_ENCODERS["modernbert"]
         layer = fresh_model(config, 0, CPU).encoder.layers[1].packed(Fp32Matrix)
         starts = torch.tensor([0, 3])

@@ -1,4 +1,4 @@
-"""The matmul that rounds to bf16 as it reads. Without AVX-512 BF16, the kernel emulates that one instruction."""
+"""The matmuls that round to bf16 as they read. Without AVX-512 BF16, the kernels emulate that one instruction."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import torch
 
 from spanloom.batching.ragged import Ragged
 from spanloom.kernels import matmul
+from spanloom.kernels.packed import Bf16Matrix
 from spanloom.models.tuning_settings import LoraSettings, Tuning
 from spanloom.models.weights import fresh_model
 from tests.helpers import CPU, TINY_1_1, mixed_examples
@@ -20,6 +21,20 @@ def test_it_is_the_exact_product_of_the_rounded_matrices_in_every_shape_and_layo
         expected = (a.bfloat16().double() @ b.bfloat16().double()).float()
         for left, right in itertools.product((a, a.T.contiguous().T), (b, b.T.contiguous().T)):
             torch.testing.assert_close(matmul.matmul(left, right, is_bf16=True), expected, rtol=0, atol=2e-4)
+
+
+def test_so_is_that_with_packed_weights_and_no_row_depends_on_another():
+    generator = torch.Generator().manual_seed(0)
+    for rows, depth, columns in itertools.product((0, 1, 65), (1, 2, 37, 1571), (1, 50, 270)):
+        x = torch.randn(rows, depth, generator=generator)
+        weight = torch.randn(depth, columns, generator=generator).T
+        bias = torch.randn(columns, generator=generator)
+        matrix = Bf16Matrix(weight)
+        expected = (x.bfloat16().double() @ weight.bfloat16().double().T).float()
+        torch.testing.assert_close(matrix(x, bias=bias), expected + bias, rtol=0, atol=4e-4)
+        torch.testing.assert_close(matrix(x, add_to=torch.ones(rows, columns)), expected + 1, rtol=0, atol=4e-4)
+        assert torch.equal(matrix(x[-2:]), matrix(x)[-2:])
+        assert torch.equal(matrix.unpacked(), weight.bfloat16().float())
 
 
 @pytest.mark.parametrize("lora", [None, LoraSettings(rank=2)])

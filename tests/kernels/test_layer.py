@@ -69,6 +69,29 @@ def test_a_packed_encoder_decoder_gives_the_same_likelihoods(config):
     torch.testing.assert_close(log_likelihoods(model.make_decoder(), *arguments), expected, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("name", ENCODERS)
+@torch.no_grad()
+def test_an_encoder_that_is_packed_in_bf16_is_near_fp32_and_not_the_same(name):
+    model = perturbed_model(ENCODERS[name].changed(vocab_size=100, heads={"masked_lm": True}))
+    examples = [
+        Example(ids, head_targets={MASKED_LM: HeadTargets(ids[:1] * 0, ids[:1])}) for ids, *_ in mixed_examples(6)
+    ]
+    batch = ragged_batch(examples)
+    (expected,) = model.states(batch)
+    packing.pack_in_bf16(model)
+    assert 1e-4 < (model.states(batch)[0] - expected).norm() / expected.norm() < 0.01
+
+
+@pytest.mark.parametrize("config", [TINY, TINY.changed(d_kv=16), TINY_1_1.changed(d_kv=16)])
+@torch.no_grad()
+def test_an_encoder_decoder_that_is_packed_in_bf16_is_near_fp32_and_not_the_same(config):
+    model = perturbed_model(config)
+    arguments = [example.input for example in mixed_examples(4)], [[5, 6, 1], [7]]
+    expected = log_likelihoods(model.make_decoder(), *arguments)
+    packing.pack_in_bf16(model)
+    assert 1e-5 < (log_likelihoods(model.make_decoder(), *arguments) - expected).norm() / expected.norm() < 0.01
+
+
 def test_packing_does_not_hide_the_size_of_a_decoder_that_is_too_large_to_copy(monkeypatch):
     model = fresh_model(TINY.changed(d_kv=16), 0, CPU)
     size = sum(parameter.numel() for parameter in model.decoder.parameters())

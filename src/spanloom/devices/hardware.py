@@ -34,6 +34,7 @@ class Hardware:
     group: Group = SINGLE_PROCESS
     is_static: bool = False  # whether shapes must be static, in evaluation too, because each new one is compiled
     cpu_inference_precision: str = "fp32"  # not that of training, so that scores are the same on all CPUs
+    uses_autocast: bool = True  # for bf16. A model whose matrices are packed in bf16 does its own rounding.
 
     @classmethod
     def choose(cls, settings: HardwareSettings, group: Group = SINGLE_PROCESS) -> "Hardware":
@@ -59,7 +60,8 @@ class Hardware:
         return self.cpu_inference_precision if self.device.type == "cpu" else self.precision
 
     def autocast(self, decoding: bool = False) -> AbstractContextManager[Any]:
-        if (self.inference_precision if decoding else self.precision) != "bf16":
+        precision = self.inference_precision if decoding else self.precision
+        if precision != "bf16" or not self.uses_autocast:
             return torch.autocast("cpu", enabled=False)  # This also overrides a caller's autocast.
         # Training does not cache casts: it uses each weight once, and a CUDA graph must not hold on to a cast weight.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=decoding)

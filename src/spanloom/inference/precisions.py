@@ -7,7 +7,7 @@ from spanloom.devices.hardware import Hardware
 from spanloom.devices.settings import HardwareSettings
 from spanloom.errors import InputError
 from spanloom.evaluation.encoder_runner import Runner
-from spanloom.models.packing import pack_in_fp32, pack_in_int8
+from spanloom.models.packing import pack_in_bf16, pack_in_fp32, pack_in_int8, should_pack_in_bf16
 from spanloom.sources.model_source import ModelSource
 
 Loader = Callable[[ModelSource, HardwareSettings], Runner]
@@ -28,7 +28,11 @@ def _load_fp32(source: ModelSource, settings: HardwareSettings) -> Runner:
 
 def _load_bf16(source: ModelSource, settings: HardwareSettings) -> Runner:
     hardware = Hardware.choose(settings.model_copy(update={"precision": "bf16"}))
-    return source.runner(replace(hardware, cpu_inference_precision="bf16"))
+    is_packed = hardware.device.type == "cpu" and should_pack_in_bf16()
+    runner = source.runner(replace(hardware, cpu_inference_precision="bf16", uses_autocast=not is_packed))
+    if is_packed:
+        pack_in_bf16(runner.model)
+    return runner
 
 
 def _load_int8(source: ModelSource, settings: HardwareSettings) -> Runner:

@@ -13,6 +13,7 @@ typedef struct {
   const void *weights;
   const float *group_sums, *scales; /* of int8 weights, or null */
   const float *bias;
+  i64 is_bf16;
 } LinearWeights;
 
 typedef struct {
@@ -27,6 +28,8 @@ typedef struct {
 } LayerWeights;
 
 static int apply_linear(i64 threads, i64 rows, const LinearWeights *w, const float *x, float *out, i64 accumulate) {
+  if (w->is_bf16)
+    return packed_bf16_matmul(threads, rows, w->outputs, w->inputs, x, w->weights, w->bias, out, accumulate);
   if (!w->scales)
     return packed_matmul(threads, rows, 1, w->outputs, w->inputs, x, w->weights, w->bias, out, accumulate);
   return int8_matmul(threads, rows, w->outputs, w->inputs, x, w->weights, w->group_sums, w->scales, w->bias, out,

@@ -1,8 +1,9 @@
 /* Multi-threaded matmul of fp32 matrices. No bit of a result depends on the number of threads, or on the other rows.
 
    Both matrices are copied, a block at a time, into the order in which they are multiplied. With `is_bf16` the copy
-   rounds them to bf16, two depths to a 32-bit slot, so no tensor is ever cast. Otherwise a slot is one float. */
+   rounds them to bf16, so no tensor is ever cast. */
 #include "amx.h"
+#include "bf16.h"
 #include "tasks.h"
 #include "tiles.h"
 
@@ -11,39 +12,6 @@
 #define BLOCK_ROWS 1536               /* A block of a stays in the L3 cache. */
 #define TASK_ROWS (HAS_AMX ? 96 : 48) /* a multiple of LANES and of every tile's rows */
 #define PITCH (BLOCK_SLOTS + 16)      /* between the copied rows of a */
-
-/* Return sums + a * b. A processor without bf16 gets the same products by other means, which only tests use. */
-INLINE vec multiply_slots(vec sums, vec a, vec b, int is_bf16) {
-  if (!is_bf16) return FMA(a, b, sums);
-#if defined(__AVX512BF16__) && LANES == 16
-  return (vec)_mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b);
-#else
-  sums = FMA((vec)((uvec)a & 0xFFFF0000), (vec)((uvec)b & 0xFFFF0000), sums);
-  return FMA((vec)((uvec)a << 16), (vec)((uvec)b << 16), sums);
-#endif
-}
-
-/* `to_bf16` rounds two vectors into one, the first before the second. `bf16_pairs` interleaves them. */
-#if defined(__AVX512BF16__) && LANES == 16
-INLINE vec to_bf16(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
-INLINE vec bf16_pairs(vec even, vec odd) {
-  return (vec)_mm512_permutexvar_epi16((__m512i)(LANE | (LANE + LANES) << 16), (__m512i)to_bf16(even, odd));
-}
-#else
-INLINE vec bf16_pairs(vec even, vec odd) { return (vec)(round_to_bf16(even) | round_to_bf16(odd) << 16); }
-INLINE vec to_bf16(vec first, vec second) {
-  return bf16_pairs(__builtin_shuffle(first, second, LANE * 2), __builtin_shuffle(first, second, LANE * 2 + 1));
-}
-#endif
-
-/* Load LANES slots, from `slot` on, of a contiguous line of `depth` floats. */
-INLINE vec load_along(const float *line, i64 slot, i64 depth, int is_bf16) {
-  if (!is_bf16) return load(line + slot, depth - slot);
-  i64 k = 2 * slot;
-  vec first = load(line + k, depth - k);
-  vec second = k + LANES < depth ? load(line + k + LANES, depth - k - LANES) : full(0);
-  return to_bf16(first, second);
-}
 
 /* Load one slot of `count` neighbouring lines of `depth` floats, whose floats are `stride` apart. */
 INLINE vec load_across(const float *lines, i64 stride, i64 slot, i64 depth, i64 count, int is_bf16) {

@@ -1,5 +1,7 @@
-"""fp32 weights that are packed once, for the many products of inference."""
+"""fp32 and bf16 weights that are packed once, for the many products of inference."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spanloom.kernels.library import call_kernel, panel_columns
@@ -39,3 +41,27 @@ class Fp32Matrix(PackedMatrices):
         """Return the weight."""
         panels = self._panels.view(-1, self._depth, panel_columns())
         return panels.mT.flatten(0, 1)[: self._columns]
+
+
+class Bf16Matrix(Fp32Matrix):
+    """A weight that is rounded to bf16, and packed with two neighbouring inputs in the place of each float."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._inputs = weight.shape[1]
+        rounded = F.pad(weight.detach(), (0, self._inputs % 2)).bfloat16()
+        super().__init__(rounded.flatten().view(torch.float32).view(len(weight), -1))
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs], both in fp32. The kernel rounds `x`, and adds the products in fp32."""
+        sizes = x.shape[0], self._columns, self._inputs
+        output = x.new_empty(sizes[:2]) if add_to is None else add_to
+        call_kernel("packed_bf16_matmul", *sizes, x.contiguous(), self._panels, bias, output, add_to is not None)
+        return output
+
+    def structure(self) -> LinearWeights:
+        return LinearWeights(self._inputs, self._columns, self._panels.data_ptr(), is_bf16=True)
+
+    def unpacked(self) -> Tensor:
+        """Return the rounded weight, in fp32."""
+        pairs = super().unpacked().clone(memory_format=torch.contiguous_format)
+        return pairs.view(torch.bfloat16)[:, : self._inputs].float()

@@ -99,6 +99,17 @@ def packed_matmul(
 
 
 @_kernel
+def packed_bf16_matmul(
+    rows: int, columns: int, depth: int, a: Tensor, panels: Tensor, bias: Tensor | None, c: Tensor, accumulate: int,
+) -> None:
+    _require(columns > 0 and depth > 0, "the weights must not be empty")
+    _contiguous((columns,), bias=bias)
+    _contiguous((rows, depth), a=a)
+    _contiguous(panels_shape(1, -(-depth // 2), columns), panels=panels)
+    _contiguous((rows, columns), c=c)
+
+
+@_kernel
 def int8_matmul(
     rows: int, columns: int, depth: int, a: Tensor, weights: Tensor, group_sums: Tensor, scales: Tensor,
     bias: Tensor | None, c: Tensor, accumulate: int,

@@ -12,6 +12,7 @@ class LinearWeights(ctypes.Structure):
         ("group_sums", c_void_p),
         ("scales", c_void_p),
         ("bias", c_void_p),
+        ("is_bf16", c_int64),
     )
 
 

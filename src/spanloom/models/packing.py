@@ -1,4 +1,4 @@
-"""Replaces the layers of a model by faster ones for inference on a CPU, whose matrices are packed in fp32 or in int8.
+"""Replaces the layers of a model by faster ones for inference on a CPU, with matrices packed in fp32, bf16 or int8.
 
 Embeddings and heads stay as they are. A packed model can't be trained or saved.
 """
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from spanloom.kernels.int8 import Int8Matrix
 from spanloom.kernels.layer import Affine, EncoderLayer, Pack
-from spanloom.kernels.library import kernels_available
-from spanloom.kernels.packed import Fp32Matrix
+from spanloom.kernels.library import cpu_info, kernels_available
+from spanloom.kernels.matmul import has_bf16_instructions
+from spanloom.kernels.packed import Bf16Matrix, Fp32Matrix
 from spanloom.models.attention import AttentionPattern
 from spanloom.models.layers import LayerNorm, Linear, replace_linears
 from spanloom.models.model import Model
@@ -69,6 +70,15 @@ def affine(module: Linear | LayerNorm) -> Affine:
 def pack_in_fp32(model: Model) -> None:
     if kernels_available() and model.config.shape.width >= MIN_WIDTH:
         _pack_layers(model, Fp32Matrix)
+
+
+def should_pack_in_bf16() -> bool:
+    """The packed kernel does not use AMX, so a processor that has it is left to autocast, whose matmul does."""
+    return kernels_available() and has_bf16_instructions() and "amx_bf16" not in cpu_info("flags").split()
+
+
+def pack_in_bf16(model: Model) -> None:
+    _pack_layers(model, Bf16Matrix)
 
 
 @torch.no_grad()
