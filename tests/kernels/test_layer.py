@@ -23,6 +23,7 @@ ENCODERS = TINY_ENCODERS | {
     "odd widths": BERT.changed(hidden_size=36, num_attention_heads=3, intermediate_size=801),
     **{name: BERT.changed(hidden_act=name) for name in ("relu", "silu", "gelu_new")},
 }
+ENCODER_DECODERS = [TINY, TINY.changed(d_kv=16), TINY_1_1.changed(d_kv=16)]
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +60,19 @@ def test_a_packed_encoder_gives_the_same_states(name, read):
     torch.testing.assert_close(model.states(batch)[0], expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("config", [TINY, TINY.changed(d_kv=16), TINY_1_1.changed(d_kv=16)])
 @torch.no_grad()
-def test_a_packed_encoder_decoder_gives_the_same_likelihoods(config):
+def likelihoods_before_and_after(pack, config):
     model = perturbed_model(config)
     arguments = [example.input for example in mixed_examples(4)], [[5, 6, 1], [7]]
-    expected = log_likelihoods(model.make_decoder(), *arguments)
-    packing.pack_in_fp32(model)
-    torch.testing.assert_close(log_likelihoods(model.make_decoder(), *arguments), expected, rtol=1e-5, atol=0)
+    before = log_likelihoods(model.make_decoder(), *arguments)
+    pack(model)
+    return before, log_likelihoods(model.make_decoder(), *arguments)
+
+
+@pytest.mark.parametrize("config", ENCODER_DECODERS)
+def test_a_packed_encoder_decoder_gives_the_same_likelihoods(config):
+    expected, actual = likelihoods_before_and_after(packing.pack_in_fp32, config)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -82,14 +88,10 @@ def test_an_encoder_that_is_packed_in_bf16_is_near_fp32_and_not_the_same(name):
     assert 1e-4 < (model.states(batch)[0] - expected).norm() / expected.norm() < 0.01
 
 
-@pytest.mark.parametrize("config", [TINY, TINY.changed(d_kv=16), TINY_1_1.changed(d_kv=16)])
-@torch.no_grad()
+@pytest.mark.parametrize("config", ENCODER_DECODERS)
 def test_an_encoder_decoder_that_is_packed_in_bf16_is_near_fp32_and_not_the_same(config):
-    model = perturbed_model(config)
-    arguments = [example.input for example in mixed_examples(4)], [[5, 6, 1], [7]]
-    expected = log_likelihoods(model.make_decoder(), *arguments)
-    packing.pack_in_bf16(model)
-    assert 1e-5 < (log_likelihoods(model.make_decoder(), *arguments) - expected).norm() / expected.norm() < 0.01
+    expected, actual = likelihoods_before_and_after(packing.pack_in_bf16, config)
+    assert 1e-5 < (actual - expected).norm() / expected.norm() < 0.01
 
 
 def test_packing_does_not_hide_the_size_of_a_decoder_that_is_too_large_to_copy(monkeypatch):

@@ -49,7 +49,8 @@ INLINE void packed_tile(int rows, int is_bf16, const float *a, vec *partial_sums
     __builtin_prefetch(prefetch, 0, 2);
     UNROLLED for (int i = 0; i < rows; i++) {
       vec factor = BROADCAST(a[i * a_stride]);
-      UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = multiply_slots(sums[i][j], factor, panel[j], is_bf16);
+      UNROLLED for (int j = 0; j < TILE_VECTORS; j++)
+        sums[i][j] = multiply_slots(sums[i][j], factor, panel[j], is_bf16);
     }
   }
   UNROLLED for (int i = 0; i < rows; i++) {
